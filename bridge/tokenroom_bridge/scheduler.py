@@ -130,7 +130,7 @@ class Scheduler:
             if self.active and frame.sender and self.gave_up(frame.request_id):
                 self.actions.append(cancel_frame(frame.request_id, frame.sender, self.term))
             return
-        outcome, attempt = read_response(frame.payload), job.attempt
+        outcome, attempt = read_response(frame.payload, ChatResult), job.attempt
         if isinstance(outcome, ChatResult):
             self._end(job, job.success_frame(outcome, self.now))
         elif isinstance(outcome, (*_REFUSALS, BoxOfflineError)):

@@ -47,7 +47,7 @@ class Exchange:
 
     def take_response(self, frame: Frame) -> None:
         self.answered = True
-        outcome = read_response(frame.payload)
+        outcome = read_response(frame.payload, ChatResult)
         if isinstance(outcome, ChatResult) and self._payload.get("stream"):
             outcome = self._finish_stream(outcome)
         self.end(outcome)

@@ -1,8 +1,10 @@
-"""The one delta and the one result that answer a chat request."""
+"""What answers a request: the one delta, and one result for each kind of request."""
 
-from collections.abc import Mapping
+import base64
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import field_validator
 
@@ -41,14 +43,9 @@ class Usage(Wire):
     reasoning_tokens: Natural | None = None
 
 
-class ChatResult(CamelWire):
-    """A whole answer."""
+class Result(CamelWire):
+    """Who answered, and what it took."""
 
-    content: str = ""
-    reasoning: str | None = None
-    tool_calls: list[ToolCall] = []
-    finish_reason: str | None = None
-    """`stop`, `length` or `tool_calls`; None from a box that does not say."""
     model: str = ""
     node: str = ""
     gpu: str = ""
@@ -68,6 +65,16 @@ class ChatResult(CamelWire):
     def _gpu_as_text(cls, value: object) -> object:
         return str(value) if isinstance(value, int) else value
 
+
+class ChatResult(Result):
+    """A whole answer."""
+
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+    finish_reason: str | None = None
+    """`stop`, `length` or `tool_calls`; None from a box that does not say."""
+
     def to_message(self) -> dict[str, Any]:
         """This answer as the assistant's turn, to append to `messages`."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
@@ -76,10 +83,36 @@ class ChatResult(CamelWire):
         return message
 
 
-def read_response(payload: Mapping[str, Any]) -> ChatResult | TokenroomError:
+class EmbedResult(Result):
+    """One vector for each text, in their order."""
+
+    embeddings: list[str]
+    """Each is little-endian float32 in base64."""
+
+    @property
+    def vectors(self) -> list[list[float]]:
+        packed = map(base64.b64decode, self.embeddings)
+        return [list(struct.unpack_from(f"<{len(data) // 4}f", data)) for data in packed]
+
+
+def pack_vector(vector: Sequence[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+class CountResult(Result):
+    """The count is `usage.prompt_tokens`."""
+
+    estimated: bool = False
+    """True if the engine cannot count without generating."""
+
+
+AnyResult = TypeVar("AnyResult", bound=Result)
+
+
+def read_response(payload: Mapping[str, Any], kind: type[AnyResult]) -> AnyResult | TokenroomError:
     if payload.get("ok") is not True:
         return TokenroomError.from_payload(payload)
     try:
-        return ChatResult.from_payload(payload)
+        return kind.from_payload(payload)
     except BadRequestError as error:
         return ModelError(f"The answer is malformed. {error.message}")

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural
 
 # The version of what our roles say to each other, and the oldest one that this release speaks.
-VERSION = 1
+VERSION = 2
 OLDEST_VERSION = 1
 
 
@@ -38,7 +38,7 @@ class CardReport(CamelWire):
     slots: Natural = 0
     """How many requests it serves at once; 0 if unknown."""
     capabilities: list[Name] | None = None
-    """Of `tools` and `vision`; None if unknown."""
+    """Of `tools`, `vision`, `thinking` and `embedding`; None if unknown."""
     continues: list[Name] = []
     """The kinds of half-written answer that it can go on with."""
     crashed: bool | None = None
@@ -107,6 +107,8 @@ class ModelInfo(CamelWire):
     available: int = 0
     """How many cards serve it now."""
     cards: list[CardInfo] = []
+    capabilities: list[str] | None = None
+    """What at least one of its cards can do; None if none of them says."""
 
 
 class ModelList(CamelWire):
@@ -128,6 +130,7 @@ def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
             model=model,
             ctx=min((card.ctx for card in loaded if card.ctx), default=0),
             available=sum(card.state == CardState.READY for card in loaded),
+            capabilities=_capabilities(loaded),
             cards=[
                 CardInfo(
                     node=box.node,
@@ -143,3 +146,8 @@ def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
         for model, pairs in sorted(holders.items())
         if (loaded := [card for _, card in pairs if card.state in LOADED_STATES])
     ]
+
+
+def _capabilities(cards: list[CardReport]) -> list[str] | None:
+    known = [card.capabilities for card in cards if card.capabilities is not None]
+    return sorted(set().union(*known)) if known else None

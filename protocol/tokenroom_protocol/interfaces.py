@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenroom_protocol.answer import ChatResult, Delta
+from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.frames import Frame
 from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work import CountRequest, EmbedRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,3 +55,8 @@ class Backend(Protocol):
 
         If the request streams, the deltas add up to exactly the result's text.
         """
+
+    async def embed(self, request: EmbedRequest) -> EmbedResult: ...
+
+    async def count_tokens(self, request: CountRequest) -> CountResult:
+        """Waits for no slot."""

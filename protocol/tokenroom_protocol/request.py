@@ -15,6 +15,9 @@ from tokenroom_protocol.wire import Flag, Integer, Name, Natural, Number, Text, 
 DEFAULT_MAX_TOKENS = 512
 DEFAULT_TEMPERATURE = 0.7
 REST_OF_CONTEXT = -1
+BYTES_PER_TOKEN = 4
+_TOKENS_PER_TURN = 5
+_TOKENS_PER_IMAGE = 800
 
 # What a held request costs beyond its text, so that a byte limit also bounds tiny ones.
 _BOOKKEEPING_BYTES = 1024
@@ -152,6 +155,19 @@ class ChatRequest(Wire):
 class Resume(Wire):
     seq: Natural | None = Field(default=None, alias="resumeFrom")
     """The first chunk that the sender lacks; None makes the request a new one."""
+
+
+def estimate_tokens(request: ChatRequest) -> int:
+    """The prompt's size where no engine has counted it."""
+    size = sum(len(orjson.dumps(tool.to_payload())) for tool in request.tools or ())
+    tokens = _TOKENS_PER_TURN * len(request.messages)
+    for turn in request.messages:
+        parts = turn.content if isinstance(turn.content, list) else [{"text": turn.content}]
+        texts = [str(part["text"]) for part in parts if "text" in part]
+        tokens += _TOKENS_PER_IMAGE * (len(parts) - len(texts))
+        texts += [call.function.name + call.function.arguments for call in turn.tool_calls or ()]
+        size += sum(len(text.encode()) for text in texts)
+    return tokens + size // BYTES_PER_TOKEN
 
 
 def weigh(payload: Mapping[str, Any], limits: Limits) -> int:
