@@ -8,7 +8,7 @@ from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.jobs import BridgeBeat, HeldJob
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import Transcript
-from tokenroom_protocol.request import ChatRequest, weigh
+from tokenroom_protocol.work import read_work
 
 _COPIES_PER_BEAT = 256
 
@@ -47,21 +47,16 @@ def adopt(scheduler: Scheduler, box: Box, attempt_id: str, held: HeldJob, limits
     """Carries on with a job that another bridge dispatched, or stops one that is stale."""
     if attempt_id in scheduler.running:
         return
-    info, request = held.job, ChatRequest.from_payload(held.request)
-    key, model, payload = (
-        (info.reply_to, info.request_id),
-        request.model or "",
-        request.to_payload(),
-    )
+    info, key = held.job, (held.job.reply_to, held.job.request_id)
+    found = Job.of(key, read_work(held.request), scheduler.now, limits)
+    model = found.model
     # Programs reuse ids, so only the same messages make it the same request.
-    twins = [
-        j for j in scheduler.by_key.get(key, []) if j.request["messages"] == payload["messages"]
-    ]
+    twins = [job for job in scheduler.by_key.get(key, []) if job.asks_the_same_as(found)]
     waiting = next((job for job in twins if job.attempt is None and not job.attempts), None)
     if waiting is None and (twins or scheduler.finished.get(key) or scheduler.gave_up(attempt_id)):
         scheduler.actions.append(cancel_frame(attempt_id, box.address, scheduler.term))
         return
-    job = waiting or Job(key, model, payload, weigh(payload, limits), scheduler.now, scheduler.now)
+    job = waiting or found
     if waiting is None:
         scheduler.hold(job)
     job.deadline = scheduler.now + min(info.deadline_ms / 1000, limits.deadline_s)
@@ -72,6 +67,6 @@ def adopt(scheduler: Scheduler, box: Box, attempt_id: str, held: HeldJob, limits
         box, CardReport(model=model or "?", gpu=held.gpu)
     )
     attempt = Attempt(
-        attempt_id, card, request.stream, scheduler.now, info.first_seq, info.continues
+        attempt_id, card, found.streams, scheduler.now, info.first_seq, info.continues
     )
     scheduler.run(job, attempt, resume=True)

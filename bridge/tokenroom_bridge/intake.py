@@ -11,7 +11,8 @@ from tokenroom_protocol.errors import (
 )
 from tokenroom_protocol.frames import ROLES, Frame, is_address
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ChatRequest, Resume, check_request_id, weigh
+from tokenroom_protocol.request import Resume, check_request_id, weigh
+from tokenroom_protocol.work import read_work
 
 
 class Intake:
@@ -83,10 +84,9 @@ class Intake:
         if self.closed:
             raise OverloadedError("The bridge is stopping. Retry soon.")
         weigh(frame.payload, self._limits)  # before the slower validation
-        request = ChatRequest.from_payload(frame.payload)
-        payload, scheduler = request.to_payload(), self._scheduler
-        known = scheduler.active and self._roster.default_candidates()
-        model = request.model or (scheduler.default_model() if known else "")
-        deadline = scheduler.now + self._limits.deadline_s
-        size = weigh(payload, self._limits)
-        return Job(key, model, payload, size, scheduler.now, deadline, reader_has=reader_has)
+        scheduler = self._scheduler
+        job = Job.of(key, read_work(frame.payload), scheduler.now, self._limits)
+        if not job.model and scheduler.active and self._roster.default_candidates():
+            job.model = scheduler.default_model()
+        job.reader_has = reader_has
+        return job

@@ -4,12 +4,21 @@ import hashlib
 from dataclasses import dataclass, field
 
 from tokenroom_bridge.roster import Card
-from tokenroom_protocol.answer import ChatResult, Delta
+from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult, Result
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import OverloadedError, RequestTimeoutError, TokenroomError
 from tokenroom_protocol.frames import Frame, Payload, Type
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo, TextSum, needs_to_continue
+from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import Transcript
+from tokenroom_protocol.request import ChatRequest, weigh
+from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, capabilities_for
+
+_RESULT_OF: dict[type[Work], type[Result]] = {
+    ChatRequest: ChatResult,
+    EmbedRequest: EmbedResult,
+    CountRequest: CountResult,
+}
 
 JobKey = tuple[str | None, str]
 """The requester's address, if it gave one, and its requestId."""
@@ -58,6 +67,9 @@ class Job:
     size: int
     received_at: float
     deadline: float
+    kind: type[Result]
+    needs: frozenset[str]
+    """The capabilities that its card should have."""
     attempt: Attempt | None = None
     attempts: int = 0
     failed_on: set[Card] = field(default_factory=set)
@@ -76,6 +88,28 @@ class Job:
     _before: Continuation | None = None
     _sum: TextSum = field(default_factory=TextSum)
     _has_reasoning: bool = False
+
+    @classmethod
+    def of(cls, key: JobKey, work: Work, now: float, limits: Limits) -> "Job":
+        request = work.to_payload()
+        return cls(
+            key,
+            work.model or "",
+            request,
+            size=weigh(request, limits),
+            received_at=now,
+            deadline=now + limits.deadline_s,
+            kind=_RESULT_OF[type(work)],
+            needs=capabilities_for(work),
+        )
+
+    @property
+    def takes_slot(self) -> bool:
+        return self.kind is not CountResult
+
+    def asks_the_same_as(self, other: "Job") -> bool:
+        fields = ("messages", "embed", "count")
+        return all(self.request.get(name) == other.request.get(name) for name in fields)
 
     def start_after(self, text: Continuation | None) -> None:
         """Sets the text that precedes the transcript."""
@@ -102,7 +136,7 @@ class Job:
 
     @property
     def streams(self) -> bool:
-        return bool(self.request["stream"])
+        return bool(self.request.get("stream"))
 
     def dispatch_frame(self, now: float, deadline_s: float, term: int, *, resume: bool) -> Frame:
         assert self.attempt is not None
@@ -137,7 +171,7 @@ class Job:
         self.transcript.chunks.append(chunk := Frame(Type.CLUSTER_CHUNK, payload, to=self.key[0]))
         return chunk
 
-    def success_frame(self, result: ChatResult, now: float) -> Frame:
+    def success_frame(self, result: Result, now: float) -> Frame:
         assert self.attempt is not None
         card = self.attempt.card
         queue_ms = milliseconds(self.attempt.started_at - self.received_at)
@@ -153,6 +187,6 @@ class Job:
         }
         if result.first_token_ms is not None:
             payload["firstTokenMs"] = queue_ms + result.first_token_ms
-        if not result.tool_calls:
-            del payload["tool_calls"]
+        if not payload.get("tool_calls"):
+            payload.pop("tool_calls", None)
         return Frame(Type.CLUSTER_RESPONSE, payload, to=self.key[0])

@@ -15,7 +15,7 @@ def least_in_flight(job: Job, cards: list[Card], now: float, limits: Limits) -> 
     free = [
         card
         for card in candidates
-        if card.has_free_slot
+        if (card.has_free_slot or not job.takes_slot)
         and card.resting_until <= now
         and not (job.crashes and any(max(job.crashes, n) > 1 for n in card.suspects.values()))
         and limits.window_admits(card.box.in_flight_bytes, job.size)

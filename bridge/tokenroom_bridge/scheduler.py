@@ -9,7 +9,7 @@ from tokenroom_bridge.jobs import Attempt, Job, JobKey, cancel_frame, digest, fa
 from tokenroom_bridge.quarantine import Quarantine
 from tokenroom_bridge.roster import Box, Card, Roster
 from tokenroom_protocol import errors
-from tokenroom_protocol.answer import ChatResult, Delta, read_response
+from tokenroom_protocol.answer import Delta, Result, read_response
 from tokenroom_protocol.errors import (
     BoxOfflineError,
     ModelNotLoadedError,
@@ -130,8 +130,8 @@ class Scheduler:
             if self.active and frame.sender and self.gave_up(frame.request_id):
                 self.actions.append(cancel_frame(frame.request_id, frame.sender, self.term))
             return
-        outcome, attempt = read_response(frame.payload, ChatResult), job.attempt
-        if isinstance(outcome, ChatResult):
+        outcome, attempt = read_response(frame.payload, job.kind), job.attempt
+        if isinstance(outcome, Result):
             self._end(job, job.success_frame(outcome, self.now))
         elif isinstance(outcome, (*_REFUSALS, BoxOfflineError)):
             self._take_failure(job, attempt.card, outcome)
@@ -239,7 +239,7 @@ class Scheduler:
         self._dequeue(job)
         job.unsure_until = 0
         job.attempt, job.model = attempt, attempt.card.report.model
-        attempt.card.in_flight += 1
+        attempt.card.in_flight += job.takes_slot
         attempt.card.box.in_flight_bytes += job.size
         self.running[attempt.id] = job
         if job.crashes:
@@ -295,13 +295,15 @@ class Scheduler:
     def _release(self, job: Job) -> None:
         assert job.attempt is not None
         del self.running[job.attempt.id]
-        job.attempt.card.in_flight -= 1
+        job.attempt.card.in_flight -= job.takes_slot
         job.attempt.card.suspects.pop(job.attempt.id, None)
         job.attempt.card.box.in_flight_bytes -= job.size
         job.attempt = None
 
     def _enqueue(self, job: Job) -> None:
         self.waiting.setdefault(job.model, OrderedDict())[job] = None
+        if not job.takes_slot:
+            self.waiting[job.model].move_to_end(job, last=False)
 
     def _dequeue(self, job: Job) -> None:
         del self.waiting[job.model][job]

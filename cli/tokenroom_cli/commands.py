@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenroom.sources import Given
+from tokenroom_cli import keys
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.frames import Role, Type
@@ -347,6 +348,9 @@ def join() -> None:
     from tokenroom_cli import invitation
 
     invitation.join(Settings.load())
+
+
+app.add_typer(keys.app, name="keys")
 
 
 @app.command()

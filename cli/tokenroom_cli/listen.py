@@ -5,6 +5,7 @@ import socket
 
 from tokenroom.hosts import host_and_port, is_loopback, plain_reason
 from tokenroom_cli.settings import Settings
+from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.errors import SetupError
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -36,10 +37,12 @@ def bind(host: str, port: int, role: str, flag: str) -> socket.socket:
 
 
 def bind_http(settings: Settings, host: str, port: int, role: str, flag: str) -> socket.socket:
-    if not is_loopback(host) and not settings.wrapper_api_key and not settings.allow_keyless:
+    has_keys = KeyStore(settings.home).in_use or settings.wrapper_api_key
+    if not (is_loopback(host) or has_keys or settings.allow_keyless):
         raise SetupError(
             f"On {host}, anyone who reaches the {role} could use the cluster. "
-            "Set WRAPPER_API_KEY, or pass --allow-keyless."
+            "Set WRAPPER_API_KEY, make a key with `tokenroom keys add NAME`, "
+            "or pass --allow-keyless."
         )
     return bind(host, port, role, flag)
 

@@ -18,6 +18,7 @@ from tokenroom.settings import (
     UserPath,
     Whole,
 )
+from tokenroom_protocol.aliases import Aliases
 from tokenroom_protocol.wire import NAME_CHARS
 
 GATEWAY_PORT = 8099
@@ -29,6 +30,13 @@ def _named_source(entry: str) -> str:
     if not name or not source or len(name) > NAME_CHARS:
         raise ValueError("should be NAME=SOURCE, such as qwen=hf:Qwen/Qwen3-8B-GGUF:Q4_K_M")
     return f"{name}={source}"
+
+
+def _alias(entry: str) -> str:
+    name, _, model = (part.strip() for part in entry.partition("="))
+    if not (0 < len(name) <= NAME_CHARS and 0 < len(model) <= NAME_CHARS):
+        raise ValueError("should be NAME=MODEL, such as gpt-4o=qwen3-8b")
+    return f"{name}={model}"
 
 
 def _nats_url(url: str) -> str:
@@ -99,6 +107,17 @@ class Settings(RoomSettings):
     allow_keyless: bool = False
     allowed_hosts: Annotated[list[Host], CommaSeparated] = []
     allowed_origins: Annotated[list[Line], CommaSeparated] = []
+    default_model: Annotated[Line, Field(max_length=NAME_CHARS)] | None = None
+    aliases: Annotated[
+        list[Annotated[Line, AfterValidator(_alias)]],
+        CommaSeparated,
+        BeforeValidator(lambda value: _table_as_entries(value)),
+    ] = []
+
+    @property
+    def model_aliases(self) -> Aliases:
+        pairs = (entry.partition("=") for entry in self.aliases)
+        return Aliases({name: model for name, _, model in pairs}, self.default_model)
 
     @property
     def named_sources(self) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ import logging
 from tokenroom.client import AsyncClient, ChatOptions
 from tokenroom.streams import AsyncStream
 from tokenroom.sync import Client, Stream
-from tokenroom_protocol.answer import ChatResult, Delta, Usage
+from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult, Usage
 from tokenroom_protocol.cards import CardInfo, ModelInfo
 from tokenroom_protocol.errors import (
     BadRequestError,
@@ -36,7 +36,9 @@ __all__ = [
     "ChatResult",
     "Client",
     "ContextExceededError",
+    "CountResult",
     "Delta",
+    "EmbedResult",
     "ForbiddenError",
     "Limits",
     "ModelError",

@@ -10,12 +10,13 @@ from tokenroom.room import RoomBackend
 from tokenroom.settings import RoomSettings
 from tokenroom.sources import Given
 from tokenroom.streams import AsyncStream
-from tokenroom_protocol.answer import ChatResult
+from tokenroom_protocol.answer import ChatResult, CountResult, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import UnreachableError
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work import CountRequest, EmbedRequest
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -104,6 +105,21 @@ class AsyncClient:
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncStream:
         """Like `chat`, piece by piece: `async with client.stream(...) as stream`."""
         return AsyncStream(self._room(), _request(messages, options, stream=True))
+
+    async def embed(
+        self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
+    ) -> EmbedResult:
+        """One vector for each text, from a card that holds an embedding model."""
+        fields = {"model": model, "dimensions": dimensions}
+        request = EmbedRequest.from_payload(
+            fields | {"embed": [texts] if isinstance(texts, str) else list(texts)}
+        )
+        return await self._room().embed(request)
+
+    async def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
+        """How many tokens `chat` would send, without waiting for a free slot."""
+        chat = _request(messages, options, stream=False)
+        return await self._room().count_tokens(CountRequest(model=chat.model, count=chat))
 
     def _room(self) -> RoomBackend:
         if self._open is None:

@@ -2,18 +2,22 @@
 
 import asyncio
 import time
+from typing import Generic
 
-from tokenroom_protocol.answer import ChatResult, Delta, read_response
+from tokenroom_protocol.answer import AnyResult, ChatResult, Delta, read_response
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.frames import Frame, Payload, Role, Type
 from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.jobs import TextSum
 
 
-class Exchange:
-    def __init__(self, payload: Payload, size: int, on_delta: OnDelta) -> None:
+class Exchange(Generic[AnyResult]):
+    def __init__(
+        self, payload: Payload, size: int, kind: type[AnyResult], on_delta: OnDelta
+    ) -> None:
         self.size = size
-        self.outcome: asyncio.Future[ChatResult | TokenroomError] = asyncio.Future()
+        self.outcome: asyncio.Future[AnyResult | TokenroomError] = asyncio.Future()
+        self._kind = kind
         self.sent = False
         self.answered = False
         self.started_at = self.progress_at = time.monotonic()
@@ -47,16 +51,17 @@ class Exchange:
 
     def take_response(self, frame: Frame) -> None:
         self.answered = True
-        outcome = read_response(frame.payload, ChatResult)
+        outcome = read_response(frame.payload, self._kind)
+        broken = None
         if isinstance(outcome, ChatResult) and self._payload.get("stream"):
-            outcome = self._finish_stream(outcome)
-        self.end(outcome)
+            broken = self._finish_stream(outcome)
+        self.end(broken or outcome)
 
-    def end(self, outcome: ChatResult | TokenroomError) -> None:
+    def end(self, outcome: AnyResult | TokenroomError) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
 
-    def _finish_stream(self, result: ChatResult) -> ChatResult | TokenroomError:
+    def _finish_stream(self, result: ChatResult) -> TokenroomError | None:
         """Delivers what no chunk brought: through a plain relay, everything."""
         content = "".join(delta.content for delta in self._deltas)
         reasoning = "".join(delta.reasoning for delta in self._deltas)
@@ -66,7 +71,7 @@ class Exchange:
         rest = (result.content[len(content) :], whole_reasoning[len(reasoning) :])
         if any(rest):
             self._deliver(Delta(*rest, result.model, result.node, result.gpu))
-        return result
+        return None
 
     def _deliver(self, delta: Delta) -> None:
         self._deltas.append(delta)

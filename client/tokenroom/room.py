@@ -4,16 +4,19 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from typing import Any
 
+from tokenroom.embedding import in_batches
 from tokenroom.exchange import Exchange
 from tokenroom_protocol import errors, frames
-from tokenroom_protocol.answer import ChatResult
+from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult, Usage
 from tokenroom_protocol.cards import ModelInfo, ModelList
 from tokenroom_protocol.errors import BadRequestError, TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Frame, Role, Type
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp, OnDelta
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ChatRequest, weigh
+from tokenroom_protocol.request import ChatRequest, estimate_tokens, weigh
+from tokenroom_protocol.work import CountRequest, EmbedRequest, Work
 
 # The bridge ends a request at its deadline; ours is only for an answer that got lost.
 _DEADLINE_MARGIN = 1.1
@@ -26,8 +29,8 @@ class RoomBackend:
         self._id_prefix = frames.new_id("r")
         self._ids = itertools.count()
         self._lists: dict[str, asyncio.Future[list[ModelInfo] | TokenroomError]] = {}
-        self._exchanges: dict[str, Exchange] = {}
-        self._unsent: dict[str, Exchange] = {}
+        self._exchanges: dict[str, Exchange[Any]] = {}
+        self._unsent: dict[str, Exchange[Any]] = {}
         self._held_bytes = 0
         self._sent_bytes = 0
         self._owed_cancels: deque[str] = deque(maxlen=limits.waiting_per_model)
@@ -73,13 +76,41 @@ class RoomBackend:
         return outcome
 
     async def chat(self, request: ChatRequest, on_delta: OnDelta) -> ChatResult:
+        return await self._ask(request, ChatResult, on_delta)
+
+    async def embed(self, request: EmbedRequest) -> EmbedResult:
+        try:
+            return await in_batches(request, lambda batch: self._ask(batch, EmbedResult))
+        except BadRequestError as error:
+            if _is_from_older_release(error):
+                raise BadRequestError(
+                    "The bridge or the box is too old for embeddings. Upgrade tokenroom there."
+                ) from None
+            raise
+
+    async def count_tokens(self, request: CountRequest) -> CountResult:
+        try:
+            async with asyncio.timeout(self._limits.list_timeout_s):
+                return await self._ask(request, CountResult)
+        except BadRequestError as error:
+            if not _is_from_older_release(error):
+                raise
+        except TimeoutError:
+            pass  # its cards are still starting
+        tokens = estimate_tokens(request.chat)
+        usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
+        return CountResult(model=request.model or "", usage=usage, estimated=True)
+
+    async def _ask(
+        self, request: Work, kind: type[AnyResult], on_delta: OnDelta = lambda _: None
+    ) -> AnyResult:
         request_id = self._new_id()
         payload = request.to_payload() | {"requestId": request_id}
         # Weighed as it would be sent again, so that resuming is never what makes it too large.
         size = weigh(payload | {"resumeFrom": 2**31}, self._limits)
         if self._held_bytes + size > self._limits.waiting_bytes:
             raise errors.overloaded("waiting_bytes", self._limits.waiting_bytes)
-        exchange = Exchange(payload, size, on_delta)
+        exchange = Exchange(payload, size, kind, on_delta)
         self._exchanges[request_id] = self._unsent[request_id] = exchange
         self._held_bytes += size
         self._busy.set()
@@ -114,7 +145,7 @@ class RoomBackend:
                 self._sent_bytes += exchange.size
                 self._link.send(exchange.request_frame())
 
-    def _retire(self, request_id: str, exchange: Exchange) -> None:
+    def _retire(self, request_id: str, exchange: Exchange[Any]) -> None:
         del self._exchanges[request_id]
         self._unsent.pop(request_id, None)
         self._held_bytes -= exchange.size
@@ -195,7 +226,7 @@ class RoomBackend:
                     exchange.unheard_s += step_s
                 self._give_up_if_due(exchange)
 
-    def _give_up_if_due(self, exchange: Exchange) -> None:
+    def _give_up_if_due(self, exchange: Exchange[Any]) -> None:
         # Once a bridge may hold the job, it is worth waiting for as long as the bridge would.
         under_way = self._bridge_heard_at >= exchange.started_at - self._limits.list_timeout_s
         patience_s = self._limits.resume_s if under_way else self._limits.list_timeout_s
@@ -211,3 +242,8 @@ class RoomBackend:
             "No bridge answers in this room. Start one with `tokenroom bridge`, "
             "and check that it has the same RVS_TOKEN."
         )
+
+
+def _is_from_older_release(error: BadRequestError) -> bool:
+    """One that knows only chats misses the messages."""
+    return error.message == "Invalid `messages`: Field required."

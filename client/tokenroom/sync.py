@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from tokenroom.client import AsyncClient, ChatOptions, Messages
 from tokenroom.streams import AsyncStream
-from tokenroom_protocol.answer import ChatResult, Delta
+from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.limits import Limits
 
@@ -126,3 +126,13 @@ class Client:
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
         """Like `chat`, piece by piece: `with client.stream(...) as stream`."""
         return Stream(self._thread, self._client.stream(messages, **options))
+
+    def embed(
+        self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
+    ) -> EmbedResult:
+        """One vector for each text, from a card that holds an embedding model."""
+        return self._thread.call(self._client.embed(texts, model=model, dimensions=dimensions))
+
+    def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
+        """How many tokens `chat` would send, without waiting for a free slot."""
+        return self._thread.call(self._client.count_tokens(messages, **options))

@@ -1,4 +1,4 @@
-"""Who may use the HTTP routes: the API key, and guards against other sites' pages."""
+"""Who may use the HTTP routes: the API keys, and guards against other sites' pages."""
 
 import hmac
 from dataclasses import dataclass, field
@@ -8,20 +8,26 @@ from starlette.datastructures import Headers
 
 from tokenroom.hosts import is_loopback
 from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.keys import ApiKey, KeyStore
 from tokenroom_protocol.text import shorten
 
 
 @dataclass(frozen=True)
 class Access:
+    keys: KeyStore
     api_key: str | None = field(default=None, repr=False)
     hosts: frozenset[str] | None = frozenset()
     """The names, beside loopback's, under which a keyless server answers. None means any."""
     origins: frozenset[str] = frozenset()
     """The other sites whose pages may call it."""
 
+    @property
+    def needs_key(self) -> bool:
+        return self.api_key is not None or self.keys.in_use
+
     def check_site(self, headers: Headers) -> None:
         """Without a key, any page in the user's browser could otherwise spend the cluster."""
-        if self.api_key is not None:
+        if self.needs_key:
             return
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         name = _host_name(host)
@@ -41,18 +47,25 @@ class Access:
                 "Add the origin to TOKENROOM_ALLOWED_ORIGINS.",
             )
 
-    def check_key(self, headers: Headers) -> None:
-        if self.api_key is None:
-            return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        # Header text is decoded as Latin-1, so this gives back the bytes that were sent.
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), self.api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            raise HttpError(
-                401,
-                "invalid_api_key",
-                "The API key is missing or wrong. Send WRAPPER_API_KEY as a Bearer token.",
-            )
+    def check_key(self, headers: Headers) -> ApiKey | None:
+        """The caller's named key; None for WRAPPER_API_KEY, or where no key is needed."""
+        if not self.needs_key:
+            return None
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Some tools send both, with a placeholder in one.
+        for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            # Header text is decoded as Latin-1, so this gives back the bytes that were sent.
+            secret = given.strip().encode("latin-1")
+            if self.api_key is not None and hmac.compare_digest(secret, self.api_key.encode()):
+                return None
+            if secret and (key := self.keys.find(secret)):
+                return key
+        raise HttpError(
+            401,
+            "invalid_api_key",
+            "The API key is missing or wrong. Send WRAPPER_API_KEY, or a key from "
+            "`tokenroom keys add`, as a Bearer token or in x-api-key.",
+        )
 
 
 def _host_name(host: str) -> str:

@@ -12,9 +12,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenroom_gateway import help as help_page
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.bodies import BodyReader
+from tokenroom_gateway.catalogue import Catalogue
+from tokenroom_gateway.desk import Desk
 from tokenroom_gateway.dialects import openai
 from tokenroom_gateway.failures import HttpError
-from tokenroom_gateway.reply import ChatReply
+from tokenroom_protocol.aliases import Aliases
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
@@ -24,9 +26,11 @@ from tokenroom_protocol.text import shorten
 _OPEN_PATHS = ("/", "/health")
 
 
-def create_app(backend: Backend, access: Access, limits: Limits, *, needs_model: bool) -> ASGIApp:
+def create_app(
+    backend: Backend, access: Access, aliases: Aliases, limits: Limits, *, needs_model: bool
+) -> ASGIApp:
     """With `needs_model`, the app is healthy only while a card is ready."""
-    bodies = BodyReader(limits)
+    desk = Desk(backend, Catalogue(backend, aliases, limits), BodyReader(limits), limits)
 
     async def survey() -> tuple[list[ModelInfo], str | None]:
         try:
@@ -39,32 +43,20 @@ def create_app(backend: Backend, access: Access, limits: Limits, *, needs_model:
 
     async def home(request: Request) -> Response:
         base_url = f"{request.scope['scheme']}://{request.headers.get('host', 'localhost')}/v1"
-        return help_page.page(*await survey(), base_url, has_key=access.api_key is not None)
+        return help_page.page(*await survey(), base_url, has_key=access.needs_key)
 
     async def health(_: Request) -> Response:
         if fault := (await survey())[1]:
             return openai.json_response({"status": "unavailable", "detail": fault}, 503)
         return openai.json_response({"status": "ok"})
 
-    async def models(_: Request) -> Response:
-        return openai.model_list(await backend.models())
-
-    async def chat_completions(request: Request) -> Response:
-        chat, writer = openai.read_request(await bodies.json_object(request))
-        return ChatReply(backend, chat, writer, limits)
-
     app = Starlette(
-        routes=[
-            Route("/", home),
-            Route("/health", health),
-            Route("/v1/models", models),
-            Route("/v1/chat/completions", chat_completions, methods=["POST"]),
-        ],
+        routes=[*openai.ROUTES, Route("/", home), Route("/health", health)],
         exception_handlers={TokenroomError: _refuse, HTTPException: _refuse},
     )
     # Outermost, so that a preflight needs no key and a refusal can be read by the page.
     return CORSMiddleware(
-        _guarded(app, access),
+        _guarded(app, access, desk),
         allow_origins=sorted(access.origins),
         allow_methods=["*"],
         allow_headers=["*"],
@@ -72,13 +64,13 @@ def create_app(backend: Backend, access: Access, limits: Limits, *, needs_model:
     )
 
 
-def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
+def _guarded(app: ASGIApp, access: Access, desk: Desk) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         try:
             access.check_site(headers)
-            if scope["path"] not in _OPEN_PATHS:
-                access.check_key(headers)
+            scope["api_key"] = None if scope["path"] in _OPEN_PATHS else access.check_key(headers)
+            scope["desk"] = desk
         except HttpError as error:
             await openai.error_response(error)(scope, receive, send)
         else:

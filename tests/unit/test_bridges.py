@@ -3,6 +3,7 @@
 from tests.support.rig import STEP_S, Rig
 from tokenroom.exchange import Exchange
 from tokenroom_bridge.events import Tick
+from tokenroom_protocol.answer import ChatResult
 from tokenroom_protocol.frames import Frame, Type
 
 
@@ -78,7 +79,7 @@ async def test_a_reader_follows_one_run_when_two_bridges_stream_at_once():
         (dispatch,) = rig.ask("r", stream=True)
         runs.append([rig.chunk(dispatch, seq, word)[0] for seq, word in enumerate(words)])
     seen = []
-    exchange = Exchange({"stream": True}, 0, lambda delta: seen.append(delta.content))
+    exchange = Exchange({"stream": True}, 0, ChatResult, lambda delta: seen.append(delta.content))
     for run, seq in [(0, 0), (1, 0), (1, 1), (0, 1), (1, 2), (0, 2)]:
         exchange.take_chunk(runs[run][seq])
     assert seen == ["It", " is", " so"]

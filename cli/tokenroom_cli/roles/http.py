@@ -8,6 +8,7 @@ from tokenroom_cli import listen
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.app import create_app
+from tokenroom_gateway.keys import KeyStore
 from tokenroom_gateway.server import serve_http
 from tokenroom_protocol.interfaces import Backend
 
@@ -26,10 +27,13 @@ async def serve_backend(
     # Off loopback the operator has waived the key, and others reach it by names we cannot know.
     on_loopback = is_loopback(listener.getsockname()[0])
     access = Access(
+        KeyStore(settings.home),
         api_key=settings.wrapper_api_key,
         hosts=frozenset(map(str.lower, settings.allowed_hosts)) if on_loopback else None,
         origins=frozenset(origin.rstrip("/") for origin in settings.allowed_origins),
     )
-    app = create_app(backend, access, settings.limits, needs_model=needs_model)
+    app = create_app(
+        backend, access, settings.model_aliases, settings.limits, needs_model=needs_model
+    )
     log.info(f"{role}_listening", url=listen.local_url("http", listener))
     await serve_http(app, listener, settings.limits, closing or asyncio.Event())

@@ -5,9 +5,12 @@ import time
 from typing import Any
 
 import orjson
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
-from tokenroom_gateway import failures
+from tokenroom_gateway import desk, failures
+from tokenroom_gateway.reply import ChatReply
 from tokenroom_protocol.answer import ChatResult, Delta, Usage
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, TokenroomError
@@ -169,3 +172,18 @@ def _usage(usage: Usage) -> Json:
     if (reasoning := counts.pop("reasoning_tokens", None)) is not None:
         counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
     return counts
+
+
+async def _models(request: Request) -> Response:
+    return model_list(await desk.backend_of(request).models())
+
+
+async def _chat_completions(request: Request) -> Response:
+    chat, writer = read_request(await desk.body_of(request))
+    return ChatReply(desk.backend_of(request), chat, writer, desk.limits_of(request))
+
+
+ROUTES = [
+    Route("/v1/chat/completions", _chat_completions, methods=["POST"]),
+    Route("/v1/models", _models),
+]

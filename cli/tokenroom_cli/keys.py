@@ -1,0 +1,62 @@
+"""`tokenroom keys`: the API keys of the gateway and the box on this machine."""
+
+from typing import Annotated
+
+import typer
+
+from tokenroom_cli.settings import Settings
+from tokenroom_cli.terminal import command_name, print_table, tell
+
+app = typer.Typer(no_args_is_help=True, help="Add, list and remove API keys.")
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="Who or what will use it.")],
+    model: Annotated[
+        list[str] | None, typer.Option(help="Allow only this model. Repeat it for more.")
+    ] = None,
+    concurrency: Annotated[int | None, typer.Option(help="The most requests at once.")] = None,
+) -> None:
+    """Make a key, and print it this once."""
+    from tokenroom_cli.room_file import exclusive_home
+    from tokenroom_gateway.keys import KeyStore
+
+    settings = Settings.load()
+    with exclusive_home(settings.home):
+        store = KeyStore(settings.home)
+        was_keyless = not store.in_use and not settings.wrapper_api_key
+        print(store.add(name.strip(), [entry.strip() for entry in model or ()], concurrency))
+    tell("Copy it now: only its hash is kept.")
+    if was_keyless:
+        tell("From now on, HTTP requests to this machine's gateway and box need a key.")
+
+
+@app.command("list")
+def list_keys() -> None:
+    """Show the keys' names and limits."""
+    from tokenroom_gateway.keys import KeyStore
+
+    rows = [
+        [key.name, ", ".join(key.models) or "any", str(key.concurrency or "any"), f"{key.created}"]
+        for key in KeyStore(Settings.load().home).read()
+    ]
+    if rows:
+        print_table([["NAME", "MODELS", "AT ONCE", "CREATED"], *rows])
+    else:
+        print(f"There are no keys. Make one with `{command_name()} keys add NAME`.")
+
+
+@app.command()
+def remove(name: str) -> None:
+    """Revoke a key. Its running requests finish."""
+    from tokenroom_cli.room_file import exclusive_home
+    from tokenroom_gateway.keys import KeyStore
+
+    settings = Settings.load()
+    with exclusive_home(settings.home):
+        store = KeyStore(settings.home)
+        store.remove(name)
+    print(f"The key {name!r} is revoked.")
+    if not store.read() and not settings.wrapper_api_key:
+        tell(f"No key is left, so all are refused. To need none, delete {store.path} and restart.")

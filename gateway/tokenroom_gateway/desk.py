@@ -1,0 +1,143 @@
+"""The backend as one caller sees it: through the aliases, and within what its key allows."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+
+from tokenroom_gateway.bodies import BodyReader
+from tokenroom_gateway.catalogue import Catalogue
+from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.keys import ApiKey
+from tokenroom_protocol import errors
+from tokenroom_protocol.aliases import matches
+from tokenroom_protocol.answer import ChatResult, CountResult, EmbedResult
+from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.errors import OverloadedError
+from tokenroom_protocol.interfaces import Backend, OnDelta
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work import CountRequest, EmbedRequest
+
+_Work = TypeVar("_Work", ChatRequest, EmbedRequest, CountRequest)
+
+
+@dataclass
+class Desk:
+    """What all of an app's callers share."""
+
+    backend: Backend
+    catalogue: Catalogue
+    bodies: BodyReader
+    limits: Limits
+    running: Counter[str] = field(default_factory=Counter)
+    """Requests by key name."""
+
+
+class Caller:
+    def __init__(self, desk: Desk, key: ApiKey | None, *, latest: bool) -> None:
+        self._desk = desk
+        self._key = key
+        self._latest = latest
+
+    async def models(self) -> list[ModelInfo]:
+        """The loaded models, and then their aliases."""
+        catalogue = self._desk.catalogue
+        loaded = {model.model: model for model in await catalogue.models()}
+        targets = {name: name for name in loaded} | dict(catalogue.aliases.targets)
+        return [
+            loaded[target].model_copy(update={"model": name})
+            for name, target in targets.items()
+            if target in loaded and (name in loaded or "*" not in name)
+            if self._may_use(name, target)
+        ]
+
+    async def describe(self, name: str) -> ModelInfo:
+        loaded = {model.model: model for model in await self._desk.catalogue.models()}
+        if (target := await self._resolve(name)) not in loaded:
+            raise errors.model_unavailable(target, filter(self._may_use, loaded))
+        return loaded[target].model_copy(update={"model": name})
+
+    async def chat(self, request: ChatRequest, on_delta: OnDelta) -> ChatResult:
+        with self._turn():
+            return await self._desk.backend.chat(await self._named(request), on_delta)
+
+    async def embed(self, request: EmbedRequest) -> EmbedResult:
+        with self._turn():
+            return await self._desk.backend.embed(await self._named(request))
+
+    async def count_tokens(self, request: CountRequest) -> CountResult:
+        request = request.model_copy(update={"model": request.model or request.chat.model})
+        return await self._desk.backend.count_tokens(await self._named(request))
+
+    async def _named(self, request: _Work) -> _Work:
+        name = request.model or await self._default(embeds=isinstance(request, EmbedRequest))
+        model = name and await self._resolve(name)
+        return request if model == request.model else request.model_copy(update={"model": model})
+
+    async def _default(self, *, embeds: bool) -> str | None:
+        """None leaves it to the backend, which knows best what is loaded."""
+        catalogue = self._desk.catalogue
+        default = None if embeds else catalogue.aliases.default
+        if default and self._may_use(default, catalogue.aliases.exact(default) or default):
+            return default
+        if self._key is None or not self._key.models:
+            return None
+        names = [model.model for model in await catalogue.models() if self._may_use(model.model)]
+        if len(names) > 1:
+            raise errors.model_required(names)
+        return names[0] if names else self._key.models[0]
+
+    async def _resolve(self, name: str) -> str:
+        target = await self._desk.catalogue.resolve(name, latest=self._latest)
+        if self._key is not None and not self._may_use(name, target):
+            allowed = shorten(", ".join(self._key.models), 1000)
+            message = f"The key {self._key.name!r} may not use {shorten(name)!r}, only: {allowed}."
+            raise HttpError(403, "forbidden", message)
+        return target
+
+    def _may_use(self, name: str, target: str | None = None) -> bool:
+        """A key's pattern must not reach, through an alias, a model that it does not match."""
+        if self._key is None or not self._key.models:
+            return True
+        allowed = self._key.models
+        return name in allowed or any(matches(pattern, target or name) for pattern in allowed)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        key, running = self._key, self._desk.running
+        if key is None:
+            yield
+            return
+        if key.concurrency is not None and running[key.name] >= key.concurrency:
+            raise OverloadedError(
+                f"The key {key.name!r} already has its {key.concurrency} requests running. "
+                "Retry when one has ended."
+            )
+        running[key.name] += 1
+        try:
+            yield
+        finally:
+            running[key.name] -= 1
+
+
+def backend_of(request: Request, *, latest: bool = False) -> Caller:
+    """With `latest`, a model's name may have or lack Ollama's `:latest`."""
+    return Caller(_desk(request), request.scope["api_key"], latest=latest)
+
+
+async def body_of(request: Request) -> dict[str, Any]:
+    return await _desk(request).bodies.json_object(request)
+
+
+def limits_of(request: Request) -> Limits:
+    return _desk(request).limits
+
+
+def _desk(request: Request) -> Desk:
+    desk: Desk = request.scope["desk"]
+    return desk

@@ -1,0 +1,112 @@
+"""Named API keys. Only their hashes are stored; the keys are random, so a plain hash suffices."""
+
+import hashlib
+import secrets
+from datetime import date
+from pathlib import Path
+from typing import Annotated
+
+import structlog
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from tokenroom import storage
+from tokenroom_protocol.errors import BadRequestError, SetupError
+from tokenroom_protocol.text import first_fault, shorten
+from tokenroom_protocol.wire import Name
+
+log = structlog.get_logger()
+
+KEYS_FILE = "keys.toml"
+_VERSION = 1
+
+
+class ApiKey(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: Annotated[str, Field(pattern=r"^\w[\w.@ -]*$", max_length=64)]
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    models: tuple[Name, ...] = ()
+    """Names or patterns. None of them means any model."""
+    concurrency: PositiveInt | None = None
+    created: date | None = None
+
+
+class _Saved(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    key: list[ApiKey] = []
+
+
+def digest(secret: bytes) -> str:
+    return hashlib.sha256(secret).hexdigest()
+
+
+class KeyStore:
+    """Follows its file, so a key works, or stops working, without a restart."""
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / KEYS_FILE
+        self._stamp = self._stamp_now()
+        self._in_use = self._stamp is not None
+        self._by_digest = {key.sha256: key for key in self.read()}
+
+    @property
+    def in_use(self) -> bool:
+        """Stays true when the last key is removed: revoking a key must never open the door."""
+        self._refresh()
+        return self._in_use
+
+    def find(self, secret: bytes) -> ApiKey | None:
+        self._refresh()
+        return self._by_digest.get(digest(secret))
+
+    def read(self) -> list[ApiKey]:
+        try:
+            return _Saved.model_validate(storage.read_toml(self.path, _VERSION)).key
+        except ValidationError as error:
+            field, reason = first_fault(error)
+            raise SetupError(f"Bad {field} in {self.path}: {reason}. Mend it.") from None
+
+    def add(self, name: str, models: list[str], concurrency: int | None) -> str:
+        """Returns the new key, which is not kept anywhere."""
+        keys, secret = self.read(), f"tr-{secrets.token_urlsafe(32)}"
+        if any(key.name == name for key in keys):
+            raise BadRequestError(f"There is a key called {name!r}. Remove it, or choose another.")
+        fields = {"name": name, "models": models, "concurrency": concurrency}
+        try:
+            key = ApiKey.model_validate(
+                fields | {"sha256": digest(secret.encode()), "created": date.today()}
+            )
+        except ValidationError as error:
+            field, reason = first_fault(error)
+            reason = "should be up to 64 letters, digits or ._@-" if field == "name" else reason
+            raise BadRequestError(f"The key's {field} {reason}.") from None
+        self._write([*keys, key])
+        return secret
+
+    def remove(self, name: str) -> None:
+        keys = self.read()
+        if all(key.name != name for key in keys):
+            names = shorten(", ".join(key.name for key in keys), 600) or "none"
+            raise BadRequestError(f"No key is called {shorten(name)!r}. There are: {names}.")
+        self._write([key for key in keys if key.name != name])
+
+    def _write(self, keys: list[ApiKey]) -> None:
+        storage.write_toml(self.path, _VERSION, _Saved(key=keys).model_dump(exclude_defaults=True))
+
+    def _stamp_now(self) -> tuple[int, ...] | None:
+        try:
+            facts = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError:
+            return ()  # reading it will say what is wrong
+        return facts.st_ino, facts.st_ctime_ns, facts.st_size
+
+    def _refresh(self) -> None:
+        if (stamp := self._stamp_now()) != self._stamp:
+            self._stamp, self._in_use = stamp, True
+            try:
+                self._by_digest = {key.sha256: key for key in self.read()}
+            except SetupError as error:
+                log.warning("keys_unreadable", reason=error.message, until_then="the earlier keys")
