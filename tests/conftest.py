@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from tests.support.cluster import Cluster
 from tests.support.commands import Commands
+from tests.support.real_engines import Embedder
 from tokenroom_boxagent.attached import ownership
 from tokenroom_boxagent.engines import detect
 from tokenroom_boxagent.files import llama_server, sources
@@ -80,6 +81,13 @@ def real():
         )
     except SetupError as error:
         missing(f"the starter model ({error})")
+
+
+@pytest.fixture(scope="session")
+def embedding_server(real):
+    """A real llama-server that embeds. Attach it by its `url`; its model is `e`."""
+    with Embedder().serving(real) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,17 @@
 """This host's cards as a Backend."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import structlog
 
 from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.serving import chat, count, embed
 from tokenroom_protocol import cards, errors
-from tokenroom_protocol.answer import ChatResult, Delta
+from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, Delta, EmbedResult
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardState, ModelInfo
 from tokenroom_protocol.commands import Notice, NoticeKind
 from tokenroom_protocol.errors import (
@@ -23,6 +25,7 @@ from tokenroom_protocol.jobs import Dispatch
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.request import ChatRequest, weigh
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work import CountRequest, EmbedRequest, Work
 
 log = structlog.get_logger()
 
@@ -38,7 +41,8 @@ class Box:
         """Set, and replaced by a new one, whenever a card changes."""
         self._closed_as: CardState | None = None
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
-        self._held = Counter[str]()
+        self._held = Counter[tuple[str, bool]]()
+        """By model, and by whether they take a slot."""
         self._held_bytes = 0
 
     def new_card(self, model: str, gpu: str, gpu_name: str, source: str = "") -> Card:
@@ -67,7 +71,7 @@ class Box:
 
     async def idle(self) -> None:
         for card in list(self.cards):
-            await card.idle()
+            await card.traffic.idle()
 
     def notify(self, kind: NoticeKind, model: str, message: str) -> None:
         """Tells the operator, in the log and in `status`."""
@@ -84,12 +88,12 @@ class Box:
         while True:
             await asyncio.sleep(step_s)
             for card in self.cards:
-                if card.watch(step_s):
+                if card.traffic.watch(step_s, card.facts.slots):
                     self._tell_speed(card)
 
     def _tell_speed(self, card: Card) -> None:
-        speed = f"Card {card.gpu} generates {card.watchdog.tokens_per_s:.1f} tokens/s."
-        if card.watchdog.degraded:
+        speed = f"Card {card.gpu} generates {card.traffic.watchdog.tokens_per_s:.1f} tokens/s."
+        if card.traffic.watchdog.degraded:
             resident = [f"{c.model} on {c.gpu}" for c in self.cards if c.state in LOADED_STATES]
             message = f"{speed} Resident: {shorten(', '.join(resident), 600)}."
             self.notify(NoticeKind.DEGRADED, card.model, message)
@@ -117,34 +121,56 @@ class Box:
     async def chat(
         self, request: ChatRequest, on_delta: OnDelta, dispatch: Dispatch | None = None
     ) -> ChatResult:
-        dispatch = dispatch or Dispatch()
-        model, size = self._admit(request)
-        job = dispatch.job
-        first_s = job.deadline_ms / 1000 if job else self.limits.deadline_s
+        job = dispatch.job if dispatch else None
         chunk_s = job.chunk_deadline_ms / 1000 if job else self.limits.deadline_s
         loop = asyncio.get_running_loop()
 
-        def pass_on(delta: Delta) -> None:
-            if not deadline.expired():
-                deadline.reschedule(loop.time() + chunk_s)
-            on_delta(delta)
+        def answer(card: Card, deadline: asyncio.Timeout) -> Awaitable[ChatResult]:
+            def pass_on(delta: Delta) -> None:
+                if not deadline.expired():
+                    deadline.reschedule(loop.time() + chunk_s)
+                on_delta(delta)
 
-        self._held[model] += 1
-        self._held_bytes += size
+            return chat.chat(card, request, self.node, pass_on, job)
+
+        return await self._serve(request, dispatch, answer)
+
+    async def embed(self, request: EmbedRequest, dispatch: Dispatch | None = None) -> EmbedResult:
+        return await self._serve(request, dispatch, lambda card, _: embed.embed(card, request))
+
+    async def count_tokens(
+        self, request: CountRequest, dispatch: Dispatch | None = None
+    ) -> CountResult:
+        request = request.model_copy(update={"model": request.model or request.chat.model})
+        return await self._serve(request, dispatch, lambda card, _: count.count(card, request.chat))
+
+    async def _serve(
+        self,
+        request: Work,
+        dispatch: Dispatch | None,
+        run: Callable[[Card, asyncio.Timeout], Awaitable[AnyResult]],
+    ) -> AnyResult:
+        dispatch = dispatch or Dispatch()
+        job, limit_s = dispatch.job, self.limits.deadline_s
+        takes_slot = not isinstance(request, CountRequest)
         try:
-            async with asyncio.timeout(first_s) as deadline:
-                card = await self._ready_card(model, dispatch)
-                return await card.chat(request, self.node, pass_on, job)
+            with self._admitted(request, takes_slot) as model:
+                async with asyncio.timeout(job.deadline_ms / 1000 if job else limit_s) as deadline:
+                    card = await self._card_for(model, dispatch, must_be_ready=takes_slot)
+                    started_at = time.monotonic()
+                    result = await run(card, deadline)
         except TimeoutError:
-            raise errors.timed_out(chunk_s) from None
-        finally:
-            self._held -= Counter([model])
-            self._held_bytes -= size
+            raise errors.timed_out(job.chunk_deadline_ms / 1000 if job else limit_s) from None
+        elapsed_ms = round((time.monotonic() - started_at) * 1000)
+        return result.model_copy(
+            update={"model": model, "node": self.node, "gpu": card.gpu, "elapsed_ms": elapsed_ms}
+        )
 
     def _names(self) -> list[str]:
         return sorted({card.model for card in self.cards if card.state != CardState.FAILED})
 
-    def _admit(self, request: ChatRequest) -> tuple[str, int]:
+    @contextlib.contextmanager
+    def _admitted(self, request: Work, takes_slot: bool) -> Iterator[str]:
         names = self._names()
         if request.model is None and len(names) > 1:
             raise errors.model_required(names)
@@ -152,19 +178,27 @@ class Box:
             raise self._not_loaded(request.model)
         model, size = request.model or names[0], weigh(request.to_payload(), self.limits)
         slots = sum(card.facts.slots for card in self.cards if card.model == model)
-        if self._held[model] >= slots + self.limits.waiting_per_model:
+        if self._held[model, takes_slot] >= slots + self.limits.waiting_per_model:
             raise errors.overloaded("waiting_per_model", self.limits.waiting_per_model)
         if self._held_bytes + size > self.limits.waiting_bytes:
             raise errors.overloaded("waiting_bytes", self.limits.waiting_bytes)
-        return model, size
+        self._held[model, takes_slot] += 1
+        self._held_bytes += size
+        try:
+            yield model
+        finally:
+            self._held -= Counter([(model, takes_slot)])
+            self._held_bytes -= size
 
-    async def _ready_card(self, model: str, dispatch: Dispatch) -> Card:
+    async def _card_for(self, model: str, dispatch: Dispatch, *, must_be_ready: bool) -> Card:
         while True:
             if self._closed_as:
                 raise OverloadedError(f"The box {self.node!r} is draining, and takes no requests.")
             holders = [c for c in self.cards if c.model == model and dispatch.gpu in (None, c.gpu)]
             if ready := [card for card in holders if card.state == CardState.READY]:
                 return min(ready, key=lambda card: card.in_flight)
+            if holders and not must_be_ready:
+                return holders[0]
             # A bridge can look elsewhere; a direct request has only this box to wait for.
             if dispatch.job or all(card.state == CardState.FAILED for card in holders):
                 raise self._not_loaded(model)

@@ -38,7 +38,7 @@ async def _tend(box: Box, card: Card) -> None:
         if card.warm and card.failures >= limits.card_failures:
             await _cool_down(box, card, backoff, time.monotonic() - cooled_at)
             cooled_at = time.monotonic()
-        elif card.silent_s >= step_s and (fault := await _hang(box, card)):
+        elif card.traffic.silent_s >= step_s and (fault := await _hang(box, card)):
             log.warning("engine_hung", model=card.model, gpu=card.gpu, reason=fault)
             card.give_up_on_engine(fault)
 
@@ -46,13 +46,13 @@ async def _tend(box: Box, card: Card) -> None:
 async def _hang(box: Box, card: Card) -> str | None:
     """Reading a prompt can be silent for minutes, but a live engine still answers questions."""
     limits = box.limits
-    if card.silent_s >= limits.engine_silence_s and card.only_generates:
+    if card.traffic.silent_s >= limits.engine_silence_s and card.traffic.only_generates:
         return f"The engine fell silent (limit engine_silence_s: {limits.engine_silence_s:g})."
     try:
         async with asyncio.timeout(limits.box_silence_s):
-            await card.ping()
+            await card.engine.ping()
     except TimeoutError:
-        if card.silent_s >= limits.box_silence_s:
+        if card.traffic.silent_s >= limits.box_silence_s:
             return "The engine hangs: it neither writes nor answers."
     except TokenroomError:
         pass  # its requests will fail by themselves

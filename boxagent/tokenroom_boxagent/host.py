@@ -181,7 +181,7 @@ class Host:
                 return f"{box.node!r} is drained."
             if time.monotonic() >= give_up_at:
                 for card in box.cards:
-                    card.hand_over()
+                    card.traffic.hand_over()
                 return f"{box.node!r} is drained. Its last requests were handed to other cards."
             await asyncio.sleep(box.limits.heartbeat_s / 4)
         raise RequestCancelledError("A later `drain` has taken this one's place.")

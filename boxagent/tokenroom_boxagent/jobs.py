@@ -8,17 +8,19 @@ import structlog
 
 from tokenroom_boxagent.box import Box
 from tokenroom_protocol import cards
-from tokenroom_protocol.answer import Delta
+from tokenroom_protocol.answer import Delta, Result
 from tokenroom_protocol.errors import (
+    BadRequestError,
     BoxOfflineError,
     ModelError,
     TokenroomError,
 )
 from tokenroom_protocol.frames import Frame, Payload, Type
-from tokenroom_protocol.interfaces import Link
+from tokenroom_protocol.interfaces import Link, OnDelta
 from tokenroom_protocol.jobs import Dispatch, HeldJob
 from tokenroom_protocol.replay import FinishedJobs, Transcript
-from tokenroom_protocol.request import ChatRequest, Resume, check_request_id
+from tokenroom_protocol.request import Resume, check_request_id
+from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, read_work
 
 log = structlog.get_logger()
 
@@ -30,7 +32,7 @@ _ANY_BRIDGE = ""  # a dispatch is keyed by its id alone, so that another bridge 
 class _Job:
     key: _Key
     reply_to: str | None
-    request: ChatRequest
+    request: Work
     dispatch: Dispatch
     transcript: Transcript
     progress_at: float
@@ -123,7 +125,7 @@ class Jobs:
         first_seq = dispatch.job.first_seq if dispatch.job else 0
         if resume_from is not None and resume_from > first_seq:
             raise BoxOfflineError(f"The box {self._box.node!r} no longer holds this job.")
-        request = ChatRequest.from_payload(frame.payload)
+        request = read_work(frame.payload)
         job = _Job(key, frame.sender, request, dispatch, Transcript(first_seq), time.monotonic())
         task = asyncio.create_task(self._run(job))
         self._running.setdefault(key, {})[job] = task
@@ -139,13 +141,28 @@ class Jobs:
             self._link.send(chunk)
 
         try:
-            result = await self._box.chat(job.request, send_chunk, job.dispatch)
+            result = await self._answer(job, send_chunk)
         except TokenroomError as error:
             return error.to_payload()
         except Exception:
             log.exception("job_failed")
             return ModelError("The box agent failed; its log says where.").to_payload()
         return result.to_payload() | {"ok": True}
+
+    async def _answer(self, job: _Job, on_delta: OnDelta) -> Result:
+        if isinstance(job.request, CountRequest):
+            return await self._box.count_tokens(job.request, job.dispatch)
+        if not isinstance(job.request, EmbedRequest):
+            return await self._box.chat(job.request, on_delta, job.dispatch)
+        result = await self._box.embed(job.request, job.dispatch)
+        fitting = self._box.limits.payload_bytes // (max(map(len, result.embeddings)) + len('"",'))
+        if len(result.embeddings) > fitting:
+            raise BadRequestError(
+                f"Only {fitting} of these vectors fit one answer (limit frame_bytes). "
+                "Send fewer texts at once.",
+                {"param": "embed"},
+            )
+        return result
 
     def _finish(self, job: _Job, task: asyncio.Task[Payload]) -> None:
         del self._running[job.key][job]

@@ -101,7 +101,7 @@ async def test_a_slow_engine_is_left_alone_until_it_falls_silent_mid_answer(clus
     await cluster.start(boxes=2, **TEXT)
     reading = asyncio.create_task(cluster.ask.chat("PAUSE read"))
     slow, other = await victim_and_survivor(cluster)
-    await until(lambda: slow.box.cards[0].silent_s > 1.5)
+    await until(lambda: slow.box.cards[0].traffic.silent_s > 1.5)
     slow.engine.go.set()
     assert (await reading).attempts == 1
     for box in (slow, other):

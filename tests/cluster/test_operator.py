@@ -298,7 +298,7 @@ async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster):
     await until(lambda: engine.paused)
     async with cluster.ask.stream("one PAUSE two", model="m") as stream:
         await until(lambda: box.notices)
-        judged = box.cards[0].watchdog
+        judged = box.cards[0].traffic.watchdog
         judged.tokens_per_s = None
         await until(lambda: judged.tokens_per_s is not None)  # a second verdict has passed
         (notice,) = box.notices

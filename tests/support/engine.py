@@ -3,8 +3,11 @@
 import asyncio
 import json
 import socket
+import zlib
 
 from aiohttp import web
+
+PRIMES = (3, 5, 7, 11, 13, 17, 19)
 
 
 def event(data):
@@ -25,17 +28,32 @@ def text_of(body):
     return content if isinstance(content, str) else f"{len(json.dumps(content))} bytes of parts"
 
 
+def tokens_of(text):
+    """A word is a token."""
+    return [zlib.crc32(word.encode()) % 1000 for word in text.split()]
+
+
+def vector_of(text):
+    """What a ScriptedEngine makes of a text or its tokens, before the box scales it to length 1."""
+    tokens = tokens_of(text) if isinstance(text, str) else text
+    return [float(len(tokens)), *(float(sum(tokens) % prime + 1) for prime in PRIMES)]
+
+
 class ScriptedEngine:
     """Echoes the prompt word by word, and waits at the word PAUSE until `go` is set.
 
     A prompt that is a key of `scripts` gets that instead: stream bytes, (status, JSON), or a
     function of the request body that returns one of the two.
+
+    With `embedding` it makes vectors of 8 numbers instead, and also waits at the word PAUSE.
     """
 
-    def __init__(self, models=("m",), ctx=4096, slots=0, props=None, continues=()):
+    def __init__(self, models=("m",), ctx=4096, slots=0, props=None, continues=(), embedding=False):
         self.models = list(models)
         self.props = {"default_generation_settings": {"n_ctx": ctx}, "total_slots": slots}
         self.props |= props or {}
+        self.embedding = embedding
+        self.embedded = []
         self.scripts = {}
         self.go = asyncio.Event()
         self.requests = []
@@ -61,6 +79,8 @@ class ScriptedEngine:
             web.get("/props", self.show_props),
             web.post("/v1/chat/completions", self.chat),
             web.post("/apply-template", self.render),
+            web.post("/tokenize", self.tokenize),
+            web.post("/v1/embeddings", self.embed),
         ]
 
     async def start(self):
@@ -92,11 +112,36 @@ class ScriptedEngine:
         return web.json_response(self.props)
 
     async def render(self, request):
-        turn = (await request.json())["messages"][-1]
-        field = "reasoning_content" if turn.get("reasoning_content") else "content"
-        return web.json_response(
-            {"prompt": turn[field] + ("" if field in self.continues else "<end>")}
-        )
+        *turns, last = (await request.json())["messages"]
+        field = "reasoning_content" if last.get("reasoning_content") else "content"
+        prompt = " ".join([*(turn["content"] for turn in turns), last[field]])
+        return web.json_response({"prompt": prompt + ("" if field in self.continues else "<end>")})
+
+    async def tokenize(self, request):
+        return web.json_response({"tokens": tokens_of((await request.json())["content"])})
+
+    def embeds(self, model):
+        return self.embedding
+
+    async def embed(self, request):
+        body = await request.json()
+        if not self.embeds(body["model"]):
+            return web.json_response({"error": {"message": "no embeddings here"}}, status=501)
+        texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+        if texts != ["Hi"]:
+            self.embedded.append(body)
+        if isinstance(texts[0], str) and (script := self.scripts.get(texts[0])):
+            status, answer = script(body) if callable(script) else script
+            return web.json_response(answer, status=status)
+        if any("PAUSE" in text for text in texts):
+            await self.pause()
+        vectors = list(map(vector_of, texts))
+        sizes = [int(vector[0]) for vector in vectors]
+        if max(sizes) > (ctx := self.props["default_generation_settings"]["n_ctx"]):
+            error = {"message": "too long", "n_prompt_tokens": max(sizes), "n_ctx": ctx}
+            return web.json_response({"error": error}, status=400)
+        data = [{"index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+        return web.json_response({"data": data[::-1], "usage": {"prompt_tokens": sum(sizes)}})
 
     async def chat(self, request):
         body = await request.json()

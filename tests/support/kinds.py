@@ -26,10 +26,15 @@ class Documented(ScriptedEngine):
         self.loaded_for_chat = []
         self.headers = []
 
+    @property
+    def type(self):
+        return "embedding" if self.embedding else "llm"
+
     def routes(self):
         return [
             web.get(f"{self.prefix}/models", self.list_models),
             web.post(f"{self.prefix}/chat/completions", self.chat),
+            web.post(f"{self.prefix}/embeddings", self.embed),
             *(web.get(path, self.page) for path in self.pages),
         ]
 
@@ -44,6 +49,8 @@ class Documented(ScriptedEngine):
         self.headers.append(request.headers)
         if (name := (await request.json())["model"]) not in self.models:
             self.loaded_for_chat.append(name)
+        if self.embeds(name):
+            return web.json_response({"error": {"message": "not a chat model"}}, status=400)
         return await super().chat(request)
 
 
@@ -101,7 +108,7 @@ class Lemonade(Documented):
         "/v1/health": lambda self: {
             "all_models_loaded": [
                 {"model_name": name, "type": kind, "recipe_options": {"ctx_size": CTX}}
-                for name, kind in [*((m, "llm") for m in self.models), ("embedder", "embedding")]
+                for name, kind in [*((m, self.type) for m in self.models), ("whisper", "audio")]
             ]
         },
     }
@@ -169,9 +176,11 @@ class LMStudio(Documented):
             config = {"context_length": self.contexts.get(key, CTX), "parallel": 4}
             return [{"id": key, "config": config}] if key in self.models else []
 
-        models = [{"type": "llm", "key": k, "loaded_instances": instances(k)} for k in self.on_disk]
-        embedder = {"type": "embedding", "key": "e", "loaded_instances": [{"id": "e"}]}
-        return web.json_response({"models": [*models, embedder]})
+        models = [
+            {"type": self.type, "key": key, "loaded_instances": instances(key)}
+            for key in self.on_disk
+        ]
+        return web.json_response({"models": models})
 
     async def load(self, request):
         body = await request.json()

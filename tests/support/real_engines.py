@@ -69,6 +69,15 @@ class LlamaServer(Server):
         )
 
 
+class Embedder(LlamaServer):
+    """The starter model as an embedding model `e`, with mean pooling: 576 numbers a vector."""
+
+    def serving(self, real):
+        flags = ["-m", real.model, "-a", "e", "-c", CTX, "-t", 1, "--port", self.port]
+        flags += ["--embeddings", "--pooling", "mean"]
+        return self.running([real.llama_server, *flags], "/props")
+
+
 class Router(LlamaServer):
     """Has the models `theirs`, `a`, `b` and `broken`, and holds two at once."""
 

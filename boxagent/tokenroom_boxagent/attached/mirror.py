@@ -82,7 +82,7 @@ class Mirror:
         idle = warm_up.task is None or warm_up.task.done()
         if (
             idle
-            and (not card.warm or card.facts != model)
+            and (not card.warm or card.listed != model)
             and time.monotonic() >= warm_up.not_before
         ):
             warm_up.task = self.group.create_task(self._warm_up(card, model, warm_up))

@@ -1,12 +1,14 @@
 """What every engine adapter offers."""
 
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from tokenroom_boxagent.engines.draft import Draft
-from tokenroom_protocol.errors import BoxOfflineError, ModelNotLoadedError
+from tokenroom_protocol.errors import BoxOfflineError, ModelError, ModelNotLoadedError
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import ChatRequest
+
+EMBEDS = ("embedding",)
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,25 @@ class EngineModel:
     capabilities: tuple[str, ...] | None = None
     hands_off: bool = False
     """Another program loaded it, and any request might reload it. So it gets none of our own."""
+    continues: frozenset[Continues] = frozenset()
+    """What it is known or probed to go on with, given a last turn by the assistant."""
+
+    @property
+    def embeds(self) -> bool:
+        return self.capabilities == EMBEDS
+
+
+@dataclass(frozen=True)
+class Vectors:
+    rows: list[list[float]]
+    tokens: int
+    """0 if the engine does not say."""
+
+    @classmethod
+    def checked(cls, rows: list[Any], texts: int, tokens: int) -> "Vectors":
+        if len(rows) != texts or not all(row and isinstance(row, list) for row in rows):
+            raise ModelError("The engine did not send one vector for each text.")
+        return cls(rows, tokens)
 
 
 class EngineDownError(BoxOfflineError):
@@ -41,8 +62,17 @@ class Engine(Protocol):
     async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
         """Writes the answer into `draft`, or raises a TokenroomError."""
 
-    async def continues(self, model: EngineModel) -> set[Continues]:
-        """What it is known or probed to go on with, given a last turn by the assistant."""
+    async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
+        """An engine that cannot `truncate` raises ContextExceededError all the same."""
+
+    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
+        """The size of the prompt, if it can tell without a slot and without loading anything."""
+
+    async def is_set_to_embed(self, model: EngineModel) -> bool:
+        """Whether it was started for embeddings, though it lists the model as one for chat."""
+
+    async def study(self, model: EngineModel) -> EngineModel:
+        """Adds what only probing a chat model's template tells."""
 
     async def ping(self) -> None:
         """Asks something that it answers at once however busy it is, if there is such a thing."""

@@ -7,10 +7,9 @@ from typing import Any
 from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError, PoolFullError
 from tokenroom_protocol import errors, jsontext
 from tokenroom_protocol.errors import ModelError, ModelNotLoadedError, TokenroomError
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.request import BYTES_PER_TOKEN, ChatRequest, estimate_tokens
 from tokenroom_protocol.text import shorten
 
-_BYTES_PER_TOKEN = 4
 _PASSING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 
 _CRASH = re.compile(
@@ -32,14 +31,15 @@ _OVERFLOWS = [
         r"Trying to keep the first (?P<prompt>\d+) tokens(?:.{0,160}?only (?P<ctx>\d+) tokens)?",
         r"(?:input token count|prompt tokens) \((?P<prompt>\d+)\) (?:exceeds|cannot be greater)"
         r"[^(]{0,60}\((?P<ctx>\d+)\)",
+        r"input \((?P<prompt>\d+) tokens\) is too large to process.{0,80}?size: (?P<ctx>\d+)",
         r"prompt is too long: (?P<prompt>\d+) tokens > (?P<ctx>\d+)",
-        r"context_length_exceeded|ContextWindowExceededError"
+        r"context_length_exceeded|ContextWindowExceededError|input is too large to process"
         r"|(?:exceeds?|longer than|greater than) the (?:available |model's maximum )?context",
     )
 ]
 
 
-def classify(status: int, body: bytes, request: ChatRequest, ctx: int) -> TokenroomError:
+def classify(status: int, body: bytes, asked: ChatRequest | list[str], ctx: int) -> TokenroomError:
     """`body` is an error response, or an error event inside a 200."""
     fields = _error_fields(body)
     message = _message(fields, status)
@@ -53,7 +53,7 @@ def classify(status: int, body: bytes, request: ChatRequest, ctx: int) -> Tokenr
         if found := pattern.search(f"{message[:2000]} {fields.get('code')}"):
             numbers = {k: int(v) for k, v in found.groupdict().items() if v and len(v) < 10}
             ctx = numbers.get("ctx", ctx)
-            prompt = numbers.get("prompt") or max(estimate_tokens(request), ctx + 1)
+            prompt = numbers.get("prompt") or max(_estimate(asked), ctx + 1)
             return errors.context_exceeded(prompt, ctx)
     if message == "model is not loaded":  # llama.cpp's router
         return ModelNotLoadedError("The engine no longer has the model in memory.")
@@ -64,6 +64,12 @@ def classify(status: int, body: bytes, request: ChatRequest, ctx: int) -> Tokenr
     return refusal(status, body)
 
 
+def _estimate(asked: ChatRequest | list[str]) -> int:
+    if isinstance(asked, ChatRequest):
+        return estimate_tokens(asked)
+    return max(len(text.encode()) for text in asked) // BYTES_PER_TOKEN
+
+
 def refusal(status: int, body: bytes) -> ModelError:
     message = _message(_error_fields(body), status)
     return ModelError(f"The engine said: {shorten(message, 1000)}", {"engineStatus": status})
@@ -71,11 +77,6 @@ def refusal(status: int, body: bytes) -> ModelError:
 
 def _message(fields: dict[str, Any], status: int) -> str:
     return str(fields.get("message") or fields.get("detail") or f"HTTP {status}")
-
-
-def estimate_tokens(request: ChatRequest) -> int:
-    texts = (turn.content for turn in request.messages if isinstance(turn.content, str))
-    return sum(len(text.encode()) for text in texts) // _BYTES_PER_TOKEN
 
 
 def _error_fields(body: bytes) -> dict[str, Any]:

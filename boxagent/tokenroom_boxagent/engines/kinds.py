@@ -31,6 +31,10 @@ class Kind:
     continue_flags: dict[str, bool] | None = None
     """What makes it go on with a last turn by the assistant, if it is known to."""
     answers_while_busy: bool = False
+    counts_chats: bool = False
+    """Whether its /tokenize takes messages."""
+    truncate_flags: dict[str, int] = field(default_factory=dict)
+    """What makes it cut a text that is too long to embed."""
     headers: dict[str, str] = field(default_factory=dict)
     renames: dict[str, str] = field(default_factory=dict)
 
@@ -64,6 +68,8 @@ KINDS = {
             "vLLM",
             8000,
             owned_by="vllm",
+            counts_chats=True,
+            truncate_flags={"truncate_prompt_tokens": -1},
             continue_flags=_CONTINUE,
             answers_while_busy=True,
             renames=_PENALTY,

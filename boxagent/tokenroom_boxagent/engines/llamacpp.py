@@ -4,37 +4,81 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from tokenroom_boxagent.engines.base import OPEN_TURN, EngineModel, Resident, Survey
+from tokenroom_boxagent.engines.base import OPEN_TURN, EngineModel, Resident, Survey, Vectors
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine
-from tokenroom_protocol.errors import BadRequestError, ModelError
+from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.jobs import Continues
+from tokenroom_protocol.request import ChatRequest
 
 _RESIDENT = ("loaded", "sleeping")
 _POLL_S = 0.1
+_MOST_CHARS_PER_TOKEN = 64
 # Without this, the router would load a model for any question about it, and evict another.
 _NO_LOAD = {"autoload": "false"}
 
 
 class _Llama(OpenAIEngine):
-    async def continues(self, model: EngineModel) -> set[Continues]:
+    async def is_set_to_embed(self, model: EngineModel) -> bool:
+        body = {"model": model.name, "input": "Hi"}
+        return bool(items(await self._ask("/v1/embeddings", body), "data"))
+
+    async def study(self, model: EngineModel) -> EngineModel:
         """It depends on the build and the template, so we look at the prompts that they make."""
 
         async def stays_open(turn: dict[str, str], word: str) -> bool:
             body = {"model": model.name, "messages": [OPEN_TURN[0], turn]}
-            rendered = await self._endpoint.post(
-                "/apply-template?autoload=false", body, optional=True
-            )
-            return text(rendered, "prompt").endswith(word)
+            return (await self._render(body)).endswith(word)
 
         word = OPEN_TURN[1]["content"]
-        if not await stays_open(OPEN_TURN[1], word):
-            return set()
-        thinking = {"role": "assistant", "content": "", "reasoning_content": word}
-        reasons = await stays_open(thinking, word)
-        return {Continues.TEXT, Continues.JSON} | ({Continues.REASONING} if reasons else set())
+        continues: set[Continues] = set()
+        if await stays_open(OPEN_TURN[1], word):
+            continues = {Continues.TEXT, Continues.JSON}
+            thinking = {"role": "assistant", "content": "", "reasoning_content": word}
+            if await stays_open(thinking, word):
+                continues.add(Continues.REASONING)
+        return replace(model, continues=frozenset(continues))
+
+    async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
+        try:
+            return await self._embed(model, texts, {"input": texts})
+        except ContextExceededError as error:
+            if not truncate or error.ctx < 2:
+                raise
+            most = error.ctx - 1  # with some poolings, a text that fills the context is refused
+        cut = [await self._cut(model, whole, most) or whole for whole in texts]
+        return await self._embed(model, texts, {"input": cut})
+
+    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
+        if any(isinstance(turn.content, list) for turn in request.messages):
+            return None  # only the projector knows what an image costs
+        props = await self._endpoint.get("/props", query={"model": model.name} | _NO_LOAD)
+        if props is None or at(props, "is_sleeping"):  # the routes below would wake it
+            return None
+        if prompt := await self._render(self._body(model.name, request)):
+            return len(await self._tokens(model, prompt)) or None
+        return None
+
+    async def _cut(self, model: EngineModel, whole: str, most: int) -> list[int]:
+        """The first tokens of a text, and the end marker that the model pools on."""
+        tokens = await self._tokens(model, whole[: most * _MOST_CHARS_PER_TOKEN])
+        if len(tokens) <= most:
+            return tokens
+        markers = await self._tokens(model, "")
+        ending = tokens[-1:] if tokens[-1:] == markers[-1:] else []
+        return tokens[: most - len(ending)] + ending
+
+    async def _tokens(self, model: EngineModel, content: str) -> list[int]:
+        body = {"model": model.name, "content": content, "add_special": True}
+        return items(await self._ask("/tokenize", body), "tokens")
+
+    async def _render(self, body: dict[str, Any]) -> str:
+        return text(await self._ask("/apply-template", body), "prompt")
+
+    async def _ask(self, route: str, body: dict[str, Any]) -> Any:
+        return await self._endpoint.post(f"{route}?autoload=false", body, optional=True)
 
 
 class LlamaServer(_Llama):

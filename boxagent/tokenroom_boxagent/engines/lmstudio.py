@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenroom_boxagent.engines.base import EngineDownError, EngineModel, Resident, Survey
+from tokenroom_boxagent.engines.base import EMBEDS, EngineDownError, EngineModel, Resident, Survey
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.loose import at, count, items, text
@@ -19,10 +19,7 @@ class LMStudio(OpenAIEngine):
                 key,
                 ctx=count(instance, "config", "context_length"),
                 slots=count(instance, "config", "parallel"),
-                # It offers tools to every model, also those not trained for them.
-                capabilities=("tools", "vision")
-                if at(entry, "capabilities", "vision")
-                else ("tools",),
+                capabilities=_capabilities(entry),
             )
             for key, entry in (await self._catalogue()).items()
             if (instance := at(entry, "loaded_instances", 0))
@@ -55,4 +52,16 @@ class LMStudio(OpenAIEngine):
         listing = await self._endpoint.get("/api/v1/models", needs_key=True)
         if not isinstance(at(listing, "models"), list):
             raise EngineDownError(f"{self._endpoint.name} lacks the API of LM Studio 0.4.")
-        return {text(e, "key"): e for e in items(listing, "models") if text(e, "type") == "llm"}
+        entries = items(listing, "models")
+        return {text(e, "key"): e for e in entries if text(e, "type") in ("llm", "embedding")}
+
+
+def _capabilities(entry: Any) -> tuple[str, ...]:
+    if text(entry, "type") == "embedding":
+        return EMBEDS
+    able = {
+        "tools": True,  # it offers them to every model, also those not trained for them
+        "vision": at(entry, "capabilities", "vision"),
+        "thinking": at(entry, "capabilities", "reasoning"),
+    }
+    return tuple(name for name in able if able[name])

@@ -13,11 +13,13 @@ import psutil
 from tokenroom.hosts import is_loopback
 from tokenroom_boxagent.engines import faults, ollama_chat
 from tokenroom_boxagent.engines.base import (
+    EMBEDS,
     OPEN_TURN,
     EngineDownError,
     EngineModel,
     Resident,
     Survey,
+    Vectors,
     not_resident,
 )
 from tokenroom_boxagent.engines.draft import Draft
@@ -51,8 +53,10 @@ class Ollama:
             if not isinstance(able, list):
                 found.append(model)
             elif "completion" in able:
-                known = tuple(skill for skill in ("tools", "vision") if skill in able)
+                known = tuple(skill for skill in ("tools", "vision", "thinking") if skill in able)
                 found.append(replace(model, capabilities=known))
+            elif "embedding" in able:
+                found.append(replace(model, capabilities=EMBEDS))
         return found
 
     async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
@@ -73,10 +77,32 @@ class Ollama:
                         raise faults.classify(response.status, line, request, ctx)
                     ollama_chat.take_line(parsed, draft)
 
-    async def continues(self, model: EngineModel) -> set[Continues]:
+    async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
+        entry = (await self._running()).get(model.name)
+        if entry is None:
+            raise not_resident(model)
+        ctx = count(entry, "context_length")
+        body = {"model": model.name, "input": texts, "truncate": truncate} | _as_loaded(entry)
+        body |= {"options": {"num_ctx": ctx}} if ctx else {}
+        async with self._endpoint.request("POST", "/api/embed", body) as response:
+            whole = await self._endpoint.read(response)
+        if response.status != 200:
+            raise faults.classify(response.status, whole, texts, ctx)
+        answer = event(whole)
+        return Vectors.checked(
+            items(answer, "embeddings"), len(texts), count(answer, "prompt_eval_count")
+        )
+
+    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
+        return None  # it counts only what it evaluates
+
+    async def is_set_to_embed(self, model: EngineModel) -> bool:
+        return False
+
+    async def study(self, model: EngineModel) -> EngineModel:
         """It depends on the template: some close the last turn and answer afresh."""
         if (entry := (await self._running()).get(model.name)) is None:
-            return set()
+            return model
         body = {"model": model.name, "messages": OPEN_TURN, "stream": False}
         options = {"num_predict": 1, "num_ctx": count(entry, "context_length")}
         probe = body | _as_loaded(entry) | {"options": options, "_debug_render_only": True}
@@ -84,7 +110,7 @@ class Ollama:
         is_open = text(rendered, "_debug_info", "rendered_template").endswith(
             OPEN_TURN[1]["content"]
         )
-        return {Continues.TEXT} if is_open else set()
+        return replace(model, continues=frozenset([Continues.TEXT] if is_open else []))
 
     async def ping(self) -> None:
         await self._endpoint.get("/api/version")
@@ -124,9 +150,10 @@ class Ollama:
 
     async def load(self, name: str, ctx: int | None) -> None:
         body = {"model": name, "keep_alive": _OUR_KEEP_ALIVE, "shift": False}
-        await self._endpoint.post(
-            "/api/chat", body | ({"options": {"num_ctx": ctx}} if ctx else {})
-        )
+        shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
+        able = items(shown, "capabilities")
+        route = "/api/embed" if "embedding" in able and "completion" not in able else "/api/chat"
+        await self._endpoint.post(route, body | ({"options": {"num_ctx": ctx}} if ctx else {}))
 
     async def unload(self, name: str) -> None:
         await self._endpoint.post("/api/chat", {"model": name, "keep_alive": 0})

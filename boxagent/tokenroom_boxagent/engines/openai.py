@@ -1,11 +1,18 @@
 """Engines that speak OpenAI's chat completions."""
 
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from tokenroom_boxagent.engines import faults, loose
-from tokenroom_boxagent.engines.base import EngineDownError, EngineModel, not_resident
+from tokenroom_boxagent.engines.base import (
+    EMBEDS,
+    EngineDownError,
+    EngineModel,
+    Vectors,
+    not_resident,
+)
 from tokenroom_boxagent.engines.draft import Draft
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import Kind, Listing
@@ -17,6 +24,9 @@ from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest
 from tokenroom_protocol.text import shorten
 
+_SERVED = (None, "llm", "embedding")
+_PROMPT_FIELDS = {"model", "messages", "tools", "chat_template_kwargs"}
+_PROMPT_FIELDS |= {"continue_final_message", "add_generation_prompt"}
 _CONTEXT_FIELDS = (
     ("meta", "n_ctx"),
     ("max_model_len",),
@@ -53,16 +63,27 @@ class OpenAIEngine:
                 f"{self._kind.title} would load any of its models for anyone. Choose one: "
                 f"--engine '{self._endpoint.url}?model=NAME'. It has {shorten(', '.join(sizes))}."
             )
+        embedders: dict[str, int] = {}
         if self._kind.loaded:
+            embedders = await self._read(self._kind.loaded, ("embedding",))
             loaded = await self._read(self._kind.loaded)
             sizes = {name: ctx or sizes.get(name, 0) for name, ctx in loaded.items()}
         if self._kind.contexts:
             told = await self._read(self._kind.contexts)
             sizes = {name: ctx or told.get(name, 0) for name, ctx in sizes.items()}
-        return [EngineModel(name, ctx) for name, ctx in sizes.items() if name]
+        return [
+            EngineModel(name, ctx, capabilities=EMBEDS if name in embedders else None)
+            for name, ctx in sizes.items()
+            if name
+        ]
 
-    async def continues(self, model: EngineModel) -> set[Continues]:
-        return set() if self._kind.continue_flags is None else {Continues.TEXT}
+    async def is_set_to_embed(self, model: EngineModel) -> bool:
+        return False
+
+    async def study(self, model: EngineModel) -> EngineModel:
+        if self._kind.continue_flags is None:
+            return model
+        return replace(model, continues=frozenset([Continues.TEXT]))
 
     async def ping(self) -> None:
         if self._kind.answers_while_busy:
@@ -75,12 +96,14 @@ class OpenAIEngine:
             raise EngineDownError(f"{self._endpoint.name} has no OpenAI model list at {route}.")
         return items(listing, "data")
 
-    async def _read(self, listing: Listing) -> dict[str, int]:
-        """The chat models that a listing names, with their contexts."""
+    async def _read(
+        self, listing: Listing, types: tuple[str | None, ...] = _SERVED
+    ) -> dict[str, int]:
+        """The models that a listing names, with their contexts."""
         return {
             text(entry, listing.name): count(entry, *listing.ctx)
             for entry in items(await self._endpoint.get(listing.route), listing.entries)
-            if at(entry, "type") in (None, "llm") and at(entry, "loaded") is not False
+            if at(entry, "type") in types and at(entry, "loaded") is not False
         }
 
     async def _name_if_loaded(self, model: EngineModel) -> str | None:
@@ -89,9 +112,32 @@ class OpenAIEngine:
             return None
         return model.name
 
-    async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
+    async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
+        cutting = self._kind.truncate_flags if truncate else {}
+        return await self._embed(model, texts, {"input": texts, **cutting})
+
+    async def _embed(self, model: EngineModel, texts: list[str], body: dict[str, Any]) -> Vectors:
         if (name := await self._name_if_loaded(model)) is None:
             raise not_resident(model)
+        body = body | {"model": name, "encoding_format": "float"}
+        route, headers = f"{self._kind.prefix}/embeddings", self._kind.headers
+        async with self._endpoint.request(
+            "POST", route, body, params=self._query, headers=headers
+        ) as response:
+            whole = await self._endpoint.read(response)
+        if response.status != 200 or at(answer := loose.event(whole), "error"):
+            raise faults.classify(response.status, whole, texts, model.ctx)
+        entries = sorted(items(answer, "data"), key=lambda entry: count(entry, "index"))
+        rows = [at(entry, "embedding") for entry in entries]
+        return Vectors.checked(rows, len(texts), count(answer, "usage", "prompt_tokens"))
+
+    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
+        if not self._kind.counts_chats:
+            return None
+        body = {k: v for k, v in self._body(model.name, request).items() if k in _PROMPT_FIELDS}
+        return count(await self._endpoint.post("/tokenize", body, optional=True), "count") or None
+
+    def _body(self, name: str, request: ChatRequest) -> dict[str, Any]:
         fields = request.to_payload()
         if request.max_tokens == REST_OF_CONTEXT:
             del fields["max_tokens"]
@@ -100,6 +146,12 @@ class OpenAIEngine:
         body |= {"model": name, "stream": True, "stream_options": {"include_usage": True}}
         if request.messages[-1].role == "assistant":
             body |= self._kind.continue_flags or {}
+        return body
+
+    async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
+        if (name := await self._name_if_loaded(model)) is None:
+            raise not_resident(model)
+        body = self._body(name, request)
         route, headers = f"{self._kind.prefix}/chat/completions", self._kind.headers
         async with self._endpoint.request(
             "POST", route, body, params=self._query, headers=headers

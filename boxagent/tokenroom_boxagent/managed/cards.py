@@ -240,7 +240,7 @@ class ManagedCards:
             progress(f"Letting the requests on {seat.pin.model} finish", 0, 0)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._box.limits.drain_s):
-                await seat.card.idle()
+                await seat.card.traffic.idle()
         await seat.stop()
 
     def _label(self, pin: Pin) -> tuple[str, str]:

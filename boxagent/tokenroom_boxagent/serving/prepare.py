@@ -25,6 +25,11 @@ def _refuse_what_it_cannot_take(request: ChatRequest, name: str, model: EngineMo
     # llama-server would ignore the tools without a word, and call the images its own fault.
     if model.capabilities is None:
         return
+    if model.embeds:
+        raise BadRequestError(
+            f"The model {name!r} makes embeddings and cannot chat. Use a chat model.",
+            {"param": "model"},
+        )
     if request.tools and request.tool_choice != "none" and "tools" not in model.capabilities:
         raise BadRequestError(
             f"The model {name!r} cannot call tools. Leave them out, or use a model that can.",

@@ -1,0 +1,1 @@
+"""What a card does with each kind of request."""

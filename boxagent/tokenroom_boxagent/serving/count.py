@@ -1,0 +1,27 @@
+"""Counts a prompt's tokens. It takes no slot, and estimates rather than wait for a card."""
+
+import asyncio
+import contextlib
+
+from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.serving.prepare import prepare
+from tokenroom_protocol.answer import CountResult, Usage
+from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.errors import TokenroomError
+from tokenroom_protocol.request import ChatRequest, estimate_tokens
+
+
+async def count(card: Card, request: ChatRequest) -> CountResult:
+    request = prepare(request, card.model, card.facts)
+    exact = await count_exactly(card, request)
+    tokens = exact or estimate_tokens(request)
+    return CountResult(usage=Usage(prompt_tokens=tokens, total_tokens=tokens), estimated=not exact)
+
+
+async def count_exactly(card: Card, prepared: ChatRequest) -> int | None:
+    with contextlib.suppress(TimeoutError, TokenroomError):
+        async with asyncio.timeout(card.limits.list_timeout_s), card.traffic.counting:
+            if card.state == CardState.READY:
+                with card.traffic.own_request():
+                    return await card.engine.count_tokens(card.facts, prepared)
+    return None

@@ -1,0 +1,102 @@
+"""Embeds texts on a card. Every engine's vectors come back alike: in order, and of length 1."""
+
+import math
+import time
+from collections.abc import Iterator
+
+from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.engines.base import PoolFullError, Vectors
+from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_protocol.answer import EmbedResult, Usage, pack_vector
+from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
+from tokenroom_protocol.request import BYTES_PER_TOKEN
+from tokenroom_protocol.work import EmbedRequest
+
+# The engine's JSON for one batch must fit a frame, and other requests get a turn in between.
+_BATCH_TEXTS = 32
+_BATCH_CHARS = 256 * 1024
+_MOST_DIMENSIONS = 32 * 1024
+_MOST_CUTS = 12
+_CUT_MARGIN = 0.95
+
+
+async def embed(card: Card, request: EmbedRequest) -> EmbedResult:
+    if card.facts.capabilities is not None and not card.facts.embeds:
+        raise BadRequestError(
+            f"The model {card.model!r} is a chat model and makes no embeddings. "
+            "Use an embedding model, or pin this one with `tokenroom load --embedding`.",
+            {"param": "model"},
+        )
+    if "" in request.texts:  # engines variously refuse it, skip it or embed their own markers
+        raise BadRequestError(
+            f"Text {request.texts.index('')} is empty, so it has no embedding. Leave it out.",
+            {"param": "embed"},
+        )
+    packed: list[str] = []
+    tokens = 0
+    with card.traffic.request():
+        for texts in _batches(request.texts):
+            for found in await _embed_batch(card, texts, request.truncate):
+                packed += [pack_vector(_unit(row, request.dimensions)) for row in found.rows]
+                tokens += found.tokens
+    tokens = tokens or sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in request.texts)
+    return EmbedResult(embeddings=packed, usage=Usage(prompt_tokens=tokens, total_tokens=tokens))
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    for text in texts:
+        if len(batch) == _BATCH_TEXTS or (batch and sum(map(len, [*batch, text])) > _BATCH_CHARS):
+            yield batch
+            batch = []
+        batch.append(text)
+    yield batch
+
+
+async def _embed_batch(card: Card, texts: list[str], truncate: bool) -> list[Vectors]:
+    turn = card.traffic.turns.together
+    try:
+        async with turn():
+            return [await _ask(card, texts, truncate)]
+    except PoolFullError:
+        turn = card.traffic.turns.alone
+    except ContextExceededError:
+        if not truncate:
+            raise
+    async with turn():
+        return [await _embed_one(card, text, truncate) for text in texts]
+
+
+async def _embed_one(card: Card, text: str, truncate: bool) -> Vectors:
+    """An engine that cannot cut a text itself gets ever shorter ones."""
+    for cuts in range(_MOST_CUTS if truncate else 0):
+        try:
+            return await _ask(card, [text], truncate)
+        except ContextExceededError as error:
+            share = error.ctx / max(error.prompt_tokens, 1) if error.ctx else 0.5
+            text = text[: max(int(len(text) * min(share, 1) * _CUT_MARGIN ** (cuts + 1)), 1)]
+    return await _ask(card, [text], truncate)
+
+
+async def _ask(card: Card, texts: list[str], truncate: bool) -> Vectors:
+    progress = Draft(lambda _: None, card.limits)  # so that a hung engine is noticed
+    async with card.attempt(progress) as engine:
+        found = await engine.embed(card.facts, texts, truncate=truncate)
+        progress.last_piece_at = time.monotonic()
+    return found
+
+
+def _unit(vector: list[float], dimensions: int | None) -> list[float]:
+    if dimensions is not None and dimensions > len(vector):
+        raise BadRequestError(
+            f"The model's vectors have {len(vector)} dimensions. Ask for that many or fewer.",
+            {"param": "dimensions"},
+        )
+    kept = vector[:dimensions]
+    try:
+        length = math.hypot(*kept)
+    except TypeError:  # llama-server writes NaN as null
+        length = math.nan
+    if not math.isfinite(length) or len(kept) > _MOST_DIMENSIONS:
+        raise ModelError("The engine sent a vector that is not a list of finite numbers.")
+    return [number / length for number in kept] if length else kept

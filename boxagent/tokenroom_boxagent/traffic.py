@@ -1,0 +1,95 @@
+"""The requests that are running on one card."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+
+from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.turns import Turns
+from tokenroom_boxagent.watchdog import Watchdog
+from tokenroom_protocol.limits import Limits
+
+_COUNTS_AT_ONCE = 8
+
+
+class Traffic:
+    def __init__(self, limits: Limits) -> None:
+        self.in_flight = 0
+        self.own_requests = 0
+        self.turns = Turns()
+        self.counting = asyncio.Semaphore(_COUNTS_AT_ONCE)
+        self.watchdog = Watchdog(limits)
+        self._drafts: dict[Draft, int] = {}
+        """The answers being written, and how many pieces of each the watchdog has seen."""
+        self._aborts: set[asyncio.Timeout] = set()
+        self._request_ended = asyncio.Event()
+        self._heard_at = 0.0
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+            self._request_ended.set()
+
+    @contextlib.contextmanager
+    def own_request(self) -> Iterator[None]:
+        """One that takes no slot: a warm-up, a probe or a count."""
+        self.own_requests += 1
+        try:
+            yield
+        finally:
+            self.own_requests -= 1
+
+    @contextlib.asynccontextmanager
+    async def writing(self, draft: Draft) -> AsyncIterator[None]:
+        """While the engine works on it. Raises TimeoutError after `hand_over`."""
+        # A newcomer must not make a silent engine look lively.
+        draft.last_piece_at = max((d.last_piece_at for d in self._drafts), default=time.monotonic())
+        self._drafts[draft] = 0
+        try:
+            async with asyncio.timeout(None) as abort:
+                self._aborts.add(abort)
+                yield
+        finally:
+            self._aborts.discard(abort)
+            del self._drafts[draft]
+            self._heard_at = max(self._heard_at, draft.last_piece_at)
+
+    @property
+    def at_engine(self) -> int:
+        return len(self._drafts)
+
+    @property
+    def silent_s(self) -> float:
+        """For how long the engine has had requests and written nothing."""
+        latest = max((draft.last_piece_at for draft in self._drafts), default=None)
+        return 0 if latest is None else time.monotonic() - max(latest, self._heard_at)
+
+    @property
+    def only_generates(self) -> bool:
+        return all(draft.pieces for draft in self._drafts)
+
+    def hand_over(self) -> None:
+        """Fails the running requests in a way that sends them elsewhere."""
+        for abort in self._aborts:
+            if not abort.expired():
+                abort.reschedule(0)
+
+    async def idle(self) -> None:
+        while self.in_flight:
+            self._request_ended.clear()
+            await self._request_ended.wait()
+
+    def watch(self, elapsed_s: float, slots: int) -> bool:
+        """Shows the watchdog what was generated since last time. True if its verdict changed."""
+        seen, self._drafts = self._drafts, {draft: draft.pieces for draft in self._drafts}
+        generating = sum(pieces > 0 for pieces in seen.values())
+        # Reading one request's prompt slows the others, unless it only waits for a slot.
+        reading = generating < min(len(seen), slots or len(seen))
+        if not generating or reading:
+            return False
+        return self.watchdog.add(elapsed_s, sum(draft.pieces - n for draft, n in seen.items()))

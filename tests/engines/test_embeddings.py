@@ -1,0 +1,112 @@
+import asyncio
+import math
+
+import pytest
+
+from tests.support.engine import vector_of
+from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
+from tests.support.peers import user
+from tests.support.waiting import until
+from tokenroom import BadRequestError, ContextExceededError, ModelError
+from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work import EmbedRequest
+
+
+async def box_on(cluster, url, **settings):
+    box = (await cluster.own_box(engines=[url], **settings)).box
+    await until(lambda: box.cards and all(card.warm for card in box.cards))
+    return box
+
+
+def unit(vector):
+    return pytest.approx([number / math.hypot(*vector) for number in vector], abs=1e-5)
+
+
+def likeness(a, b):
+    return sum(x * y for x, y in zip(a, b, strict=True))
+
+
+async def test_2048_texts_come_back_in_order_and_of_length_1(cluster):
+    await cluster.relay()
+    engine = await cluster.engine(embedding=True)
+    box = await box_on(cluster, engine.url)
+    texts = [f"text {number}" for number in range(2048)]
+    result = await box.embed(EmbedRequest(texts=texts))
+    assert result.vectors == [unit(vector_of(text)) for text in texts]
+    assert (result.model, result.node, result.usage.prompt_tokens) == ("m", "b", 4096)
+    short = await box.embed(EmbedRequest(texts=["a b"], dimensions=3))
+    assert short.vectors == [unit(vector_of("a b")[:3])]
+    with pytest.raises(BadRequestError, match="have 8 dimensions"):
+        await box.embed(EmbedRequest(texts=["a"], dimensions=9))
+    with pytest.raises(BadRequestError, match="Text 1 is empty"):
+        await box.embed(EmbedRequest(texts=["a", ""]))
+    for data in ([], [{"embedding": [1, None]}], [{"embedding": [[1.0]]}]):
+        engine.scripts["odd"] = (200, {"data": data})
+        with pytest.raises(ModelError, match="vector"):
+            await box.embed(EmbedRequest(texts=["odd"]))
+
+
+async def test_a_chat_card_refuses_embeddings_and_one_of_unknown_kind_tries(cluster):
+    await cluster.start(props={"chat_template_caps": {"supports_tools": True}})
+    with pytest.raises(BadRequestError, match="load --embedding"):
+        await cluster.boxes[0].box.embed(EmbedRequest(texts=["a"]))
+    engine = await cluster.engine()
+    box = await box_on(cluster, engine.url)
+    engine.embedding = True
+    assert len((await box.embed(EmbedRequest(texts=["a"]))).vectors) == 1
+
+
+@pytest.mark.parametrize("kind", ["vllm", "lmstudio", "lemonade", "openai"])
+async def test_an_engines_embedding_model_is_recognised_and_texts_are_cut_only_if_asked(
+    cluster, kind, monkeypatch
+):
+    monkeypatch.setenv("HOSTED_KEY", "hosted key")
+    await cluster.relay()
+    engine = await cluster.engine(SCRIPTED[kind])
+    engine.embedding, engine.props["default_generation_settings"]["n_ctx"] = True, CTX
+    del engine.scripts[TOO_LONG]
+    box = await box_on(cluster, engine.url + engine.options)
+    assert box.report().models[0].capabilities == ["embedding"]
+    with pytest.raises(BadRequestError, match="cannot chat"):
+        await box.chat(ChatRequest(messages=user("x")), print)
+    with pytest.raises(ContextExceededError):
+        await box.embed(EmbedRequest(texts=["a", TOO_LONG]))
+    cut = await box.embed(EmbedRequest(texts=["a", TOO_LONG], truncate=True))
+    assert cut.vectors[0] == unit(vector_of("a"))
+    assert 0.9 * CTX < cut.usage.prompt_tokens <= CTX + 1
+
+
+async def test_embeddings_are_jobs_and_must_fit_a_frame(cluster):
+    cluster.limit(frame_bytes=100_000)
+    await cluster.start(embedding=True)
+    program = await cluster.program()
+    answer = await program.direct(None, messages=None, model="m", embed=["a", "b"])
+    assert (answer["ok"], len(answer["embeddings"])) == (True, 2)
+    answer = await program.direct(None, messages=None, model="m", embed=["a"] * 1000)
+    assert (answer["errorCode"], "fewer texts" in answer["error"]) == ("bad_request", True)
+
+
+async def test_texts_that_met_a_full_pool_run_again_alone_and_cancelling_stops_the_engine(cluster):
+    await cluster.start(embedding=True)
+    box, engine = cluster.boxes[0].box, cluster.boxes[0].engine
+    full = (500, {"error": {"message": "Context size has been exceeded."}})
+    engine.scripts["a"] = lambda _: engine.scripts.clear() or full
+    assert len((await box.embed(EmbedRequest(texts=["a", "b"]))).vectors) == 2
+    assert [body["input"] for body in engine.embedded] == [["a", "b"], ["a"], ["b"]]
+    waiting = asyncio.create_task(box.embed(EmbedRequest(texts=["PAUSE"])))
+    await until(lambda: engine.paused and box.cards[0].in_flight)
+    waiting.cancel()
+    await until(lambda: not engine.paused and not box.cards[0].in_flight)
+
+
+async def test_the_real_llama_server_embeds(cluster, embedding_server):
+    await cluster.relay()
+    box = await box_on(cluster, embedding_server.url)
+    assert box.report().models[0].capabilities == ["embedding"]
+    texts = ["The cat sleeps.", "A kitten is asleep.", "SELECT id FROM orders;"]
+    cat, kitten, query = (await box.embed(EmbedRequest(texts=texts))).vectors
+    assert (len(cat), likeness(cat, cat)) == (576, pytest.approx(1))
+    assert likeness(cat, kitten) > likeness(cat, query)
+    with pytest.raises(ContextExceededError) as overflow:
+        await box.embed(EmbedRequest(texts=[TOO_LONG]))
+    assert (overflow.value.prompt_tokens, overflow.value.ctx) == (1000, CTX)
