@@ -14,7 +14,8 @@ from tokenroom_gateway.access import Access
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
 from tokenroom_gateway.desk import Desk
-from tokenroom_gateway.dialects import openai
+from tokenroom_gateway.dialects.routes import ROUTES, error_response
+from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
 from tokenroom_protocol.aliases import Aliases
 from tokenroom_protocol.cards import ModelInfo
@@ -47,11 +48,11 @@ def create_app(
 
     async def health(_: Request) -> Response:
         if fault := (await survey())[1]:
-            return openai.json_response({"status": "unavailable", "detail": fault}, 503)
-        return openai.json_response({"status": "ok"})
+            return json_response({"status": "unavailable", "detail": fault}, 503)
+        return json_response({"status": "ok"})
 
     app = Starlette(
-        routes=[*openai.ROUTES, Route("/", home), Route("/health", health)],
+        routes=[*ROUTES, Route("/", home), Route("/health", health)],
         exception_handlers={TokenroomError: _refuse, HTTPException: _refuse},
     )
     # Outermost, so that a preflight needs no key and a refusal can be read by the page.
@@ -72,7 +73,7 @@ def _guarded(app: ASGIApp, access: Access, desk: Desk) -> ASGIApp:
             scope["api_key"] = None if scope["path"] in _OPEN_PATHS else access.check_key(headers)
             scope["desk"] = desk
         except HttpError as error:
-            await openai.error_response(error)(scope, receive, send)
+            await error_response(Request(scope), error)(scope, receive, send)
         else:
             await app(scope, receive, send)
 
@@ -82,9 +83,12 @@ def _guarded(app: ASGIApp, access: Access, desk: Desk) -> ASGIApp:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         route = f"{request.method} {shorten(request.scope['path'])}"
-        message = f"There is no route {route}. The base URL ends in /v1; the page at / has more."
-        response = openai.error_response(HttpError(error.status_code, "unknown_url", message))
+        message = (
+            f"There is no route {route}. The base URL ends in /v1 for OpenAI's clients, and has "
+            "no path for Anthropic's and Ollama's; the page at / has more."
+        )
+        response = error_response(request, HttpError(error.status_code, "unknown_url", message))
         response.headers.update(error.headers or {})
         return response
     assert isinstance(error, TokenroomError)
-    return openai.error_response(error)
+    return error_response(request, error)

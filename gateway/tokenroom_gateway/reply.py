@@ -1,19 +1,23 @@
 """Carries one answer to one HTTP client, in any dialect, and cancels it if the client leaves."""
 
 import asyncio
-from typing import Protocol
+from collections.abc import Coroutine
+from typing import Protocol, TypeVar
 from urllib.parse import quote
 
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from tokenroom_protocol.answer import ChatResult, Delta
-from tokenroom_protocol.errors import TokenroomError
+from tokenroom_gateway.pace import Pace
+from tokenroom_protocol.answer import ChatResult, Delta, Result
+from tokenroom_protocol.errors import RequestCancelledError, TokenroomError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.request import ChatRequest
 
 _HEADER_SAFE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
+_Outcome = TypeVar("_Outcome")
 
 
 class Writer(Protocol):
@@ -39,41 +43,46 @@ class Writer(Protocol):
 
 class ChatReply(Response):
     def __init__(
-        self, backend: Backend, request: ChatRequest, writer: Writer, limits: Limits
+        self,
+        backend: Backend,
+        request: ChatRequest,
+        writer: Writer,
+        limits: Limits,
+        headers: dict[str, str],
     ) -> None:
         self._backend = backend
         self._request = request
         self._writer = writer
         self._limits = limits
+        self._own_headers = headers
         self._deltas: list[Delta] = []  # no longer than the answer, which boxes bound
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._limits.http_stall_s):
-                await send(message)
-
         answer = asyncio.create_task(self._backend.chat(self._request, self._add))
         answer.add_done_callback(lambda _: self._news.set())
         leaving = asyncio.create_task(_until_disconnect(receive))
         leaving.add_done_callback(lambda _: answer.cancel())
+        cutoff = asyncio.timeout(None)
+        pace = Pace(send, self._limits, self._news.set, cutoff)
         try:
-            # The status waits for the first token, so that an overflow is still a 400.
-            await self._wait(self._limits.http_quiet_s if self._request.stream else None)
-            if answer.cancelled():
-                return
-            error = answer.exception() if answer.done() else None
-            if isinstance(error, TokenroomError) and not self._deltas:
-                await self._writer.refusal(error)(scope, receive, send_in_time)
-            elif self._request.stream:
-                await self._stream(answer, send_in_time)
-            else:
-                response = self._writer.whole(answer.result())
-                response.headers.update(_who_answers(answer.result()))
-                await response(scope, receive, send_in_time)
+            async with cutoff:
+                # The status waits for the first token, so that an overflow is still a 400.
+                await self._news.wait()
+                while not (self._request.stream or answer.done()):
+                    self._news.clear()
+                    await self._news.wait()
+                if answer.cancelled():
+                    return
+                refused = answer.done() and answer.exception() and not self._deltas
+                if self._request.stream and not refused:
+                    await self._stream(answer, pace.send)
+                else:
+                    await self._whole(answer)(scope, receive, pace.send)
         except TimeoutError:
             pass  # the client stopped reading; returning closes its connection
         finally:
+            pace.stop()
             leaving.cancel()
             answer.cancel()
             await asyncio.gather(answer, return_exceptions=True)
@@ -82,12 +91,13 @@ class ChatReply(Response):
         self._deltas.append(delta)
         self._news.set()
 
-    async def _wait(self, seconds: float | None) -> None:
+    def _whole(self, answer: asyncio.Task[ChatResult]) -> Response:
         try:
-            async with asyncio.timeout(seconds):
-                await self._news.wait()
-        except TimeoutError:
-            pass
+            response = self._writer.whole(answer.result())
+        except TokenroomError as error:
+            return self._writer.refusal(error)
+        response.headers.update(who_answers(answer.result()) | self._own_headers)
+        return response
 
     async def _stream(self, answer: asyncio.Task[ChatResult], send: Send) -> None:
         writer = self._writer
@@ -96,7 +106,8 @@ class ChatReply(Response):
             first = self._deltas[0]
         elif answer.done():
             first = answer.result()
-        headers = _who_answers(first) | {
+        headers = who_answers(first) | self._own_headers
+        headers |= {
             "content-type": writer.stream_type,
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
@@ -118,7 +129,22 @@ class ChatReply(Response):
             if done:
                 return
             body = b""
-            await self._wait(self._limits.http_quiet_s)
+            await self._news.wait()
+
+
+async def while_client_stays(request: Request, work: Coroutine[None, None, _Outcome]) -> _Outcome:
+    """For work without a stream. Call it after the body has been read."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.create_task(_until_disconnect(request.receive))
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise RequestCancelledError("The client left.")
+        return working.result()
+    finally:
+        leaving.cancel()
+        working.cancel()
+        await asyncio.gather(working, return_exceptions=True)
 
 
 async def _until_disconnect(receive: Receive) -> None:
@@ -126,6 +152,6 @@ async def _until_disconnect(receive: Receive) -> None:
         pass
 
 
-def _who_answers(source: Delta | ChatResult) -> dict[str, str]:
+def who_answers(source: Delta | Result) -> dict[str, str]:
     names = {"x-aria-node": source.node, "x-aria-gpu": source.gpu}
     return {header: quote(name, safe=_HEADER_SAFE) for header, name in names.items() if name}

@@ -1,0 +1,158 @@
+"""Reads a Messages request."""
+
+from collections.abc import Iterator
+
+from tokenroom_gateway.dialects import options
+from tokenroom_gateway.dialects.anthropic.signature import thinking_in
+from tokenroom_gateway.dialects.anthropic.tools import Offer
+from tokenroom_gateway.dialects.conversation import Conversation, Image, Part
+from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
+from tokenroom_gateway.dialects.toolbox import earlier_call
+from tokenroom_protocol.request import ChatRequest
+
+_UNSUPPORTED: Unsupported = {
+    "container": (),
+    "mcp_servers": ([],),
+    "compaction": (),
+    "thread": (),
+    "resumption": (),
+}
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+# Claude Code's first system block. It differs on each turn, which would void the prompt cache.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def read_request(body: Given) -> ChatRequest:
+    body.refuse(_UNSUPPORTED)
+    body["output_config"].refuse({"task_budget": ()})
+    history = _History(body)
+    return options.chat_request(
+        body.pick("model", "stream", "max_tokens", "temperature", "top_p", "top_k")
+        | history.offer.fields(body["tool_choice"])
+        | {
+            "messages": history.conversation.messages(body["messages"]),
+            "stop": body["stop_sequences"],
+            "response_format": _format(body["output_config"]["format"] or body["output_format"]),
+            "reasoning_effort": _effort(body["thinking"], history.effort),
+        }
+    )
+
+
+def _format(given: Given) -> Json | None:
+    if not given:
+        return None
+    given["type"].one_of("json_schema")
+    return options.schema_format(given["schema"])
+
+
+def _effort(thinking: Given, effort: Given) -> str | None:
+    if not thinking:
+        return options.effort_of(effort)
+    if thinking["type"].one_of("enabled", "adaptive", "between_tools", "disabled") == "disabled":
+        return options.THINKING_OFF
+    if thinking["budget_tokens"] and not effort:
+        return options.effort_for_budget(thinking["budget_tokens"])
+    return options.effort_of(effort) or options.THINKING_ON
+
+
+class _History:
+    def __init__(self, body: Given) -> None:
+        self.conversation = Conversation()
+        self.offer = Offer(body["tools"])
+        self.effort = body["output_config"]["effort"]
+        system = [_without_billing(part) for part in self._parts(body["system"])]
+        self.conversation.say("system", system)
+        messages = list(body["messages"])
+        if not messages:
+            raise body["messages"].invalid("should be a list with at least one message")
+        roles = [message["role"].one_of("user", "assistant", "system") for message in messages]
+        last_user = max((n for n, role in enumerate(roles) if role == "user"), default=0)
+        for number, (role, message) in enumerate(zip(roles, messages, strict=True)):
+            self.effort = message["output_config"]["effort"] or self.effort
+            if message["clear_at"].value != "next_user_message" or number > last_user:
+                self._read_turn(role, message["content"])
+        for edit in body["context_management"]["edits"]:
+            self._apply(edit)
+
+    def _read_turn(self, role: str, content: Given) -> None:
+        conversation, parts, blocks = self.conversation, list[Part](), _blocks(content)
+        for block in blocks:
+            match role, block["type"].text():
+                case "assistant", "thinking":
+                    hidden = thinking_in(block["signature"].text(""))
+                    conversation.think(block["thinking"].text("") or hidden)
+                case "assistant", "redacted_thinking":
+                    pass  # only Anthropic can read it
+                case "assistant", "tool_use":
+                    arguments = Given(block["input"].mapping() if block["input"] else {})
+                    conversation.call(earlier_call(block["id"].text(), block["name"], arguments))
+                case "user", "tool_result":
+                    failed: list[Part] = ["Error:"] if block["is_error"].flag() else []
+                    result = failed + list(self._parts(block["content"]))
+                    conversation.answer(block["tool_use_id"].text(), result)
+                case "system", "tool_addition" | "tool_removal":
+                    self.offer.change(block)
+                case _:
+                    parts += self._block_parts(block)
+        if parts or not blocks:
+            conversation.say(role, parts)
+
+    def _parts(self, content: Given) -> Iterator[Part]:
+        for block in _blocks(content):
+            yield from self._block_parts(block)
+
+    def _block_parts(self, block: Given) -> Iterator[Part]:
+        match block["type"].text():
+            case "text":
+                yield block["text"].text()
+            case "image":
+                yield _image(block["source"])
+            case "document":
+                block["citations"].refuse({"enabled": (False,)})
+                yield from (block["title"].text(""), block["context"].text(""))
+                yield from self._document(block["source"])
+            case "search_result":
+                block["citations"].refuse({"enabled": (False,)})
+                yield from (block["title"].text(""), block["source"].text(""))
+                yield from self._parts(block["content"])
+            case "tool_reference":
+                self.offer.load(block["tool_name"])
+                yield f"The tool {block['tool_name'].text()} is now available."
+            case _:
+                raise block.unservable("blocks")
+
+    def _document(self, source: Given) -> Iterator[Part]:
+        match source["type"].text():
+            case "text":
+                yield source["data"].text()
+            case "content":
+                yield from self._parts(source["content"])
+            case _:
+                raise source.invalid("a document must be text; PDFs and files cannot be served")
+
+    def _apply(self, edit: Given) -> None:
+        if not edit["type"].text().startswith("clear_thinking"):
+            raise edit.unservable("edits")
+        keep = edit["keep"]
+        if keep.value != "all" and keep["type"].value != "all":
+            self.conversation.forget_reasoning(max(keep["value"].integer(1), 0))
+
+
+def _blocks(content: Given) -> list[Given]:
+    return [
+        Given({"type": "text", "text": b.value}, b.path) if isinstance(b.value, str) else b
+        for b in ([content] if isinstance(content.value, str) else content)
+    ]
+
+
+def _without_billing(part: Part) -> Part:
+    is_billing = isinstance(part, str) and part.startswith(_BILLING_LINE)
+    return str(part).partition("\n")[2] if is_billing else part
+
+
+def _image(source: Given) -> Image:
+    if source["type"].text() != "base64":
+        raise source["type"].invalid("an image must be sent as 'base64'; boxes fetch no address")
+    return Image(
+        f"data:{source['media_type'].one_of(*_IMAGE_TYPES)};base64,{source['data'].text()}"
+    )

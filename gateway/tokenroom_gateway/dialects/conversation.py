@@ -1,0 +1,104 @@
+"""Turns a dialect's blocks and items into turns that every chat template takes."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tokenroom_gateway.dialects.reading import Given, Json
+from tokenroom_protocol.request import Message, ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    url: str
+
+
+Part = str | Image
+
+
+def image_at(url: Given) -> Image:
+    # An engine would fetch any other address, from inside the box's network.
+    if not url.text().startswith("data:image/"):
+        raise url.invalid("an image must be a data:image/... URL; boxes fetch no address")
+    return Image(url.text())
+
+
+@dataclass(slots=True)
+class _Turn:
+    role: str
+    parts: list[Part] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    call_id: str | None = None
+
+
+class Conversation:
+    """Neighbours of one role become one turn: many templates insist that roles alternate."""
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+
+    def say(self, role: str, parts: Iterable[Part]) -> None:
+        joined = _joined(parts, "\n")
+        if role in ("system", "developer"):
+            if not joined:
+                return
+            # Moved to the front, late system text would void the engine's cached prefix.
+            leads = not self._turns or self._turns[-1].role == "system"
+            role = "system" if leads and all(isinstance(p, str) for p in joined) else "user"
+        self._turn(role).parts += joined
+
+    def think(self, reasoning: str) -> None:
+        if reasoning:
+            self._turn("assistant").reasoning.append(reasoning)
+
+    def call(self, call: ToolCall) -> None:
+        self._turn("assistant").calls.append(call)
+
+    def answer(self, call_id: str, parts: list[Part]) -> None:
+        """A tool's result. It must follow its call directly, and only a user's turn has images."""
+        turns = self._turns
+        overtakes = len(turns) > 1 and turns[-1].role == "user"
+        overtakes = overtakes and (turns[-2].role == "tool" or bool(turns[-2].calls))
+        text = _joined((part for part in parts if isinstance(part, str)), "\n")
+        turns.insert(len(turns) - overtakes, _Turn("tool", text, call_id=call_id))
+        if images := [part for part in parts if isinstance(part, Image)]:
+            self.say("user", images)
+
+    def forget_reasoning(self, keep: int) -> None:
+        """Of all but the last `keep` turns that have any."""
+        for turn in [turn for turn in reversed(self._turns) if turn.reasoning][keep:]:
+            turn.reasoning.clear()
+
+    def messages(self, source: Given) -> Given:
+        """As a field of our request, at the path of the client's own."""
+        return Given([_message(turn) for turn in self._turns], source.path)
+
+    def _turn(self, role: str) -> _Turn:
+        if not self._turns or self._turns[-1].role != role:
+            self._turns.append(_Turn(role))
+        return self._turns[-1]
+
+
+def _joined(parts: Iterable[Part], separator: str) -> list[Part]:
+    joined: list[Part] = []
+    for is_text, run in itertools.groupby(filter(None, parts), lambda p: isinstance(p, str)):
+        alike = list(run)
+        joined += [separator.join(map(str, alike))] if is_text else alike
+    return joined
+
+
+def _message(turn: _Turn) -> Message:
+    return Message.from_payload(
+        {
+            "role": turn.role,
+            "content": [_content_part(part) for part in _joined(turn.parts, "\n\n")],
+            "reasoning_content": "\n\n".join(turn.reasoning) or None,
+            "tool_calls": turn.calls or None,
+            "tool_call_id": turn.call_id or None,
+        }
+    )
+
+
+def _content_part(part: Part) -> str | Json:
+    return part if isinstance(part, str) else {"type": "image_url", "image_url": part.url}

@@ -1,0 +1,52 @@
+"""Describes models as Ollama does. The fields about their files are empty: a room has none."""
+
+import hashlib
+
+from tokenroom_gateway.dialects.reading import Json
+from tokenroom_protocol.cards import ModelInfo
+
+_ARCHITECTURE = "tokenroom"
+_UNKNOWN_TIME = "1970-01-01T00:00:00Z"
+_NEVER = "2200-01-01T00:00:00Z"
+_DETAILS = {
+    "families": [],
+    **dict.fromkeys(("parent_model", "format", "family", "parameter_size"), ""),
+    "quantization_level": "",
+}
+
+
+def listed(model: ModelInfo) -> Json:
+    return {
+        "name": model.model,
+        "model": model.model,
+        "modified_at": _UNKNOWN_TIME,
+        "size": 0,
+        "digest": hashlib.sha256(model.model.encode()).hexdigest(),  # clients use it as a key
+        "details": _DETAILS,
+        "capabilities": _capabilities(model),
+    }
+
+
+def running(model: ModelInfo) -> Json:
+    return listed(model) | {"expires_at": _NEVER, "size_vram": 0, "context_length": model.ctx}
+
+
+def shown(model: ModelInfo) -> Json:
+    info: Json = {"general.architecture": _ARCHITECTURE, "general.basename": model.model}
+    if model.ctx:
+        info[f"{_ARCHITECTURE}.context_length"] = model.ctx
+    return {
+        "modified_at": _UNKNOWN_TIME,
+        "modelfile": "",
+        "template": "",
+        "parameters": f"num_ctx {model.ctx}" if model.ctx else "",
+        "details": _DETAILS,
+        "model_info": info,
+        "capabilities": _capabilities(model),
+    }
+
+
+def _capabilities(model: ModelInfo) -> list[str]:
+    # There is no way to say "unknown", and clients would never send tools to a model without them.
+    known = ["tools"] if model.capabilities is None else model.capabilities
+    return known if known == ["embedding"] else ["completion", *known]

@@ -1,0 +1,122 @@
+"""The routes under /api."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenroom_gateway import desk
+from tokenroom_gateway.dialects import serving
+from tokenroom_gateway.dialects.ollama import models
+from tokenroom_gateway.dialects.ollama.request import (
+    asks_to_unload,
+    model_name,
+    read_chat,
+    read_embed,
+    read_generate,
+)
+from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter, as_message, as_response
+from tokenroom_gateway.dialects.reading import Given
+from tokenroom_gateway.dialects.writing import json_response
+from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.reply import who_answers
+from tokenroom_protocol.answer import EmbedResult
+from tokenroom_protocol.cards import ModelInfo
+
+# Clients compare it with the Ollama release that brought a feature, so it cannot be our own.
+_API_VERSION = "0.24.0"
+_NOTHING: tuple[object, ...] = (None, "", [])
+
+
+async def _chat(request: Request) -> Response:
+    body = await serving.body_of(request)
+    writer = LineWriter(as_message, model_name(body))
+    if body["messages"].value in _NOTHING:
+        return await _without_prompt(request, body, writer)
+    return serving.answer(request, read_chat(body), writer, latest=True)
+
+
+async def _generate(request: Request) -> Response:
+    body = await serving.body_of(request)
+    writer = LineWriter(as_response, model_name(body))
+    if body["prompt"].value in _NOTHING and body["images"].value in _NOTHING:
+        return await _without_prompt(request, body, writer)
+    return serving.answer(request, read_generate(body), writer, latest=True)
+
+
+async def _without_prompt(request: Request, body: Given, writer: LineWriter) -> Response:
+    """Ollama's way to load or unload. That is the operator's choice, so nothing happens."""
+    await _describe(request, body)
+    return writer.without_answer("unload" if asks_to_unload(body) else "load")
+
+
+async def _embed(request: Request) -> Response:
+    body = await serving.body_of(request)
+    result = await _embedded(request, body, body["input"])
+    fields = {
+        "model": model_name(body) or result.model,
+        "embeddings": result.vectors,
+        "total_duration": result.elapsed_ms * NS_PER_MS,
+        "load_duration": 0,
+        "prompt_eval_count": result.usage.prompt_tokens,
+    }
+    return json_response(fields, 200, who_answers(result))
+
+
+async def _embeddings(request: Request) -> Response:
+    body = await serving.body_of(request)
+    result = await _embedded(request, body, Given(body["prompt"].text(""), "prompt"))
+    return json_response({"embedding": next(iter(result.vectors), [])}, 200, who_answers(result))
+
+
+async def _embedded(request: Request, body: Given, texts: Given) -> EmbedResult:
+    if texts.value in _NOTHING:
+        return EmbedResult(model=(await _describe(request, body)).model, embeddings=[])
+    return await serving.embed(request, read_embed(body, texts), latest=True)
+
+
+async def _tags(request: Request) -> Response:
+    loaded = await desk.backend_of(request).models()
+    return json_response({"models": [models.listed(model) for model in loaded]})
+
+
+async def _ps(request: Request) -> Response:
+    loaded = await desk.backend_of(request).models()
+    return json_response({"models": [models.running(model) for model in loaded]})
+
+
+async def _show(request: Request) -> Response:
+    return json_response(models.shown(await _describe(request, await serving.body_of(request))))
+
+
+async def _describe(request: Request, body: Given) -> ModelInfo:
+    name = model_name(body) or body["model"].name()
+    return await desk.backend_of(request, latest=True).describe(name)
+
+
+async def _version(_: Request) -> Response:
+    return json_response({"version": _API_VERSION})
+
+
+async def _refuse_management(_: Request) -> Response:
+    raise HttpError(
+        403,
+        "forbidden",
+        "Programs cannot change which models this cluster has. Its operator does that with "
+        "`tokenroom load`; /api/tags lists what is loaded.",
+    )
+
+
+ROUTES = [
+    Route("/api/chat", _chat, methods=["POST"]),
+    Route("/api/generate", _generate, methods=["POST"]),
+    Route("/api/embed", _embed, methods=["POST"]),
+    Route("/api/embeddings", _embeddings, methods=["POST"]),
+    Route("/api/show", _show, methods=["POST"]),
+    Route("/api/tags", _tags),
+    Route("/api/ps", _ps),
+    Route("/api/version", _version),
+    *(
+        Route(f"/api/{path}", _refuse_management, methods=["POST", "DELETE", "HEAD"])
+        for path in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")
+    ),
+]

@@ -1,0 +1,105 @@
+"""Words an answer as Ollama's lines of JSON."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from starlette.responses import Response
+
+from tokenroom_gateway.dialects.ollama.errors import error_body, error_response
+from tokenroom_gateway.dialects.reading import Json
+from tokenroom_gateway.dialects.writing import (
+    HOLE,
+    arguments_of,
+    json_response,
+    one_line,
+    template,
+)
+from tokenroom_protocol.answer import ChatResult, Delta
+from tokenroom_protocol.errors import TokenroomError
+
+NS_PER_MS = 1_000_000
+
+Shape = Callable[[object, Json], Json]
+"""Places an answer's text and its other parts in a line."""
+
+
+def as_message(text: object, others: Json) -> Json:
+    return {"message": {"role": "assistant", "content": text} | others}
+
+
+def as_response(text: object, others: Json) -> Json:
+    return {"response": text} | others
+
+
+class LineWriter:
+    stream_type = "application/x-ndjson"
+
+    def __init__(self, shape: Shape, model: str | None) -> None:
+        self._shape = shape
+        self._model = model
+        self._content_line = self._thinking_line = b""
+
+    def whole(self, result: ChatResult) -> Response:
+        self._model = self._model or result.model
+        others = _calls(result) | ({"thinking": result.reasoning} if result.reasoning else {})
+        return json_response(self._fields(result.content, others) | _ending(result))
+
+    def without_answer(self, reason: str) -> Response:
+        return json_response(self._fields("", {}) | {"done": True, "done_reason": reason})
+
+    def refusal(self, error: TokenroomError) -> Response:
+        return error_response(error)
+
+    def opening(self, model: str) -> bytes:
+        self._model = self._model or model
+        self._content_line = template(_line(self._fields(HOLE, {})))
+        self._thinking_line = template(_line(self._fields("", {"thinking": HOLE})))
+        return b""
+
+    def piece(self, delta: Delta) -> bytes:
+        lines = self._thinking_line % one_line(delta.reasoning) if delta.reasoning else b""
+        return lines + self._content_line % one_line(delta.content) if delta.content else lines
+
+    def nothing(self) -> bytes:
+        return _line(self._fields("", {}))
+
+    def closing(self, result: ChatResult) -> bytes:
+        calls = _line(self._fields("", _calls(result))) if result.tool_calls else b""
+        return calls + _line(self._fields("", {}) | _ending(result))
+
+    def failure(self, error: TokenroomError) -> bytes:
+        return _line(error_body(error))
+
+    def _fields(self, text: object, others: Json) -> Json:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        return {"model": self._model, "created_at": now, **self._shape(text, others), "done": False}
+
+
+def _line(fields: Json) -> bytes:
+    return one_line(fields) + b"\n"
+
+
+def _calls(result: ChatResult) -> Json:
+    calls = [
+        {
+            "id": call.id,
+            "function": {"index": n, "name": call.function.name, "arguments": arguments_of(call)},
+        }
+        for n, call in enumerate(result.tool_calls)
+    ]
+    return {"tool_calls": calls} if calls else {}
+
+
+def _ending(result: ChatResult) -> Json:
+    first_token_ms = result.queue_ms if result.first_token_ms is None else result.first_token_ms
+    return {
+        "done": True,
+        "done_reason": "length" if result.finish_reason == "length" else "stop",
+        "total_duration": result.elapsed_ms * NS_PER_MS,
+        "load_duration": 0,
+        "prompt_eval_count": result.usage.prompt_tokens,
+        "eval_count": result.usage.completion_tokens,
+        # Never 0, because clients divide by them.
+        "prompt_eval_duration": max(first_token_ms - result.queue_ms, 1) * NS_PER_MS,
+        "eval_duration": max(result.elapsed_ms - first_token_ms, 1) * NS_PER_MS,
+    }

@@ -1,0 +1,35 @@
+"""OpenAI's embeddings."""
+
+from tokenroom_gateway.dialects.reading import Given, Json, assemble
+from tokenroom_protocol.answer import EmbedResult
+from tokenroom_protocol.work import EmbedRequest
+
+
+def read_request(body: Given) -> tuple[EmbedRequest, bool]:
+    """The request, and whether its vectors are wanted in base64."""
+    texts = body["input"]
+    match texts.value:
+        case str(text):
+            texts = Given([text], texts.path)
+        case [int(), *_] | [list(), *_]:
+            raise texts.invalid(
+                "token arrays cannot be served, as each model has its own tokenizer; send text "
+                "(in LangChain: check_embedding_ctx_length=False)"
+            )
+    encoding = body["encoding_format"].one_of("float", "base64", default="float")
+    fields = {"model": body["model"] if body["model"].value else None, "embed": texts}
+    return assemble(EmbedRequest, fields | body.pick("dimensions")), encoding == "base64"
+
+
+def embedding_list(result: EmbedResult, in_base64: bool) -> Json:
+    vectors = result.embeddings if in_base64 else result.vectors
+    tokens = result.usage.prompt_tokens
+    return {
+        "object": "list",
+        "model": result.model,
+        "data": [
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }

@@ -1,0 +1,22 @@
+"""OpenAI's model objects, with the context under every name that clients read."""
+
+from tokenroom_gateway.dialects.reading import Json
+from tokenroom_protocol.cards import ModelInfo
+
+
+def model_object(model: ModelInfo) -> Json:
+    return {
+        "id": model.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "tokenroom",
+        "available": model.available,
+        "context_length": model.ctx,
+        "context_window": model.ctx,
+        "max_model_len": model.ctx,
+        "capabilities": model.capabilities,
+    }
+
+
+def model_list(models: list[ModelInfo]) -> Json:
+    return {"object": "list", "data": [model_object(model) for model in models]}

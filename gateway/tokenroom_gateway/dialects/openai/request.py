@@ -1,0 +1,164 @@
+"""Reads a chat completion request. Ours has its shape, so this is mostly other spellings."""
+
+from tokenroom_gateway.dialects import options
+from tokenroom_gateway.dialects.openai.writer import CompletionWriter
+from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
+from tokenroom_gateway.dialects.toolbox import (
+    Toolbox,
+    earlier_call,
+    numbered_call_id,
+    text_as_arguments,
+)
+from tokenroom_protocol.request import ChatRequest, Message
+
+_UNSUPPORTED: Unsupported = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "moderation": (),
+}
+# What single engines add to force an answer's form.
+_CONSTRAINTS: Unsupported = dict.fromkeys(
+    (
+        *("grammar", "json_schema", "structured_outputs"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    ),
+    ("", {}, []),
+)
+_TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
+
+
+def read_request(body: Given) -> tuple[ChatRequest, CompletionWriter]:
+    body.refuse(_UNSUPPORTED)
+    body.refuse(_CONSTRAINTS, "Use `response_format`.")
+    legacy = bool(body["functions"].value) and not body["tools"].value
+    toolbox = _legacy_toolbox(body) if legacy else _toolbox(body)
+    request = options.chat_request(
+        body.pick("model", "stream", "response_format", *options.SAMPLING)
+        | toolbox.fields()
+        | {
+            "messages": _messages(body["messages"]),
+            "max_tokens": body["max_completion_tokens"] or body["max_tokens"],
+            "repeat_penalty": body["repetition_penalty"] or body["repeat_penalty"],
+            "parallel_tool_calls": False if legacy else body["parallel_tool_calls"],
+            "reasoning_effort": _effort(body),
+        }
+    )
+    if instruction := options.verbosity_instruction(body["verbosity"]):
+        messages = [Message(role="system", content=instruction), *request.messages]
+        request = request.model_copy(update={"messages": messages})
+    hidden = isinstance(body["reasoning"].value, dict) and body["reasoning"]["exclude"].flag()
+    return request, CompletionWriter(
+        toolbox,
+        include_usage=body["stream_options"]["include_usage"].flag(),
+        include_reasoning=body["include_reasoning"].flag(not hidden),
+        legacy_calls=legacy,
+    )
+
+
+def _effort(body: Given) -> str | None:
+    """An explicit "off" in any spelling wins, then a level, then a plain "on"."""
+    template = body["chat_template_kwargs"]
+    for name in template.mapping() if template else ():
+        if name not in _TEMPLATE_SWITCHES and template[name]:
+            raise template[name].unsupported()
+    switches = [
+        *body.pick(
+            "reasoning_effort", "reasoning", "thinking", "think", "enable_thinking"
+        ).values(),
+        *template.pick(*_TEMPLATE_SWITCHES).values(),
+    ]
+    switches.sort(key=lambda switch: isinstance(switch.value, bool))
+    efforts = [effort for switch in switches if (effort := _effort_in(switch))]
+    return options.THINKING_OFF if options.THINKING_OFF in efforts else next(iter(efforts), None)
+
+
+def _effort_in(switch: Given) -> str | None:
+    if not isinstance(switch.value, dict):
+        return options.effort_of(switch)
+    if switch["type"].value == "disabled" or not switch["enabled"].flag(True):
+        return options.THINKING_OFF
+    if switch["effort"]:
+        return options.effort_of(switch["effort"])
+    if budget := switch["max_tokens"] or switch["budget_tokens"]:
+        return options.effort_for_budget(budget)
+    return options.THINKING_ON if switch["type"] or switch["enabled"] else None
+
+
+def _toolbox(body: Given) -> Toolbox:
+    toolbox, choice = Toolbox(), body["tool_choice"]
+    if body["functions"].value:
+        raise body["functions"].invalid("send either `functions` or `tools`")
+    for tool in body["tools"]:
+        match tool["type"].text("function"):
+            case "function":
+                toolbox.add(tool["function"])
+            case "custom":
+                toolbox.add_custom(tool["custom"])
+            case _:
+                raise tool.unservable("tools")
+    match choice.value:
+        case None | "auto" | "none" | "required":
+            toolbox.choose(choice.value)
+        case {"type": "allowed_tools"}:
+            allowed = choice["allowed_tools"] or choice
+            toolbox.allow_only(((_named(tool), "") for tool in allowed["tools"]), allowed["mode"])
+        case dict():
+            toolbox.require(_named(choice))
+        case _:
+            raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
+    return toolbox
+
+
+def _named(tool: Given) -> Given:
+    return (tool["custom"] or tool["function"])["name"]
+
+
+def _legacy_toolbox(body: Given) -> Toolbox:
+    toolbox, choice = Toolbox(), body["function_call"]
+    for function in body["functions"]:
+        toolbox.add(function)
+    if isinstance(choice.value, dict):
+        toolbox.require(choice["name"])
+    elif choice:
+        toolbox.choose(choice.one_of("auto", "none"))
+    return toolbox
+
+
+def _messages(given: Given) -> Given:
+    """Keeps each message's place, so that a fault is found at the client's own path."""
+    messages, legacy_id = [], None
+    for number, message in enumerate(given):
+        fields = message.mapping()
+        if fields.get("role") == "assistant":
+            fields = fields | _assistant_fields(message)
+            if (call := message["function_call"]) and not message["tool_calls"].value:
+                legacy_id = numbered_call_id(number)
+                fields["tool_calls"] = [earlier_call(legacy_id, call["name"], call["arguments"])]
+        elif fields.get("role") == "function":
+            fields = fields | {"role": "tool", "tool_call_id": legacy_id}
+        messages.append(fields)
+    return Given(messages, given.path)
+
+
+def _assistant_fields(message: Given) -> Json:
+    message.refuse({"audio": ()})
+    fields: Json = {}
+    if not message["reasoning_content"] and isinstance(message["reasoning"].value, str):
+        fields["reasoning_content"] = message["reasoning"].value
+    if not message["content"].value and message["refusal"].value:
+        fields["content"] = message["refusal"].text()
+    if message["tool_calls"]:
+        fields["tool_calls"] = [_as_function_call(call) for call in message["tool_calls"]]
+    return fields
+
+
+def _as_function_call(call: Given) -> object:
+    if call["type"].value != "custom":
+        return call.value
+    arguments = text_as_arguments(call["custom"]["input"])
+    return earlier_call(call["id"].text(""), call["custom"]["name"], arguments)

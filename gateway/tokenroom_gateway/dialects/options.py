@@ -1,0 +1,48 @@
+"""The options that several dialects share."""
+
+from collections.abc import Mapping
+
+from tokenroom_gateway.dialects.reading import Given, Json, assemble
+from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest
+
+SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop"),
+    *("presence_penalty", "frequency_penalty", "repeat_penalty"),
+)
+THINKING_OFF = "none"
+THINKING_ON = "medium"
+
+_EFFORT_BELOW_BUDGET = ((1, THINKING_OFF), (4096, "low"), (16384, "medium"))
+_VERBOSITY = {
+    "low": "Keep your answers short.",
+    "medium": "",
+    "high": "Give thorough, detailed answers.",
+}
+
+
+def chat_request(fields: Mapping[str, object]) -> ChatRequest:
+    # The wire's default of 512 would cut off reasoning and tool arguments.
+    limit = fields.get("max_tokens") or REST_OF_CONTEXT
+    return assemble(ChatRequest, {**fields, "max_tokens": limit})
+
+
+def effort_of(switch: Given) -> str | None:
+    """From a field that is true, false or a level."""
+    if isinstance(switch.value, bool):
+        return THINKING_ON if switch.value else THINKING_OFF
+    return None if switch.value in (None, "") else switch.name()
+
+
+def effort_for_budget(budget: Given) -> str:
+    """Engines take a level, not a number of thinking tokens. A negative budget has no limit."""
+    tokens = budget.integer()
+    return next((level for bound, level in _EFFORT_BELOW_BUDGET if 0 <= tokens < bound), "high")
+
+
+def verbosity_instruction(verbosity: Given) -> str:
+    """No engine has such an option, so the model is told."""
+    return _VERBOSITY[verbosity.one_of(*_VERBOSITY, default="medium")]
+
+
+def schema_format(schema: Given) -> Json:
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema.mapping()}}

@@ -1,0 +1,109 @@
+"""Reads a client's JSON so that every refusal names the field as the client spelled it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from tokenroom_protocol.errors import BadRequestError
+from tokenroom_protocol.text import first_fault, shorten
+from tokenroom_protocol.wire import NAME_CHARS, Wire
+
+Json = dict[str, Any]
+Unsupported = Mapping[str, tuple[object, ...]]
+"""Fields that would change the answer but that we cannot honour, with their harmless values."""
+
+_Model = TypeVar("_Model", bound=Wire)
+
+
+class Given:
+    """A value in a request, and its path there. Null reads as absent."""
+
+    __slots__ = ("path", "value")
+
+    def __init__(self, value: Any, path: str = "") -> None:
+        self.value = value
+        self.path = path
+
+    def __getitem__(self, name: str) -> "Given":
+        value = None if self.value is None else self.mapping().get(name)
+        return Given(value, f"{self.path}.{name}" if self.path else name)
+
+    def __bool__(self) -> bool:
+        """Whether it is present, so that `a or b` is the first spelling that the client used."""
+        return self.value is not None
+
+    def __iter__(self) -> Iterator["Given"]:
+        if self.value is not None and not isinstance(self.value, list):
+            raise self.invalid("should be a list")
+        return (Given(item, f"{self.path}[{n}]") for n, item in enumerate(self.value or ()))
+
+    def mapping(self) -> Json:
+        if not isinstance(self.value, dict):
+            raise self.invalid("should be an object")
+        return self.value
+
+    def text(self, default: str | None = None) -> str:
+        value = default if self.value is None else self.value
+        if not isinstance(value, str):
+            raise self.invalid("should be a string")
+        return value
+
+    def name(self) -> str:
+        if not 0 < len(self.text()) <= NAME_CHARS:
+            raise self.invalid(f"should have 1 to {NAME_CHARS} characters")
+        return self.text()
+
+    def flag(self, default: bool = False) -> bool:
+        value = default if self.value is None else self.value
+        if not isinstance(value, bool):
+            raise self.invalid("should be true or false")
+        return value
+
+    def integer(self, default: int | None = None) -> int:
+        value = default if self.value is None else self.value
+        if isinstance(value, bool) or not isinstance(value, int | float) or value % 1:
+            raise self.invalid("should be a whole number")
+        return int(value)
+
+    def one_of(self, *choices: str, default: str | None = None) -> str:
+        value = default if self.value is None else self.value
+        if value not in choices:
+            raise self.invalid(f"should be {' or '.join(map(repr, choices))}")
+        return str(value)
+
+    def invalid(self, reason: str) -> BadRequestError:
+        path = shorten(self.path)
+        return BadRequestError(f"Invalid `{path}`: {reason}.", {"param": path})
+
+    def unsupported(self, advice: str = "Leave it out.") -> BadRequestError:
+        path = shorten(self.path)
+        return BadRequestError(f"`{path}` is not supported. {advice}", {"param": path})
+
+    def unservable(self, things: str) -> BadRequestError:
+        """For an object whose `type` we have nothing for."""
+        return self.invalid(
+            f"{things} of type {shorten(self['type'].text(), 60)!r} cannot be served"
+        )
+
+    def refuse(self, fields: Unsupported, advice: str = "Leave it out.") -> None:
+        for name, harmless in fields.items():
+            if self[name] and self[name].value not in harmless:
+                raise self[name].unsupported(advice)
+
+    def pick(self, *names: str) -> dict[str, "Given"]:
+        return {name: self[name] for name in names}
+
+
+def assemble(kind: type[_Model], fields: Mapping[str, object]) -> _Model:
+    """Validates our own model. A fault in a field that is a `Given` is reported at its path."""
+    values = {name: v.value if isinstance(v, Given) else v for name, v in fields.items()}
+    try:
+        return kind.model_validate(values, by_name=False)
+    except ValidationError as error:
+        path, reason = first_fault(error)
+    ours = re.split(r"[.\[]", path)[0]
+    if isinstance(source := fields.get(ours), Given):
+        path = source.path + path.removeprefix(ours)
+    raise Given(None, path).invalid(reason)

@@ -1,0 +1,103 @@
+"""Reads a Responses request."""
+
+from collections.abc import Iterator
+
+from tokenroom_gateway.dialects import options
+from tokenroom_gateway.dialects.conversation import Conversation, Part, image_at
+from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
+from tokenroom_gateway.dialects.responses.tools import Offer
+from tokenroom_gateway.dialects.toolbox import earlier_call, text_as_arguments
+from tokenroom_protocol.request import ChatRequest
+
+_STATEFUL: Unsupported = {
+    "previous_response_id": ("",),
+    "conversation": (),
+    "prompt": (),
+    "background": (False,),
+    "context_management": ([],),
+}
+_STATELESS_ADVICE = "Nothing is stored here: send the whole conversation in `input`."
+_UNSUPPORTED: Unsupported = {"top_logprobs": (0,), "moderation": ()}
+
+
+def read_request(body: Given) -> tuple[ChatRequest, Offer]:
+    body.refuse(_STATEFUL, _STATELESS_ADVICE)
+    body.refuse(_UNSUPPORTED)
+    for wish in body["include"]:
+        if wish.text() == "message.output_text.logprobs":
+            raise wish.unsupported()
+    conversation, offer = Conversation(), Offer()
+    offer.add(body["tools"])
+    conversation.say("system", [body["instructions"].text("")])
+    conversation.say("system", [options.verbosity_instruction(body["text"]["verbosity"])])
+    if isinstance(body["input"].value, str):
+        conversation.say("user", [body["input"].value])
+    else:
+        for item in body["input"]:
+            _read_item(item, conversation, offer)
+    offer.choose(body["tool_choice"])
+    request = options.chat_request(
+        body.pick("model", "stream", "parallel_tool_calls", *options.SAMPLING)
+        | offer.toolbox.fields()
+        | {
+            "messages": conversation.messages(body["input"]),
+            "max_tokens": body["max_output_tokens"],
+            "response_format": _format(body["text"]["format"]),
+            "reasoning_effort": options.effort_of(body["reasoning"]["effort"]),
+        }
+    )
+    return request, offer
+
+
+def _read_item(item: Given, conversation: Conversation, offer: Offer) -> None:
+    match item["type"].text("item_reference" if item["id"] and not item["role"] else "message"):
+        case "message":
+            role = item["role"].one_of("user", "assistant", "system", "developer")
+            conversation.say(role, _parts(item["content"]))
+        case "reasoning":
+            texts = item["content"] if item["content"].value else item["summary"]
+            conversation.think("\n\n".join(part["text"].text() for part in texts))
+        case "function_call" | "custom_tool_call" as kind:
+            is_function = kind == "function_call"
+            arguments = item["arguments"] if is_function else text_as_arguments(item["input"])
+            namespace = item["namespace"].text("")
+            conversation.call(
+                earlier_call(item["call_id"].text(), item["name"], arguments, namespace)
+            )
+        case "function_call_output" | "custom_tool_call_output":
+            conversation.answer(item["call_id"].text(""), list(_parts(item["output"])))
+        case "additional_tools":
+            offer.add(item["tools"])
+        case "item_reference":
+            raise item.invalid("nothing is stored here, so send the item and not an item_reference")
+        case _:
+            raise item.unservable("items")
+
+
+def _parts(content: Given) -> Iterator[Part]:
+    for part in [content] if isinstance(content.value, str) else content:
+        match "string" if isinstance(part.value, str) else part["type"].text():
+            case "string":
+                yield part.text()
+            case "input_text" | "output_text" | "text":
+                yield part["text"].text()
+            case "refusal":
+                yield part["refusal"].text()
+            case "input_image":
+                part.refuse({"file_id": ()}, "Send the image as a data: URL in `image_url`.")
+                url = part["image_url"]
+                yield image_at(url["url"] if isinstance(url.value, dict) else url)
+            case _:
+                raise part.unservable("parts")
+
+
+def _format(given: Given) -> Json | None:
+    kind = given["type"].one_of("text", "json_object", "json_schema", default="text")
+    if kind != "json_schema":
+        return None if kind == "text" else {"type": kind}
+    schema = {"name": given["name"].text("answer"), "schema": given["schema"].mapping()}
+    if given["description"]:
+        schema["description"] = given["description"].text()
+    if given["strict"]:
+        return {"type": kind, "json_schema": schema | {"strict": given["strict"].flag()}}
+    return {"type": kind, "json_schema": schema}
