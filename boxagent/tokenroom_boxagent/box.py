@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 import structlog
 
 from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.pins import Pin
 from tokenroom_boxagent.serving import chat, count, embed
 from tokenroom_protocol import cards, errors
 from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, Delta, EmbedResult
@@ -23,6 +24,7 @@ from tokenroom_protocol.errors import (
 from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.jobs import Dispatch
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.request import ChatRequest, weigh
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work
@@ -33,9 +35,12 @@ _KEPT_NOTICES = 50
 
 
 class Box:
-    def __init__(self, node: str, limits: Limits) -> None:
+    def __init__(
+        self, node: str, limits: Limits, model_options: Mapping[str, ModelOptions] | None = None
+    ) -> None:
         self.node = node
         self.limits = limits
+        self._model_options = model_options or {}
         self.cards: list[Card] = []
         self.changed = asyncio.Event()
         """Set, and replaced by a new one, whenever a card changes."""
@@ -47,6 +52,12 @@ class Box:
 
     def new_card(self, model: str, gpu: str, gpu_name: str, source: str = "") -> Card:
         return Card(model, gpu, gpu_name, source, self.limits, self.announce_change)
+
+    def options_for(self, model: str, pin: Pin | None) -> ModelOptions:
+        """A pin's own options come before those that the settings give its model."""
+        known = self._model_options
+        configured = known.get(model) or known.get(model.removesuffix(":latest")) or ModelOptions()
+        return pin.options.over(configured) if pin else configured
 
     def add_card(self, card: Card) -> None:
         self.cards.append(card)

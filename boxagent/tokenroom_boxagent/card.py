@@ -13,12 +13,14 @@ from tokenroom_boxagent.engines.base import (
     EngineModel,
     PoolFullError,
 )
-from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.quirks import Quirks
 from tokenroom_boxagent.traffic import Traffic
 from tokenroom_protocol.cards import CardReport, CardState
 from tokenroom_protocol.commands import CardDetail
 from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.options import ModelOptions
 
 
 class Card:
@@ -42,6 +44,8 @@ class Card:
         """The model as its engine lists it."""
         self.facts = self.listed
         """The same, with what the warm-up found out."""
+        self.options = ModelOptions()
+        self.quirks = Quirks()
         self.traffic = Traffic(limits)
         self.failures = 0
         """Requests in a row that failed through the engine's fault."""
@@ -110,6 +114,7 @@ class Card:
             source=self.source,
             in_flight=self.in_flight,
             fault=self.fault,
+            options=self.options.describe(),
         )
 
     def report(self) -> CardReport:
@@ -127,14 +132,12 @@ class Card:
             degraded=self.traffic.watchdog.degraded or None,
         )
 
-    async def warm_up(
-        self, engine: Engine, listed: EngineModel, embedding: bool | None = None
-    ) -> None:
+    async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:
         """An engine that answers its health check may still fail its first token."""
         with self.traffic.own_request():
             self.facts = await warm_up.warm_up(engine, listed, embedding, self.limits)
         self._engine, self.listed, self.failures, self.crashed = engine, listed, 0, False
-        self._cooled_as = None
+        self._cooled_as, self.quirks = None, Quirks()
         self.hung.clear()
         self._state, self.fault = CardState.READY, ""
         self._on_change()

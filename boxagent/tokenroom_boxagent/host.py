@@ -25,6 +25,7 @@ from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError, SetupError
+from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
 
@@ -115,6 +116,7 @@ class Host:
             ctx=order.ctx,
             slots=order.slots,
             draft=order.draft,
+            options=order.options or ModelOptions(),
         )
         for attachment in self._attachments:
             has_it = any(other.model == order.model for other in attachment.pins)

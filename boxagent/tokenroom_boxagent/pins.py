@@ -6,10 +6,11 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_
 
 from tokenroom import storage
 from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.text import first_fault
 from tokenroom_protocol.wire import Name
 
-_VERSION = 1
+_PLAIN_VERSION, _OPTIONS_VERSION = 1, 2
 
 
 class Pin(BaseModel):
@@ -24,12 +25,19 @@ class Pin(BaseModel):
     ctx: PositiveInt | None = None
     slots: PositiveInt | None = None
     draft: str | None = None
+    options: ModelOptions = ModelOptions()
     replaces: str | None = None
     """The --model flag that the operator overruled. It stays overruled until it changes."""
 
     @property
     def sources(self) -> list[str]:
         return [self.source, self.draft] if self.draft else [self.source]
+
+    def starts_like(self, other: "Pin") -> bool:
+        """Whether the engine that runs the one can serve the other as it is."""
+        same = {"options": other.options, "replaces": other.replaces}
+        mine, theirs = ((pin.options.embedding, pin.options.pooling) for pin in (self, other))
+        return mine == theirs and self.model_copy(update=same) == other
 
 
 class _Saved(BaseModel):
@@ -55,7 +63,7 @@ class PinStore:
     def _read(self) -> _Saved:
         path = self._path
         try:
-            return _Saved.model_validate(storage.read_toml(path, _VERSION))
+            return _Saved.model_validate(storage.read_toml(path, _OPTIONS_VERSION, _PLAIN_VERSION))
         except ValidationError as error:
             field, reason = first_fault(error)
             raise SetupError(f"Bad {field} in {path}: {reason}. Mend or delete it.") from None
@@ -84,5 +92,8 @@ class PinStore:
 
     def _write(self, saved: _Saved) -> None:
         if saved != self._saved:
-            storage.write_toml(self._path, _VERSION, saved.model_dump(exclude_defaults=True))
+            # An earlier release can go on reading the file for as long as no pin has options.
+            has_options = any(pin.options != ModelOptions() for pin in saved.pin)
+            version = _OPTIONS_VERSION if has_options else _PLAIN_VERSION
+            storage.write_toml(self._path, version, saved.model_dump(exclude_defaults=True))
             self._saved = saved

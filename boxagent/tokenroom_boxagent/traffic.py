@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 
-from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_boxagent.turns import Turns
 from tokenroom_boxagent.watchdog import Watchdog
 from tokenroom_protocol.limits import Limits

@@ -2,14 +2,11 @@
 
 from dataclasses import replace
 
-from tokenroom_boxagent.engines.base import EMBEDS, Engine, EngineModel
-from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.engines.base import EMBEDS, GREETING, Engine, EngineModel
+from tokenroom_boxagent.output import markers
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.errors import ModelError, TokenroomError
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ChatRequest, Message
-
-_GREETING = "Hi"
-_WARM_UP = ChatRequest(messages=[Message(role="user", content=_GREETING)], max_tokens=1)
 
 
 async def warm_up(
@@ -31,15 +28,36 @@ async def warm_up(
         if undecided and await can_greet(engine, as_embedder, limits):
             return as_embedder
         raise
-    return model if model.embeds else await engine.study(model)
+    if model.embeds:
+        return model
+    return replace(
+        model,
+        continues=frozenset(await engine.continues(model)),
+        opens_thinking=await _when_it_opens_thinking(engine, model, limits),
+    )
+
+
+async def _when_it_opens_thinking(
+    engine: Engine, model: EngineModel, limits: Limits
+) -> frozenset[bool | None]:
+    """It matters only if the engine then passes the reasoning off as content."""
+    opened = {}
+    for wanted, effort in ((None, None), (True, "medium"), (False, "none")):
+        request = GREETING.model_copy(update={"reasoning_effort": effort})
+        if markers.ends_in_thinking(await engine.render(model, request)):
+            opened[wanted] = request
+    if not opened:
+        return frozenset()
+    await engine.chat(model, next(iter(opened.values())), draft := Draft(lambda _: None, limits))
+    return frozenset(opened if draft.got_content else ())
 
 
 async def greet(engine: Engine, model: EngineModel, limits: Limits) -> None:
     """Asks for one token, or one vector."""
     if model.embeds:
-        await engine.embed(model, [_GREETING], truncate=False)
+        await engine.embed(model, ["Hi"], truncate=False)
     else:
-        await engine.chat(model, _WARM_UP, draft := Draft(lambda _: None, limits))
+        await engine.chat(model, GREETING, draft := Draft(lambda _: None, limits))
         draft.check_finished()
 
 

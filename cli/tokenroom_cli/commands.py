@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenroom.sources import Given
-from tokenroom_cli import keys
+from tokenroom_cli import keys, model_options
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.frames import Role, Type
@@ -279,11 +279,45 @@ def load(
     allow_spill: Annotated[
         bool, option("--allow-spill", text="Load it even if it will not fit the card.")
     ] = False,
+    embedding: Annotated[
+        bool, option("--embedding", text="Serve embeddings, even if it looks like a chat model.")
+    ] = False,
+    pooling: Annotated[
+        str | None, option(metavar="KIND", text="For embeddings: mean, cls or last.")
+    ] = None,
+    thinking: Annotated[
+        str | None,
+        option(metavar="EFFORT", text="For requests that do not say: off, on, or minimal to max."),
+    ] = None,
+    sampling: Annotated[
+        list[str] | None,
+        option(metavar="NAME=NUMBER,...", text="Defaults, such as temperature=0.7,top_k=20."),
+    ] = None,
+    thinking_sampling: Annotated[
+        list[str] | None, option(metavar="NAME=NUMBER,...", text="What differs while it thinks.")
+    ] = None,
+    optional_tools: Annotated[
+        bool, option("--optional-tools", text="If it cannot call tools, answer without them.")
+    ] = False,
+    opens_thinking: Annotated[
+        bool, option("--opens-thinking", text="Its template opens <think> in the prompt.")
+    ] = False,
 ) -> None:
     """Pin a model to a card of any box."""
+    options = model_options.from_flags(
+        embedding=embedding,
+        pooling=pooling,
+        thinking=thinking,
+        sampling=",".join(sampling or ()),
+        thinking_sampling=",".join(thinking_sampling or ()),
+        optional_tools=optional_tools,
+        opens_thinking=opens_thinking,
+    )
     sources = {"source": _for_box(source), "draft": draft and _for_box(draft)}
     sizes = {"ctx": ctx, "slots": slots, "allowSpill": allow_spill}
-    _give_order(node, Type.PROVISION_MODEL, model=model, gpu=gpu, **sources, **sizes)
+    _give_order(
+        node, Type.PROVISION_MODEL, model=model, gpu=gpu, options=options, **sources, **sizes
+    )
 
 
 @app.command()

@@ -100,6 +100,7 @@ def _load_of(device: Device) -> str:
 
 def _remarks(detail: BoxDetail) -> list[str]:
     lines = [f"{card.model}: {card.fault}" for card in detail.cards if card.fault]
+    lines += [f"{c.model} on {c.gpu}: {c.options}" for c in detail.cards if c.options]
     lines += [engine.fault for engine in detail.engines if engine.fault]
     for operation in detail.operations:
         if operation.outcome is None:

@@ -18,7 +18,9 @@ from tokenroom.settings import (
     UserPath,
     Whole,
 )
+from tokenroom_cli.model_options import from_tables
 from tokenroom_protocol.aliases import Aliases
+from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import NAME_CHARS
 
 GATEWAY_PORT = 8099
@@ -88,6 +90,9 @@ class Settings(RoomSettings):
         CommaSeparated,
         BeforeValidator(lambda value: _table_as_entries(value)),
     ] = []
+    model_options: Annotated[
+        dict[str, ModelOptions], BeforeValidator(lambda value: from_tables(value))
+    ] = {}
     engines: Annotated[list[Line], CommaSeparated] = []
     engine_api_key: Line | None = Field(default=None, repr=False)
     llama_server: UserPath | None = None

@@ -23,6 +23,7 @@ from tokenroom_protocol.errors import (
 from tokenroom_protocol.frames import Frame, Role, Type
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.options import FIRST_BOX_VERSION
 
 _POLL_S = 0.2
 
@@ -81,6 +82,11 @@ class Operator:
         if box.address is None:
             raise BadRequestError(
                 f"The box {node!r} does not run tokenroom, so it takes no orders."
+            )
+        if order.options and box.status.agent and box.status.agent.version < FIRST_BOX_VERSION:
+            raise BadRequestError(
+                f"The box {node!r} runs an older tokenroom, which would ignore the options "
+                f"({order.options.describe()}). Upgrade it, or leave them out."
             )
         nonce = frames.new_id("n")
         with self._asking(self.signed_frame(box, kind, order, nonce)) as replies:

@@ -30,14 +30,14 @@ def read_text(path: Path) -> str | None:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path, version: int) -> dict[str, Any]:
+def read_toml(path: Path, version: int, oldest: int | None = None) -> dict[str, Any]:
     """The file's keys, less `version`. A missing file is empty; one from the future is refused."""
     try:
         content = tomllib.loads(read_text(path) or "")
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}.") from None
     found = content.pop("version", version)
-    if str(found) != str(version):
+    if str(found) not in map(str, range(oldest or version, version + 1)):
         raise SetupError(
             f"{path} has format version {found!r} but this release reads {version}. "
             "Upgrade tokenroom."

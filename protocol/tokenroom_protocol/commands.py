@@ -7,6 +7,7 @@ from pydantic import Field
 
 from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Type
+from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import CamelWire, Flag, Integer, Name, Natural, Text
 
 COMMAND_TYPES = (Type.PROVISION_MODEL, Type.UNLOAD_MODEL, Type.REMOVE_MODEL)
@@ -26,6 +27,7 @@ class Order(CamelWire):
     ctx: Amount | None = None
     slots: Amount | None = None
     allow_spill: Flag = False
+    options: ModelOptions | None = None
     drain: Flag | None = None
     """In an unload: instead, stop taking requests on the whole box, or take them again."""
 
@@ -110,6 +112,8 @@ class CardDetail(CamelWire):
     """Empty for a model that is only observed on an attached engine."""
     in_flight: Natural = 0
     fault: str = ""
+    options: str = ""
+    """The operator's options for it, in words."""
 
 
 class EngineDetail(CamelWire):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support.peers import user
 from tokenroom import ContextExceededError, Limits, ModelError
 from tokenroom_boxagent.engines import faults
-from tokenroom_boxagent.engines.draft import Draft
 from tokenroom_boxagent.engines.sse import Events
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.request import ChatRequest
 
 lines = st.text(st.characters(exclude_characters="\r\n", exclude_categories=["Cs"]), max_size=8)

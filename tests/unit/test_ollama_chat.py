@@ -3,7 +3,7 @@ import pytest
 from tests.support.peers import user
 from tokenroom import BadRequestError, Limits
 from tokenroom_boxagent.engines import ollama_chat
-from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.request import ChatRequest
 
 

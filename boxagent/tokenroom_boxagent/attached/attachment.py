@@ -93,8 +93,10 @@ class Attachment:
 
     async def pin(self, pin: Pin, progress: Progress) -> str:
         residency = self._controls()
-        if pin.slots or pin.draft:
-            raise BadRequestError(f"{self.gpu} takes slots and drafts only from its own settings.")
+        if pin.slots or pin.draft or pin.options.pooling:
+            raise BadRequestError(
+                f"{self.gpu} takes slots, drafts and pooling only from its own settings."
+            )
         async with self._turn:
             source = await residency.resolve(pin.source)
             cards = self._mirror.cards if self._mirror else {}
@@ -167,7 +169,7 @@ class Attachment:
         async with self._following:  # an older list must not overwrite a newer one
             models = await self._mirror.engine.models()
             pins = [*self.pins, self._arriving] if self._arriving else self.pins
-            names = {pin.source: pin.model for pin in pins}
+            names = {pin.source: pin for pin in pins}
             chosen = {*self._spec.models, *(f"{name}:latest" for name in self._spec.models), *names}
             shared = [
                 replace(model, ctx=model.ctx or self._spec.ctx or 0)

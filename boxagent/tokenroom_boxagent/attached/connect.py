@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tokenroom.hosts import is_local
 from tokenroom_boxagent.attached.spec import EngineSpec
+from tokenroom_boxagent.engines import thinking
 from tokenroom_boxagent.engines.base import Engine
 from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
@@ -15,16 +16,17 @@ from tokenroom_boxagent.engines.ollama import Ollama
 from tokenroom_boxagent.engines.openai import OpenAIEngine
 from tokenroom_protocol.errors import SetupError
 
+_ANY = KINDS["openai"]
 _HOSTED = {
-    "api.openai.com": NEWER_LIMIT_NAME,
-    "api.anthropic.com": {},
-    "generativelanguage.googleapis.com": {},
+    "api.openai.com": replace(_ANY, renames=NEWER_LIMIT_NAME),
+    "api.anthropic.com": replace(_ANY, thinking_switch=thinking.by_budget),
+    "generativelanguage.googleapis.com": _ANY,
 }
 
 
 async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[Kind, Engine]:
     if spec.kind == "openai" or spec.host in _HOSTED:
-        kind = replace(KINDS["openai"], prefix=spec.prefix, renames=_HOSTED.get(spec.host, {}))
+        kind = replace(_HOSTED.get(spec.host, _ANY), prefix=spec.prefix)
     else:
         kind = KINDS[spec.kind] if spec.kind else await detect(endpoint)
     match kind.key:

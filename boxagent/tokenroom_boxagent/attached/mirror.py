@@ -9,6 +9,7 @@ import structlog
 from tokenroom_boxagent.box import Box
 from tokenroom_boxagent.card import Card
 from tokenroom_boxagent.engines.base import Engine, EngineModel
+from tokenroom_boxagent.pins import Pin
 from tokenroom_protocol.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
@@ -35,11 +36,12 @@ class Mirror:
     _warm_ups: dict[str, _WarmUp] = field(default_factory=dict)
 
     def show(
-        self, models: list[EngineModel], pinned: dict[str, str], faults: dict[str, str]
+        self, models: list[EngineModel], pinned: dict[str, Pin], faults: dict[str, str]
     ) -> None:
-        """`pinned` gives the cluster's name for the engine's; `faults` why a pin is not loaded."""
+        """Both are by the engine's names. `faults` say why a pin is not loaded."""
         resident = {model.name: model for model in models}
-        names = {name: name for name in resident if name not in pinned.values()} | pinned
+        aliases = {name: pin.model for name, pin in pinned.items()}
+        names = {name: name for name in resident if name not in aliases.values()} | aliases
         for name, card in list(self.cards.items()):
             if names.get(name) != card.model:
                 self._drop(name)
@@ -48,6 +50,7 @@ class Mirror:
                 self._add(name, alias)
             card = self.cards[name]
             card.source = name if name in pinned else ""
+            card.options = self.box.options_for(alias, pinned.get(name))
             if name in resident:
                 self._warm_up_if_due(name, resident[name])
             elif name in faults:
@@ -92,7 +95,7 @@ class Mirror:
             return
         try:
             async with asyncio.timeout(self.box.limits.engine_start_s):
-                await card.warm_up(self.engine, model)
+                await card.warm_up(self.engine, model, card.options.embeds)
         except (TokenroomError, TimeoutError) as error:
             fault = str(error) or "No first token came in time (limit engine_start_s)."
             if fault != card.fault:

@@ -3,10 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from tokenroom_boxagent.engines.draft import Draft
-from tokenroom_protocol.errors import BoxOfflineError, ModelError, ModelNotLoadedError
+from tokenroom_boxagent.output.draft import Draft
+from tokenroom_protocol.errors import (
+    BoxOfflineError,
+    ModelError,
+    ModelNotLoadedError,
+    TokenroomError,
+)
 from tokenroom_protocol.jobs import Continues
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.request import ChatRequest, Message
 
 EMBEDS = ("embedding",)
 
@@ -23,7 +28,14 @@ class EngineModel:
     hands_off: bool = False
     """Another program loaded it, and any request might reload it. So it gets none of our own."""
     continues: frozenset[Continues] = frozenset()
-    """What it is known or probed to go on with, given a last turn by the assistant."""
+    efforts: tuple[str, ...] = ()
+    """The levels of thinking that it takes; empty if unknown."""
+    thinks_unasked: bool = False
+    opens_thinking: frozenset[bool | None] = frozenset()
+    """With thinking on, off or not mentioned: when its content starts inside a thinking tag."""
+
+    def lacks(self, capability: str) -> bool:
+        return self.capabilities is not None and capability not in self.capabilities
 
     @property
     def embeds(self) -> bool:
@@ -55,6 +67,14 @@ class PoolFullError(BoxOfflineError):
     """The requests running together outgrew a KV pool that they share."""
 
 
+class OutputLimitError(Exception):
+    """The engine refused a request's `max_tokens` as more than it can give."""
+
+    def __init__(self, otherwise: TokenroomError) -> None:
+        self.otherwise = otherwise
+        """What the caller is told if a lower limit does not help."""
+
+
 class Engine(Protocol):
     async def models(self) -> list[EngineModel]:
         """What it can serve now. Asking never loads a model."""
@@ -71,15 +91,25 @@ class Engine(Protocol):
     async def is_set_to_embed(self, model: EngineModel) -> bool:
         """Whether it was started for embeddings, though it lists the model as one for chat."""
 
-    async def study(self, model: EngineModel) -> EngineModel:
-        """Adds what only probing a chat model's template tells."""
+    async def render(self, model: EngineModel, request: ChatRequest) -> str:
+        """The prompt that its template makes, or nothing if it does not show that."""
+
+    async def continues(self, model: EngineModel) -> set[Continues]:
+        """What it is known or probed to go on with, given a last turn by the assistant."""
 
     async def ping(self) -> None:
         """Asks something that it answers at once however busy it is, if there is such a thing."""
 
 
-# A last turn to render. A template that leaves it open ends with its word.
-OPEN_TURN = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Gladly"}]
+GREETING = ChatRequest(messages=[Message(role="user", content="Hi")], max_tokens=1)
+
+
+async def leaves_open(engine: Engine, model: EngineModel, field_name: str) -> bool:
+    """Whether the template lets the model go on with that field of the assistant's last turn."""
+    word = "Gladly"
+    turn = Message.model_validate({"role": "assistant", field_name: word})
+    request = GREETING.model_copy(update={"messages": [*GREETING.messages, turn]})
+    return (await engine.render(model, request)).endswith(word)
 
 
 def not_resident(model: EngineModel) -> ModelNotLoadedError:

@@ -4,10 +4,25 @@ import re
 from http import HTTPStatus
 from typing import Any
 
-from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError, PoolFullError
+from tokenroom_boxagent.engines.base import (
+    EngineCrashError,
+    EngineDownError,
+    OutputLimitError,
+    PoolFullError,
+)
 from tokenroom_protocol import errors, jsontext
-from tokenroom_protocol.errors import ModelError, ModelNotLoadedError, TokenroomError
-from tokenroom_protocol.request import BYTES_PER_TOKEN, ChatRequest, estimate_tokens
+from tokenroom_protocol.errors import (
+    ContextExceededError,
+    ModelError,
+    ModelNotLoadedError,
+    TokenroomError,
+)
+from tokenroom_protocol.request import (
+    BYTES_PER_TOKEN,
+    REST_OF_CONTEXT,
+    ChatRequest,
+    estimate_tokens,
+)
 from tokenroom_protocol.text import shorten
 
 _PASSING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -24,6 +39,7 @@ _OVERFLOWS = [
         r"(?:contains (?:at least )?|resulted in |has |\()(?P<prompt>\d+) "
         r"(?:input tokens|tokens|in the messages)",
         r"maximum context length is (?P<ctx>\d+) tokens",
+        r"context length of (?P<ctx>\d+) tokens.{0,80}?(?P<prompt>\d+) tokens from the input",
         r"(?:input|request)(?: length)? \((?P<prompt>\d+) tokens\) (?:exceeds|is longer than)"
         r"[^(]{0,60}\((?P<ctx>\d+) tokens\)",
         r"n_prompt_tokens\W+(?P<prompt>\d+)\W+n_ctx\W+(?P<ctx>\d+)",
@@ -37,6 +53,24 @@ _OVERFLOWS = [
         r"|(?:exceeds?|longer than|greater than) the (?:available |model's maximum )?context",
     )
 ]
+
+
+_OUTPUT_LIMIT = re.compile(
+    r"\d (?:tokens )?(?:in|for) the (?:completion|output)|requested \d+ output tokens"
+    r"|max_(?:new_|completion_|output_)?tokens\b.{0,60}?"
+    r"(?:too large|exceed|greater than|must be (?:<=|less|at most)|\d > \d)",
+    re.IGNORECASE,
+)
+
+
+def of_chat(status: int, body: bytes, request: ChatRequest, ctx: int) -> Exception:
+    """Some engines refuse a prompt that fits, because the output limit would not fit beside it."""
+    error = classify(status, body, request, ctx)
+    has_limit = request.max_tokens not in (None, REST_OF_CONTEXT, 1)
+    blames_it = _OUTPUT_LIMIT.search(_message(_error_fields(body), status)[:2000])
+    if has_limit and blames_it and isinstance(error, ContextExceededError | ModelError):
+        return OutputLimitError(error)
+    return error
 
 
 def classify(status: int, body: bytes, asked: ChatRequest | list[str], ctx: int) -> TokenroomError:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tokenroom_boxagent.engines import thinking
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -31,6 +33,7 @@ class Kind:
     continue_flags: dict[str, bool] | None = None
     """What makes it go on with a last turn by the assistant, if it is known to."""
     answers_while_busy: bool = False
+    thinking_switch: thinking.Switch = thinking.by_effort
     counts_chats: bool = False
     """Whether its /tokenize takes messages."""
     truncate_flags: dict[str, int] = field(default_factory=dict)
@@ -53,6 +56,7 @@ KINDS = {
             "/v1",
             "llamacpp",
             ("/props", b"generation_settings"),
+            thinking_switch=thinking.by_template,
             answers_while_busy=True,
         ),
         Kind(
@@ -68,6 +72,7 @@ KINDS = {
             "vLLM",
             8000,
             owned_by="vllm",
+            thinking_switch=thinking.by_template_and_effort,
             counts_chats=True,
             truncate_flags={"truncate_prompt_tokens": -1},
             continue_flags=_CONTINUE,
@@ -79,19 +84,32 @@ KINDS = {
             "SGLang",
             30000,
             owned_by="sglang",
+            thinking_switch=thinking.by_template_and_effort,
             continue_flags=_CONTINUE,
             answers_while_busy=True,
             renames=_PENALTY,
         ),
-        Kind("mlx", "MLX", 8080, loads_on_demand=True, renames=_PENALTY),
         Kind(
-            "exo", "exo", 52415, owned_by="exo", loaded=Listing("/ollama/api/ps", "models", "name")
+            "mlx",
+            "MLX",
+            8080,
+            loads_on_demand=True,
+            thinking_switch=thinking.by_template,
+            renames=_PENALTY,
+        ),
+        Kind(
+            "exo",
+            "exo",
+            52415,
+            owned_by="exo",
+            loaded=Listing("/ollama/api/ps", "models", "name"),
         ),
         Kind(
             "nexa",
             "Nexa",
             18181,
             sign=("/", b"Nexa SDK is running"),
+            thinking_switch=thinking.by_flag("enable_think"),
             loads_on_demand=True,
             renames=NEWER_LIMIT_NAME,
         ),
@@ -100,6 +118,7 @@ KINDS = {
             "Lemonade",
             13305,
             owned_by="lemonade",
+            thinking_switch=thinking.by_template,
             loaded=Listing(
                 "/v1/health", "all_models_loaded", "model_name", ("recipe_options", "ctx_size")
             ),

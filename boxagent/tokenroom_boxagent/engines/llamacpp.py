@@ -1,20 +1,23 @@
 """llama-server with one model, and its router with several."""
 
 import asyncio
+import re
 from dataclasses import replace
 from typing import Any
 
-from tokenroom_boxagent.engines.base import OPEN_TURN, EngineModel, Resident, Survey, Vectors
+from tokenroom_boxagent.engines.base import EngineModel, Resident, Survey, Vectors, leaves_open
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine
+from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import ChatRequest
 
 _RESIDENT = ("loaded", "sleeping")
 _POLL_S = 0.1
+_THINKS = re.compile(r"think>|\[THINK\]|thinking\b|_THINKING|reasoning_(?:effort|content)")
 _MOST_CHARS_PER_TOKEN = 64
 # Without this, the router would load a model for any question about it, and evict another.
 _NO_LOAD = {"autoload": "false"}
@@ -25,21 +28,21 @@ class _Llama(OpenAIEngine):
         body = {"model": model.name, "input": "Hi"}
         return bool(items(await self._ask("/v1/embeddings", body), "data"))
 
-    async def study(self, model: EngineModel) -> EngineModel:
+    async def continues(self, model: EngineModel) -> set[Continues]:
         """It depends on the build and the template, so we look at the prompts that they make."""
+        if not await leaves_open(self, model, "content"):
+            return set()
+        reasons = await leaves_open(self, model, "reasoning_content")
+        return {Continues.TEXT, Continues.JSON} | ({Continues.REASONING} if reasons else set())
 
-        async def stays_open(turn: dict[str, str], word: str) -> bool:
-            body = {"model": model.name, "messages": [OPEN_TURN[0], turn]}
-            return (await self._render(body)).endswith(word)
+    async def render(self, model: EngineModel, request: ChatRequest) -> str:
+        return text(await self._ask("/apply-template", self._body(model, request)), "prompt")
 
-        word = OPEN_TURN[1]["content"]
-        continues: set[Continues] = set()
-        if await stays_open(OPEN_TURN[1], word):
-            continues = {Continues.TEXT, Continues.JSON}
-            thinking = {"role": "assistant", "content": "", "reasoning_content": word}
-            if await stays_open(thinking, word):
-                continues.add(Continues.REASONING)
-        return replace(model, continues=frozenset(continues))
+    def _body(self, model: EngineModel, request: ChatRequest) -> dict[str, Any]:
+        body = super()._body(model, request)
+        if "thinking" in (model.capabilities or ()):
+            body["reasoning_format"] = "auto"  # whatever it was started with
+        return body
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
         try:
@@ -57,7 +60,7 @@ class _Llama(OpenAIEngine):
         props = await self._endpoint.get("/props", query={"model": model.name} | _NO_LOAD)
         if props is None or at(props, "is_sleeping"):  # the routes below would wake it
             return None
-        if prompt := await self._render(self._body(model.name, request)):
+        if prompt := await self.render(model, request):
             return len(await self._tokens(model, prompt)) or None
         return None
 
@@ -73,9 +76,6 @@ class _Llama(OpenAIEngine):
     async def _tokens(self, model: EngineModel, content: str) -> list[int]:
         body = {"model": model.name, "content": content, "add_special": True}
         return items(await self._ask("/tokenize", body), "tokens")
-
-    async def _render(self, body: dict[str, Any]) -> str:
-        return text(await self._ask("/apply-template", body), "prompt")
 
     async def _ask(self, route: str, body: dict[str, Any]) -> Any:
         return await self._endpoint.post(f"{route}?autoload=false", body, optional=True)
@@ -152,10 +152,14 @@ def _state(entry: Any) -> str:
 
 def _with_props(model: EngineModel, props: Any) -> EngineModel:
     tools = at(props, "chat_template_caps", "supports_tools")
-    able = {"tools": tools, "vision": at(props, "modalities", "vision")}
+    template = text(props, "chat_template")
+    thinks = bool(_THINKS.search(template))
+    able = {"tools": tools, "vision": at(props, "modalities", "vision"), "thinking": thinks}
     return replace(
         model,
         ctx=count(props, "default_generation_settings", "n_ctx") or model.ctx,
         slots=count(props, "total_slots"),
         capabilities=None if tools is None else tuple(name for name in able if able[name]),
+        efforts=COMMON_LEVELS if "<|channel|>" in template else (),  # gpt-oss always thinks
+        thinks_unasked=thinks,
     )

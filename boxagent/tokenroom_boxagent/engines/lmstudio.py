@@ -7,6 +7,8 @@ from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine
+from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
+from tokenroom_protocol.options import EFFORTS
 
 
 class LMStudio(OpenAIEngine):
@@ -20,6 +22,9 @@ class LMStudio(OpenAIEngine):
                 ctx=count(instance, "config", "context_length"),
                 slots=count(instance, "config", "parallel"),
                 capabilities=_capabilities(entry),
+                efforts=_efforts(items(entry, "capabilities", "reasoning", "allowed_options")),
+                thinks_unasked=text(entry, "capabilities", "reasoning", "default")
+                not in ("", "off"),
             )
             for key, entry in (await self._catalogue()).items()
             if (instance := at(entry, "loaded_instances", 0))
@@ -65,3 +70,9 @@ def _capabilities(entry: Any) -> tuple[str, ...]:
         "thinking": at(entry, "capabilities", "reasoning"),
     }
     return tuple(name for name in able if able[name])
+
+
+def _efforts(allowed: list[Any]) -> tuple[str, ...]:
+    """It lists none for many a model that thinks all the same."""
+    named = tuple(level for level in EFFORTS if level in allowed)
+    return ("none",) * ("off" in allowed or not allowed) + (named or COMMON_LEVELS)

@@ -14,20 +14,22 @@ from tokenroom.hosts import is_loopback
 from tokenroom_boxagent.engines import faults, ollama_chat
 from tokenroom_boxagent.engines.base import (
     EMBEDS,
-    OPEN_TURN,
     EngineDownError,
     EngineModel,
     Resident,
     Survey,
     Vectors,
+    leaves_open,
     not_resident,
 )
-from tokenroom_boxagent.engines.draft import Draft
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.loose import at, count, event, items, text
 from tokenroom_boxagent.engines.sse import Lines
+from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_boxagent.files.header import shape_of
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.jobs import Continues
+from tokenroom_protocol.options import EFFORTS
 from tokenroom_protocol.request import ChatRequest
 
 # `keep_alive: -1` lasts 292 years. Ours lasts 150, which tells our pins from the server's own.
@@ -48,13 +50,13 @@ class Ollama:
     async def models(self) -> list[EngineModel]:
         found = []
         for name, entry in (await self._running()).items():
-            able = at(await self._describe(name, text(entry, "digest")), "capabilities")
+            shown = await self._describe(name, text(entry, "digest"))
+            able = shown["capabilities"]
             model = EngineModel(name, count(entry, "context_length"), hands_off=not _is_ours(entry))
             if not isinstance(able, list):
                 found.append(model)
             elif "completion" in able:
-                known = tuple(skill for skill in ("tools", "vision", "thinking") if skill in able)
-                found.append(replace(model, capabilities=known))
+                found.append(_as_chat_model(model, able, shown["thinking"]))
             elif "embedding" in able:
                 found.append(replace(model, capabilities=EMBEDS))
         return found
@@ -64,7 +66,7 @@ class Ollama:
         if entry is None:
             raise not_resident(model)
         ctx = count(entry, "context_length")
-        body = ollama_chat.body_for(request, ctx) | _as_loaded(entry) | {"model": model.name}
+        body = _body(model, request, entry)
         async with self._endpoint.request("POST", "/api/chat", body) as response:
             if response.status != 200:
                 raise faults.classify(
@@ -99,18 +101,16 @@ class Ollama:
     async def is_set_to_embed(self, model: EngineModel) -> bool:
         return False
 
-    async def study(self, model: EngineModel) -> EngineModel:
+    async def continues(self, model: EngineModel) -> set[Continues]:
         """It depends on the template: some close the last turn and answer afresh."""
+        return {Continues.TEXT} if await leaves_open(self, model, "content") else set()
+
+    async def render(self, model: EngineModel, request: ChatRequest) -> str:
         if (entry := (await self._running()).get(model.name)) is None:
-            return model
-        body = {"model": model.name, "messages": OPEN_TURN, "stream": False}
-        options = {"num_predict": 1, "num_ctx": count(entry, "context_length")}
-        probe = body | _as_loaded(entry) | {"options": options, "_debug_render_only": True}
+            return ""
+        probe = _body(model, request, entry) | {"stream": False, "_debug_render_only": True}
         rendered = await self._endpoint.post("/api/chat", probe, optional=True)
-        is_open = text(rendered, "_debug_info", "rendered_template").endswith(
-            OPEN_TURN[1]["content"]
-        )
-        return replace(model, continues=frozenset([Continues.TEXT] if is_open else []))
+        return text(rendered, "_debug_info", "rendered_template")
 
     async def ping(self) -> None:
         await self._endpoint.get("/api/version")
@@ -176,6 +176,7 @@ class Ollama:
             source = re.search(r"^FROM (.+)", text(shown, "modelfile"), re.MULTILINE)
             self._descriptions[key] = {
                 "capabilities": at(shown, "capabilities"),
+                "thinking": at(shown, "thinking"),
                 "weights": source and source[1],
                 "kv_bytes": shape_of(info).kv_bytes_per_token if isinstance(info, dict) else 0,
             }
@@ -183,6 +184,28 @@ class Ollama:
 
     async def _weights(self, name: str, entry: Any) -> str:
         return text(await self._describe(name, text(entry, "digest")), "weights")
+
+
+def _as_chat_model(model: EngineModel, able: list[Any], thinking: Any) -> EngineModel:
+    """Later releases describe a model's `thinking`. Without named levels it is a mere switch."""
+    values = items(thinking, "values")
+    named = tuple(level for level in EFFORTS if level in values)
+    efforts = ("none",) * (False in values) + named if named else ()
+    if "thinking" not in able:
+        efforts = ()
+    elif not values:
+        efforts = ("none", *COMMON_LEVELS)
+    return replace(
+        model,
+        capabilities=tuple(skill for skill in ("tools", "vision", "thinking") if skill in able),
+        efforts=efforts,
+        thinks_unasked="thinking" in able and at(thinking, "default") is not False,
+    )
+
+
+def _body(model: EngineModel, request: ChatRequest, entry: Any) -> dict[str, Any]:
+    body = ollama_chat.body_for(request, count(entry, "context_length"), model.efforts)
+    return body | _as_loaded(entry) | {"model": model.name}
 
 
 def _is_ours(entry: Any) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines.draft import Draft
 from tokenroom_boxagent.engines.loose import at, count, items, text
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol import jsontext
 from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import BadRequestError
@@ -16,7 +16,7 @@ _SAME_OPTIONS = {"temperature", "stop", "top_p", "top_k", "min_p", "seed"} | {
 }
 
 
-def body_for(request: ChatRequest, ctx: int) -> dict[str, Any]:
+def body_for(request: ChatRequest, ctx: int, levels: tuple[str, ...] = ()) -> dict[str, Any]:
     options = request.model_dump(include=_SAME_OPTIONS, exclude_none=True)
     # Ollama would slide its window for ever, and a different num_ctx would reload the model.
     limit = ctx if request.max_tokens == REST_OF_CONTEXT else request.max_tokens
@@ -34,7 +34,7 @@ def body_for(request: ChatRequest, ctx: int) -> dict[str, Any]:
     if request.response_format and request.response_format.type != "text":
         body["format"] = at(request.response_format.json_schema, "schema") or "json"
     if effort := request.reasoning_effort:
-        body["think"] = effort if effort in ("low", "medium", "high") else effort != "none"
+        body["think"] = effort != "none" and (effort if effort in levels else True)
     return body
 
 

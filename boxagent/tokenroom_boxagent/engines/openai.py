@@ -1,6 +1,5 @@
 """Engines that speak OpenAI's chat completions."""
 
-from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -13,11 +12,11 @@ from tokenroom_boxagent.engines.base import (
     Vectors,
     not_resident,
 )
-from tokenroom_boxagent.engines.draft import Draft
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import Kind, Listing
 from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.sse import Events
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.jobs import Continues
@@ -80,10 +79,8 @@ class OpenAIEngine:
     async def is_set_to_embed(self, model: EngineModel) -> bool:
         return False
 
-    async def study(self, model: EngineModel) -> EngineModel:
-        if self._kind.continue_flags is None:
-            return model
-        return replace(model, continues=frozenset([Continues.TEXT]))
+    async def continues(self, model: EngineModel) -> set[Continues]:
+        return set() if self._kind.continue_flags is None else {Continues.TEXT}
 
     async def ping(self) -> None:
         if self._kind.answers_while_busy:
@@ -132,18 +129,29 @@ class OpenAIEngine:
         return Vectors.checked(rows, len(texts), count(answer, "usage", "prompt_tokens"))
 
     async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
+        return count(await self._tokenize(model, request), "count") or None
+
+    async def render(self, model: EngineModel, request: ChatRequest) -> str:
+        if not (tokens := items(await self._tokenize(model, request), "tokens")):
+            return ""
+        body = {"model": model.name, "tokens": tokens}
+        return text(await self._endpoint.post("/detokenize", body, optional=True), "prompt")
+
+    async def _tokenize(self, model: EngineModel, request: ChatRequest) -> Any:
         if not self._kind.counts_chats:
             return None
-        body = {k: v for k, v in self._body(model.name, request).items() if k in _PROMPT_FIELDS}
-        return count(await self._endpoint.post("/tokenize", body, optional=True), "count") or None
+        body = {k: v for k, v in self._body(model, request).items() if k in _PROMPT_FIELDS}
+        return await self._endpoint.post("/tokenize", body, optional=True)
 
-    def _body(self, name: str, request: ChatRequest) -> dict[str, Any]:
+    def _body(self, model: EngineModel, request: ChatRequest) -> dict[str, Any]:
         fields = request.to_payload()
+        if effort := fields.pop("reasoning_effort", None):
+            fields = self._kind.thinking_switch(fields, effort)
         if request.max_tokens == REST_OF_CONTEXT:
             del fields["max_tokens"]
         body = {self._kind.renames.get(field, field): value for field, value in fields.items()}
         # Always streamed: a closed connection reliably stops only a streaming engine.
-        body |= {"model": name, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {"model": model.name, "stream": True, "stream_options": {"include_usage": True}}
         if request.messages[-1].role == "assistant":
             body |= self._kind.continue_flags or {}
         return body
@@ -151,7 +159,7 @@ class OpenAIEngine:
     async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
         if (name := await self._name_if_loaded(model)) is None:
             raise not_resident(model)
-        body = self._body(name, request)
+        body = self._body(model, request) | {"model": name}
         route, headers = f"{self._kind.prefix}/chat/completions", self._kind.headers
         async with self._endpoint.request(
             "POST", route, body, params=self._query, headers=headers
@@ -159,7 +167,7 @@ class OpenAIEngine:
             if response.status != 200 or response.content_type == "application/json":
                 whole = await self._endpoint.read(response)
                 if response.status != 200 or not _take(whole, "message", draft):
-                    raise faults.classify(response.status, whole, request, model.ctx)
+                    raise faults.of_chat(response.status, whole, request, model.ctx)
             else:
                 events = Events(self._endpoint.limits.frame_bytes)
                 async for data in response.content.iter_any():
@@ -167,7 +175,7 @@ class OpenAIEngine:
                         if event == b"[DONE]" and draft.finish_reason:
                             return
                         if event not in (b"", b"[DONE]") and not _take(event, "delta", draft):
-                            raise faults.classify(response.status, event, request, model.ctx)
+                            raise faults.of_chat(response.status, event, request, model.ctx)
 
 
 def _take(data: bytes, holder: str, draft: Draft) -> bool:

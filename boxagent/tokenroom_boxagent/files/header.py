@@ -14,12 +14,18 @@ _KEPT_ITEMS = 4096  # enough for a figure per layer
 _KV_VALUE_BYTES = 2
 # The sparsest pattern in use. Guessing low only costs a rollback; guessing high refuses a load.
 _FULL_LAYER_EVERY = 6
+_POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_ENCODERS = ("bert", "encoder", "embed")  # parts of the names of such architectures
 
 
 @dataclass(frozen=True)
 class ModelShape:
     trained_ctx: int
     kv_bytes_per_token: int
+    pooling: str | None = None
+    """How it makes one vector of a text's tokens. Only embedding models and rerankers say."""
+    causal: bool = True
+    """False for an encoder, which reads a whole text at once and cannot write."""
 
 
 def read_shape(path: Path) -> ModelShape:
@@ -52,7 +58,12 @@ def shape_of(fields: dict[str, Any]) -> ModelShape:
     # Sliding-window and recurrent layers do not grow with the context.
     every = _FULL_LAYER_EVERY if figure("attention.sliding_window") else 1
     every = figure("full_attention_interval") or every
-    return ModelShape(figure("context_length"), kv_heads_in_all * width * _KV_VALUE_BYTES // every)
+    is_encoder = any(part in str(architecture) for part in _ENCODERS)
+    causal = bool(fields.get(f"{architecture}.attention.causal", not is_encoder))
+    kv_bytes = kv_heads_in_all * width * _KV_VALUE_BYTES // every if causal else 0
+    return ModelShape(
+        figure("context_length"), kv_bytes, _POOLINGS.get(figure("pooling_type")), causal
+    )
 
 
 def read_fields(path: Path) -> dict[str, Any]:

@@ -106,8 +106,8 @@ class ManagedCards:
             overruled = old and (old.flag or old.pin.replaces)
             pin = pin.model_copy(update={"devices": place.keys, "replaces": overruled})
             new = self._seat(pin, lambda *_: None)
-            if old is not None and old.pin == pin and old.card.state == CardState.READY:
-                return f"{pin.model!r} is already ready on card {place.gpu}."
+            if old is not None and old.pin.starts_like(pin) and old.card.state == CardState.READY:
+                return self._amend(old, pin)
             if pin.source.startswith("hf:") and not self._store.sources_of(pin.model):
                 self._store.remember_files(pin.model, pin.source)  # a refused download is removable
             self._arriving.append(pin)
@@ -119,6 +119,14 @@ class ManagedCards:
             self._save(pin, old)
         ctx = new.card.facts.ctx
         return f"{pin.model!r} is ready on card {place.gpu}, with a context of {ctx}."
+
+    def _amend(self, seat: Seat, pin: Pin) -> str:
+        if seat.pin == pin:
+            return f"{pin.model!r} is already ready on card {seat.card.gpu}."
+        self._save(pin, seat)
+        seat.pin, seat.flag = pin, None
+        seat.card.options = self._box.options_for(pin.model, pin)
+        return f"{pin.model!r} is pinned anew on card {seat.card.gpu}, without a reload."
 
     def _save(self, pin: Pin, old: Seat | None) -> None:
         dropped = self._saved_on(pin.devices)
@@ -260,6 +268,7 @@ class ManagedCards:
         seat = Seat(
             pin, self._box.new_card(pin.model, *self._label(pin), pin.source), prepare, flag
         )
+        seat.card.options = self._box.options_for(pin.model, pin)
         return seat
 
     def _open(self, seat: Seat) -> None:

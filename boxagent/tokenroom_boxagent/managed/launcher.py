@@ -14,6 +14,7 @@ from tokenroom_boxagent.files.local import ModelFiles
 from tokenroom_boxagent.files.work import Progress, in_thread
 from tokenroom_boxagent.hardware.survey import Sensors, free_memory
 from tokenroom_boxagent.managed import llama, process
+from tokenroom_boxagent.managed.embedding import Embedding
 from tokenroom_boxagent.managed.fit import Demand
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.places import Place, key_of
@@ -51,8 +52,10 @@ class Launcher:
         If the model would not run wholly on the card, `strict` refuses; otherwise it is a notice.
         """
         program, files = await self._fetch(pin, progress)
-        demand = await in_thread(lambda _: _demand(files), progress)
+        shape, demand = await in_thread(lambda _: _examine(files), progress)
         ctx = pin.ctx or self.options.ctx
+        if embedding := Embedding.plan(pin, self._box.options_for(pin.model, pin), shape, ctx):
+            ctx = embedding.ctx
         free = await self._free_memory(place, freed)
 
         def object_to(kind: NoticeKind, why: str) -> None:
@@ -82,6 +85,7 @@ class Launcher:
             slots=pin.slots or self.options.slots,
             threads=self.options.threads or self._thread_share(place),
             demand=demand,
+            embedding=embedding,
         )
 
     async def _fetch(self, pin: Pin, progress: Progress) -> tuple[Path, list[ModelFiles]]:
@@ -125,11 +129,11 @@ class Launcher:
         return max((psutil.cpu_count(logical=False) or 1) // cards, 1)
 
 
-def _demand(models: list[ModelFiles]) -> Demand:
+def _examine(models: list[ModelFiles]) -> tuple[header.ModelShape, Demand]:
     shapes = [header.read_shape(files.parts[0]) for files in models]
     for path in (path for files in models for path in files.paths[1:]):
         header.read_fields(path)
-    return Demand(
+    return shapes[0], Demand(
         weight_bytes=sum(path.stat().st_size for files in models for path in files.paths),
         kv_bytes_per_token=sum(shape.kv_bytes_per_token for shape in shapes),
         trained_ctx=shapes[0].trained_ctx,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.managed.embedding import Embedding
 from tokenroom_boxagent.managed.fit import Demand
 from tokenroom_protocol.text import printable, shorten
 
@@ -35,6 +36,7 @@ class Launch:
     ctx: int | None = None
     slots: int | None = None
     threads: int | None = None
+    embedding: Embedding | None = None
 
     @property
     def paths(self) -> list[Path]:
@@ -55,7 +57,7 @@ class Launch:
             command += ["--parallel", str(self.slots), "--kv-unified"]
         if self.threads:
             command += ["--threads", str(self.threads)]
-        return command
+        return command + (self.embedding.flags if self.embedding else [])
 
     def environment(self, api_key: str) -> dict[str, str]:
         """The key keeps other users and web pages out, and stays off the process list."""

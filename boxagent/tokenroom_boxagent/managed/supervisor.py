@@ -54,7 +54,7 @@ async def _run_once(
             ) as child,
         ):
             async with asyncio.timeout(limits.engine_start_s):
-                ready = await _make_ready(card, LlamaServer(endpoint), child)
+                ready = await _make_ready(card, LlamaServer(endpoint), child, launch)
             if ready:
                 log.info("card_ready", model=card.model, gpu=card.gpu, ctx=card.facts.ctx)
                 since = time.monotonic()
@@ -82,11 +82,13 @@ async def _until_it_ends(card: Card, child: EngineProcess) -> str:
     return f"llama-server exited with code {child.exit_code}"
 
 
-async def _make_ready(card: Card, engine: LlamaServer, child: EngineProcess) -> bool:
+async def _make_ready(
+    card: Card, engine: LlamaServer, child: EngineProcess, launch: Launch
+) -> bool:
     while not child.exited.is_set():
         try:
             if models := await engine.models():
-                await card.warm_up(engine, models[0])
+                await card.warm_up(engine, models[0], embedding=launch.embedding is not None)
                 return True
         except BoxOfflineError:
             pass  # still loading

@@ -4,60 +4,128 @@ import time
 from dataclasses import replace
 
 from tokenroom_boxagent.card import Card
-from tokenroom_boxagent.engines.base import PoolFullError
-from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.engines.base import OutputLimitError, PoolFullError
+from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.quirks import Quirks
 from tokenroom_boxagent.serving import continuation
+from tokenroom_boxagent.serving.count import count_exactly
 from tokenroom_boxagent.serving.prepare import prepare
 from tokenroom_protocol.answer import ChatResult, Delta
-from tokenroom_protocol.errors import BoxOfflineError
+from tokenroom_protocol.errors import BoxOfflineError, ModelError
 from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.jobs import JobInfo, needs_to_continue
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, estimate_tokens
+
+_MOST_REWORDINGS = 8
 
 
 async def chat(
     card: Card, request: ChatRequest, node: str, on_delta: OnDelta, job: JobInfo | None
 ) -> ChatResult:
-    request = prepare(request, card.model, card.facts)
-    if job is None or job.continues is None:
-        return await _answer(card, request, node, on_delta)
+    begun, tokens = (job.continues, job.first_seq) if job else (None, 0)
     form = request.response_format.type if request.response_format else None
-    if not needs_to_continue(bool(job.continues.reasoning), form) <= card.facts.continues:
+    if begun and not needs_to_continue(bool(begun.reasoning), form) <= card.facts.continues:
         raise BoxOfflineError("This card cannot continue such an answer.")
-    rest = ChatResult(finish_reason="length")
-    if remainder := continuation.rest_of(request, job.continues, job.first_seq):
-        rest = await _answer(card, remainder, node, on_delta)
-    return continuation.whole(job.continues, job.first_seq, rest)
-
-
-async def _answer(card: Card, request: ChatRequest, node: str, on_delta: OnDelta) -> ChatResult:
-    started_at = time.monotonic()
-    streamed = False
-
-    def pass_on(delta: Delta) -> None:
-        nonlocal streamed
-        if request.stream:
-            first, streamed = not streamed, True
-            on_delta(replace(delta, model=card.model, node=node, gpu=card.gpu) if first else delta)
-
     with card.traffic.request():
+        rest = await _Answer(card, request, node, on_delta, job).write()
+    return continuation.whole(begun, tokens, rest) if begun else rest
+
+
+class _Answer:
+    def __init__(
+        self, card: Card, request: ChatRequest, node: str, on_delta: OnDelta, job: JobInfo | None
+    ) -> None:
+        self._card = card
+        self._request = request
+        self._node = node
+        self._on_delta = on_delta
+        self._job = job
+        self._streamed = False
+
+    async def write(self) -> ChatResult:
+        if (prepared := self._prepare(self._card.quirks)) is None:
+            return ChatResult(finish_reason="length")
+        started_at = time.monotonic()
+        draft = await self._reworded_until_taken(prepared)
+        first_at = draft.first_piece_at
+        return draft.result().model_copy(
+            update={"first_token_ms": first_at and round((first_at - started_at) * 1000)}
+        )
+
+    def _prepare(self, quirks: Quirks) -> ChatRequest | None:
+        """None if another card has already spent the budget."""
+        prepared, job = prepare(self._request, self._card, quirks), self._job
+        if job is None or job.continues is None:
+            return prepared
+        return continuation.rest_of(prepared, job.continues, job.first_seq)
+
+    async def _reworded_until_taken(self, prepared: ChatRequest) -> Draft:
+        """No route tells what a template or a hosted API will refuse, but its refusal does."""
+        card, quirks = self._card, self._card.quirks
+        limit = await _clamped(card, prepared)
+        for tries_left in reversed(range(_MOST_REWORDINGS + 1)):
+            try:
+                draft = await self._take_turn(prepared.model_copy(update={"max_tokens": limit}))
+                break
+            except OutputLimitError as error:
+                if self._streamed or limit == REST_OF_CONTEXT or not tries_left:
+                    raise error.otherwise from None
+                limit = REST_OF_CONTEXT  # which is less than what it refused
+            except ModelError as error:
+                if self._streamed or not error.engine_status or not tries_left:
+                    raise
+                quirks = quirks.after(error.message, prepared)
+                if (reworded := self._prepare(quirks)) is None or reworded == prepared:
+                    raise
+                prepared = reworded
+        if tries_left < _MOST_REWORDINGS:
+            card.quirks = quirks
+        return draft
+
+    async def _take_turn(self, request: ChatRequest) -> Draft:
+        turns = self._card.traffic.turns
         try:
-            async with card.traffic.turns.together():
-                draft = await _generate(card, request, pass_on)
+            async with turns.together():
+                return await self._generate(request)
         except PoolFullError:
-            if streamed:
+            if self._streamed:
                 raise
-            async with card.traffic.turns.alone():
-                draft = await _generate(card, request, pass_on)
-    first_at = draft.first_piece_at
-    return draft.result().model_copy(
-        update={"first_token_ms": first_at and round((first_at - started_at) * 1000)}
-    )
+        async with turns.alone():
+            return await self._generate(request)
+
+    async def _generate(self, request: ChatRequest) -> Draft:
+        card = self._card
+        expected = Expectation.of(request, opens_thinking=_opens_thinking(card, request))
+        draft = Draft(self._pass_on, card.limits, expected)
+        async with card.attempt(draft) as engine:
+            await engine.chat(card.facts, request, draft)
+            draft.check_finished()
+        return draft
+
+    def _pass_on(self, delta: Delta) -> None:
+        if not self._request.stream:
+            return
+        if not self._streamed:
+            self._streamed = True
+            delta = replace(delta, model=self._card.model, node=self._node, gpu=self._card.gpu)
+        self._on_delta(delta)
 
 
-async def _generate(card: Card, request: ChatRequest, on_delta: OnDelta) -> Draft:
-    draft = Draft(on_delta, card.limits)
-    async with card.attempt(draft) as engine:
-        await engine.chat(card.facts, request, draft)
-        draft.check_finished()
-    return draft
+def _opens_thinking(card: Card, request: ChatRequest) -> bool:
+    wanted = None if request.reasoning_effort is None else request.reasoning_effort != "none"
+    if card.options.opens_thinking is None:
+        return wanted in card.facts.opens_thinking
+    return card.options.opens_thinking and wanted is not False
+
+
+async def _clamped(card: Card, request: ChatRequest) -> int | None:
+    """The output limit, within what the prompt leaves of the context."""
+    limit, ctx = request.max_tokens, card.facts.ctx
+    if limit is None or limit == REST_OF_CONTEXT or not ctx:
+        return limit
+    if limit + (estimate := estimate_tokens(request)) <= ctx:
+        return limit
+    # An estimate may be too high, and must not cut an answer short.
+    room = ctx - (await count_exactly(card, request) or estimate // 2)
+    return min(limit, room if room > 0 else ctx)  # whether it overflows is for the engine to say

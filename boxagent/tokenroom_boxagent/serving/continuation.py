@@ -1,5 +1,6 @@
 """Goes on with an answer that another card began. Each chunk so far counts as one token."""
 
+from tokenroom_boxagent.output.draft import share_of
 from tokenroom_protocol.answer import ChatResult, Usage
 from tokenroom_protocol.jobs import Continuation
 from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, Message
@@ -23,11 +24,13 @@ def whole(begun: Continuation, tokens: int, rest: ChatResult) -> ChatResult:
     """The engine counted the first part as prompt."""
     prompt = max(rest.usage.prompt_tokens - tokens, 0)
     completion, cached = rest.usage.completion_tokens + tokens, rest.usage.cached_tokens
+    thought = share_of(tokens, begun.reasoning, begun.content) or 0
     usage = Usage(
         prompt_tokens=prompt,
         completion_tokens=completion,
         total_tokens=prompt + completion,
         cached_tokens=cached and min(cached, prompt),
+        reasoning_tokens=thought + (rest.usage.reasoning_tokens or 0) or None,
     )
     reasoning = begun.reasoning + (rest.reasoning or "")
     return rest.model_copy(

@@ -12,7 +12,7 @@ from tokenroom_protocol.request import ChatRequest, estimate_tokens
 
 
 async def count(card: Card, request: ChatRequest) -> CountResult:
-    request = prepare(request, card.model, card.facts)
+    request = prepare(request, card, card.quirks)
     exact = await count_exactly(card, request)
     tokens = exact or estimate_tokens(request)
     return CountResult(usage=Usage(prompt_tokens=tokens, total_tokens=tokens), estimated=not exact)

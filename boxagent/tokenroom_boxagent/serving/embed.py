@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tokenroom_boxagent.card import Card
 from tokenroom_boxagent.engines.base import PoolFullError, Vectors
-from tokenroom_boxagent.engines.draft import Draft
+from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.answer import EmbedResult, Usage, pack_vector
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.request import BYTES_PER_TOKEN
@@ -21,7 +21,7 @@ _CUT_MARGIN = 0.95
 
 
 async def embed(card: Card, request: EmbedRequest) -> EmbedResult:
-    if card.facts.capabilities is not None and not card.facts.embeds:
+    if card.facts.lacks("embedding"):
         raise BadRequestError(
             f"The model {card.model!r} is a chat model and makes no embeddings. "
             "Use an embedding model, or pin this one with `tokenroom load --embedding`.",

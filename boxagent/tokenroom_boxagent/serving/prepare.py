@@ -1,55 +1,85 @@
 """Fits a request to the card that will serve it. Defaults are filled in here, last."""
 
-import itertools
+from typing import Any
 
-from tokenroom_boxagent.engines.base import EngineModel
+from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.quirks import Quirks
+from tokenroom_boxagent.serving import history
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.request import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest, Message
+from tokenroom_protocol.options import EFFORTS
+from tokenroom_protocol.request import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest
+
+_NO_TOOLS = {"tools": None, "tool_choice": None, "parallel_tool_calls": None}
+_NEAREST_EFFORTS = 3
 
 
-def prepare(request: ChatRequest, name: str, model: EngineModel) -> ChatRequest:
-    _refuse_what_it_cannot_take(request, name, model)
-    temperature = DEFAULT_TEMPERATURE if request.temperature is None else request.temperature
+def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
+    _refuse_what_it_cannot_take(request, card)
+    toolless = card.facts.lacks("tools") or (quirks.no_tools and _may_drop_tools(request, card))
+    messages = history.for_any_template(request.messages)
+    messages = history.with_call_ids(messages, short=quirks.short_call_ids)
+    if toolless:
+        messages = history.without_tool_turns(messages)
+    if quirks.leading_system_only:
+        messages = history.without_late_system(messages)
+    if toolless or not request.tools:
+        request = request.model_copy(update=_NO_TOOLS)
+    wish = request.reasoning_effort or card.options.thinking
     changes = {
-        "messages": _for_any_template(request.messages),
-        "max_tokens": request.max_tokens or DEFAULT_MAX_TOKENS,
-        "temperature": temperature,
+        "messages": messages,
         "stop": [stop for stop in request.stop or () if stop] or None,
+        "reasoning_effort": _effort(wish, request, card, quirks),
     }
-    if not request.tools:
-        changes |= {"tools": None, "tool_choice": None, "parallel_tool_calls": None}
+    defaults = _defaults(wish, card, quirks)
+    changes |= {name: value for name, value in defaults.items() if getattr(request, name) is None}
     return request.model_copy(update=changes)
 
 
-def _refuse_what_it_cannot_take(request: ChatRequest, name: str, model: EngineModel) -> None:
+def _may_drop_tools(request: ChatRequest, card: Card) -> bool:
+    return bool(card.options.optional_tools) and request.tool_choice in (None, "auto", "none")
+
+
+def _refuse_what_it_cannot_take(request: ChatRequest, card: Card) -> None:
     # llama-server would ignore the tools without a word, and call the images its own fault.
-    if model.capabilities is None:
-        return
-    if model.embeds:
+    if card.facts.embeds:
         raise BadRequestError(
-            f"The model {name!r} makes embeddings and cannot chat. Use a chat model.",
+            f"The model {card.model!r} makes embeddings and cannot chat. Use a chat model.",
             {"param": "model"},
         )
-    if request.tools and request.tool_choice != "none" and "tools" not in model.capabilities:
+    offers_tools = request.tools and request.tool_choice != "none"
+    if offers_tools and card.facts.lacks("tools") and not _may_drop_tools(request, card):
         raise BadRequestError(
-            f"The model {name!r} cannot call tools. Leave them out, or use a model that can.",
+            f"The model {card.model!r} cannot call tools. Leave them out, or use a model that can.",
             {"param": "tools"},
         )
     has_images = any(isinstance(turn.content, list) for turn in request.messages)
-    if has_images and "vision" not in model.capabilities:
+    if has_images and card.facts.lacks("vision"):
         raise BadRequestError(
-            f"The model {name!r} cannot read images. Leave them out, or use a model that can.",
+            f"The model {card.model!r} cannot read images. "
+            "Leave them out, or use a model that can.",
             {"param": "messages"},
         )
 
 
-def _for_any_template(messages: list[Message]) -> list[Message]:
-    leading = list(
-        itertools.takewhile(lambda m: m.role == "system" and isinstance(m.content, str), messages)
-    )
-    if len(leading) > 1:  # many templates take one system message
-        merged = Message(role="system", content="\n\n".join(str(m.content) for m in leading))
-        messages = [merged, *messages[len(leading) :]]
-    if len(messages) > 1 and messages[-1] == Message(role="assistant"):
-        return messages[:-1]  # llama-server would start the answer with "assistant\n"
-    return messages
+def _effort(wish: str | None, request: ChatRequest, card: Card, quirks: Quirks) -> str | None:
+    """The nearest level that the model takes. None leaves it to the model."""
+    if wish is None or (card.facts.lacks("thinking") and not card.facts.efforts):
+        return None
+    place = EFFORTS.index(wish if wish in EFFORTS else "medium")
+    levels = [level for level in card.facts.efforts or EFFORTS if level != "none" or wish == "none"]
+    levels.sort(key=lambda level: abs(EFFORTS.index(level) - place - 0.1))  # a tie goes up
+    untried = (e for e in levels[:_NEAREST_EFFORTS] if not quirks.refuses(e, request))
+    return next(untried, None)
+
+
+def _defaults(wish: str | None, card: Card, quirks: Quirks) -> dict[str, Any]:
+    facts, options = card.facts, card.options
+    thinks = facts.thinks_unasked if wish is None else wish != "none"
+    values: dict[str, Any] = {"max_tokens": DEFAULT_MAX_TOKENS}
+    if not quirks.own_temperature:
+        values["temperature"] = DEFAULT_TEMPERATURE
+    if options.sampling:
+        values |= options.sampling.to_payload()
+    if options.thinking_sampling and thinks and not facts.lacks("thinking"):
+        values |= options.thinking_sampling.to_payload()
+    return values

@@ -36,7 +36,7 @@ _LAST_WORDS_S = 0.1
 class BoxRole:
     def __init__(self, settings: Settings, command: str = "box") -> None:
         """With nothing configured, `up` serves the starter model and `box` waits for orders."""
-        self.box = Box(settings.node, settings.limits)
+        self.box = Box(settings.node, settings.limits, settings.model_options)
         self._settings = settings
         self._command = command
         self._host: Host | None = None

@@ -1,0 +1,1 @@
+"""Gives every engine's output one shape."""

@@ -1,0 +1,103 @@
+"""Puts tool calls together from an engine's pieces, and repairs what has only one meaning."""
+
+import json
+import secrets
+import string
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+import orjson
+
+from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_protocol.errors import ModelError
+from tokenroom_protocol.request import FunctionCall, ToolCall
+from tokenroom_protocol.text import shorten
+from tokenroom_protocol.wire import NAME_CHARS
+
+ID_CHARS = 9  # the one form that every chat template takes
+
+
+@dataclass
+class _Call:
+    index: int | None
+    id: str
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+    @property
+    def complete(self) -> bool:
+        return _as_object("".join(self.arguments)) is not None
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
+        """Takes a whole tool call or a piece of one. Engines reuse and omit indexes and ids."""
+        call = next((c for c in reversed(self._calls) if index is None or c.index == index), None)
+        if call is None or _starts_another(call, call_id, name, arguments):
+            call = _Call(index, call_id)
+            self._calls.append(call)
+        call.id = call.id or call_id
+        call.name = call.name or name
+        if arguments:
+            call.arguments.append(arguments)
+
+    def finished(
+        self, leaked: list[tuple[str, str]], expected: Expectation, *, cut_off: bool
+    ) -> list[ToolCall]:
+        """An engine that sent calls of its own may also have left them in the text."""
+        found = self._calls or [_Call(None, "", name, [arguments]) for name, arguments in leaked]
+        calls: dict[str, ToolCall] = {}
+        for call in found[:1] if expected.one_call else found:
+            if cut_off and not call.complete:
+                continue  # half a call is no call; the finish reason tells why
+            written = "".join(call.arguments).strip()
+            arguments = "{}" if written in ("", "null", '""') else _as_object(written)
+            if arguments is None or not 0 < len(call.name) <= NAME_CHARS:
+                raise ModelError(
+                    f"The model called the tool {shorten(call.name, 80)!r} "
+                    "without a usable name or with arguments that are not a JSON object."
+                )
+            call_id = call.id if call.id and call.id not in calls else _new_id()
+            function = FunctionCall(name=_offered(call.name, expected.tools), arguments=arguments)
+            calls[call_id] = ToolCall(id=call_id, function=function)
+        return list(calls.values())
+
+
+def _starts_another(call: _Call, call_id: str, name: str, arguments: str) -> bool:
+    if not name or not call.name:
+        return False
+    if name != call.name or (call_id and call.id and call_id != call.id):
+        return True
+    # Some engines repeat the name on every piece, so it starts a call only after a whole one.
+    return call.complete and (not call_id or arguments.lstrip().startswith("{"))
+
+
+def _as_object(text: str) -> str | None:
+    """Also takes an object that was encoded twice, or has raw line breaks in its strings."""
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:
+            value = json.loads(text, strict=False)
+            text = orjson.dumps(value).decode()
+        except (ValueError, TypeError, RecursionError):
+            return None
+    if isinstance(value, str):
+        return _as_object(value)
+    return text if isinstance(value, dict) else None
+
+
+def _offered(name: str, tools: Container[str]) -> str:
+    bare = name.partition("<|")[0].strip().removeprefix("functions.")
+    return bare if name not in tools and bare in tools else name
+
+
+def _new_id() -> str:
+    alphabet = string.ascii_letters + string.digits
+    return "".join(secrets.choice(alphabet) for _ in range(ID_CHARS))

@@ -1,0 +1,81 @@
+"""Reads tool calls that an engine passed on as text, in the forms that models write them."""
+
+import json
+import re
+from typing import Any
+
+import orjson
+
+from tokenroom_boxagent.engines.loose import at, text
+from tokenroom_boxagent.output import markers
+
+Tools = dict[str, dict[str, Any]]
+
+_FUNCTION = "<function="
+_NAME_IN_JSON = re.compile(r'"name"\s*:\s*"([^"]+)"')
+
+
+def begins_call(opener: str, rest: str, tools: Tools) -> bool | None:
+    """False if the answer only mentions the marker; None while it is too early to say."""
+    leads = [f"{name}>" for name in tools]
+    if opener != _FUNCTION:
+        rest = rest.lstrip()
+        leads = ["{", "[", _FUNCTION, *(name + end for name in tools for end in "\n<")]
+    if rest.startswith(tuple(leads)):
+        return True
+    return None if any(lead.startswith(rest) for lead in leads) else False
+
+
+def read(opener: str, body: str, tools: Tools) -> list[tuple[str, str]]:
+    """Names and arguments, which may be broken. Nothing unless it calls only offered tools."""
+    body = body.strip()
+    for marker in markers.SPECIAL:
+        body = body.removesuffix(marker)
+    if opener == _FUNCTION or body.startswith(_FUNCTION):
+        name, _, rest = body.removeprefix(_FUNCTION).removesuffix("</function>").partition(">")
+        calls = [(name, _tagged(rest, "<parameter=", ">", "</parameter>", tools.get(name)))]
+    elif body.startswith(("{", "[")):
+        calls = _in_json(body)
+    else:
+        name = re.split(r"[\n<]", body, maxsplit=1)[0]
+        rest = re.sub(r"</arg_key>\s*<arg_value>", "</arg_key>", body[len(name) :])
+        calls = [(name, _tagged(rest, "<arg_key>", "</arg_key>", "</arg_value>", tools.get(name)))]
+    return calls if all(name in tools for name, _ in calls) else []
+
+
+def _in_json(body: str) -> list[tuple[str, str]]:
+    try:
+        value = json.loads(body, strict=False)
+        return [
+            (text(call, "name"), _dump(at(call, "arguments") or at(call, "parameters") or {}))
+            for call in (value if isinstance(value, list) else [value])
+        ]
+    except (ValueError, RecursionError, TypeError):
+        named = _NAME_IN_JSON.search(body)
+        return [(named[1], "{")] if named else []
+
+
+def _tagged(body: str, start: str, middle: str, end: str, schema: object) -> str:
+    """Arguments that have a tag each. Anything else is left as it is, since it may be JSON."""
+    before, *tags = body.split(start)
+    if before.strip():
+        return body
+    arguments = {}
+    for tag in tags:
+        name, _, value = tag.partition(middle)
+        value = value.rsplit(end, 1)[0].removeprefix("\n").removesuffix("\n")
+        arguments[name.strip()] = _typed(value, at(schema, "properties", name.strip(), "type"))
+    return _dump(arguments)
+
+
+def _typed(value: str, kind: object) -> object:
+    if kind == "string" or (isinstance(kind, list) and "string" in kind):
+        return value
+    try:
+        return orjson.loads(value.lower() if value in ("True", "False") else value)
+    except orjson.JSONDecodeError:
+        return value
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,50 @@
+"""What an engine has refused before, in requests that it answered once they were reworded."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tokenroom_protocol.request import ChatRequest
+
+_EFFORT = re.compile(r"reasoning[_ .]effort|\bthink|_thinking", re.IGNORECASE)
+_CALL_ID = re.compile(r"tool[_ ](call|use)s?(\[\d+\])?[_ .]ids?\b", re.IGNORECASE)
+_LATE_SYSTEM = re.compile(
+    r"system (message|role)|roles must alternate|role 'system'", re.IGNORECASE
+)
+_NO_TOOLS = re.compile(
+    r"not support (tool|function)|enable-auto-tool-choice"
+    r"|(tools?|tool use|(tool|function)[_ ]call\w*)\W+(is|are) (not |un)supported",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Quirks:
+    refused_efforts: frozenset[tuple[str, str]] = frozenset()
+    """Each with the request's use of tools: some APIs refuse only the two together."""
+    short_call_ids: bool = False
+    leading_system_only: bool = False
+    own_temperature: bool = False
+    no_tools: bool = False
+
+    def refuses(self, effort: str, request: ChatRequest) -> bool:
+        return (effort, _use_of_tools(request)) in self.refused_efforts
+
+    def after(self, refusal: str, sent: ChatRequest) -> Self:
+        """With what the refusal of this request suggests."""
+        if _CALL_ID.search(refusal) and not self.short_call_ids:
+            return replace(self, short_call_ids=True)
+        if _LATE_SYSTEM.search(refusal) and not self.leading_system_only:
+            return replace(self, leading_system_only=True)
+        if sent.reasoning_effort and _EFFORT.search(refusal):
+            refused = (sent.reasoning_effort, _use_of_tools(sent))
+            return replace(self, refused_efforts=self.refused_efforts | {refused})
+        if "temperature" in refusal:
+            return replace(self, own_temperature=True)
+        return replace(self, no_tools=True) if _NO_TOOLS.search(refusal) else self
+
+
+def _use_of_tools(request: ChatRequest) -> str:
+    if not request.tools:
+        return ""
+    return "offered" if request.tool_choice in (None, "auto", "none") else "forced"

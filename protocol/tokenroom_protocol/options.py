@@ -1,0 +1,65 @@
+"""How the operator wants a model to answer. Orders, pins and settings all hold this one form."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from tokenroom_protocol.wire import Flag, Integer, Number, Wire
+
+FIRST_BOX_VERSION = 2
+"""A box that speaks an earlier version ignores an order's options."""
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
+
+
+def _switch_as_effort(value: object) -> object:
+    if value is True or value == "on":
+        return "medium"
+    return "none" if value is False or value == "off" else value
+
+
+class _Strict(Wire):
+    model_config = ConfigDict(extra="forbid")  # an option that is not understood must not be lost
+
+
+class Sampling(_Strict):
+    """Values for requests that leave them out."""
+
+    temperature: Annotated[Number, Field(ge=0)] | None = None
+    top_p: Annotated[Number, Field(ge=0, le=1)] | None = None
+    top_k: Integer | None = None
+    min_p: Annotated[Number, Field(ge=0, le=1)] | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    repeat_penalty: Number | None = None
+    max_tokens: Annotated[Integer, Field(gt=0)] | None = None
+
+
+class ModelOptions(_Strict):
+    embedding: Flag | None = None
+    pooling: Literal["mean", "cls", "last"] | None = None
+    thinking: Annotated[Effort, BeforeValidator(_switch_as_effort)] | None = None
+    sampling: Sampling | None = None
+    thinking_sampling: Sampling | None = None
+    optional_tools: Flag | None = None
+    opens_thinking: Flag | None = None
+
+    @property
+    def embeds(self) -> bool | None:
+        """None leaves it to the box to find out."""
+        return True if self.pooling and self.embedding is None else self.embedding
+
+    def over(self, weaker: Self) -> Self:
+        merged = weaker.to_payload()
+        for name, value in self.to_payload().items():
+            merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+        return self.model_validate(merged)
+
+    def describe(self) -> str:
+        def show(value: object) -> str:
+            if isinstance(value, dict):
+                return ",".join(f"{name}={number}" for name, number in value.items())
+            return str(value).lower()
+
+        return "; ".join(f"{name} {show(value)}" for name, value in self.to_payload().items())
