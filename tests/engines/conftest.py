@@ -1,11 +1,17 @@
 import pytest
 
-from tests.support.real_engines import LlamaServer, Ollama, Router
+from tests.support.real_engines import LlamaServer, Ollama, Router, Thinker
 
 
 @pytest.fixture(scope="session")
 def llama_server(real):
     with LlamaServer().serving(real) as server:
+        yield server
+
+
+@pytest.fixture
+def thinking_server(real):
+    with Thinker().serving(real) as server:
         yield server
 
 

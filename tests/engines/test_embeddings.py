@@ -4,6 +4,7 @@ import math
 import pytest
 
 from tests.support.engine import vector_of
+from tests.support.gguf import WIDTH, write_encoder
 from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
 from tests.support.peers import user
 from tests.support.waiting import until
@@ -110,3 +111,41 @@ async def test_the_real_llama_server_embeds(cluster, embedding_server):
     with pytest.raises(ContextExceededError) as overflow:
         await box.embed(EmbedRequest(texts=[TOO_LONG]))
     assert (overflow.value.prompt_tokens, overflow.value.ctx) == (1000, CTX)
+
+
+async def check_whole_context(box, ctx):
+    """Two of the tokens are the encoder's own markers."""
+    full = await box.embed(EmbedRequest(model="e", texts=["word " * (ctx - 2)]))
+    assert (full.usage.prompt_tokens, len(full.vectors[0])) == (ctx, WIDTH)
+    texts = ["word " * 2 * ctx, "a"]
+    with pytest.raises(ContextExceededError) as overflow:
+        await box.embed(EmbedRequest(model="e", texts=texts))
+    assert overflow.value.prompt_tokens > overflow.value.ctx == ctx
+    cut = await box.embed(EmbedRequest(model="e", texts=texts, truncate=True))
+    assert likeness(cut.vectors[0], full.vectors[0]) > 0.999 > likeness(*cut.vectors)
+
+
+async def test_our_llama_server_is_started_so_that_an_encoder_takes_its_whole_context(
+    cluster, real, tmp_path
+):
+    await cluster.relay()
+    models = [f"e={write_encoder(tmp_path / 'e.gguf', 1024)}"]
+    box = (await cluster.own_box(models=models, llama_server=real.llama_server, threads=1)).box
+    await until(lambda: box.cards[0].warm)
+    await check_whole_context(box, 1024)
+
+
+async def test_the_real_ollama_keeps_an_encoder_as_it_was_loaded(cluster, ollama, tmp_path):
+    await cluster.relay()
+    ollama.create("e", write_encoder(tmp_path / "e.gguf", CTX).read_bytes())
+    box = (await cluster.own_box(engines=[f"{ollama.url}?model=e"])).box
+    await cluster.order("load", model="e", source="e", gpu="ollama")
+    await check_whole_context(box, CTX)
+    assert ollama.entries()["e"]["expires_at"] > "2100"
+    assert "is unloaded" in await cluster.order("unload", model="e")
+
+    ollama.call("/api/embed", {"model": "e", "input": "a", "keep_alive": "20000h"})
+    theirs = ollama.entries()["e"]["expires_at"][:7]
+    await until(lambda: [card.model for card in box.cards if card.warm] == ["e:latest"])
+    await box.embed(EmbedRequest(texts=["a"]))
+    assert ollama.entries()["e"]["expires_at"][:7] == theirs  # a reload would have reset it

@@ -2,9 +2,10 @@
 
 from aiohttp import web
 
-from tests.support.engine import ScriptedEngine, text_of
+from tests.support.engine import ScriptedEngine, text_of, tokens_of
 
 CTX = 512
+THINK = 1000
 TOO_LONG = " ".join(["word"] * 1000)
 
 
@@ -59,6 +60,29 @@ class VLLM(Documented):
     ctx = CTX
     words = "This model's maximum context length is 512 tokens. However, your prompt contains 1030 "
     overflow = (400, {"error": {"message": words + "input tokens", "code": 400}})
+    opens_thinking = False
+
+    def routes(self):
+        return [
+            *super().routes(),
+            web.post("/tokenize", self.tokenize),
+            web.post("/detokenize", self.detokenize),
+        ]
+
+    async def tokenize(self, request):
+        body = await request.json()
+        tokens = tokens_of(" ".join(turn["content"] for turn in body["messages"]))
+        if self.opens_thinking and body.get("chat_template_kwargs", {}).get(
+            "enable_thinking", True
+        ):
+            tokens.append(THINK)
+        return web.json_response({"count": len(tokens), "tokens": tokens})
+
+    async def detokenize(self, request):
+        tokens = (await request.json())["tokens"]
+        return web.json_response(
+            {"prompt": "".join("<think>\n" if t == THINK else "x" for t in tokens)}
+        )
 
 
 class SGLang(Documented):

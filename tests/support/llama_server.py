@@ -33,6 +33,7 @@ class Engine(ScriptedEngine):
     async def echo(self, body, response):
         if body["messages"][-1]["content"] == "launch":
             launch = {"flags": sys.argv[1:], "visible": os.environ["CUDA_VISIBLE_DEVICES"]}
+            launch |= {name: body.get(name) for name in ("temperature", "top_k")}
             body["messages"][-1]["content"] = json.dumps(launch | {"pid": os.getpid()})
         await super().echo(body, response)
 
@@ -43,6 +44,7 @@ async def main():
         sys.exit("error loading model: the tensors are in a muddle")
     engine = Engine(ctx=int(flags.get("--ctx-size", 8192)), slots=int(flags.get("--parallel", 4)))
     engine.port, engine.api_key = int(flags["--port"]), os.environ["LLAMA_API_KEY"]
+    engine.embedding = "--embeddings" in sys.argv
     await engine.start()
     await asyncio.Event().wait()
 

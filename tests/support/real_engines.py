@@ -8,6 +8,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import psutil
 
@@ -78,6 +79,15 @@ class Embedder(LlamaServer):
         return self.running([real.llama_server, *flags], "/props")
 
 
+class Thinker(LlamaServer):
+    """The starter model under a template that thinks, on a server told to leave tags in."""
+
+    def serving(self, real):
+        flags = ["-m", real.model, "-a", "m", "-c", CTX, "-t", 1, "--port", self.port, "--jinja"]
+        flags += ["--chat-template-file", Path(__file__).with_name("thinking.jinja")]
+        return self.running([real.llama_server, *flags, "--reasoning-format", "none"], "/props")
+
+
 class Router(LlamaServer):
     """Has the models `theirs`, `a`, `b` and `broken`, and holds two at once."""
 
@@ -108,6 +118,7 @@ class Ollama(Server):
     def serving(self, program, real, folder):
         environment = {"HOME": str(folder), "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
         environment["OLLAMA_MAX_LOADED_MODELS"] = "2"
+        self._set_up = program, folder, environment
         weights = real.model.read_bytes()
         with self.running([program, "serve"], "/api/version", **environment):
             for name, mark in (
@@ -121,11 +132,15 @@ class Ollama(Server):
                 own = weights.replace(b"SmolLM2-135M", f"SmolLM{mark}-135M".encode(), 1)
                 if name == "broken":
                     own = own.replace(b"blk.0.attn_q.weight", b"blk.0.attn_X.weight", 1)
-                (folder / "model.gguf").write_bytes(own)
-                (folder / "Modelfile").write_text("FROM ./model.gguf\nPARAMETER num_thread 1\n")
-                create = [program, "create", name]
-                subprocess.run(create, cwd=folder, env=environment, check=True, capture_output=True)
+                self.create(name, own)
             yield self
+
+    def create(self, name, weights):
+        program, folder, environment = self._set_up
+        (folder / "model.gguf").write_bytes(weights)
+        (folder / "Modelfile").write_text("FROM ./model.gguf\nPARAMETER num_thread 1\n")
+        create = [program, "create", name]
+        subprocess.run(create, cwd=folder, env=environment, check=True, capture_output=True)
 
     def entries(self):
         return {e["name"].removesuffix(":latest"): e for e in self.call("/api/ps")["models"]}

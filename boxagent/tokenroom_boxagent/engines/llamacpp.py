@@ -42,6 +42,10 @@ class _Llama(OpenAIEngine):
         body = super()._body(model, request)
         if "thinking" in (model.capabilities or ()):
             body["reasoning_format"] = "auto"  # whatever it was started with
+        # It reads a named tool as `auto`.
+        if name := text(request.tool_choice, "function", "name"):
+            tools = [tool for tool in body["tools"] if text(tool, "function", "name") == name]
+            body |= {"tools": tools, "tool_choice": "required"} if tools else {}
         return body
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:

@@ -36,6 +36,7 @@ from tokenroom_protocol.request import ChatRequest
 _OUR_KEEP_ALIVE = f"{150 * 365 * 24}h"
 _OUR_YEARS = range(100, 200)
 _DEFAULT_CAPACITY = 3
+_LEAST_DEFAULT_CTX = 4096
 _KEPT_DESCRIPTIONS = 256
 _POLL_S = 0.05
 
@@ -85,7 +86,12 @@ class Ollama:
             raise not_resident(model)
         ctx = count(entry, "context_length")
         body = {"model": model.name, "input": texts, "truncate": truncate} | _as_loaded(entry)
-        body |= {"options": {"num_ctx": ctx}} if ctx else {}
+        # Here even the context that it has can reload a model, if a larger default was capped.
+        trained = (await self._describe(model.name, text(entry, "digest")))["trained_ctx"]
+        if _is_ours(entry):
+            body["keep_alive"] = _OUR_KEEP_ALIVE
+        if ctx and (_is_ours(entry) or not ctx == trained <= _LEAST_DEFAULT_CTX):
+            body["options"] = {"num_ctx": ctx}
         async with self._endpoint.request("POST", "/api/embed", body) as response:
             whole = await self._endpoint.read(response)
         if response.status != 200:
@@ -173,12 +179,14 @@ class Ollama:
                 self._descriptions.clear()
             shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
             info = at(shown, "model_info")
+            shape = shape_of(info if isinstance(info, dict) else {})
             source = re.search(r"^FROM (.+)", text(shown, "modelfile"), re.MULTILINE)
             self._descriptions[key] = {
                 "capabilities": at(shown, "capabilities"),
                 "thinking": at(shown, "thinking"),
                 "weights": source and source[1],
-                "kv_bytes": shape_of(info).kv_bytes_per_token if isinstance(info, dict) else 0,
+                "kv_bytes": shape.kv_bytes_per_token,
+                "trained_ctx": shape.trained_ctx,
             }
         return self._descriptions[key]
 

@@ -9,7 +9,7 @@ from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import ModelOptions
 
 _LARGEST_DEFAULT_CTX = 8192  # the work space grows with the batch, which must hold a whole text
-_CTX_STEP = 256  # llama-server rounds the context up to this
+_CTX_STEP = 256  # llama-server rounds the context up to this, but not the batch
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Embedding:
             raise BadRequestError(
                 f"{pin.model!r} makes embeddings and drafts nothing. Drop --draft."
             )
-        ctx = ctx or _LARGEST_DEFAULT_CTX
+        ctx = -(-(ctx or _LARGEST_DEFAULT_CTX) // _CTX_STEP) * _CTX_STEP
         ctx = min(ctx, shape.trained_ctx or ctx)
         return cls(pooling, ctx, reads_in_parts=shape.causal and pooling == "last")
 
     @property
     def flags(self) -> list[str]:
-        batch = str(-(-self.ctx // _CTX_STEP) * _CTX_STEP)
+        batch = str(self.ctx)
         sizes = [] if self.reads_in_parts else ["--batch-size", batch, "--ubatch-size", batch]
         return ["--embeddings", "--pooling", self.pooling, *sizes]

@@ -42,6 +42,8 @@ class Draft:
         self._count(content + reasoning)
         if reasoning:
             self._sieve.note_reasoning()
+            if not self._reasoning and not self._expected.has_thought:
+                reasoning = reasoning.lstrip()
         if content and (not self._sieve.clear or "<" in content):
             self.got_content = True
             known = len(self._sieve.calls)
