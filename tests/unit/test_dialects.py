@@ -310,6 +310,8 @@ def test_late_system_text_and_the_billing_line_leave_the_cached_prefix_alone():
     ("dialect", "fields", "path"),
     [
         ("chat", {"logprobs": True}, "logprobs"),
+        ("chat", {"ignore_eos": True}, "ignore_eos"),
+        ("chat", {"tools": TOOLS, "function_call": {"name": "weather"}}, "function_call"),
         ("chat", {"guided_regex": "a+"}, "guided_regex"),
         ("chat", {"chat_template_kwargs": {"persona": "x"}}, "chat_template_kwargs.persona"),
         ("chat", {"max_completion_tokens": 0}, "max_completion_tokens"),

@@ -32,6 +32,9 @@ class Toolbox:
     def __len__(self) -> int:
         return len(self._functions)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._functions
+
     def add(self, spec: Given, namespace: str = "", **replaced: object) -> None:
         """`replaced` gives the fields of a function that `spec` has under other names."""
         fields = spec.pick("description", "parameters", "strict") | replaced

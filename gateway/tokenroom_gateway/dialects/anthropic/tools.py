@@ -17,7 +17,7 @@ class Offer:
 
     def load(self, name: Given) -> None:
         """A deferred tool stays out of the prompt until something refers to it."""
-        if tool := self._declared.get(name.text()):
+        if name.text() not in self._toolbox and (tool := self._declared.get(name.text())):
             examples = tool["input_examples"].value
             notes = [
                 tool["description"].text(""),
@@ -47,5 +47,6 @@ class Offer:
         if tool["type"].text("custom") != "custom":
             raise tool.unservable("tools")
         self._declared[tool["name"].name()] = tool
+        self._toolbox.remove(tool["name"].text())  # a later definition replaces an earlier one
         if load:
             self.load(tool["name"])

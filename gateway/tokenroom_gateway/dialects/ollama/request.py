@@ -1,7 +1,9 @@
 """Reads Ollama's chat, generate and embed requests."""
 
 import base64
+import itertools
 import re
+from collections import defaultdict, deque
 
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part, image_at
@@ -27,28 +29,43 @@ _IMAGE_SIGNATURES = {
     "webp": rb"RIFF....WEBP",
     "bmp": rb"BM",
 }
-_MOST_OPEN_CALLS = 1024
+
+
+class _OpenCalls:
+    """A result may name its call by id, by the tool's name, or only by coming in its order."""
+
+    def __init__(self, calls: list[ToolCall]) -> None:
+        self._unanswered = {call.id for call in calls}
+        self._in_order = deque(call.id for call in calls)
+        self._by_name = defaultdict[str, deque[str]](deque)
+        for call in calls:
+            self._by_name[call.function.name].append(call.id)
+
+    def answered_by(self, result: Given) -> str:
+        call_id = result["tool_call_id"].text("")
+        name = (result["tool_name"] or result["name"]).text("")
+        for candidates in (self._by_name[name], self._in_order):
+            while candidates and call_id not in self._unanswered:
+                call_id = candidates.popleft()
+        self._unanswered.discard(call_id)
+        return call_id
 
 
 def read_chat(body: Given) -> ChatRequest:
-    conversation, open_calls, calls = Conversation(), list[ToolCall](), 0
+    conversation, open_calls, numbers = Conversation(), _OpenCalls([]), itertools.count(1)
     for message in body["messages"]:
         role = Given(message["role"].text().lower(), message["role"].path).one_of(*_ROLES)
         parts = _parts(message["content"], message["images"])
         if role == "tool":
-            conversation.answer(_answered_id(message, open_calls), parts)
+            conversation.answer(open_calls.answered_by(message), parts)
             continue
         conversation.say(role, parts)
         if role == "assistant":
             conversation.think(message["thinking"].text(""))
-            open_calls = []
-            for given in message["tool_calls"]:
-                call_id = given["id"].text("") or numbered_call_id(calls := calls + 1)
-                call = earlier_call(
-                    call_id, given["function"]["name"], given["function"]["arguments"]
-                )
+            calls = [_call(given, next(numbers)) for given in message["tool_calls"]]
+            open_calls = _OpenCalls(calls)
+            for call in calls:
                 conversation.call(call)
-                open_calls.append(call)
     toolbox = Toolbox()
     for tool in body["tools"]:
         if tool["type"].text("") not in ("", "function"):
@@ -113,19 +130,9 @@ def _format(given: Given) -> Json | None:
     raise given.invalid("should be 'json' or a JSON schema")
 
 
-def _answered_id(result: Given, open_calls: list[ToolCall]) -> str:
-    """A result may name its call by id, by the tool's name, or only by coming in its order."""
-    call_id, name = (
-        result["tool_call_id"].text(""),
-        (result["tool_name"] or result["name"]).text(""),
-    )
-    candidates = open_calls[:_MOST_OPEN_CALLS]
-    matches = [c for c in candidates if c.id == call_id]
-    matches += [c for c in candidates if c.function.name == name] + candidates[:1]
-    if not matches:
-        return call_id
-    open_calls.remove(matches[0])
-    return matches[0].id
+def _call(given: Given, number: int) -> ToolCall:
+    call_id, function = given["id"].text("") or numbered_call_id(number), given["function"]
+    return earlier_call(call_id, function["name"], function["arguments"])
 
 
 def _parts(text: Given, images: Given) -> list[Part]:

@@ -20,6 +20,14 @@ _UNSUPPORTED: Unsupported = {
     "audio": (),
     "web_search_options": (),
     "moderation": (),
+    # What single engines add.
+    "best_of": (1,),
+    "echo": (False,),
+    "ignore_eos": (False,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "mirostat": (0,),
+    "typical_p": (1,),
 }
 # What single engines add to force an answer's form.
 _CONSTRAINTS: Unsupported = dict.fromkeys(
@@ -93,6 +101,7 @@ def _toolbox(body: Given) -> Toolbox:
     toolbox, choice = Toolbox(), body["tool_choice"]
     if body["functions"].value:
         raise body["functions"].invalid("send either `functions` or `tools`")
+    body.refuse({"function_call": ("none", "auto")}, "Without `functions`, use `tool_choice`.")
     for tool in body["tools"]:
         match tool["type"].text("function"):
             case "function":
