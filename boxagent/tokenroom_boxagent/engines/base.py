@@ -14,6 +14,8 @@ from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import ChatRequest, Message
 
 EMBEDS = ("embedding",)
+# The most that an embedding model gets unasked: its batch must hold a whole text, and costs memory.
+EMBEDDING_CTX = 8192
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import psutil
 from tokenroom.hosts import is_loopback
 from tokenroom_boxagent.engines import faults, ollama_chat
 from tokenroom_boxagent.engines.base import (
+    EMBEDDING_CTX,
     EMBEDS,
     EngineDownError,
     EngineModel,
@@ -26,7 +27,7 @@ from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.loose import at, count, event, items, text
 from tokenroom_boxagent.engines.sse import Lines
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
-from tokenroom_boxagent.files.header import shape_of
+from tokenroom_boxagent.files.header import ModelShape, shape_of
 from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.options import EFFORTS
@@ -86,10 +87,8 @@ class Ollama:
             raise not_resident(model)
         ctx = count(entry, "context_length")
         body = {"model": model.name, "input": texts, "truncate": truncate} | _as_loaded(entry)
-        # Here even the context that it has can reload a model, if a larger default was capped.
+        # Ollama compares the context that was asked for, not the one that it capped it to.
         trained = (await self._describe(model.name, text(entry, "digest")))["trained_ctx"]
-        if _is_ours(entry):
-            body["keep_alive"] = _OUR_KEEP_ALIVE
         if ctx and (_is_ours(entry) or not ctx == trained <= _LEAST_DEFAULT_CTX):
             body["options"] = {"num_ctx": ctx}
         async with self._endpoint.request("POST", "/api/embed", body) as response:
@@ -157,8 +156,10 @@ class Ollama:
     async def load(self, name: str, ctx: int | None) -> None:
         body = {"model": name, "keep_alive": _OUR_KEEP_ALIVE, "shift": False}
         shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
-        able = items(shown, "capabilities")
-        route = "/api/embed" if "embedding" in able and "completion" not in able else "/api/chat"
+        able, route = items(shown, "capabilities"), "/api/chat"
+        if "embedding" in able and "completion" not in able:
+            route, ctx = "/api/embed", ctx or EMBEDDING_CTX
+            ctx = min(ctx, _shape(shown).trained_ctx or ctx)  # as each request will name it
         await self._endpoint.post(route, body | ({"options": {"num_ctx": ctx}} if ctx else {}))
 
     async def unload(self, name: str) -> None:
@@ -178,8 +179,7 @@ class Ollama:
             if len(self._descriptions) >= _KEPT_DESCRIPTIONS:
                 self._descriptions.clear()
             shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
-            info = at(shown, "model_info")
-            shape = shape_of(info if isinstance(info, dict) else {})
+            shape = _shape(shown)
             source = re.search(r"^FROM (.+)", text(shown, "modelfile"), re.MULTILINE)
             self._descriptions[key] = {
                 "capabilities": at(shown, "capabilities"),
@@ -214,6 +214,11 @@ def _as_chat_model(model: EngineModel, able: list[Any], thinking: Any) -> Engine
 def _body(model: EngineModel, request: ChatRequest, entry: Any) -> dict[str, Any]:
     body = ollama_chat.body_for(request, count(entry, "context_length"), model.efforts)
     return body | _as_loaded(entry) | {"model": model.name}
+
+
+def _shape(shown: Any) -> ModelShape:
+    info = at(shown, "model_info")
+    return shape_of(info if isinstance(info, dict) else {})
 
 
 def _is_ours(entry: Any) -> bool:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
+from tokenroom_boxagent.engines.base import EMBEDDING_CTX
 from tokenroom_boxagent.files.header import ModelShape
 from tokenroom_boxagent.pins import Pin
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import ModelOptions
 
-_LARGEST_DEFAULT_CTX = 8192  # the work space grows with the batch, which must hold a whole text
 _CTX_STEP = 256  # llama-server rounds the context up to this, but not the batch
 
 
@@ -35,7 +35,7 @@ class Embedding:
             raise BadRequestError(
                 f"{pin.model!r} makes embeddings and drafts nothing. Drop --draft."
             )
-        ctx = -(-(ctx or _LARGEST_DEFAULT_CTX) // _CTX_STEP) * _CTX_STEP
+        ctx = -(-(ctx or EMBEDDING_CTX) // _CTX_STEP) * _CTX_STEP
         ctx = min(ctx, shape.trained_ctx or ctx)
         return cls(pooling, ctx, reads_in_parts=shape.causal and pooling == "last")
 
