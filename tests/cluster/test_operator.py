@@ -280,7 +280,7 @@ async def test_a_box_without_the_key_obeys_only_if_it_trusts_the_room(cluster, y
 
 
 @pytest.mark.parametrize(
-    "text", ["version = 2", "[[pin]]\nmodel = 'm'", "[[pin", "[[pin]]\nmodel = 'm'\nsource = 's'"]
+    "text", ["version = 3", "[[pin]]\nmodel = 'm'", "[[pin", "[[pin]]\nmodel = 'm'\nsource = 's'"]
 )
 def test_a_pins_file_that_cannot_be_read_is_reported_and_left_alone(tmp_path, text):
     (tmp_path / "pins.toml").write_text(text)
