@@ -27,7 +27,7 @@ async def test_many_requests_share_one_connection(cluster):
 async def test_options_reach_the_engine_and_nothing_else_does(cluster):
     await cluster.start()
     options = {"max_tokens": 9, "temperature": 0, "top_p": 0.5, "top_k": 4, "seed": 1}
-    options |= {"stop": ["x"], "response_format": {"type": "json_object"}}
+    options |= {"stop": ["x"], "response_format": {"type": "text"}}
     await (await cluster.program()).chat("hi", **options, lora=[{"id": 0}])
     fixed = {"stream": True, "stream_options": {"include_usage": True}}
     expected = {"model": "m", "messages": user("hi"), **options, **fixed}
