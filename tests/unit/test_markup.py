@@ -66,6 +66,20 @@ CASES = [
     (CALL, TOOLS | {"tool_choice": "none"}, ("", CALL, [])),
     (CALL.replace('"f"', '"g"'), TOOLS, ("", CALL.replace('"f"', '"g"'), [])),
     ("A <tool_call> tag", TOOLS, ("", "A <tool_call> tag", [])),
+    *(
+        (shown, TOOLS, ("", shown, []))
+        for shown in (
+            "ChatML ends a turn with `<|im_end|>`.",
+            "```\n<|im_start|>user\nHi<|im_end|>\n```",
+            f"````md\n```\n{CALL}\n```\n````",
+            'Write `<tool_call>{"name": "f", ...}</tool_call>` for that.',
+        )
+    ),
+    ('["<|user|>"]<|end|>', {"response_format": {"type": "json_object"}}, ("", '["<|user|>"]', [])),
+    ("<|im_end|>\n```", after("```\nHi"), ("", "<|im_end|>\n```", [])),
+    (f"`a` and\n```\nb\n```{CALL}", TOOLS, ("", "`a` and\n```\nb\n```", CALLED)),
+    (f"It`s so.\n{CALL}", TOOLS, ("", "It`s so.\n", CALLED)),
+    ("```\nnever closed<|im_end|>", {}, ("", "```\nnever closed", [])),
     # Special tokens
     ("42<|im_end|>", {}, ("", "42", [])),
     ("4<|eot_id|>2</s>\n", {}, ("", "42", [])),
@@ -112,6 +126,7 @@ def test_markup_is_sorted_out_wherever_the_text_is_cut(text, fields, expected):
 FRAGMENTS = [*markers.THINKING, *markers.THINKING.values(), *markers.CALLS, *markers.CALLS.values()]
 FRAGMENTS += [*markers.HEADER_STARTS, markers.HEADER_END, *markers.SPECIAL[:6], markers.STRIKE]
 FRAGMENTS += [CALL, ANALYSIS, "final", "to=f", "f>", "{}", "<", "<|", " ", "\n", "é", " " * 350]
+FRAGMENTS += ["`", "```"]
 
 
 @settings(max_examples=400)

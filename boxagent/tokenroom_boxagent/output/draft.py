@@ -44,7 +44,7 @@ class Draft:
             self._sieve.note_reasoning()
             if not self._reasoning and not self._expected.has_thought:
                 reasoning = reasoning.lstrip()
-        if content and (not self._sieve.clear or "<" in content):
+        if content and (not self._sieve.clear or "<" in content or "`" in content):
             self.got_content = True
             known = len(self._sieve.calls)
             content, thought = self._sieve.feed(content)

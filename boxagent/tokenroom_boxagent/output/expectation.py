@@ -17,6 +17,8 @@ class Expectation:
     in_thinking: bool = False
     """Whether the content starts inside a thinking tag."""
     has_thought: bool = False
+    in_json: bool = False
+    """Whether the answer is JSON, which has room for a marker only inside a string."""
     messages: list[Message] = field(default_factory=list)
     _quoted: dict[str, bool] = field(default_factory=dict)
 
@@ -26,10 +28,9 @@ class Expectation:
         last = request.messages[-1]
         goes_on = last.role == "assistant"
         begun = last.content if goes_on and isinstance(last.content, str) else ""
+        in_json = bool(request.response_format and request.response_format.type != "text")
         # A grammar leaves the model no way to close the tag.
-        forced = request.tool_choice not in (None, "auto", "none") or bool(
-            request.response_format and request.response_format.type != "text"
-        )
+        forced = request.tool_choice not in (None, "auto", "none") or in_json
         unclosed = any(
             begun.lstrip().startswith(opener) and closer not in begun
             for opener, closer in markers.THINKING.items()
@@ -41,6 +42,7 @@ class Expectation:
             begun=begun,
             in_thinking=unclosed or (opens_thinking and not begun and not forced),
             has_thought=unclosed or bool(goes_on and last.reasoning_content),
+            in_json=in_json,
             messages=request.messages,
         )
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 
 from tokenroom_boxagent.output import leaked_calls, markers
+from tokenroom_boxagent.output.code import Code
 from tokenroom_boxagent.output.expectation import Expectation
 from tokenroom_boxagent.output.markers import finder
 
@@ -21,7 +22,7 @@ _Step = Callable[[str], str]
 class Sieve:
     def __init__(self, expected: Expectation) -> None:
         self.clear = False
-        """Whether text without `<` is simply answer, so that it need not come through here."""
+        """Whether text without `<` or a backtick is simply answer, and need not come here."""
         self.calls: list[tuple[str, str]] = []
         """Each with its name and its arguments."""
         self._expected = expected
@@ -32,6 +33,7 @@ class Sieve:
         self._closers = _CLOSERS
         self._harmony = False
         self._struck = markers.STRIKE in expected.begun
+        self._code = Code(expected.begun if expected.in_answer else "")
         self._is_last = self._cut_off = False
         self._held = self._tail = self._opener = self._recipient = ""
         self._body: list[str] = []
@@ -42,7 +44,8 @@ class Sieve:
         text, self._held = self._held + text, ""
         while text:
             text = self._step(text)
-        self.clear = self._step == self._answer and not (self._held or self._tail or self._trim)
+        waits = self._held or self._tail or self._trim
+        self.clear = self._step == self._answer and self._code.settled and not waits
         sorted_out, self._content, self._reasoning = (self._content, self._reasoning), "", ""
         return sorted_out
 
@@ -102,15 +105,18 @@ class Sieve:
         self._say(before)
         if not marker:
             return self._hold(rest)
-        if marker in openers:
+        shown = self._code.holds_marker()
+        if marker in openers and not shown:
             self._step, self._opener = self._maybe_call, marker
             return marker + rest
         if self._harmony and marker in markers.MESSAGE_ENDS:
             self._step = self._header
+        elif marker in openers:
+            self._say(marker)
         elif marker == markers.STRIKE or (marker == markers.END_OF_TEXT and self._struck):
             self._struck = marker == markers.STRIKE
             self._say(marker)
-        elif self._is_quoted(marker):
+        elif shown or self._expected.in_json or self._is_quoted(marker):
             self._tail += marker  # it is text, unless the answer ends here
         return rest
 
@@ -166,6 +172,7 @@ class Sieve:
 
     def _say(self, text: str) -> None:
         text = self._trimmed(text)
+        self._code.feed(text)
         if self._tail and not text.strip():
             self._tail += text
         elif text:
