@@ -38,7 +38,12 @@ def list_keys() -> None:
     from tokenroom_gateway.keys import KeyStore
 
     rows = [
-        [key.name, ", ".join(key.models) or "any", str(key.concurrency or "any"), f"{key.created}"]
+        [
+            key.name,
+            ", ".join(key.models) or "any",
+            str(key.concurrency or "any"),
+            str(key.created or "-"),
+        ]
         for key in KeyStore(Settings.load().home).read()
     ]
     if rows:

@@ -51,7 +51,8 @@ def _continues_name(key: str, value: object) -> bool:
 
 def _numbers(name: str, pairs: str) -> dict[str, Any]:
     try:
-        split = (pair.split("=") for pair in pairs.replace(",", " ").split())
+        tight = "=".join(side.strip() for side in pairs.split("="))
+        split = (pair.split("=") for pair in tight.replace(",", " ").split())
         return {key.replace("-", "_"): float(number) for key, number in split}
     except ValueError:
         raise SetupError(f"{_flag(name)} should look like temperature=0.6,top_k=20.") from None

@@ -13,6 +13,16 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
+def effort_named(word: str) -> str | None:
+    """A client's word as one of EFFORTS. None leaves it to the pin."""
+    word = word.strip().lower()
+    if word in ("auto", "default"):
+        return None
+    if word in ("off", "false", "no", "disable", "disabled", "0"):
+        return "none"
+    return word if word in EFFORTS else "medium"
+
+
 def _switch_as_effort(value: object) -> object:
     if value is True or value == "on":
         return "medium"

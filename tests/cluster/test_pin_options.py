@@ -66,7 +66,7 @@ def test_the_flags_of_load_become_an_orders_options(monkeypatch):
     orders = []
     monkeypatch.setattr(operating, "give_order", lambda *args: orders.append(args[-1]))
     flags = "--thinking off --sampling top-k=20,top_p=0.8 --sampling min_p=0 --optional-tools"
-    for more in ([], [*flags.split(), "--thinking-sampling", "temperature=0.6"]):
+    for more in ([], [*flags.split(), "--thinking-sampling", "temperature = 0.6"]):
         commands.app(["load", "m", "m.gguf", *more], standalone_mode=False)
     assert "options" not in orders[0].to_payload()
     assert orders[1].to_payload()["options"] == {

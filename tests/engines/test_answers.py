@@ -82,6 +82,11 @@ def serve(cluster, monkeypatch):
             {"chat_template_kwargs": OFF},
         ),
         ("lmstudio", {"reasoning_effort": "high"}, {"reasoning_effort": "none"}),
+        (
+            "lemonade",
+            {"chat_template_kwargs": ON, "enable_thinking": True},
+            {"chat_template_kwargs": OFF, "enable_thinking": False},
+        ),
         ("nexa", {"enable_think": True}, {"enable_think": False}),
         ("openai", {"reasoning_effort": "high"}, {"reasoning_effort": "none"}),
     ],
@@ -91,6 +96,8 @@ async def test_thinking_is_switched_in_the_way_each_engine_wants(serve, kind, on
     unsaid = await card.sent()
     assert await card.sent(reasoning_effort="high") == unsaid | on
     assert await card.sent(reasoning_effort="none") == unsaid | off
+    assert await card.sent(reasoning_effort="off") == unsaid | off
+    assert await card.sent(reasoning_effort="default") == unsaid
 
 
 def test_anthropic_gets_a_budget_within_the_output_limit():
@@ -253,6 +260,13 @@ async def test_llama_server_is_made_to_call_a_named_tool_by_offering_no_other(se
     )
 
 
+async def test_json_mode_leaves_llama_server_free_to_call_a_tool(serve):
+    form = {"type": "json_object"}
+    assert (await (await serve()).sent(tools=TOOLS, response_format=form))[
+        "response_format"
+    ] == form
+
+
 async def test_a_usage_chunk_after_the_finish_chunk_is_read(serve):
     card = await serve()
     usage = {"prompt_tokens": 31, "completion_tokens": 2}
@@ -314,3 +328,11 @@ async def test_the_real_llama_server_with_a_choosy_template_that_thinks(serve, t
     turns = [*tool_turns(), {"role": "system", "content": "Be brief."}, *user("b")]
     read = (await card.chat(turns, max_tokens=1)).usage.prompt_tokens
     assert await card.count(turns) == (read, False)
+
+
+@pytest.mark.parametrize("form", [{"type": "json_object"}, {"type": "json_schema"}])
+async def test_the_real_llama_server_writes_json_without_a_schema(serve, llama_server, form):
+    card = await serve(engine=llama_server)
+    question = "What is the capital of France?"
+    answer = await card.chat(question, response_format=form, temperature=0, max_tokens=8)
+    assert answer.content.startswith("{")

@@ -69,6 +69,24 @@ TRANSLATIONS = [
     ("chat", {"thinking": {"type": "enabled"}}, effort("medium")),
     ("chat", {"chat_template_kwargs": {"enable_thinking": False}} | effort("low"), effort("none")),
     ("chat", {"response_format": SCHEMA}, {"response_format": SCHEMA}),
+    *(
+        ("chat", {"response_format": form}, {"response_format": SCHEMA})
+        for form in (
+            {"type": "json_object", "schema": CITY},
+            {"type": "json_schema", "schema": CITY},
+            {"type": "json_schema", "json_schema": CITY},
+        )
+    ),
+    ("chat", {"reasoning_effort": "Off", "think": True}, effort("none")),
+    ("chat", {"enable_thinking": 0}, effort("none")),
+    ("chat", {"reasoning_effort": "default"}, {}),
+    ("chat", {"n_predict": 5}, {"max_tokens": 5}),
+    ("chat", {"verbosity": "", "best_of": 0, "typical_p": 0, "top_n_sigma": -1}, {}),
+    (
+        "chat",
+        {"messages": [turn("assistant", "a", function_call={"name": ""}, audio={})]},
+        {"messages": [turn("assistant", "a")]},
+    ),
     ("chat", FORCED, FORCED),
     (
         "chat",
@@ -312,6 +330,7 @@ def test_late_system_text_and_the_billing_line_leave_the_cached_prefix_alone():
         ("chat", {"logprobs": True}, "logprobs"),
         ("chat", {"ignore_eos": True}, "ignore_eos"),
         ("chat", {"tools": TOOLS, "function_call": {"name": "weather"}}, "function_call"),
+        ("chat", {"dry_multiplier": 0.8}, "dry_multiplier"),
         ("chat", {"guided_regex": "a+"}, "guided_regex"),
         ("chat", {"chat_template_kwargs": {"persona": "x"}}, "chat_template_kwargs.persona"),
         ("chat", {"max_completion_tokens": 0}, "max_completion_tokens"),

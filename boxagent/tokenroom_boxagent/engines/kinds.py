@@ -118,7 +118,7 @@ KINDS = {
             "Lemonade",
             13305,
             owned_by="lemonade",
-            thinking_switch=thinking.by_template,
+            thinking_switch=thinking.by_template_and_flag,
             loaded=Listing(
                 "/v1/health", "all_models_loaded", "model_name", ("recipe_options", "ctx_size")
             ),

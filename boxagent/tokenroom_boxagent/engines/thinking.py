@@ -29,6 +29,11 @@ def by_template_and_effort(body: Body, effort: str) -> Body:
     return by_effort(body, effort) if effort in COMMON_LEVELS else body
 
 
+def by_template_and_flag(body: Body, effort: str) -> Body:
+    """Lemonade has its own switch, but not every model obeys that one."""
+    return by_flag("enable_thinking")(by_template(body, effort), effort)
+
+
 def by_flag(name: str) -> Switch:
     return lambda body, effort: body | {name: effort != "none"}
 

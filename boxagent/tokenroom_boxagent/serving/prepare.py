@@ -6,7 +6,7 @@ from tokenroom_boxagent.card import Card
 from tokenroom_boxagent.quirks import Quirks
 from tokenroom_boxagent.serving import history
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.options import EFFORTS
+from tokenroom_protocol.options import EFFORTS, effort_named
 from tokenroom_protocol.request import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest
 
 _NO_TOOLS = {"tools": None, "tool_choice": None, "parallel_tool_calls": None}
@@ -24,7 +24,7 @@ def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
         messages = history.without_late_system(messages)
     if toolless or not request.tools:
         request = request.model_copy(update=_NO_TOOLS)
-    wish = request.reasoning_effort or card.options.thinking
+    wish = effort_named(request.reasoning_effort or "default") or card.options.thinking
     changes = {
         "messages": messages,
         "stop": [stop for stop in request.stop or () if stop] or None,
@@ -65,7 +65,7 @@ def _effort(wish: str | None, request: ChatRequest, card: Card, quirks: Quirks) 
     """The nearest level that the model takes. None leaves it to the model."""
     if wish is None or (card.facts.lacks("thinking") and not card.facts.efforts):
         return None
-    place = EFFORTS.index(wish if wish in EFFORTS else "medium")
+    place = EFFORTS.index(wish)
     levels = [level for level in card.facts.efforts or EFFORTS if level != "none" or wish == "none"]
     levels.sort(key=lambda level: abs(EFFORTS.index(level) - place - 0.1))  # a tie goes up
     untried = (e for e in levels[:_NEAREST_EFFORTS] if not quirks.refuses(e, request))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tokenroom_gateway.dialects.reading import Given, Json, assemble
+from tokenroom_protocol.options import effort_named
 from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest
 
 SAMPLING = (
@@ -28,9 +29,9 @@ def chat_request(fields: Mapping[str, object]) -> ChatRequest:
 
 def effort_of(switch: Given) -> str | None:
     """From a field that is true, false or a level."""
-    if isinstance(switch.value, bool):
+    if switch.value in (True, False):  # also 1 and 0
         return THINKING_ON if switch.value else THINKING_OFF
-    return None if switch.value in (None, "") else switch.name()
+    return None if switch.value in (None, "") else effort_named(switch.name())
 
 
 def effort_for_budget(budget: Given) -> str:
@@ -41,7 +42,7 @@ def effort_for_budget(budget: Given) -> str:
 
 def verbosity_instruction(verbosity: Given) -> str:
     """No engine has such an option, so the model is told."""
-    return _VERBOSITY[verbosity.one_of(*_VERBOSITY, default="medium")]
+    return _VERBOSITY[verbosity.one_of(*_VERBOSITY)] if verbosity.value else ""
 
 
 def schema_format(schema: Given) -> Json:

@@ -20,37 +20,46 @@ _UNSUPPORTED: Unsupported = {
     "audio": (),
     "web_search_options": (),
     "moderation": (),
-    # What single engines add.
-    "best_of": (1,),
-    "echo": (False,),
-    "ignore_eos": (False,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "mirostat": (0,),
-    "typical_p": (1,),
+}
+# What a client writes for a field that it cannot leave out.
+_EMPTY: tuple[object, ...] = ("", 0, {}, [])
+# What single engines add.
+_EXTENSIONS: Unsupported = {
+    **dict.fromkeys(("best_of", "typical_p", "tfs_z"), (*_EMPTY, 1)),
+    "top_n_sigma": (*_EMPTY, -1),
+    **dict.fromkeys(
+        (
+            *("echo", "ignore_eos", "min_tokens", "stop_token_ids", "allowed_token_ids"),
+            *("bad_words", "mirostat", "top_a", "dry_multiplier", "xtc_probability"),
+            *("dynatemp_range", "use_beam_search", "chat_template", "documents"),
+        ),
+        _EMPTY,
+    ),
 }
 # What single engines add to force an answer's form.
 _CONSTRAINTS: Unsupported = dict.fromkeys(
     (
-        *("grammar", "json_schema", "structured_outputs"),
+        *("grammar", "json_schema", "structured_outputs", "regex", "ebnf"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     ),
-    ("", {}, []),
+    _EMPTY,
 )
 _TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 
 
 def read_request(body: Given) -> tuple[ChatRequest, CompletionWriter]:
     body.refuse(_UNSUPPORTED)
+    body.refuse(_EXTENSIONS)
     body.refuse(_CONSTRAINTS, "Use `response_format`.")
     legacy = bool(body["functions"].value) and not body["tools"].value
     toolbox = _legacy_toolbox(body) if legacy else _toolbox(body)
     request = options.chat_request(
-        body.pick("model", "stream", "response_format", *options.SAMPLING)
+        body.pick("model", "stream", *options.SAMPLING)
         | toolbox.fields()
         | {
             "messages": _messages(body["messages"]),
-            "max_tokens": body["max_completion_tokens"] or body["max_tokens"],
+            "max_tokens": body["max_completion_tokens"] or body["max_tokens"] or body["n_predict"],
+            "response_format": _format(body["response_format"]),
             "repeat_penalty": body["repetition_penalty"] or body["repeat_penalty"],
             "parallel_tool_calls": False if legacy else body["parallel_tool_calls"],
             "reasoning_effort": _effort(body),
@@ -68,6 +77,17 @@ def read_request(body: Given) -> tuple[ChatRequest, CompletionWriter]:
     )
 
 
+def _format(given: Given) -> Given | Json:
+    """Some engines take the schema one level higher than OpenAI does."""
+    if given["type"].value in ("json_object", "json_schema"):
+        inner = given["json_schema"]
+        if given["schema"].value and not inner["schema"]:
+            return options.schema_format(given["schema"])
+        if (inner["type"] or inner["properties"]) and not inner["schema"]:
+            return options.schema_format(inner)
+    return given
+
+
 def _effort(body: Given) -> str | None:
     """An explicit "off" in any spelling wins, then a level, then a plain "on"."""
     template = body["chat_template_kwargs"]
@@ -80,7 +100,7 @@ def _effort(body: Given) -> str | None:
         ).values(),
         *template.pick(*_TEMPLATE_SWITCHES).values(),
     ]
-    switches.sort(key=lambda switch: isinstance(switch.value, bool))
+    switches.sort(key=lambda switch: isinstance(switch.value, int))
     efforts = [effort for switch in switches if (effort := _effort_in(switch))]
     return options.THINKING_OFF if options.THINKING_OFF in efforts else next(iter(efforts), None)
 
@@ -145,7 +165,8 @@ def _messages(given: Given) -> Given:
         fields = message.mapping()
         if fields.get("role") == "assistant":
             fields = fields | _assistant_fields(message)
-            if (call := message["function_call"]) and not message["tool_calls"].value:
+            call = message["function_call"]
+            if call["name"].value and not message["tool_calls"].value:
                 legacy_id = numbered_call_id(number)
                 fields["tool_calls"] = [earlier_call(legacy_id, call["name"], call["arguments"])]
         elif fields.get("role") == "function":
@@ -155,7 +176,7 @@ def _messages(given: Given) -> Given:
 
 
 def _assistant_fields(message: Given) -> Json:
-    message.refuse({"audio": ()})
+    message.refuse({"audio": _EMPTY})
     fields: Json = {}
     if not message["reasoning_content"] and isinstance(message["reasoning"].value, str):
         fields["reasoning_content"] = message["reasoning"].value
