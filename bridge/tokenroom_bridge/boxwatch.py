@@ -51,10 +51,18 @@ class BoxWatch:
             held = HeldJob.from_payload(frame.payload["held"])
             handover.adopt(self._scheduler, box, frame.request_id, held, self._limits)
 
+    def is_repeat(self, frame: Frame, now: float) -> bool:
+        """Takes a heartbeat that says nothing new."""
+        box = self._roster.boxes.get((frame.sender or "", str(frame.payload.get("instanceId"))))
+        if box is None or box.lost_at is not None or box.heartbeat != frame.payload:
+            return False
+        box.heard_at = now
+        return True
+
     def take_report(self, frame: Frame, report: BoxReport, now: float) -> None:
         scheduler, box = self._scheduler, self._roster.find(frame.sender, report)
         if box is not None and box.lost_at is None and box.report == report:
-            box.heard_at = now
+            box.heard_at, box.heartbeat = now, frame.payload
         elif refusal := self._refusal(box, report):
             if frame.sender is not None and scheduler.active:
                 self._poll(frame.sender, refusal=refusal)
@@ -62,6 +70,7 @@ class BoxWatch:
             was_away = box is None or box.lost_at is not None
             reconnected = box is not None and _connection(box.report) != _connection(report)
             box = self._roster.update(frame.sender, report, now)
+            box.heartbeat = None
             if was_away:
                 scheduler.actions.append(Note("box_online", {"node": report.node}))
             if (was_away or reconnected) and scheduler.active:

@@ -9,6 +9,8 @@ from tokenroom_bridge.election import Election
 from tokenroom_bridge.events import Action, Event, Note, Tick
 from tokenroom_bridge.intake import Intake
 from tokenroom_bridge.jobs import digest, milliseconds
+from tokenroom_bridge.placer import Placer
+from tokenroom_bridge.policies import POLICIES
 from tokenroom_bridge.roster import Roster
 from tokenroom_bridge.scheduler import Scheduler
 from tokenroom_protocol.cards import BoxReport, ModelList
@@ -20,9 +22,11 @@ from tokenroom_protocol.limits import Limits
 
 
 class Bridge:
-    def __init__(self, address: str, limits: Limits) -> None:
+    def __init__(self, address: str, limits: Limits, policy: str = "least-in-flight") -> None:
         self.roster = Roster()
         self.scheduler = Scheduler(self.roster, limits, address)
+        self.policy = policy
+        self._placer = Placer(self.scheduler, self.roster, POLICIES[policy], limits)
         self.election = Election(address, limits)
         self.intake = Intake(self.scheduler, self.roster, limits)
         self._boxes = BoxWatch(address, self.scheduler, self.roster, limits)
@@ -45,7 +49,9 @@ class Bridge:
             self._follow_election()
         match event:
             case Frame(type=Type.CHUNK):  # one for every token, and it frees no slot
-                scheduler.take_chunk(event)
+                scheduler.take_chunks(event)
+                return self._take_actions()
+            case Frame(type=Type.MODELS) if self._boxes.is_repeat(event, self._listened_s):
                 return self._take_actions()
             case Frame():
                 with contextlib.suppress(BadRequestError):  # a malformed report or beat
@@ -59,7 +65,7 @@ class Bridge:
         self._follow_election()
         if scheduler.active and self._connected and self._boxes.have_told_jobs(self._listened_s):
             # After a restart of relay and bridge together, boxes may still be waiting to redial.
-            scheduler.place(expect_boxes=self._listened_s < self._limits.box_silence_s)
+            self._placer.place(expect_boxes=self._listened_s < self._limits.box_silence_s)
         for key in scheduler.ended if self.election.peers else ():
             self._beat(key[1], done=[digest(key)])
         scheduler.ended = []

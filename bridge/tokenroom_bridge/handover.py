@@ -39,6 +39,7 @@ def copies(scheduler: Scheduler, lacks: list[str], standby: str, limits: Limits)
             if limits.window_admits(size, job.size):
                 size += job.size
                 fields = {"requestId": key[1], "copyFor": key[0] or "", "model": job.model}
+                fields |= {"requester": job.requester[1] or ""}
                 frames.append(Frame(Type.CLUSTER_REQUEST, job.request | fields, to=standby))
     return frames
 

@@ -87,6 +87,7 @@ class Intake:
         scheduler = self._scheduler
         job = Job.of(key, read_work(frame.payload), scheduler.now, self._limits)
         if not job.model and scheduler.active and self._roster.default_candidates():
-            job.model = scheduler.default_model()
+            job.model = self._roster.default_model()
         job.reader_has = reader_has
+        job.takes_batches = frame.sender is not None and frame.payload.get("batches") is True
         return job

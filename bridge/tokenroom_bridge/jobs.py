@@ -3,7 +3,9 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from tokenroom_bridge.roster import Card
+from tokenroom_bridge.pace import Habits
+from tokenroom_bridge.prefixes import Marks, marks_of
+from tokenroom_bridge.roster import Card, Run
 from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult, Result
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import OverloadedError, RequestTimeoutError, TokenroomError
@@ -11,7 +13,13 @@ from tokenroom_protocol.frames import Frame, Payload, Type
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo, TextSum, needs_to_continue
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import Transcript
-from tokenroom_protocol.request import ChatRequest, weigh
+from tokenroom_protocol.request import (
+    BYTES_PER_TOKEN,
+    ChatRequest,
+    estimate_tokens,
+    pool_demand,
+    weigh,
+)
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, capabilities_for
 
 _RESULT_OF: dict[type[Work], type[Result]] = {
@@ -22,6 +30,8 @@ _RESULT_OF: dict[type[Work], type[Result]] = {
 
 JobKey = tuple[str | None, str]
 """The requester's address, if it gave one, and its requestId."""
+Requester = tuple[str | None, str | None]
+"""That address, and who it asks for: a gateway has many callers."""
 
 
 def milliseconds(seconds: float) -> int:
@@ -30,6 +40,12 @@ def milliseconds(seconds: float) -> int:
 
 def digest(key: JobKey) -> str:
     return hashlib.blake2b(f"{key[0] or ''}\0{key[1]}".encode(), digest_size=8).hexdigest()
+
+
+def _guess(work: Work) -> int:
+    if isinstance(work, EmbedRequest):
+        return sum(map(len, work.texts)) // BYTES_PER_TOKEN
+    return estimate_tokens(work) if isinstance(work, ChatRequest) else 0
 
 
 def cancel_frame(attempt_id: str, box: str, term: int, follows: str | None = None) -> Frame:
@@ -53,6 +69,8 @@ class Attempt:
     started_at: float
     first_seq: int = 0
     continues: Continuation | None = None
+    run: Run | None = None
+    """None for a job that takes no slot."""
     with_other_suspects: bool = False
     asked_from: int | None = None
     """The seq from which missing chunks were last asked for."""
@@ -70,6 +88,14 @@ class Job:
     kind: type[Result]
     needs: frozenset[str]
     """The capabilities that its card should have."""
+    requester: Requester
+    marks: Marks
+    guess: int
+    """Its prompt's tokens, judged by length alone."""
+    prompt: float = 0
+    output: float = 0
+    needs_whole_pool: bool = False
+    takes_batches: bool = False
     attempt: Attempt | None = None
     attempts: int = 0
     failed_on: set[Card] = field(default_factory=set)
@@ -101,7 +127,21 @@ class Job:
             deadline=now + limits.deadline_s,
             kind=_RESULT_OF[type(work)],
             needs=capabilities_for(work),
+            requester=(key[0], work.requester),
+            marks=marks_of(request),
+            guess=_guess(work),
         )
+
+    def expect(self, habits: Habits) -> None:
+        """Sets how many tokens it will probably have read and written."""
+        self.prompt = self.guess * habits.tokens_per_guess + self.transcript.next_seq
+        limit = self.request.get("max_tokens", -1)
+        self.output = min(habits.output, limit) if limit > 0 else habits.output
+
+    def pool_demand(self, pool: int) -> int:
+        if self.needs_whole_pool:
+            return pool
+        return pool_demand(self.prompt, self.request.get("max_tokens"), pool, self.output)
 
     @property
     def takes_slot(self) -> bool:
@@ -154,6 +194,7 @@ class Job:
                 continues=self.attempt.continues,
             ),
             term=term,
+            batches=self.attempt.streamed or None,
         )
         payload = self.request | dispatch.to_payload()
         payload |= {"requestId": self.attempt.id, "model": self.model}

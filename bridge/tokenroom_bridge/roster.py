@@ -2,28 +2,78 @@
 
 from dataclasses import dataclass, field
 
-from tokenroom_protocol import cards
+from tokenroom_bridge.pace import Habits, Pace
+from tokenroom_protocol import cards, errors
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardReport, CardState, ModelInfo
-from tokenroom_protocol.frames import Role
+from tokenroom_protocol.frames import Payload, Role
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
+class Run:
+    """One job's use of a slot."""
+
+    started_at: float
+    expected_s: float
+    pool_tokens: int
+    cached: float
+    load_seconds_before: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
 class Card:
     box: "Box"
     report: CardReport
-    in_flight: int = 0
+    ready: bool = False
+    load: int = 0
+    """Our runs, and the requests that reached its box directly."""
+    runs: set[Run] = field(default_factory=set)
+    started: int = 0
+    cache_lost_at: int = 0
+    """The value of `started` when its engine last went down."""
     last_used: int = 0
     resting_until: float = 0.0
     suspects: dict[str, int] = field(default_factory=dict)
     """Its running attempts whose requests have been at a crash, and at how many."""
+    pace: Pace = field(default_factory=Pace)
+    usual_s: float = 0.0
+    """What its model's usual request takes here; 0 until it has answered."""
+    _load_seconds: float = 0.0
+    _counted_at: float = 0.0
 
     @property
-    def ready(self) -> bool:
-        return self.report.state == CardState.READY
+    def pool_used(self) -> int:
+        return sum(run.pool_tokens for run in self.runs) + (self.report.direct_tokens or 0)
 
-    @property
-    def has_free_slot(self) -> bool:
-        return not self.report.slots or self.in_flight < self.report.slots
+    def may_have(self, needs: frozenset[str]) -> bool:
+        return self.report.capabilities is None or needs.issubset(self.report.capabilities)
+
+    def take_report(self, report: CardReport) -> None:
+        self.report, self.ready = report, report.state == CardState.READY
+        self.load = len(self.runs) + (report.direct or 0)
+        if report.state in (CardState.LOADING, CardState.RESTARTING, CardState.FAILED):
+            self.cache_lost_at = self.started
+
+    def begin(self, run: Run) -> None:
+        self._count_load(run.started_at)
+        run.load_seconds_before = self._load_seconds
+        self.runs.add(run)
+        self.load += 1
+        self.started += 1
+
+    def sharing(self, run: Run, now: float) -> float:
+        """How many requests the card has had, on average, since this one began."""
+        self._count_load(now)
+        ran_s = now - run.started_at
+        return max((self._load_seconds - run.load_seconds_before) / ran_s, 1) if ran_s else 1
+
+    def end(self, run: Run, now: float) -> None:
+        self._count_load(now)
+        self.runs.remove(run)
+        self.load -= 1
+
+    def _count_load(self, now: float) -> None:
+        self._load_seconds += self.load * (now - self._counted_at)
+        self._counted_at = now
 
 
 @dataclass(eq=False)
@@ -33,6 +83,8 @@ class Box:
     report: BoxReport
     heard_at: float
     lost_at: float | None = None
+    heartbeat: Payload | None = None
+    """The last one, as it came: most are the same again, and need no reading."""
     in_flight_bytes: int = 0
     cards: dict[tuple[str, str], Card] = field(default_factory=dict)
 
@@ -53,6 +105,7 @@ class Roster:
         self._by_model: dict[str, list[Card]] = {}
         self._awaited: set[str] = set()
         self._listing: list[ModelInfo] | None = None
+        self._habits: dict[str, Habits] = {}
 
     def find(self, sender: str | None, report: BoxReport) -> Box | None:
         return self.boxes.get((_address(sender, report), report.instance_id))
@@ -63,14 +116,18 @@ class Roster:
 
     def update(self, sender: str | None, report: BoxReport, now: float) -> Box:
         box = self.find(sender, report) or Box(_address(sender, report), report, now)
+        was_listed = box.key in self.boxes and box.lost_at is None
+        is_same = was_listed and _outline(box.report) == _outline(report)
         self.boxes[box.key] = box
         box.report, box.heard_at, box.lost_at = report, now, None
         earlier, box.cards = box.cards, {}
         for entry in report.models:
             key = (entry.gpu, entry.model)
             box.cards[key] = earlier.get(key) or Card(box, entry)
-            box.cards[key].report = entry
-        self._index()
+            box.cards[key].take_report(entry)
+        self._listing = None
+        if not is_same:
+            self._index()
         return box
 
     def lose(self, box: Box, now: float) -> None:
@@ -96,6 +153,17 @@ class Roster:
         """The models that a request without a name could mean."""
         return self.loaded_names() or sorted(self._by_model) or sorted(self._awaited)
 
+    def default_model(self) -> str:
+        candidates = self.default_candidates()
+        if len(candidates) > 1:
+            raise errors.model_required(candidates)
+        if not candidates:
+            raise errors.model_unavailable(None, [])
+        return candidates[0]
+
+    def habits_of(self, model: str) -> Habits:
+        return self._habits.get(model) or Habits()
+
     def listing(self) -> list[ModelInfo]:
         if self._listing is None:
             self._listing = cards.list_models(box.report for box in self._by_name.values())
@@ -111,6 +179,11 @@ class Roster:
             for card in box.cards.values():
                 if card.report.state not in (CardState.FAILED, CardState.DRAINING):
                     self._by_model.setdefault(card.report.model, []).append(card)
+        self._habits = {m: self.habits_of(m) for m in self._by_model.keys() | self._awaited}
+
+
+def _outline(report: BoxReport) -> list[tuple[str, str, str]]:
+    return [(card.gpu, card.model, card.state) for card in report.models]
 
 
 def _address(sender: str | None, report: BoxReport) -> str:

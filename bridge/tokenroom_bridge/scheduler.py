@@ -1,14 +1,22 @@
 """The life of a job: waiting, running, perhaps waiting again, and exactly one end."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter
 
-from tokenroom_bridge import placement
 from tokenroom_bridge.events import Action, Note
-from tokenroom_bridge.jobs import Attempt, Job, JobKey, cancel_frame, digest, failure_frame
+from tokenroom_bridge.jobs import (
+    Attempt,
+    Job,
+    JobKey,
+    Requester,
+    cancel_frame,
+    digest,
+    failure_frame,
+)
 from tokenroom_bridge.quarantine import Quarantine
-from tokenroom_bridge.roster import Box, Card, Roster
-from tokenroom_protocol import errors
+from tokenroom_bridge.roster import Box, Card, Roster, Run
+from tokenroom_bridge.waiting import Queue
+from tokenroom_protocol import batch, errors
 from tokenroom_protocol.answer import Delta, Result, read_response
 from tokenroom_protocol.errors import (
     BoxOfflineError,
@@ -17,7 +25,7 @@ from tokenroom_protocol.errors import (
     OverloadedError,
     TokenroomError,
 )
-from tokenroom_protocol.frames import Frame
+from tokenroom_protocol.frames import Frame, Payload
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import FinishedJobs, Transcript
 
@@ -26,7 +34,7 @@ _REFUSALS = (ModelNotLoadedError, NoModelLoadedError, OverloadedError)
 
 
 class Scheduler:
-    """Appends to `actions`; its owner sets `now` before each call and `place`s after it."""
+    """Appends to `actions`; its owner sets `now` before each call and places after it."""
 
     def __init__(self, roster: Roster, limits: Limits, id_prefix: str) -> None:
         self.now = 0.0
@@ -40,7 +48,9 @@ class Scheduler:
         self.by_digest: dict[str, JobKey] = {}
         self.by_key: dict[JobKey, list[Job]] = {}
         self.running: dict[str, Job] = {}
-        self.waiting: dict[str, OrderedDict[Job, None]] = {}
+        self.waiting: dict[str, Queue] = {}
+        self.shares: dict[str, Counter[Requester]] = {}
+        """For each model, how many jobs each requester has running."""
         self.held_bytes = 0
         self.finished = FinishedJobs(limits)
         self._roster = roster
@@ -55,9 +65,14 @@ class Scheduler:
     def add(self, job: Job) -> None:
         if self.held_bytes + job.size > self._limits.waiting_bytes:
             raise errors.overloaded("waiting_bytes", self._limits.waiting_bytes)
-        if len(self.waiting.get(job.model, ())) >= self._limits.waiting_per_model:
-            raise errors.overloaded("waiting_per_model", self._limits.waiting_per_model)
         self._quarantine.check(job, self.now)
+        queue = self.waiting.get(job.model)
+        if queue and len(queue) >= self._limits.waiting_per_model:
+            # One requester must not shut the others out by filling the queue.
+            full = errors.overloaded("waiting_per_model", self._limits.waiting_per_model)
+            if not (self.active and (excess := queue.excess_over(job.requester))):
+                raise full
+            self.fail(excess, full)
         self.hold(job)
 
     def hold(self, job: Job) -> None:
@@ -67,59 +82,30 @@ class Scheduler:
         self.by_key.setdefault(job.key, []).append(job)
         self._enqueue(job)
 
-    def _name_unnamed(self) -> None:
-        for job in list(self.waiting.get("", ())):
-            try:
-                model = self.default_model()
-            except TokenroomError as error:
-                self.fail(job, error)
-            else:
-                self._dequeue(job)
-                job.model = model
-                self._enqueue(job)
+    def name(self, job: Job, model: str) -> None:
+        self._dequeue(job)
+        job.model = model
+        self._enqueue(job)
 
-    def default_model(self) -> str:
-        candidates = self._roster.default_candidates()
-        if len(candidates) > 1:
-            raise errors.model_required(candidates)
-        if not candidates:
-            raise errors.model_unavailable(None, [])
-        return candidates[0]
+    def take_chunks(self, frame: Frame) -> None:
+        """What came in one frame goes on in one frame to each requester that takes that."""
+        batches: dict[str | None, list[Frame]] = {}
+        for payload in batch.unpack(frame):
+            self._take_chunk(payload, batches)
+        self.actions += map(batch.pack, batches.values())
 
-    def place(self, *, expect_boxes: bool) -> None:
-        """Starts every waiting job that can start, and ends those that never will."""
-        if "" in self.waiting and (not expect_boxes or self._roster.default_candidates()):
-            self._name_unnamed()
-        for model, queue in list(self.waiting.items()):
-            cards = self._roster.cards_of(model)
-            hopeful = expect_boxes or self._roster.awaits(model)
-            if cards or not hopeful:
-                self._place_queue(queue, cards, hopeful)
-
-    def _place_queue(self, queue: OrderedDict[Job, None], cards: list[Card], hopeful: bool) -> None:
-        passed: set[Job] = set()
-        while job := next((job for job in queue if job not in passed), None):
-            usable = [] if job.reader_has else [card for card in cards if job.could_use(card)]
-            if job.unsure_until > self.now and not job.doom:
-                passed.add(job)
-            elif job.doom or not (usable or hopeful):
-                self.fail(job, job.doom or self._no_card_for(job))
-            elif card := placement.least_in_flight(job, usable, self.now, self._limits):
-                self._start(job, card)
-            elif job.failed_on or job.reader_has:  # what holds it up need not hold up the rest
-                passed.add(job)
-            else:
-                return
-
-    def take_chunk(self, frame: Frame) -> None:
-        job, seq = self.running.get(frame.request_id), frame.payload.get("seq")
+    def _take_chunk(self, payload: Payload, batches: dict[str | None, list[Frame]]) -> None:
+        job, seq = self.running.get(payload["requestId"]), payload.get("seq")
         if job is None or job.attempt is None or not job.attempt.streamed:
             return
         expected = job.transcript.next_seq
         if seq == expected:
-            chunk = job.add_chunk(Delta.from_payload(frame.payload))
+            chunk = job.add_chunk(Delta.from_payload(payload))
             job.deadline = self.now + self._limits.deadline_s
-            self.actions.append(chunk)
+            if job.takes_batches:
+                batches.setdefault(chunk.to, []).append(chunk)
+            else:
+                self.actions.append(chunk)
         elif isinstance(seq, int) and seq > expected and job.attempt.asked_from != expected:
             job.attempt.asked_from = expected
             self._dispatch(job, resume=True)
@@ -132,6 +118,7 @@ class Scheduler:
             return
         outcome, attempt = read_response(frame.payload, job.kind), job.attempt
         if isinstance(outcome, Result):
+            self._learn(job, attempt, outcome)
             self._end(job, job.success_frame(outcome, self.now))
         elif isinstance(outcome, (*_REFUSALS, BoxOfflineError)):
             self._take_failure(job, attempt.card, outcome)
@@ -141,7 +128,17 @@ class Scheduler:
             attempt, job.key[1]
         )  # after the response: only then may the box forget the job
 
+    def _learn(self, job: Job, attempt: Attempt, result: Result) -> None:
+        card, run, habits = attempt.card, attempt.run, self._roster.habits_of(job.model)
+        if run is None or attempt.first_seq or not job.prompt:  # its times are not the whole job's
+            return
+        habits.learn(result, job.guess)
+        seen_s = self.now - run.started_at
+        card.pace.learn(result, seen_s, job.prompt, run.cached, card.sharing(run, self.now))
+        card.usual_s = card.pace.seconds(habits.prompt, 0, habits.output, 1)
+
     def _take_failure(self, job: Job, card: Card, error: TokenroomError) -> None:
+        job.needs_whole_pool |= error.details.get("poolFull") is True
         card.resting_until = self.now + self._limits.heartbeat_s  # until its next report
         if isinstance(error, _REFUSALS):
             job.attempts -= 1
@@ -215,14 +212,7 @@ class Scheduler:
         """Whether we dispatched this in the present term, and so have moved on from it."""
         return attempt_id.startswith(f"{self._id_prefix}-{self.term}-")
 
-    def _no_card_for(self, job: Job) -> TokenroomError:
-        if job.reader_has or job.transcript.next_seq:
-            return BoxOfflineError("The answer broke off, and no card can continue it.")
-        if job.lost_a_box or job.attempts:
-            return BoxOfflineError(f"The last card with {job.model!r} went offline.")
-        return errors.model_unavailable(job.model, self._roster.loaded_names())
-
-    def _start(self, job: Job, card: Card) -> None:
+    def start(self, job: Job, card: Card, cached_share: float) -> None:
         card.last_used = next(self._dispatches)
         job.attempts += 1
         attempt = Attempt(
@@ -233,13 +223,19 @@ class Scheduler:
             first_seq=job.transcript.next_seq,
             continues=job.text_so_far(),
         )
-        self.run(job, attempt, resume=False)
+        self.run(job, attempt, resume=False, cached=cached_share * job.prompt)
 
-    def run(self, job: Job, attempt: Attempt, *, resume: bool) -> None:
+    def run(self, job: Job, attempt: Attempt, *, resume: bool, cached: float = 0) -> None:
         self._dequeue(job)
         job.unsure_until = 0
         job.attempt, job.model = attempt, attempt.card.report.model
-        attempt.card.in_flight += job.takes_slot
+        if job.takes_slot:
+            card = attempt.card
+            expected_s = card.pace.seconds(job.prompt, cached, job.output, card.load + 1)
+            tokens = job.pool_demand(card.report.pool) if card.report.pool else 0
+            attempt.run = Run(self.now, expected_s, tokens, cached)
+            card.begin(attempt.run)
+        self._count_share(job, 1)
         attempt.card.box.in_flight_bytes += job.size
         self.running[attempt.id] = job
         if job.crashes:
@@ -266,8 +262,7 @@ class Scheduler:
         self.actions.append(Note("failover", {"request": job.key[1][:80], "node": node}))
         job.failed_on.add(job.attempt.card)
         self._release(job)
-        self._enqueue(job)
-        self.waiting[job.model].move_to_end(job, last=False)
+        self._enqueue(job, ahead=True)
 
     def _stop_engine(self, attempt: Attempt | None, follows: str | None = None) -> None:
         if attempt is not None and not attempt.card.box.legacy:
@@ -295,17 +290,27 @@ class Scheduler:
     def _release(self, job: Job) -> None:
         assert job.attempt is not None
         del self.running[job.attempt.id]
-        job.attempt.card.in_flight -= job.takes_slot
+        if job.attempt.run is not None:
+            job.attempt.card.end(job.attempt.run, self.now)
+        self._count_share(job, -1)
         job.attempt.card.suspects.pop(job.attempt.id, None)
         job.attempt.card.box.in_flight_bytes -= job.size
         job.attempt = None
 
-    def _enqueue(self, job: Job) -> None:
-        self.waiting.setdefault(job.model, OrderedDict())[job] = None
-        if not job.takes_slot:
-            self.waiting[job.model].move_to_end(job, last=False)
+    def _count_share(self, job: Job, change: int) -> None:
+        shares = self.shares.get(job.model) or self.shares.setdefault(job.model, Counter())
+        shares[job.requester] += change
+        if not shares[job.requester]:
+            del shares[job.requester]
+        if not shares:
+            del self.shares[job.model]
+        if queue := self.waiting.get(job.model):
+            queue.served(job.requester)
+
+    def _enqueue(self, job: Job, *, ahead: bool = False) -> None:
+        self.waiting.setdefault(job.model, Queue()).add(job, ahead=ahead or not job.takes_slot)
 
     def _dequeue(self, job: Job) -> None:
-        del self.waiting[job.model][job]
+        self.waiting[job.model].remove(job)
         if not self.waiting[job.model]:
             del self.waiting[job.model]

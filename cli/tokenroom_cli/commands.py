@@ -59,6 +59,9 @@ TargetNode = Annotated[str | None, option("--node", text="The box. Needed if the
 TargetGpu = Annotated[
     str | None, option("--gpu", text="The card, as `status` shows it, or a group such as 0,1.")
 ]
+Policy = Annotated[
+    str | None, option(text="How a card is chosen: least-in-flight (default) or earliest-finish.")
+]
 Timeout = Annotated[float | None, option(text="Seconds until a request times out. Default: 600.")]
 
 _SERVICES = ("up", "relay", "bridge", "box", "gateway")
@@ -128,6 +131,7 @@ def up(
     threads: Threads = None,
     cpu_cards: CpuCards = None,
     trust_room: TrustRoom = False,
+    policy: Policy = None,
     timeout: Timeout = None,
 ) -> None:
     """Run a whole cluster here: relay, bridge, box and gateway."""
@@ -159,7 +163,7 @@ def relay(
 @app.command()
 def bridge(
     context: typer.Context,
-    policy: Annotated[str | None, option(text="How a card is chosen: least-in-flight.")] = None,
+    policy: Policy = None,
     timeout: Timeout = None,
 ) -> None:
     """Run the bridge, which sends each request to a card."""
@@ -170,7 +174,7 @@ def bridge(
 
     settings = _settings(context)
     link, limits = WebSocketLink(settings, Role.BRIDGES), settings.limits
-    core = Bridge(link.address, limits)
+    core = Bridge(link.address, limits, settings.policy)
     run_until_stopped(
         serve_bridge(link, limits, core), lambda: finish_jobs(core, limits), limits.drain_s
     )

@@ -82,7 +82,7 @@ class Settings(RoomSettings):
     tls_cert: UserPath | None = None
     tls_key: UserPath | None = None
 
-    policy: Annotated[Literal["least-in-flight"], Lowercase] = "least-in-flight"
+    policy: Annotated[Literal["least-in-flight", "earliest-finish"], Lowercase] = "least-in-flight"
 
     node: Annotated[Line, Field(max_length=NAME_CHARS)] = Field(default_factory=socket.gethostname)
     models: Annotated[

@@ -35,23 +35,23 @@ class Exchange(Generic[AnyResult]):
         self.sent = True
         return Frame(Type.CLUSTER_REQUEST, payload, to=Role.BRIDGES)
 
-    def take_chunk(self, frame: Frame) -> Frame | None:
+    def take_chunk(self, payload: Payload) -> Frame | None:
         """Returns the request to send again if chunks went missing."""
-        seq, expected = frame.payload.get("seq"), len(self._deltas)
+        seq, expected = payload.get("seq"), len(self._deltas)
         if not isinstance(seq, int) or seq < expected:
             return None
         if seq > expected:
             asked, self._asked_from = self._asked_from, expected
             return self.request_frame() if asked != expected else None
-        if frame.payload.get("after") != self._sum.value:  # it belongs to another run of the model
+        if payload.get("after") != self._sum.value:  # it belongs to another run of the model
             return None
         self.progress_at = time.monotonic()
-        self._deliver(Delta.from_payload(frame.payload))
+        self._deliver(Delta.from_payload(payload))
         return None
 
-    def take_response(self, frame: Frame) -> None:
+    def take_response(self, payload: Payload) -> None:
         self.answered = True
-        outcome = read_response(frame.payload, self._kind)
+        outcome = read_response(payload, self._kind)
         broken = None
         if isinstance(outcome, ChatResult) and self._payload.get("stream"):
             broken = self._finish_stream(outcome)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenroom.embedding import in_batches
 from tokenroom.exchange import Exchange
-from tokenroom_protocol import errors, frames
+from tokenroom_protocol import batch, errors, frames
 from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult, Usage
 from tokenroom_protocol.cards import ModelInfo, ModelList
 from tokenroom_protocol.errors import BadRequestError, TokenroomError, UnreachableError
@@ -80,7 +80,7 @@ class RoomBackend:
 
     async def embed(self, request: EmbedRequest) -> EmbedResult:
         try:
-            return await in_batches(request, lambda batch: self._ask(batch, EmbedResult))
+            return await in_batches(request, lambda part: self._ask(part, EmbedResult))
         except BadRequestError as error:
             if _is_from_older_release(error):
                 raise BadRequestError(
@@ -105,7 +105,9 @@ class RoomBackend:
         self, request: Work, kind: type[AnyResult], on_delta: OnDelta = lambda _: None
     ) -> AnyResult:
         request_id = self._new_id()
-        payload = request.to_payload() | {"requestId": request_id}
+        payload = request.to_payload() | {"requestId": request_id, "batches": True}
+        if request.requester:
+            payload["requester"] = request.requester
         # Weighed as it would be sent again, so that resuming is never what makes it too large.
         size = weigh(payload | {"resumeFrom": 2**31}, self._limits)
         if self._held_bytes + size > self._limits.waiting_bytes:
@@ -183,13 +185,14 @@ class RoomBackend:
         if frame.type is Type.CLUSTER_MODELS:
             self._take_models(frame)
             return
-        exchange = self._exchanges.get(frame.request_id)
-        if exchange is None or exchange.outcome.done():
-            return
-        if frame.type is Type.CLUSTER_RESPONSE:
-            exchange.take_response(frame)
-        elif again := exchange.take_chunk(frame):
-            self._link.send(again)
+        for payload in batch.unpack(frame):
+            exchange = self._exchanges.get(payload["requestId"])
+            if exchange is None or exchange.outcome.done():
+                continue
+            if frame.type is Type.CLUSTER_RESPONSE:
+                exchange.take_response(payload)
+            elif again := exchange.take_chunk(payload):
+                self._link.send(again)
 
     def _take_models(self, frame: Frame) -> None:
         try:

@@ -1,6 +1,8 @@
 """The backend as one caller sees it: through the aliases, and within what its key allows."""
 
 import contextlib
+import hashlib
+import secrets
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,6 +25,9 @@ from tokenroom_protocol.request import ChatRequest
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work import CountRequest, EmbedRequest
 
+_TELLING_HEADERS = (b"authorization", b"x-api-key", b"user-agent", b"x-openwebui-user-id")
+_SALT = secrets.token_bytes(16)
+
 _Work = TypeVar("_Work", ChatRequest, EmbedRequest, CountRequest)
 
 
@@ -39,7 +44,8 @@ class Desk:
 
 
 class Caller:
-    def __init__(self, desk: Desk, key: ApiKey | None, *, latest: bool) -> None:
+    def __init__(self, desk: Desk, key: ApiKey | None, requester: str, *, latest: bool) -> None:
+        self._requester = requester
         self._desk = desk
         self._key = key
         self._latest = latest
@@ -77,7 +83,7 @@ class Caller:
     async def _named(self, request: _Work) -> _Work:
         name = request.model or await self._default(embeds=isinstance(request, EmbedRequest))
         model = name and await self._resolve(name)
-        return request if model == request.model else request.model_copy(update={"model": model})
+        return request.model_copy(update={"model": model, "requester": self._requester})
 
     async def _default(self, *, embeds: bool) -> str | None:
         """None leaves it to the backend, which knows best what is loaded."""
@@ -127,7 +133,16 @@ class Caller:
 
 def backend_of(request: Request, *, latest: bool = False) -> Caller:
     """With `latest`, a model's name may have or lack Ollama's `:latest`."""
-    return Caller(_desk(request), request.scope["api_key"], latest=latest)
+    return Caller(_desk(request), request.scope["api_key"], _requester(request), latest=latest)
+
+
+def _requester(request: Request) -> str:
+    """Tells apart the programs behind this server, so that they take turns, and names none."""
+    signs = [value for name, value in request.scope["headers"] if name in _TELLING_HEADERS]
+    host = (request.scope.get("client") or ("",))[0]
+    return hashlib.blake2s(
+        b"\n".join([host.encode(), *signs]), key=_SALT, digest_size=6
+    ).hexdigest()
 
 
 async def body_of(request: Request) -> dict[str, Any]:

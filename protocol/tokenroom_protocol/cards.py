@@ -37,6 +37,12 @@ class CardReport(CamelWire):
     state: Name = CardState.READY
     slots: Natural = 0
     """How many requests it serves at once; 0 if unknown."""
+    pool: Natural | None = None
+    """The tokens that its running requests must fit together, if they share one context."""
+    direct: Natural | None = None
+    """Its requests that came past the bridge."""
+    direct_tokens: Natural | None = None
+    """What those take of the pool."""
     capabilities: list[Name] | None = None
     """Of `tools`, `vision`, `thinking` and `embedding`; None if unknown."""
     continues: list[Name] = []

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tokenroom_protocol.answer import Delta
-from tokenroom_protocol.wire import CamelWire, Name, Natural, Text
+from tokenroom_protocol.wire import CamelWire, Flag, Name, Natural, Text
 
 
 class Continues(StrEnum):
@@ -70,6 +70,8 @@ class Dispatch(CamelWire):
     gpu: Text | None = None
     job: JobInfo | None = None
     term: Natural = 0
+    batches: Flag | None = None
+    """Whether the sender reads several chunks from one frame."""
 
 
 class HeldJob(CamelWire):

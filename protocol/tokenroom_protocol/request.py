@@ -10,7 +10,7 @@ from tokenroom_protocol import jsontext
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.wire import Flag, Integer, Name, Natural, Number, Text, Wire
+from tokenroom_protocol.wire import NAME_CHARS, Flag, Integer, Name, Natural, Number, Text, Wire
 
 DEFAULT_MAX_TOKENS = 512
 DEFAULT_TEMPERATURE = 0.7
@@ -102,10 +102,23 @@ class ResponseFormat(Wire):
     json_schema: dict[str, Any] | None = None
 
 
-class ChatRequest(Wire):
-    """An option left at None is filled in last, by the box."""
+class Ask(Wire):
+    """What every kind of request has."""
 
     model: Name | None = None
+    requester: Name | None = Field(default=None, exclude=True)
+    """Who a peer asks for. Waiting requests take turns by it. It travels no further than that."""
+
+    @field_validator("requester", mode="before")
+    @classmethod
+    def _ours_or_none(cls, requester: object) -> object:
+        """A program of the base protocol may mean something else by the field."""
+        return requester[:NAME_CHARS] or None if isinstance(requester, str) else None
+
+
+class ChatRequest(Ask):
+    """An option left at None is filled in last, by the box."""
+
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     stream: Flag = False
     max_tokens: Integer | None = None
@@ -168,6 +181,14 @@ def estimate_tokens(request: ChatRequest) -> int:
         texts += [call.function.name + call.function.arguments for call in turn.tool_calls or ()]
         size += sum(len(text.encode()) for text in texts)
     return tokens + size // BYTES_PER_TOKEN
+
+
+def pool_demand(prompt: float, max_tokens: int | None, pool: int, usual_output: float = 0) -> int:
+    """The part of a shared context to keep for a request. Most stop far short of their limit."""
+    output = max(2 * usual_output, min(pool / 16, DEFAULT_MAX_TOKENS))
+    if max_tokens is not None and max_tokens != REST_OF_CONTEXT:
+        output = min(output, max_tokens)
+    return min(round(prompt + output), pool)
 
 
 def weigh(payload: Mapping[str, Any], limits: Limits) -> int:

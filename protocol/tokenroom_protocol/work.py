@@ -8,14 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tokenroom_protocol.request import ChatRequest
-from tokenroom_protocol.wire import Flag, Integer, Name, Text, Wire
+from tokenroom_protocol.request import Ask, ChatRequest
+from tokenroom_protocol.wire import Flag, Integer, Text
 
 MOST_TEXTS = 2048
 
 
-class EmbedRequest(Wire):
-    model: Name | None = None
+class EmbedRequest(Ask):
     texts: Annotated[
         list[Text], Field(alias="embed", min_length=1, max_length=MOST_TEXTS, fail_fast=True)
     ]
@@ -25,10 +24,9 @@ class EmbedRequest(Wire):
     """Cut a text that exceeds the context, rather than refuse it."""
 
 
-class CountRequest(Wire):
+class CountRequest(Ask):
     """How many tokens a chat's prompt has. It takes no slot."""
 
-    model: Name | None = None
     chat: ChatRequest = Field(alias="count")
 
 

@@ -124,7 +124,7 @@ class BridgeMachine(RuleBasedStateMachine):
         assert self.scheduler.held_bytes == sum(job.size for job in jobs)
         self.cards |= {job.attempt.card for job in running}
         for card in self.cards:
-            assert card.in_flight == sum(job.attempt.card is card for job in running) <= 2
+            assert card.load == sum(job.attempt.card is card for job in running) <= 2
 
     @invariant()
     def a_reader_follows_one_chain_without_gaps(self):
@@ -146,7 +146,7 @@ class BridgeMachine(RuleBasedStateMachine):
         self.rig.feed(LinkUp(True))
         self.rig.wait(LIMITS["deadline_s"] + 1)
         assert self.answered() == self.asked
-        assert not any(card.in_flight or card.box.in_flight_bytes for card in self.cards)
+        assert not any(card.load or card.box.in_flight_bytes for card in self.cards)
         scheduler = self.scheduler
         assert not (scheduler.held_bytes or scheduler.by_key or scheduler.waiting)
 

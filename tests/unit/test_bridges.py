@@ -81,7 +81,7 @@ async def test_a_reader_follows_one_run_when_two_bridges_stream_at_once():
     seen = []
     exchange = Exchange({"stream": True}, 0, ChatResult, lambda delta: seen.append(delta.content))
     for run, seq in [(0, 0), (1, 0), (1, 1), (0, 1), (1, 2), (0, 2)]:
-        exchange.take_chunk(runs[run][seq])
+        exchange.take_chunk(runs[run][seq].payload)
     assert seen == ["It", " is", " so"]
 
 

@@ -8,6 +8,7 @@ from tokenroom import sources as setting_sources
 from tokenroom.hosts import is_loopback
 from tokenroom.room import RoomBackend
 from tokenroom_boxagent.files import sources
+from tokenroom_bridge.core import Bridge
 from tokenroom_bridge.service import serve_bridge
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_cli.roles.gateway import GatewayRole
@@ -54,7 +55,9 @@ async def _run(
     room = RoomBackend(link(Role.CLIENTS), settings.limits)
     async with asyncio.TaskGroup() as group:
         group.create_task(relay.run())
-        group.create_task(serve_bridge(link(Role.BRIDGES), settings.limits))
+        bridge_link = link(Role.BRIDGES)
+        bridge = Bridge(bridge_link.address, settings.limits, settings.policy)
+        group.create_task(serve_bridge(bridge_link, settings.limits, bridge))
         group.create_task(gateway.run(room, needs_model=with_box))
         if box is not None:
             group.create_task(box.run(link(Role.BOXES)))
