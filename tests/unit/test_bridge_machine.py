@@ -79,7 +79,8 @@ class BridgeMachine(RuleBasedStateMachine):
     @rule(seq=st.integers(0, 2))
     def resuming_only_repeats(self, seq):
         sender, request_id = next(iter(self.scheduler.by_key))
-        earlier = list(self.rig.sent)
+        earlier, job = list(self.rig.sent), self.scheduler.by_key[sender, request_id][-1]
+        seq = seq if job.attempts else 0  # or it would claim another bridge's chunks
         assert all(frame in earlier for frame in self.rig.ask(request_id, sender, resumeFrom=seq))
         self.rig.sent = earlier
 

@@ -1,0 +1,1 @@
+"""Runs tokenroom beside the engine alone, nginx, sglang-router and LiteLLM."""

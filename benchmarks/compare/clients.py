@@ -1,0 +1,52 @@
+"""An OpenAI client that checks every answer."""
+
+import time
+from dataclasses import dataclass
+
+import aiohttp
+import orjson
+
+from benchmarks.compare.card import answer_to
+
+
+class WrongAnswerError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    seconds: float
+
+
+class Caller:
+    def __init__(self, url, key):
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._http = aiohttp.ClientSession(
+            url, headers=headers, connector=aiohttp.TCPConnector(limit=0)
+        )
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self._http.close()
+
+    async def get(self, path):
+        async with self._http.get(path) as response:
+            return await response.json()
+
+    async def ask(self, messages, tokens, stream=False):
+        body = {"model": "m", "messages": messages, "max_tokens": tokens, "stream": stream}
+        data, started_at = orjson.dumps(body), time.perf_counter()
+        async with self._http.post("/v1/chat/completions", data=data) as response:
+            data = await response.read()
+        seconds = time.perf_counter() - started_at
+        if response.status != 200:
+            raise WrongAnswerError(f"HTTP {response.status}: {data[:300]}")
+        events = [line[5:] for line in data.splitlines() if b"{" in line] if stream else [data]
+        choices = [choice for event in events for choice in orjson.loads(event)["choices"]]
+        text = "".join(c["delta" if stream else "message"].get("content") or "" for c in choices)
+        if text != "".join(answer_to(messages, tokens)):
+            raise WrongAnswerError(f"{data[:300]}")
+        return Answer(text, seconds)

@@ -1,0 +1,106 @@
+"""What a crowded room costs the relay and the bridge.
+
+The crowd has the product's own links. Its boxes are scripted: they report each second and answer
+after 50 ms.
+"""
+
+import asyncio
+import contextlib
+import random
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.compare.clients import WrongAnswerError
+from benchmarks.compare.subjects import cpu_s, started
+from benchmarks.yard import TOKEN, TOKENROOM, Member, free_ports, until
+from tokenroom import AsyncClient, TokenroomError
+from tokenroom.link import WebSocketLink
+from tokenroom.room import RoomBackend
+from tokenroom.settings import RoomSettings
+from tokenroom_protocol.cards import AgentInfo, BoxReport, CardReport
+from tokenroom_protocol.frames import Frame, Role, Type
+
+ROOMS = {"10 boxes": (10, 0), "200 boxes, 1,000 gateways": (200, 1000)}
+REQUESTS_PER_S = 200
+_SETTLE_S = 6
+
+
+async def scripted_box(settings, node):
+    link, loop = WebSocketLink(settings, Role.BOXES), asyncio.get_running_loop()
+    card = CardReport(model="m", ctx=32768, slots=4, capabilities=["tools"], continues=["text"])
+    report = BoxReport(instance_id=f"llm@{node}", node=node, models=[card], agent=AgentInfo())
+
+    def handle(frame):
+        if isinstance(frame, Frame) and frame.type is Type.REQUEST:
+            answer = {"ok": True, "content": frame.payload["messages"][0]["content"]}
+            answer["usage"] = {"prompt_tokens": 8, "completion_tokens": 8, "total_tokens": 16}
+            answer |= {"elapsedMs": 50, "firstTokenMs": 10}
+            loop.call_later(0.05, link.send, frame.reply(Type.RESPONSE, answer))
+        elif isinstance(frame, Frame) and frame.type is Type.MODELS_REQUEST:
+            link.send(frame.reply(Type.RESPONSE, {"held": None}))
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(link.run(handle))
+        while True:
+            link.send(Frame(Type.MODELS, report.to_payload() | {"requestId": ""}, Role.BRIDGES))
+            await asyncio.sleep(1)
+
+
+async def ask_steadily(client, seconds):
+    async def ask(prompt):
+        if (await client.chat(prompt, model="m")).content != prompt:
+            raise WrongAnswerError(prompt)
+
+    began = time.monotonic()
+    async with asyncio.TaskGroup() as group:
+        for number in range(round(seconds * REQUESTS_PER_S)):
+            await asyncio.sleep(max(began + number / REQUESTS_PER_S - time.monotonic(), 0))
+            group.create_task(ask(f"Question {number} at {began}"))
+
+
+async def join_later(start):
+    await asyncio.sleep(random.uniform(0, _SETTLE_S - 1))  # real peers' clocks are not in step
+    await start()
+
+
+async def measure(boxes, gateways, seconds):
+    """The share of one core, in percent, by process."""
+    (port,) = free_ports(1)
+    url = f"ws://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        settings = RoomSettings(home=folder, rvs_url=[url], rvs_token=[TOKEN])
+        relay = Member(folder, "relay", [*TOKENROOM, "relay", "--port", port], "relay_listening")
+        bridge = Member(folder, "bridge", [*TOKENROOM, "bridge"], "bridge_active", RVS_URL=url)
+        idle = [
+            RoomBackend(WebSocketLink(settings, Role.CLIENTS), settings.limits)
+            for _ in range(gateways)
+        ]
+        peers = [lambda n=n: scripted_box(settings, f"box{n}") for n in range(boxes)]
+        with started([relay, bridge]):
+            await bridge.ready()
+            crowd = asyncio.gather(*map(join_later, peers + [room.run for room in idle]))
+            try:
+                async with AsyncClient(url, TOKEN) as client:
+
+                    async def all_there():
+                        with contextlib.suppress(TokenroomError):
+                            ready = sum(model.available for model in await client.models())
+                            return ready == boxes and not any(room.down for room in idle)
+
+                    await until(all_there)
+                    await ask_steadily(client, _SETTLE_S)
+                    before, began = [cpu_s(relay), cpu_s(bridge)], time.monotonic()
+                    await ask_steadily(client, seconds)
+                    lasted_s = time.monotonic() - began
+                    shares = {
+                        member.name: 100 * (cpu_s(member) - earlier) / lasted_s
+                        for member, earlier in zip((relay, bridge), before, strict=True)
+                    }
+                    if not await all_there():
+                        raise WrongAnswerError("a part of the crowd was dropped")
+                    return shares
+            finally:
+                crowd.cancel()
+                await asyncio.gather(crowd, return_exceptions=True)

@@ -1,0 +1,165 @@
+"""What is compared. Each subject stands in front of its own scripted cards, with its defaults."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import aiohttp
+import psutil
+from uv import find_uv_bin
+
+from benchmarks.compare.clients import Caller
+from benchmarks.yard import TOKENROOM, Member, free_ports, until
+
+PACKAGES = {"litellm": "litellm[proxy]==1.108.22", "sglang": "sglang-router==0.3.2"}
+
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {{ worker_connections 4096; }}
+http {{
+  access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
+  uwsgi_temp_path t; scgi_temp_path t; client_body_buffer_size 1m;
+  upstream cards {{ least_conn; {servers} keepalive 64; }}
+  server {{
+    listen 127.0.0.1:{port};
+    location / {{
+      proxy_pass http://cards; proxy_http_version 1.1; proxy_buffering off;
+      proxy_set_header Connection "";
+    }}
+  }}
+}}
+"""
+
+
+def peer_environment(peers, name):
+    """Made once, apart from ours."""
+    folder = peers / name
+    if not (folder / "bin" / "python").exists():
+        print(f"Installing {PACKAGES[name]} into {folder}", file=sys.stderr)
+        try:
+            subprocess.run([find_uv_bin(), "venv", "-q", "-p", sys.executable, folder], check=True)
+            install = [find_uv_bin(), "pip", "install", "-q", "-p", folder, PACKAGES[name]]
+            subprocess.run(install, check=True)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    return folder / "bin"
+
+
+@dataclass
+class Subject:
+    caller: Caller
+    members: list[Member]
+
+    def cpu_s(self):
+        """By member."""
+        return {member.name: cpu_s(member) for member in self.members}
+
+    def memory_mb(self):
+        return sum(p.memory_info().rss for member in self.members for p in _family(member)) / 1e6
+
+
+def cpu_s(member):
+    return sum(sum(process.cpu_times()[:2]) for process in _family(member))
+
+
+def _family(member):
+    process = psutil.Process(member.process.pid)
+    return [process, *process.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def started(members):
+    try:
+        for member in members:
+            member.start()
+        yield
+    finally:
+        for member in members:
+            if member.process is not None and member.process.poll() is None:
+                for child in _family(member)[1:]:
+                    child.kill()
+            member.stop()
+
+
+@contextlib.asynccontextmanager
+async def running(name, specs, peers):
+    port, *card_ports = free_ports(1 + len(specs))
+    urls, key = [f"http://127.0.0.1:{p}" for p in card_ports], f"sk-{secrets.token_hex(16)}"
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        layout = json.dumps(dict(zip(card_ports, map(asdict, specs), strict=True)))
+        cards = Member(
+            folder, "cards", [sys.executable, "-m", f"{__package__}.card", layout], "Run"
+        )
+        members = _members(name, folder, port, urls, key, peers)
+        with started([cards]):
+            await cards.ready()
+            with started(members):
+                url = urls[0] if name == "engine alone" else f"http://127.0.0.1:{port}"
+                async with Caller(url, key) as caller:
+                    await until(lambda: _serves(name, caller, len(specs)), 180)
+                    yield Subject(caller, members)
+
+
+async def _serves(name, caller, cards):
+    with contextlib.suppress(aiohttp.ClientError, LookupError):
+        if name == "sglang-router":
+            workers = (await caller.get("/workers"))["workers"]
+            return sum(worker["is_healthy"] for worker in workers) == cards
+        return (await caller.get("/v1/models"))["data"][0].get("available", cards) == cards
+
+
+def _members(name, folder, port, urls, key, peers):
+    match name:
+        case "engine alone":
+            return []
+        case "nginx":
+            servers = " ".join(f"server {url.removeprefix('http://')};" for url in urls)
+            (folder / "nginx.conf").write_text(NGINX.format(servers=servers, port=port))
+            program = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
+            if program is None:
+                sys.exit("nginx is missing. On Debian, install nginx-light.")
+            return [Member(folder, name, [program, "-p", folder, "-c", "nginx.conf"], "")]
+        case "sglang-router":
+            command = [peer_environment(peers, "sglang") / "python", "-m"]
+            command += ["sglang_router.launch_router", "--policy", "cache_aware"]
+            command += ["--host", "127.0.0.1", "--port", port, "--log-level", "warn"]
+            command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", *free_ports(1)]
+            return [Member(folder, name, [*command, "--worker-urls", *urls], "")]
+        case "LiteLLM":
+            cards = [{"model": "openai/m", "api_base": f"{u}/v1", "api_key": "none"} for u in urls]
+            models = [{"model_name": "m", "litellm_params": card} for card in cards]
+            (folder / "litellm.yaml").write_text(json.dumps({"model_list": models}))
+            command = [peer_environment(peers, "litellm") / "litellm", "--config", "litellm.yaml"]
+            command += ["--host", "127.0.0.1", "--port", port]
+            offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": key}
+            return [Member(folder, name, command, "", **offline)]
+    return _tokenroom(name, folder, port, urls)
+
+
+def _tokenroom(name, folder, port, urls):
+    relay_port, box_port = free_ports(2)
+    engines = [word for url in urls for word in ("--engine", url)]
+    roles = {
+        "relay": ["--port", relay_port],
+        "bridge": ["--policy", name] if name == "earliest-finish" else [],
+        "box": ["--port", box_port, *engines],
+        "gateway": ["--port", port],
+    }
+    if name == "tokenroom up":
+        roles = {
+            "up": ["--port", port, "--relay-port", relay_port, "--box-port", box_port, *engines]
+        }
+    room = {"RVS_URL": f"ws://127.0.0.1:{relay_port}"}
+    return [
+        Member(folder, role, [*TOKENROOM, role, *flags], "", **room)
+        for role, flags in roles.items()
+    ]
