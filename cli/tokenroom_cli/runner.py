@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -12,6 +13,8 @@ import structlog
 from tokenroom_protocol.errors import TokenroomError
 
 Work = Coroutine[Any, Any, None]
+
+_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def run_until_stopped(
@@ -37,6 +40,9 @@ def run_until_stopped(
 
 
 async def _stoppable(work: Work, finish: Callable[[], Work] | None, finish_s: float) -> None:
+    # What the imports made lives for ever, so the collector need not look at it again.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     task = asyncio.create_task(work)
     finishing: list[asyncio.Task[None]] = []
 

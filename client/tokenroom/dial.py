@@ -26,7 +26,7 @@ class _WrongCertificateError(ValueError):
     pass
 
 
-class Connection(ClientConnection):
+class Connection(transport.Tap, ClientConnection):
     """Notes when bytes arrive, since a large frame may take minutes to complete."""
 
     bytes_at = 0.0

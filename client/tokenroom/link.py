@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
@@ -121,7 +122,7 @@ class WebSocketLink:
 
 
 class _Session:
-    """One connection: a reader, a writer, and a watch for silence."""
+    """One connection: a listener, a writer for what cannot go at once, and a watch for silence."""
 
     def __init__(self, connection: Connection, limits: Limits) -> None:
         assert connection.response is not None
@@ -129,6 +130,10 @@ class _Session:
         self._connection = connection
         self._limits = limits
         self._outbox = Outbox(limits.outbox_bytes, pieces=self.extensions)
+        self._inbox = Inbox(limits, pieces=self.extensions)
+        self._loop = asyncio.get_running_loop()
+        self._flush_is_due = False
+        self._pinged_at = 0.0
         self._has_output = asyncio.Event()
         self._wants_ping = False
         self._leaving = False
@@ -142,16 +147,28 @@ class _Session:
         return not (self._connection.mid_message or self._outbox.fragmenting)
 
     def send(self, frame: Frame, data: bytes) -> None:
-        if self._outbox.put(frame, data):
-            self._has_output.set()
-        else:
+        if not self._outbox.put(frame, data):
             # Dropping one frame would garble an answer; after a reconnect all is sent again.
             self._end("too much is waiting to be sent")
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due, now = False, time.monotonic()
+        # The ping that the watch would soon send costs the relay less if it comes along now.
+        quiet_s = now - max(self._connection.bytes_at, self._pinged_at)
+        ping = quiet_s > self._limits.link_reply_s / _WATCH_STEPS
+        if not self._outbox.write_at_once(self._connection, ping=ping):
+            self._has_output.set()
+        elif ping:
+            self._pinged_at = now
 
     async def run(self, deliver: Callable[[Frame], None]) -> str:
         """Returns why the connection ended."""
         writer = asyncio.create_task(self._write())
-        tasks = [writer, *map(asyncio.create_task, (self._read(deliver), self._watch()))]
+        tasks = [writer, *map(asyncio.create_task, (self._until_closed(), self._watch()))]
+        self._connection.listen(partial(self._take, deliver))
         try:
             return await asyncio.shield(self._ending)
         except asyncio.CancelledError:
@@ -161,6 +178,7 @@ class _Session:
             await asyncio.wait([writer], timeout=transport.CLOSE_TIMEOUT_S)
             raise
         finally:
+            self._end("the link was closed")
             if self._connection.state is not State.CLOSED:  # asyncio trips over a second close
                 self._connection.transport.abort()
             for task in tasks:
@@ -170,25 +188,24 @@ class _Session:
         if not self._ending.done():
             self._ending.set_result(reason)
 
-    async def _read(self, deliver: Callable[[Frame], None]) -> None:
-        inbox = Inbox(self._limits, pieces=self.extensions)
+    def _take(self, deliver: Callable[[Frame], None], message: bytes, is_text: bool) -> None:
+        self._connection.mid_message = False
         try:
-            while True:
-                message = await self._connection.recv()
-                self._connection.mid_message = False
-                if (data := inbox.take(message)) is None:
-                    continue
-                try:
-                    deliver(frames.decode(data, self._limits))
-                except JunkFrameError:
-                    pass
-                except Exception:  # one frame's bug must not end the other requests
-                    log.exception("frame_failed")
+            if not self._ending.done() and (data := self._inbox.take(message, is_text)):
+                deliver(frames.decode(data, self._limits))
+        except JunkFrameError:
+            pass
+        except FrameTooLargeError as error:
+            self._end(str(error))
+        except Exception:  # one frame's bug must not end the other requests
+            log.exception("frame_failed")
+
+    async def _until_closed(self) -> None:
+        try:
+            await self._connection.recv()  # it gets no message: the listener takes them all
         except ConnectionClosed as closed:
             farewell = closed.rcvd or closed.sent
             self._end((farewell and farewell.reason) or "the connection closed")
-        except FrameTooLargeError as error:
-            self._end(str(error))
 
     async def _write(self) -> None:
         with contextlib.suppress(ConnectionClosed):
@@ -219,7 +236,7 @@ class _Session:
                 unanswered_s += step_s if wrote or unanswered_s else 0
             bytes_at, writes = self._connection.bytes_at, outbox.writes
             self._in_doubt = unanswered_s > limits.link_reply_s / 2
-            if not pinged and (unanswered_s or silent_s >= limits.link_silence_s / 3):
+            if not pinged and (unanswered_s or silent_s >= limits.link_silence_s * 2 / 3):
                 pinged = self._wants_ping = True
                 self._has_output.set()
         limit = "link_silence_s" if silent_s >= limits.link_silence_s else "link_reply_s"

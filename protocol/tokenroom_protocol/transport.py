@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenroom_protocol.frames import Frame
@@ -19,6 +19,7 @@ PIECES_HEADER = "X-Tokenroom-Pieces"
 PIECE_BYTES = 32 * KIB
 CLOSE_TIMEOUT_S = 1
 _MORE, _LAST = b"\x00", b"\x01"
+_CONTINUATION, _TEXT, _BINARY = 0, 1, 2  # WebSocket opcodes
 
 # Unsent bytes belong in the Outbox, where a heartbeat can pass them, not in the kernel.
 SOCKET_OPTIONS = (
@@ -33,7 +34,6 @@ def websocket_options(limits: Limits) -> dict[str, Any]:
     silent = logging.Logger("tokenroom.websockets", logging.CRITICAL + 1)
     return {
         "max_size": limits.frame_bytes,
-        "max_queue": 4,
         "write_limit": PIECE_BYTES,
         "compression": None,
         "open_timeout": limits.list_timeout_s,
@@ -76,6 +76,26 @@ class Outbox:
         else:
             request_id = frame.request_id if frame.follows is None else frame.follows
             self._ordinary.append((request_id, data))
+        return True
+
+    def write_at_once(self, connection: Any, *, ping: bool = False) -> bool:
+        """Sends all that waits in one write, unless it is much or the line is full.
+
+        `connection` is one of the websockets library, whose `send` would write once per frame.
+        """
+        protocol = connection.protocol
+        held_up = self._bulk or self.fragmenting or connection.paused
+        if held_up or self.size > PIECE_BYTES or protocol.state.name != "OPEN":
+            return False
+        while self._heartbeats or self._ordinary:
+            data = self._heartbeats.popleft() if self._heartbeats else self._ordinary.popleft()[1]
+            protocol.send_text(data)
+            self.size -= len(data)
+            self.writes += 1
+        if ping:
+            protocol.send_ping(b"")
+        if not connection.transport.is_closing():
+            connection.transport.write(b"".join(protocol.data_to_send()))
         return True
 
     def drain(self) -> Iterator[tuple[bytes | Iterator[bytes], bool]]:
@@ -126,6 +146,40 @@ class FrameTooLargeError(ValueError):
     pass
 
 
+class Tap:
+    """Mixed into a connection of the websockets library: messages come without a task's turn."""
+
+    _listener: Callable[[bytes, bool], None] | None = None
+    _early: list[Any] | None = None
+    _fragments: bytearray | None = None
+    _is_text = False
+
+    def listen(self, listener: Callable[[bytes, bool], None]) -> None:
+        """It gets each message, and whether it is text, from the first one on."""
+        self._listener, early, self._early = listener, self._early, None
+        for event in early or ():
+            self.process_event(event)
+
+    def process_event(self, event: Any) -> None:
+        opcode = getattr(event, "opcode", None)
+        if opcode not in (_TEXT, _BINARY, _CONTINUATION):
+            super().process_event(event)  # type: ignore[misc]
+            return
+        if self._listener is None:  # for the few turns of the loop after the handshake
+            self._early = self._early or []
+            self._early.append(event)
+            return
+        data = event.data
+        if opcode != _CONTINUATION:
+            self._is_text, self._fragments = opcode == _TEXT, None if event.fin else bytearray()
+        if self._fragments is not None:  # the library bounds their sum
+            self._fragments += data
+            data = self._fragments
+        if event.fin:
+            self._fragments = None
+            self._listener(bytes(data), self._is_text)
+
+
 class Inbox:
     """Joins the pieces of large frames again."""
 
@@ -134,10 +188,10 @@ class Inbox:
         self._pieces = pieces
         self._partial = bytearray()
 
-    def take(self, message: str | bytes) -> bytes | None:
+    def take(self, message: bytes, is_text: bool) -> bytes | None:
         """The frame that this WebSocket message completes, if it does."""
-        if isinstance(message, str):
-            return message.encode()
+        if is_text:
+            return message
         if not self._pieces:
             return None
         self._partial += memoryview(message)[1:]

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import ssl
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from urllib.parse import unquote, unquote_plus
 
@@ -15,7 +16,6 @@ from websockets.http11 import Request, Response
 from websockets.protocol import State
 
 from tokenroom_protocol import transport
-from tokenroom_protocol.cards import VERSION
 from tokenroom_protocol.errors import (
     BadRequestError,
     ForbiddenError,
@@ -35,8 +35,14 @@ _STATUS = {
 }
 
 
+class _Connection(transport.Tap, ServerConnection):
+    pass
+
+
 async def serve_relay(rooms: Rooms, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     """Serves on a bound socket until cancelled."""
+
+    sessions: set[_Session] = set()
 
     def admit(connection: ServerConnection, request: Request) -> Response | None:
         try:
@@ -46,17 +52,21 @@ async def serve_relay(rooms: Rooms, listener: socket.socket, tls: ssl.SSLContext
         return None
 
     def name_relay(_: ServerConnection, __: Request, response: Response) -> None:
-        response.headers[transport.RELAY_HEADER] = str(VERSION)
+        response.headers[transport.RELAY_HEADER] = "1"
         response.headers[transport.FAMILY_HEADER] = " ".join(rooms.family())
 
     async def attend(connection: ServerConnection) -> None:
-        assert connection.request is not None
+        assert isinstance(connection, _Connection) and connection.request is not None
         try:
             hello = _Hello.read(connection.request, rooms)
         except OverloadedError as error:  # filled up during the handshake
             await connection.close(CloseCode.TRY_LATER, error.message)
-        else:
-            await _Session(connection, hello, rooms).run()
+            return
+        sessions.add(session := _Session(connection, hello, rooms))
+        try:
+            await session.run()
+        finally:
+            sessions.remove(session)
 
     server = await serve(
         attend,
@@ -66,10 +76,15 @@ async def serve_relay(rooms: Rooms, listener: socket.socket, tls: ssl.SSLContext
         process_request=admit,
         process_response=name_relay,
         server_header=None,
+        create_connection=_Connection,
         **transport.websocket_options(rooms.limits),
     )
+    step_s = min(rooms.limits.write_stall_s / 4, rooms.limits.link_silence_s / 6)
     try:
-        await asyncio.Event().wait()
+        while True:  # one timer for all, since a thousand idle peers should cost next to nothing
+            await asyncio.sleep(step_s)
+            for session in sessions:
+                session.watch(step_s)
     finally:
         rooms.fall_silent()
         server.close()
@@ -113,19 +128,24 @@ def _token(request: Request, in_query: str, rooms: Rooms) -> str:
 
 
 class _Session:
-    """One connection: a reader, a writer, and a watch on the writer's progress."""
+    """One connection: a listener, and a writer for what cannot go at once."""
 
-    def __init__(self, connection: ServerConnection, hello: _Hello, rooms: Rooms) -> None:
+    def __init__(self, connection: _Connection, hello: _Hello, rooms: Rooms) -> None:
         self._connection = connection
         self._hello = hello
         self._rooms = rooms
         self._limits = rooms.limits
+        self._inbox = Inbox(self._limits, pieces=hello.pieces)
+        self._loop = asyncio.get_running_loop()
+        self._flush_is_due = self._was_waiting = self._wants_pong = False
+        self._writes_seen = 0
+        self._stuck_s = self._idle_s = 0.0
         self._has_output = asyncio.Event()
         self._ending: asyncio.Future[tuple[CloseCode, str] | None] = asyncio.Future()
         self._outbox = Outbox(self._limits.backlog_bytes, pieces=hello.pieces)
         self._peer = Peer(
             self._outbox,
-            wake=self._has_output.set,
+            wake=self._wake,
             close=lambda code, reason: self._end((code, reason)),
             address=hello.address,
             role=hello.role,
@@ -136,10 +156,9 @@ class _Session:
             with contextlib.suppress(OSError, AttributeError):
                 self._connection.transport.get_extra_info("socket").setsockopt(*option)
         room = self._rooms.join(self._hello.token, self._peer)
-        tasks = [
-            asyncio.create_task(job) for job in (self._read(room), self._write(), self._watch())
-        ]
+        tasks = [asyncio.create_task(job) for job in (self._until_closed(), self._write())]
         try:
+            self._connection.listen(partial(self._take, room))
             if refusal := await self._ending:
                 room.leave(self._peer)
                 log.warning("peer_dropped", address=self._peer.address, reason=refusal[1])
@@ -158,39 +177,49 @@ class _Session:
         if not self._ending.done():
             self._ending.set_result(refusal)
 
-    async def _read(self, room: Room) -> None:
-        inbox = Inbox(self._limits, pieces=self._hello.pieces)
+    def _take(self, room: Room, message: bytes, is_text: bool) -> None:
         try:
-            with contextlib.suppress(ConnectionClosed):
-                async for message in self._connection:
-                    if (data := inbox.take(message)) is not None:
-                        room.receive(self._peer, data)
+            if not self._ending.done() and (data := self._inbox.take(message, is_text)):
+                room.receive(self._peer, data)
         except FrameTooLargeError as error:
             self._end((CloseCode.TOO_LARGE, str(error)))
-        finally:
-            self._end(None)
+
+    async def _until_closed(self) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            await self._connection.recv()  # it gets no message: the listener takes them all
+        self._end(None)
+
+    def _wake(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if not self._outbox.write_at_once(self._connection):
+            self._has_output.set()
 
     async def _write(self) -> None:
         with contextlib.suppress(ConnectionClosed):
             while True:
                 await self._has_output.wait()
                 self._has_output.clear()
-                if not self._outbox.size:
+                if self._wants_pong:
+                    self._wants_pong = False
                     await self._connection.pong()
                 for message, text in self._outbox.drain():
                     await self._connection.send(message, text=text)
 
-    async def _watch(self) -> None:
-        stall_s = self._limits.write_stall_s
-        step_s = min(stall_s / 4, self._limits.link_silence_s / 4)
-        stuck_s, writes = 0.0, -1
-        while stuck_s < stall_s:
-            was_waiting = self._outbox.size > 0
-            await asyncio.sleep(step_s)
-            idle = self._outbox.writes == writes
-            stuck_s = stuck_s + step_s if idle and was_waiting else 0.0
-            writes = self._outbox.writes
-            if idle:
-                # The writer sends a pong: it keeps NATs and proxies open and asks for no reply.
-                self._has_output.set()
-        self._end((CloseCode.TOO_SLOW, f"stopped reading (limit write_stall_s: {stall_s:g})"))
+    def watch(self, step_s: float) -> None:
+        """Called every `step_s`."""
+        outbox, stall_s = self._outbox, self._limits.write_stall_s
+        idle, self._writes_seen = outbox.writes == self._writes_seen, outbox.writes
+        self._stuck_s = self._stuck_s + step_s if idle and self._was_waiting else 0.0
+        self._idle_s = self._idle_s + step_s if idle else 0.0
+        self._was_waiting = outbox.size > 0
+        if self._stuck_s >= stall_s:
+            self._end((CloseCode.TOO_SLOW, f"stopped reading (limit write_stall_s: {stall_s:g})"))
+        elif self._idle_s >= self._limits.link_silence_s / 2 - step_s / 2:
+            # A pong keeps NATs and proxies open, and asks for no reply.
+            self._idle_s, self._wants_pong = 0.0, True
+            self._has_output.set()

@@ -64,7 +64,7 @@ def test_junk_raises_only_the_junk_error(data):
 def carry(outbox, inbox):
     for message, text in outbox.drain():
         whole = message if isinstance(message, bytes) else b"".join(message)
-        if (data := inbox.take(whole.decode() if text else whole)) is not None:
+        if (data := inbox.take(whole, text)) is not None:
             yield data
 
 
@@ -86,7 +86,7 @@ def test_heartbeats_and_other_requests_pass_a_large_frame_that_is_under_way():
     outbox, inbox = Outbox(1 << 30, pieces=True), Inbox(LIMITS, pieces=True)
     large = b"L" * (10 * PIECE_BYTES)
     outbox.put(Frame(Type.REQUEST, {"requestId": "large"}), large)
-    assert inbox.take(next(outbox.drain())[0]) is None
+    assert inbox.take(*next(outbox.drain())) is None
     outbox.put(Frame(Type.RESPONSE, {"requestId": "job"}, follows="large"), b"cancel")
     outbox.put(Frame(Type.CHUNK, {"requestId": "other"}), b"chunk")
     outbox.put(Frame(Type.MODELS, {}, to=Role.BRIDGES), b"heartbeat")
@@ -95,9 +95,9 @@ def test_heartbeats_and_other_requests_pass_a_large_frame_that_is_under_way():
 
 def test_pieces_cannot_add_up_past_the_frame_limit():
     inbox = Inbox(Limits(frame_bytes=100_000), pieces=True)
-    inbox.take(b"\x00" + b"x" * 60_000)
+    inbox.take(b"\x00" + b"x" * 60_000, False)
     with pytest.raises(FrameTooLargeError):
-        inbox.take(b"\x00" + b"x" * 60_000)
+        inbox.take(b"\x00" + b"x" * 60_000, False)
 
 
 def test_finished_jobs_are_bounded_by_age_and_size():
