@@ -85,12 +85,18 @@ class Box:
     lost_at: float | None = None
     heartbeat: Payload | None = None
     """The last one, as it came: most are the same again, and need no reading."""
+    receipts: list[str] = field(default_factory=list)
+    """The attempts whose end it has yet to be told that we have."""
     in_flight_bytes: int = 0
     cards: dict[tuple[str, str], Card] = field(default_factory=dict)
 
     @property
     def legacy(self) -> bool:
         return self.report.agent is None
+
+    @property
+    def takes_late_receipts(self) -> bool:
+        return self.report.agent is not None and self.report.agent.version >= 2
 
     @property
     def key(self) -> tuple[str, str]:

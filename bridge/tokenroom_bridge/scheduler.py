@@ -31,6 +31,7 @@ from tokenroom_protocol.replay import FinishedJobs, Transcript
 
 # The box never started on the job, so these cost no attempt.
 _REFUSALS = (ModelNotLoadedError, NoModelLoadedError, OverloadedError)
+_MOST_RECEIPTS = 128  # they travel in a dispatch's envelope
 
 
 class Scheduler:
@@ -58,6 +59,8 @@ class Scheduler:
         self._id_prefix = id_prefix
         self._dispatches = itertools.count(1)
         self._quarantine = Quarantine(limits)
+        self._owed_since: dict[Box, float] = {}
+        """The boxes whose receipts wait for the next dispatch, which carries them for nothing."""
 
     def jobs(self) -> list[Job]:
         return [job for jobs in self.by_key.values() for job in jobs]
@@ -124,9 +127,20 @@ class Scheduler:
             self._take_failure(job, attempt.card, outcome)
         else:
             self._end(job, failure_frame(job.key, outcome))
-        self._stop_engine(
-            attempt, job.key[1]
-        )  # after the response: only then may the box forget the job
+        # After the response: only then may the box forget the job.
+        box = attempt.card.box
+        not_many = len(box.receipts) < _MOST_RECEIPTS
+        if (
+            job.takes_batches
+            and box.takes_late_receipts
+            and job.key not in self.by_key
+            and not_many
+        ):
+            # Our own clients ignore a second response, which a takeover before the receipt brings.
+            box.receipts.append(attempt.id)
+            self._owed_since.setdefault(box, self.now)
+        else:
+            self._stop_engine(attempt, job.key[1])
 
     def _learn(self, job: Job, attempt: Attempt, result: Result) -> None:
         card, run, habits = attempt.card, attempt.run, self._roster.habits_of(job.model)
@@ -176,6 +190,10 @@ class Scheduler:
 
     def expire(self) -> None:
         self.finished.expire(self.now)
+        for box, since in list(self._owed_since.items()):
+            if self.now - since >= self._limits.heartbeat_s:
+                for attempt_id in self._receipts_for(box):
+                    self.actions.append(cancel_frame(attempt_id, box.address, self.term))
         for job in self.jobs():
             if job.deadline <= self.now:
                 self.fail(job, errors.timed_out(self._limits.deadline_s))
@@ -249,8 +267,16 @@ class Scheduler:
             self._dispatch(job, resume=resume)
 
     def _dispatch(self, job: Job, *, resume: bool) -> None:
-        deadline_s = self._limits.deadline_s
-        self.actions.append(job.dispatch_frame(self.now, deadline_s, self.term, resume=resume))
+        assert job.attempt is not None
+        frame = job.dispatch_frame(self.now, self._limits.deadline_s, self.term, resume=resume)
+        if receipts := self._receipts_for(job.attempt.card.box):
+            frame.payload["done"] = receipts
+        self.actions.append(frame)
+
+    def _receipts_for(self, box: Box) -> list[str]:
+        self._owed_since.pop(box, None)
+        receipts, box.receipts = box.receipts, []
+        return receipts
 
     def _retry(self, job: Job, cause: BoxOfflineError) -> None:
         assert job.attempt is not None

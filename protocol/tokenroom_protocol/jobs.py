@@ -72,6 +72,8 @@ class Dispatch(CamelWire):
     term: Natural = 0
     batches: Flag | None = None
     """Whether the sender reads several chunks from one frame."""
+    done: Annotated[list[Text], Field(fail_fast=True)] | None = None
+    """Earlier attempts whose responses have arrived."""
 
 
 class HeldJob(CamelWire):

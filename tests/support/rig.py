@@ -11,8 +11,8 @@ STEP_S = 0.25
 
 
 class Rig:
-    def __init__(self, settle=True, address="bridge", **limits):
-        self.bridge = Bridge(address, Limits(**limits))
+    def __init__(self, settle=True, address="bridge", policy="least-in-flight", **limits):
+        self.bridge = Bridge(address, Limits(**limits), policy)
         self.now = 0.0
         self.sent = []
         self.beating = {}
