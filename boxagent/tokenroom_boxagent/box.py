@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -25,13 +26,14 @@ from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.jobs import Dispatch
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import ModelOptions
-from tokenroom_protocol.request import ChatRequest, weigh
+from tokenroom_protocol.request import ChatRequest, estimate_tokens, pool_demand, weigh
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work
 
 log = structlog.get_logger()
 
 _KEPT_NOTICES = 50
+_LOAD_NEWS_S = 0.02  # a burst of direct requests makes one report
 
 
 class Box:
@@ -49,6 +51,7 @@ class Box:
         self._held = Counter[tuple[str, bool]]()
         """By model, and by whether they take a slot."""
         self._held_bytes = 0
+        self._load_is_news = False
 
     def new_card(self, model: str, gpu: str, gpu_name: str, source: str = "") -> Card:
         return Card(model, gpu, gpu_name, source, self.limits, self.announce_change)
@@ -134,12 +137,14 @@ class Box:
     ) -> ChatResult:
         job = dispatch.job if dispatch else None
         chunk_s = job.chunk_deadline_ms / 1000 if job else self.limits.deadline_s
-        loop = asyncio.get_running_loop()
+        loop, renewed_at, slack_s = asyncio.get_running_loop(), -math.inf, chunk_s / 100
 
         def answer(card: Card, deadline: asyncio.Timeout) -> Awaitable[ChatResult]:
             def pass_on(delta: Delta) -> None:
-                if not deadline.expired():
-                    deadline.reschedule(loop.time() + chunk_s)
+                nonlocal renewed_at
+                # A new timer for each token would cost more than the token.
+                if (now := loop.time()) - renewed_at > slack_s and not deadline.expired():
+                    deadline.reschedule((renewed_at := now) + chunk_s + slack_s)
                 on_delta(delta)
 
             return chat.chat(card, request, self.node, pass_on, job)
@@ -169,13 +174,40 @@ class Box:
                 async with asyncio.timeout(job.deadline_ms / 1000 if job else limit_s) as deadline:
                     card = await self._card_for(model, dispatch, must_be_ready=takes_slot)
                     started_at = time.monotonic()
-                    result = await run(card, deadline)
+                    with self._shown_as_load(card, request, is_direct=takes_slot and not job):
+                        result = await run(card, deadline)
         except TimeoutError:
             raise errors.timed_out(job.chunk_deadline_ms / 1000 if job else limit_s) from None
         elapsed_ms = round((time.monotonic() - started_at) * 1000)
         return result.model_copy(
             update={"model": model, "node": self.node, "gpu": card.gpu, "elapsed_ms": elapsed_ms}
         )
+
+    @contextlib.contextmanager
+    def _shown_as_load(self, card: Card, request: Work, *, is_direct: bool) -> Iterator[None]:
+        """The bridge counts its own requests, and must be told of the others."""
+        if not is_direct:
+            yield
+            return
+        tokens = 0
+        if card.pool and isinstance(request, ChatRequest):
+            tokens = pool_demand(estimate_tokens(request), request.max_tokens, card.pool)
+        card.traffic.direct.append(tokens)
+        self._announce_load()
+        try:
+            yield
+        finally:
+            card.traffic.direct.remove(tokens)
+            self._announce_load()
+
+    def _announce_load(self) -> None:
+        def announce() -> None:
+            self._load_is_news = False
+            self.announce_change()
+
+        if not self._load_is_news:
+            self._load_is_news = True
+            asyncio.get_running_loop().call_later(_LOAD_NEWS_S, announce)
 
     def _names(self) -> list[str]:
         return sorted({card.model for card in self.cards if card.state != CardState.FAILED})
@@ -198,7 +230,9 @@ class Box:
         try:
             yield model
         finally:
-            self._held -= Counter([(model, takes_slot)])
+            self._held[model, takes_slot] -= 1
+            if not self._held[model, takes_slot]:
+                del self._held[model, takes_slot]
             self._held_bytes -= size
 
     async def _card_for(self, model: str, dispatch: Dispatch, *, must_be_ready: bool) -> Card:

@@ -49,6 +49,8 @@ class Card:
         self.traffic = Traffic(limits)
         self.failures = 0
         """Requests in a row that failed through the engine's fault."""
+        self.shares_context = False
+        """Known of our own engines. No route of another's tells, but a full pool does."""
         self.crashed = False
         self.hung = asyncio.Event()
         self._engine: Engine | None = None
@@ -74,6 +76,11 @@ class Card:
     @property
     def in_flight(self) -> int:
         return self.traffic.in_flight
+
+    @property
+    def pool(self) -> int | None:
+        """The tokens that its running requests must fit together."""
+        return self.facts.ctx if self.shares_context and self.facts.ctx else None
 
     @property
     def busy(self) -> bool:
@@ -126,6 +133,9 @@ class Card:
             ctx=self.facts.ctx,
             state=self.state,
             slots=self.facts.slots,
+            pool=self.pool,
+            direct=len(self.traffic.direct) or None,
+            direct_tokens=sum(self.traffic.direct) or None,
             capabilities=None if able is None else list(able),
             continues=sorted(self.facts.continues),
             crashed=self.crashed or None,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from tokenroom_boxagent.batching import Batcher
 from tokenroom_boxagent.box import Box
 from tokenroom_protocol import cards
 from tokenroom_protocol.answer import Delta, Result
@@ -36,6 +37,7 @@ class _Job:
     dispatch: Dispatch
     transcript: Transcript
     progress_at: float
+    batches: bool
     wanted: bool = True
 
 
@@ -44,7 +46,7 @@ class Jobs:
         self.term = 0
         """The highest that a bridge has shown. Whoever shows a lower one has been replaced."""
         self._box = box
-        self._link = link
+        self._link = Batcher(link, box.limits.batch_s)
         self._running: dict[_Key, dict[_Job, asyncio.Task[Payload]]] = {}
         self._finished = FinishedJobs(box.limits)
         self._unacknowledged: dict[_Key, _Job] = {}
@@ -56,11 +58,13 @@ class Jobs:
             dispatch = Dispatch.from_payload(frame.payload) if frame.sender else Dispatch()
             if dispatch.job and not self._obeys(dispatch.term):
                 return
+            for attempt_id in dispatch.done or ():
+                self._forget(attempt_id)
             key = (_ANY_BRIDGE if dispatch.job else frame.sender, frame.request_id)
             seq = Resume.from_payload(frame.payload).seq
             if dispatch.job:  # a frozen relay may deliver the original after its repeat
                 seq = seq or 0
-            if seq is None or not self._rejoin(key, frame.sender, seq):
+            if seq is None or not self._rejoin(key, frame.sender, dispatch, seq):
                 self._start(key, frame, dispatch, seq)
         except TokenroomError as error:
             if len(frame.request_id) <= self._box.limits.payload_bytes // 6:  # else it cannot fit
@@ -69,12 +73,15 @@ class Jobs:
     def cancel(self, frame: Frame) -> None:
         """Also the acknowledgement of a finished job."""
         if self._obeys(frame.payload.get("term")):
-            key = (_ANY_BRIDGE, frame.request_id)
-            self._unacknowledged.pop(key, None)
-            self._finished.forget(key)
-            for job, task in self._running.get(key, {}).items():
-                job.wanted = False
-                task.cancel()
+            self._forget(frame.request_id)
+
+    def _forget(self, attempt_id: str) -> None:
+        key = (_ANY_BRIDGE, attempt_id)
+        self._unacknowledged.pop(key, None)
+        self._finished.forget(key)
+        for job, task in self._running.get(key, {}).items():
+            job.wanted = False
+            task.cancel()
 
     def tell(self, asked: Frame) -> None:
         """Lists, for a bridge, the dispatches that it may have to adopt or stop."""
@@ -112,11 +119,11 @@ class Jobs:
         self.term = term
         return True
 
-    def _rejoin(self, key: _Key, sender: str | None, seq: int) -> bool:
+    def _rejoin(self, key: _Key, sender: str | None, dispatch: Dispatch, seq: int) -> bool:
         transcript = self._finished.get(key)
         if jobs := self._running.get(key):
             job = next(reversed(jobs))
-            job.reply_to, transcript = sender, job.transcript
+            job.reply_to, job.batches, transcript = sender, bool(dispatch.batches), job.transcript
         for earlier in transcript.since(seq) if transcript else ():
             self._link.send(Frame(earlier.type, earlier.payload, to=sender))
         return transcript is not None
@@ -126,7 +133,8 @@ class Jobs:
         if resume_from is not None and resume_from > first_seq:
             raise BoxOfflineError(f"The box {self._box.node!r} no longer holds this job.")
         request = read_work(frame.payload)
-        job = _Job(key, frame.sender, request, dispatch, Transcript(first_seq), time.monotonic())
+        transcript, batches = Transcript(first_seq), bool(dispatch.batches)
+        job = _Job(key, frame.sender, request, dispatch, transcript, time.monotonic(), batches)
         task = asyncio.create_task(self._run(job))
         self._running.setdefault(key, {})[job] = task
         # Not a `finally` in the task: one cancelled before its first step would never reach it.
@@ -138,7 +146,10 @@ class Jobs:
             payload.update(requestId=job.key[1], seq=job.transcript.next_seq)
             job.transcript.chunks.append(chunk := Frame(Type.CHUNK, payload, to=job.reply_to))
             job.progress_at = time.monotonic()
-            self._link.send(chunk)
+            if job.batches and len(job.transcript.chunks) > 1:  # a first token never waits
+                self._link.hold(chunk, len(delta.content) + len(delta.reasoning))
+            else:
+                self._link.send(chunk)
 
         try:
             result = await self._answer(job, send_chunk)

@@ -16,6 +16,8 @@ _COUNTS_AT_ONCE = 8
 class Traffic:
     def __init__(self, limits: Limits) -> None:
         self.in_flight = 0
+        self.direct: list[int] = []
+        """The requests that no bridge sent, each as its guessed share of the pool."""
         self.own_requests = 0
         self.turns = Turns()
         self.counting = asyncio.Semaphore(_COUNTS_AT_ONCE)

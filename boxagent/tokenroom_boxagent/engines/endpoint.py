@@ -1,17 +1,19 @@
 """HTTP to one engine. Its failures become our errors here."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 import aiohttp
 import orjson
 
 from tokenroom.hosts import is_local, plain_reason
-from tokenroom_boxagent.engines import faults
+from tokenroom_boxagent.engines import faults, nearby
 from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError
+from tokenroom_boxagent.engines.nearby import Take, Whole
 from tokenroom_protocol import jsontext
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
@@ -28,10 +30,13 @@ class Endpoint:
         self.name = parts.netloc.rpartition("@")[2]
         """Host and port, safe to show."""
         self.limits = limits
+        self._parts = parts
+        self._is_nearby = parts.scheme == "http" and is_local(parts.hostname or "")
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
             # llama-server closes a connection after each stream while promising to keep it.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            headers=self._headers,
             timeout=aiohttp.ClientTimeout(total=None, connect=limits.list_timeout_s),
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=not is_local(parts.hostname or ""),
@@ -68,6 +73,49 @@ class Endpoint:
             raise faults.refusal(response.status, data)
         return _json(data) if response.ok else None
 
+    async def stream(
+        self, path: str, body: object, take: Take, query: Query, headers: dict[str, str]
+    ) -> Whole | None:
+        """Posts, and hands a streamed answer to `take`. Cancelling closes the connection."""
+        if self._is_nearby:
+            return await self._stream_nearby(self._post_bytes(path, body, query, headers), take)
+        async with self.request("POST", path, body, params=query, headers=headers) as response:
+            if not nearby.is_stream(response.status, response.content_type):
+                return Whole(response.status, await self.read(response))
+            async for data in response.content.iter_any():
+                if take(data):
+                    break
+        return None
+
+    async def _stream_nearby(self, request: bytes, take: Take) -> Whole | None:
+        answer = nearby.Answer(request, take, self.limits.frame_bytes)
+        host, port = self._parts.hostname or "", self._parts.port or 80
+        transport = None
+        try:
+            async with asyncio.timeout(self.limits.list_timeout_s):
+                loop = asyncio.get_running_loop()
+                transport, _ = await loop.create_connection(lambda: answer, host, port)
+            return await answer.outcome
+        except OSError as error:
+            raise EngineDownError(self._no_answer(plain_reason(error))) from error
+        except nearby.BrokenAnswerError:
+            raise EngineCrashError(self._no_answer("the connection broke")) from None
+        finally:
+            answer.outcome.cancel()
+            if transport is not None:
+                transport.abort()
+
+    def _post_bytes(self, path: str, body: object, query: Query, headers: dict[str, str]) -> bytes:
+        data = orjson.dumps(body)
+        target = quote(self._parts.path + path, safe="/%:@")
+        lines = [f"POST {target}{'?' + urlencode(query) if query else ''} HTTP/1.1"]
+        lines += [f"Host: {self.name}", "Connection: close", "Content-Type: application/json"]
+        lines += [f"{name}: {value}" for name, value in (self._headers | headers).items()]
+        return "\r\n".join([*lines, f"Content-Length: {len(data)}", "", ""]).encode() + data
+
+    def _no_answer(self, reason: str) -> str:
+        return f"The engine at {self.name} does not answer: {reason}."
+
     @contextlib.asynccontextmanager
     async def request(
         self, method: str, path: str, body: object = None, **options: Any
@@ -84,9 +132,8 @@ class Endpoint:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             reason = plain_reason(error) if isinstance(error, OSError) else "the connection broke"
             reached = not isinstance(error, aiohttp.ClientConnectorError | TimeoutError)
-            raise (EngineCrashError if reached else EngineDownError)(
-                f"The engine at {self.name} does not answer: {reason}."
-            ) from error
+            kind = EngineCrashError if reached else EngineDownError
+            raise kind(self._no_answer(reason)) from error
 
     async def read(self, response: aiohttp.ClientResponse) -> bytes:
         """The body, cut off at the frame limit."""

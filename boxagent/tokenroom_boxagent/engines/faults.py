@@ -82,7 +82,7 @@ def classify(status: int, body: bytes, asked: ChatRequest | list[str], ctx: int)
     if isinstance(fields.get("n_prompt_tokens"), int) and isinstance(fields.get("n_ctx"), int):
         return errors.context_exceeded(fields["n_prompt_tokens"], fields["n_ctx"])
     if message.startswith("Context size has been exceeded"):
-        return PoolFullError("The card's context pool ran full.")
+        return PoolFullError("The card's context pool ran full.", {"poolFull": True})
     for pattern in _OVERFLOWS:
         if found := pattern.search(f"{message[:2000]} {fields.get('code')}"):
             numbers = {k: int(v) for k, v in found.groupdict().items() if v and len(v) < 10}

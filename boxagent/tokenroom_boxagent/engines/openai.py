@@ -160,27 +160,31 @@ class OpenAIEngine:
         if (name := await self._name_if_loaded(model)) is None:
             raise not_resident(model)
         body = self._body(model, request) | {"model": name}
-        route, headers = f"{self._kind.prefix}/chat/completions", self._kind.headers
-        async with self._endpoint.request(
-            "POST", route, body, params=self._query, headers=headers
-        ) as response:
-            if response.status != 200 or response.content_type == "application/json":
-                whole = await self._endpoint.read(response)
-                if response.status != 200 or not _take(whole, "message", draft):
-                    raise faults.of_chat(response.status, whole, request, model.ctx)
-            else:
-                events = Events(self._endpoint.limits.frame_bytes)
-                async for data in response.content.iter_any():
-                    for event in events.feed(data):
-                        if event == b"[DONE]" and draft.finish_reason:
-                            return
-                        if event not in (b"", b"[DONE]") and not _take(event, "delta", draft):
-                            raise faults.of_chat(response.status, event, request, model.ctx)
+        events = Events(self._endpoint.limits.frame_bytes)
+
+        def take(data: bytes) -> bool:
+            for event in events.feed(data):
+                if event == b"[DONE]" and draft.finish_reason:
+                    return True
+                if event not in (b"", b"[DONE]") and not _take(event, "delta", draft):
+                    raise faults.of_chat(200, event, request, model.ctx)
+            return False
+
+        route = f"{self._kind.prefix}/chat/completions"
+        whole = await self._endpoint.stream(route, body, take, self._query, self._kind.headers)
+        if whole and (whole.status != 200 or not _take(whole.body, "message", draft)):
+            raise faults.of_chat(whole.status, whole.body, request, model.ctx)
 
 
 def _take(data: bytes, holder: str, draft: Draft) -> bool:
     """Adds a chunk, or a whole completion, to the draft. False if it is an error instead."""
     event = loose.event(data)
+    match event:  # nearly every event is one plain token
+        case {"choices": [{"delta": {"content": str(word)} as delta, "finish_reason": None}]} if (
+            len(delta) == 1 and not event.get("usage") and "error" not in event
+        ):
+            draft.add_text(word, "")
+            return True
     if at(event, "error") or at(event, "object") == "error":
         return False
     choice = at(event, "choices", 0)

@@ -1,8 +1,11 @@
 """Cuts a byte stream into lines, and lines into server-sent events, by the WHATWG standard."""
 
 import codecs
+import re
 
 from tokenroom_protocol.errors import ModelError
+
+_ONE_EVENT = re.compile(rb"data: ([^\r\n]{0,4096})\n\n")  # what nearly every read brings
 
 
 class Lines:
@@ -13,6 +16,10 @@ class Lines:
         self._rest = bytearray()
         self._after_cr = False
         self._at_start = True
+
+    @property
+    def is_between_lines(self) -> bool:
+        return not (self._rest or self._after_cr or self._at_start)
 
     def feed(self, data: bytes) -> list[bytes]:
         if not data:
@@ -38,6 +45,12 @@ class Events:
         self._data = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
+        if (
+            not self._data
+            and self._lines.is_between_lines
+            and (plain := _ONE_EVENT.fullmatch(data))
+        ):
+            return [plain[1]]
         events = []
         for line in self._lines.feed(data):
             name, _, value = line.partition(b":")

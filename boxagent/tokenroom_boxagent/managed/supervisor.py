@@ -29,7 +29,7 @@ _STARTS_BEFORE_FAILED = 3
 async def supervise(card: Card, launch: Launch, limits: Limits, leftovers: Leftovers) -> None:
     """Restarts the engine whenever it ends, until cancelled."""
     backoff = Backoff(first_s=0.25, longest_s=30, healthy_s=60)
-    failed_starts = 0
+    failed_starts, card.shares_context = 0, True
     while True:
         ready_s, fault = await _run_once(card, launch, limits, leftovers)
         failed_starts = 0 if ready_s else failed_starts + 1

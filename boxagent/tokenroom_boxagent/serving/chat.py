@@ -11,11 +11,18 @@ from tokenroom_boxagent.quirks import Quirks
 from tokenroom_boxagent.serving import continuation
 from tokenroom_boxagent.serving.count import count_exactly
 from tokenroom_boxagent.serving.prepare import prepare
+from tokenroom_boxagent.turns import Claim
 from tokenroom_protocol.answer import ChatResult, Delta
 from tokenroom_protocol.errors import BoxOfflineError, ModelError
 from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.jobs import JobInfo, needs_to_continue
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, estimate_tokens
+from tokenroom_protocol.request import (
+    BYTES_PER_TOKEN,
+    REST_OF_CONTEXT,
+    ChatRequest,
+    estimate_tokens,
+    pool_demand,
+)
 
 _MOST_REWORDINGS = 8
 
@@ -84,11 +91,12 @@ class _Answer:
         return draft
 
     async def _take_turn(self, request: ChatRequest) -> Draft:
-        turns = self._card.traffic.turns
+        card, turns = self._card, self._card.traffic.turns
         try:
-            async with turns.together():
+            async with turns.together(_claim(card, request), card.pool):
                 return await self._generate(request)
         except PoolFullError:
+            card.shares_context = True
             if self._streamed:
                 raise
         async with turns.alone():
@@ -110,6 +118,16 @@ class _Answer:
             self._streamed = True
             delta = replace(delta, model=self._card.model, node=self._node, gpu=self._card.gpu)
         self._on_delta(delta)
+
+
+def _claim(card: Card, request: ChatRequest) -> Claim:
+    pool, estimate = card.pool or card.facts.ctx, estimate_tokens(request)
+
+    async def count() -> int:
+        return pool_demand(await count_exactly(card, request) or estimate, request.max_tokens, pool)
+
+    # No token is shorter than a byte.
+    return Claim(pool_demand(BYTES_PER_TOKEN * estimate, request.max_tokens, pool), count)
 
 
 def _opens_thinking(card: Card, request: ChatRequest) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 
 from tokenroom_boxagent.card import Card
 from tokenroom_boxagent.engines.base import PoolFullError, Vectors
@@ -54,7 +55,7 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
 
 
 async def _embed_batch(card: Card, texts: list[str], truncate: bool) -> list[Vectors]:
-    turn = card.traffic.turns.together
+    turn: Callable[[], AbstractAsyncContextManager[None]] = card.traffic.turns.together
     try:
         async with turn():
             return [await _ask(card, texts, truncate)]
