@@ -21,8 +21,9 @@ async def measure(options):
         figures.setdefault(part, {})[name] = row
         print(f"{name}: {json.dumps(row)}", file=sys.stderr)
 
-    for name in cost.SUBJECTS if "cost" in options.only else ():
-        keep("cost", name, await cost.measure(name, options.peers, seconds))
+    if "cost" in options.only:
+        for name, row in (await cost.measure(options.peers, seconds)).items():
+            keep("cost", name, row)
     for name, mix in placement.MIXES.items() if "placement" in options.only else ():
         keep("placement", name, await placement.measure(mix, options.peers, 4 * seconds))
     for name, crowd in scale.ROOMS.items() if "scale" in options.only else ():

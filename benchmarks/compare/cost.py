@@ -1,9 +1,11 @@
 """What a subject adds to each request and each token."""
 
 import asyncio
+import contextlib
 import itertools
 import statistics
 import time
+from collections import Counter, defaultdict
 
 from benchmarks.compare.card import Spec
 from benchmarks.compare.subjects import running
@@ -30,7 +32,8 @@ async def keep_asking(subject, clients, seconds):
 
 
 async def stream_together(subject, tokens):
-    await asyncio.gather(*(subject.caller.ask(question(), tokens, True) for _ in range(CLIENTS)))
+    streams = [subject.caller.ask(question(), tokens, stream=True) for _ in range(CLIENTS)]
+    return await asyncio.gather(*streams)
 
 
 async def cpu_during(subject, work):
@@ -39,23 +42,41 @@ async def cpu_during(subject, work):
     return {name: s - before[name] for name, s in subject.cpu_s().items()}, outcome
 
 
-async def measure(name, peers, seconds):
-    async with running(name, [Spec()], peers) as subject:
-        await keep_asking(subject, 8, seconds / 4)
-        latency_s = statistics.median(await keep_asking(subject, 1, seconds / 2))
-        cpu, times = await cpu_during(subject, keep_asking(subject, CLIENTS, seconds))
-        per_request = {part: 1e3 * s / len(times) for part, s in cpu.items()}
-        memory_mb = subject.memory_mb()
-    async with running(name, [Spec(write_per_s=50)], peers) as subject:
-        await stream_together(subject, SHORT_TOKENS)
-        cpu, _ = await cpu_during(subject, stream_together(subject, STREAM_TOKENS))
-        per_token = {part: 1e6 * s / CLIENTS / STREAM_TOKENS for part, s in cpu.items()}
-        memory_mb = max(memory_mb, subject.memory_mb())
-    return {
-        "latency_ms": 1e3 * latency_s,
-        "request_ms": sum(per_request.values()),
-        "token_us": sum(per_token.values()),
-        "memory_mb": memory_mb,
-        "request_ms_by_process": per_request,
-        "token_us_by_process": per_token,
-    }
+@contextlib.asynccontextmanager
+async def all_running(spec, peers):
+    async with contextlib.AsyncExitStack() as stack:
+        yield {n: await stack.enter_async_context(running(n, [spec], peers)) for n in SUBJECTS}
+
+
+async def in_turns(subjects, rounds, work):
+    """The machine's speed drifts, so the subjects take short turns. Gives CPU and outcomes."""
+    cpu, outcomes = defaultdict(Counter), defaultdict(list)
+    for _ in range(rounds):
+        for name, subject in subjects.items():
+            used, outcome = await cpu_during(subject, work(subject))
+            cpu[name].update(used)
+            outcomes[name] += outcome
+    return cpu, outcomes
+
+
+async def measure(peers, seconds):
+    rows = {name: {} for name in SUBJECTS}
+
+    def note(what, cpu, units, scale):
+        for name, row in rows.items():
+            parts = {part: scale * s / len(units[name]) for part, s in cpu[name].items()}
+            row |= {what: sum(parts.values()), f"{what}_by_process": parts}
+            row["memory_mb"] = max(row.get("memory_mb", 0), subjects[name].memory_mb())
+
+    async with all_running(Spec(), peers) as subjects:
+        await in_turns(subjects, 1, lambda subject: keep_asking(subject, 8, seconds / 10))
+        _, times = await in_turns(subjects, 20, lambda s: keep_asking(s, 1, seconds / 40))
+        for name, row in rows.items():
+            row["latency_ms"] = 1e3 * statistics.median(times[name])
+        cpu, times = await in_turns(subjects, 4, lambda s: keep_asking(s, CLIENTS, seconds / 4))
+        note("request_ms", cpu, times, 1e3)
+    async with all_running(Spec(write_per_s=50), peers) as subjects:
+        await in_turns(subjects, 1, lambda subject: stream_together(subject, SHORT_TOKENS))
+        cpu, streams = await in_turns(subjects, 2, lambda s: stream_together(s, STREAM_TOKENS))
+        note("token_us", cpu, streams, 1e6 / STREAM_TOKENS)
+    return rows

@@ -141,6 +141,7 @@ def _members(name, folder, port, urls, key, peers):
             command = [peer_environment(peers, "litellm") / "litellm", "--config", "litellm.yaml"]
             command += ["--host", "127.0.0.1", "--port", port]
             offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": key}
+            offline["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
             return [Member(folder, name, command, "", **offline)]
     return _tokenroom(name, folder, port, urls)
 

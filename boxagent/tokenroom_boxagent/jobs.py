@@ -61,7 +61,7 @@ class Jobs:
             for attempt_id in dispatch.done or ():
                 self._forget(attempt_id)
             key = (_ANY_BRIDGE if dispatch.job else frame.sender, frame.request_id)
-            seq = Resume.from_payload(frame.payload).seq
+            seq = Resume.seq_in(frame.payload)
             if dispatch.job:  # a frozen relay may deliver the original after its repeat
                 seq = seq or 0
             if seq is None or not self._rejoin(key, frame.sender, dispatch, seq):

@@ -36,7 +36,7 @@ class Intake:
             if "requestId" not in frame.payload:
                 raise BadRequestError("`requestId` is missing.", {"param": "requestId"})
             check_request_id(frame.request_id, self._limits)
-            seq = Resume.from_payload(frame.payload).seq
+            seq = Resume.seq_in(frame.payload)
             if seq is None or not self._rejoin(key, seq):
                 scheduler.add(self._new_job(key, frame, seq or 0))
         except TokenroomError as error:

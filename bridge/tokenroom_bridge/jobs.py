@@ -10,7 +10,7 @@ from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResul
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import OverloadedError, RequestTimeoutError, TokenroomError
 from tokenroom_protocol.frames import Frame, Payload, Type
-from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo, TextSum, needs_to_continue
+from tokenroom_protocol.jobs import Continuation, TextSum, needs_to_continue
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import Transcript
 from tokenroom_protocol.request import (
@@ -180,25 +180,29 @@ class Job:
 
     def dispatch_frame(self, now: float, deadline_s: float, term: int, *, resume: bool) -> Frame:
         assert self.attempt is not None
-        card = self.attempt.card
-        dispatch = Dispatch(
-            target_instance=card.box.report.instance_id,
-            gpu=card.report.gpu,
-            job=JobInfo(
-                reply_to=self.key[0],
-                request_id=self.key[1],
-                attempt=self.attempts,
-                deadline_ms=milliseconds(self.deadline - now),
-                chunk_deadline_ms=milliseconds(deadline_s),
-                first_seq=self.attempt.first_seq,
-                continues=self.attempt.continues,
-            ),
-            term=term,
-            batches=self.attempt.streamed or None,
-        )
-        payload = self.request | dispatch.to_payload()
-        payload |= {"requestId": self.attempt.id, "model": self.model}
-        payload["stream"] = self.attempt.streamed
+        attempt, card = self.attempt, self.attempt.card
+        # A Dispatch, written by hand: validating our own values would slow every request.
+        job: Payload = {
+            "requestId": self.key[1],
+            "attempt": self.attempts,
+            "deadlineMs": milliseconds(self.deadline - now),
+            "chunkDeadlineMs": milliseconds(deadline_s),
+            "firstSeq": attempt.first_seq,
+        }
+        if self.key[0] is not None:
+            job["replyTo"] = self.key[0]
+        if attempt.continues is not None:
+            job["continues"] = attempt.continues.to_payload()
+        payload = self.request | {
+            "requestId": attempt.id,
+            "model": self.model,
+            "stream": attempt.streamed,
+            "targetInstance": card.box.report.instance_id,
+            "gpu": card.report.gpu,
+            "job": job,
+            "term": term,
+            "batches": True,
+        }
         if resume:
             payload["resumeFrom"] = self.transcript.next_seq
         return Frame(Type.REQUEST, payload, to=card.box.address)

@@ -1,7 +1,6 @@
 """The one HTTP app. The gateway gives it a room, and a box gives it its own cards."""
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -51,31 +50,36 @@ def create_app(
             return json_response({"status": "unavailable", "detail": fault}, 503)
         return json_response({"status": "ok"})
 
-    app = Starlette(
-        routes=[*ROUTES, Route("/", home), Route("/health", health)],
-        exception_handlers={TokenroomError: _refuse, HTTPException: _refuse},
-    )
+    app = _guarded([*ROUTES, Route("/", home), Route("/health", health)], access, desk)
     # Outermost, so that a preflight needs no key and a refusal can be read by the page.
-    return CORSMiddleware(
-        _guarded(app, access, desk),
+    for_pages = CORSMiddleware(
+        app,
         allow_origins=sorted(access.origins),
         allow_methods=["*"],
         allow_headers=["*"],
         expose_headers=["X-Aria-Node", "X-Aria-Gpu", "Retry-After"],
     )
+    return for_pages if access.origins else app
 
 
-def _guarded(app: ASGIApp, access: Access, desk: Desk) -> ASGIApp:
+def _guarded(routes: list[Route], access: Access, desk: Desk) -> ASGIApp:
+    others = Starlette(
+        routes=routes, exception_handlers={TokenroomError: _refuse, HTTPException: _refuse}
+    )
+    # Starlette's layers would each be passed through for every token.
+    posts = {route.path: route.endpoint for route in routes if "POST" in (route.methods or ())}
+
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        request, path = Request(scope, receive), scope["path"]
         try:
-            access.check_site(headers)
-            scope["api_key"] = None if scope["path"] in _OPEN_PATHS else access.check_key(headers)
+            access.check_site(request.headers)
+            scope["api_key"] = None if path in _OPEN_PATHS else access.check_key(request.headers)
             scope["desk"] = desk
-        except HttpError as error:
-            await error_response(Request(scope), error)(scope, receive, send)
-        else:
-            await app(scope, receive, send)
+            is_post = scope["method"] == "POST" and path in posts and "{" not in path
+            answer: ASGIApp = await posts[path](request) if is_post else others
+        except TokenroomError as error:
+            answer = error_response(request, error)
+        await answer(scope, receive, send)
 
     return guard
 

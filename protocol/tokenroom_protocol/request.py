@@ -169,6 +169,13 @@ class Resume(Wire):
     seq: Natural | None = Field(default=None, alias="resumeFrom")
     """The first chunk that the sender lacks; None makes the request a new one."""
 
+    @classmethod
+    def seq_in(cls, payload: Mapping[str, Any]) -> int | None:
+        seq = payload.get("resumeFrom")
+        return (
+            seq if seq is None or (type(seq) is int and not seq) else cls.from_payload(payload).seq
+        )
+
 
 def estimate_tokens(request: ChatRequest) -> int:
     """The prompt's size where no engine has counted it."""
