@@ -141,12 +141,14 @@ class Jobs:
         task.add_done_callback(lambda _: self._finish(job, task))
 
     async def _run(self, job: _Job) -> Payload:
+        kind, chunks, first_seq = Type.CHUNK, job.transcript.chunks, job.transcript.first_seq
+
         def send_chunk(delta: Delta) -> None:
             payload = delta.to_payload()
-            payload.update(requestId=job.key[1], seq=job.transcript.next_seq)
-            job.transcript.chunks.append(chunk := Frame(Type.CHUNK, payload, to=job.reply_to))
+            payload["requestId"], payload["seq"] = job.key[1], first_seq + len(chunks)
+            chunks.append(chunk := Frame(kind, payload, job.reply_to))
             job.progress_at = time.monotonic()
-            if job.batches and len(job.transcript.chunks) > 1:  # a first token never waits
+            if job.batches and len(chunks) > 1:  # a first token never waits
                 self._link.hold(chunk, len(delta.content) + len(delta.reasoning))
             else:
                 self._link.send(chunk)

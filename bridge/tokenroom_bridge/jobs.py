@@ -207,13 +207,13 @@ class Job:
             payload["resumeFrom"] = self.transcript.next_seq
         return Frame(Type.REQUEST, payload, to=card.box.address)
 
-    def add_chunk(self, delta: Delta) -> Frame:
+    def add_chunk(self, delta: Delta, seq: int) -> Frame:
         payload = delta.to_payload()
-        payload.update(requestId=self.key[1], seq=self.transcript.next_seq, attempt=self.attempts)
-        payload["after"] = self._sum.value
+        payload["requestId"], payload["seq"] = self.key[1], seq
+        payload["attempt"], payload["after"] = self.attempts, self._sum.value
         self._sum.add(delta)
         self._has_reasoning = self._has_reasoning or bool(delta.reasoning)
-        self.transcript.chunks.append(chunk := Frame(Type.CLUSTER_CHUNK, payload, to=self.key[0]))
+        self.transcript.chunks.append(chunk := Frame(Type.CLUSTER_CHUNK, payload, self.key[0]))
         return chunk
 
     def success_frame(self, result: Result, now: float) -> Frame:

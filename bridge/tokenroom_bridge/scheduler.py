@@ -103,7 +103,7 @@ class Scheduler:
             return
         expected = job.transcript.next_seq
         if seq == expected:
-            chunk = job.add_chunk(Delta.from_payload(payload))
+            chunk = job.add_chunk(Delta.from_payload(payload), expected)
             job.deadline = self.now + self._limits.deadline_s
             if job.takes_batches:
                 batches.setdefault(chunk.to, []).append(chunk)

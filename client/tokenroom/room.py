@@ -185,11 +185,12 @@ class RoomBackend:
         if frame.type is Type.CLUSTER_MODELS:
             self._take_models(frame)
             return
+        is_response = frame.type is Type.CLUSTER_RESPONSE
         for payload in batch.unpack(frame):
             exchange = self._exchanges.get(payload["requestId"])
             if exchange is None or exchange.outcome.done():
                 continue
-            if frame.type is Type.CLUSTER_RESPONSE:
+            if is_response:
                 exchange.take_response(payload)
             elif again := exchange.take_chunk(payload):
                 self._link.send(again)

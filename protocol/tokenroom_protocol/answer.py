@@ -26,9 +26,13 @@ class Delta:
     # By hand, not pydantic: this runs for every token in every role.
     @classmethod
     def from_payload(cls, payload: Mapping[str, Any]) -> Self:
+        if "reasoning" not in payload and "model" not in payload:
+            return cls(text if isinstance(text := payload.get("content"), str) else "")
         return cls(*(v if isinstance(v := payload.get(n), str) else "" for n in _DELTA_FIELDS))
 
     def to_payload(self) -> dict[str, Any]:
+        if self.content and not (self.reasoning or self.model or self.node or self.gpu):
+            return {"content": self.content}
         return {name: value for name in _DELTA_FIELDS if (value := getattr(self, name))}
 
 

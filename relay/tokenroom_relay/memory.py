@@ -33,7 +33,7 @@ class MemoryLink:
     def send(self, frame: Frame) -> None:
         if self._seat is not None:
             room, peer = self._seat
-            room.receive(peer, frames.encode(frame, self.address, self._rooms.limits))
+            room.route(peer, frame, frames.encode(frame, self.address, self._rooms.limits))
 
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
         while True:

@@ -95,8 +95,10 @@ class Room:
             return
         except JunkFrameError:
             return
-        if frame.type is Type.PEER_LEFT:  # only the relay may say so
-            return
+        if frame.type is not Type.PEER_LEFT:  # only the relay may say so
+            self.route(peer, frame, data)
+
+    def route(self, peer: Peer, frame: Frame, data: bytes) -> None:
         if frame.sender is not None and frame.sender != peer.address:
             self._learn(frame.sender, peer)
         self._deliver(frame, data, [p for p in self._listeners(frame.to) if p is not peer])

@@ -176,15 +176,24 @@ class OpenAIEngine:
             raise faults.of_chat(whole.status, whole.body, request, model.ctx)
 
 
+def _plain_token(event: Any) -> str | None:
+    """Nearly every event is one, so it is looked for first."""
+    try:
+        choice = event["choices"][0]
+        (field, word), *more = choice["delta"].items()
+        if more or choice.get("finish_reason") or event.get("usage") or "error" in event:
+            return None
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return None
+    return word if field == "content" and isinstance(word, str) else None
+
+
 def _take(data: bytes, holder: str, draft: Draft) -> bool:
     """Adds a chunk, or a whole completion, to the draft. False if it is an error instead."""
     event = loose.event(data)
-    match event:  # nearly every event is one plain token
-        case {"choices": [{"delta": {"content": str(word)} as delta, "finish_reason": None}]} if (
-            len(delta) == 1 and not event.get("usage") and "error" not in event
-        ):
-            draft.add_text(word, "")
-            return True
+    if word := _plain_token(event):
+        draft.add_text(word, "")
+        return True
     if at(event, "error") or at(event, "object") == "error":
         return False
     choice = at(event, "choices", 0)
