@@ -57,7 +57,7 @@ def create_app(
         allow_origins=sorted(access.origins),
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["X-Aria-Node", "X-Aria-Gpu", "Retry-After"],
+        expose_headers=["X-Aria-Node", "X-Aria-Gpu", "X-Tokenroom-Left-Out", "Retry-After"],
     )
     return for_pages if access.origins else app
 

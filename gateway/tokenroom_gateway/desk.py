@@ -111,7 +111,10 @@ class Caller:
         if self._key is None or not self._key.models:
             return True
         allowed = self._key.models
-        return name in allowed or any(matches(pattern, target or name) for pattern in allowed)
+        is_alias = "*" not in name and name in self._desk.catalogue.aliases.targets
+        if is_alias and name in allowed:
+            return True
+        return any(matches(pattern, target or name) for pattern in allowed)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

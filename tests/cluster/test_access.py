@@ -74,6 +74,14 @@ async def test_a_key_sees_and_uses_only_its_models_under_any_name(cluster):
     assert [await ask(http, model, key) for model in asked] == ["m", "m", "m", 403, 403, 403]
 
 
+async def test_a_catch_all_alias_takes_no_key_beyond_its_models(cluster):
+    await cluster.start()
+    http = await cluster.gateway(aliases={"*": "m", "gpt-4o": "m"})
+    key = keys("add", "guest", "--model", "z*", "--model", "unloaded")
+    assert [await ask(http, model, key) for model in ("z*", "unloaded", None)] == [403] * 3
+    assert await ask(http, "gpt-4o", keys("add", "named", "--model", "gpt-4o")) == "m"
+
+
 async def test_a_key_at_its_concurrency_is_refused_and_disturbs_no_other(cluster):
     await cluster.start()
     http, engine = await cluster.gateway(), cluster.boxes[0].engine
