@@ -7,6 +7,7 @@ from tokenroom_bridge import handover
 from tokenroom_bridge.boxwatch import BoxWatch
 from tokenroom_bridge.election import Election
 from tokenroom_bridge.events import Action, Event, Note, Tick
+from tokenroom_bridge.history import load_of
 from tokenroom_bridge.intake import Intake
 from tokenroom_bridge.jobs import digest, milliseconds
 from tokenroom_bridge.placer import Placer
@@ -19,13 +20,15 @@ from tokenroom_protocol.frames import Frame, Role, Type
 from tokenroom_protocol.interfaces import LinkDown, LinkUp
 from tokenroom_protocol.jobs import BridgeBeat
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.overview import Overview
 
 
 class Bridge:
     def __init__(self, address: str, limits: Limits, policy: str = "least-in-flight") -> None:
         self.roster = Roster()
         self.scheduler = Scheduler(self.roster, limits, address)
-        self.policy = policy
+        self._address = address
+        self._policy = policy
         self._placer = Placer(self.scheduler, self.roster, POLICIES[policy], limits)
         self.election = Election(address, limits)
         self.intake = Intake(self.scheduler, self.roster, limits)
@@ -128,7 +131,9 @@ class Bridge:
                 if refusal := self.intake.take_request(frame):
                     self._answer(refusal)
             case Type.CLUSTER_MODELS_REQUEST:
-                self._answer(frame.without_payload())
+                asked = frame.without_payload()
+                asked.payload["detail"] = frame.sender and frame.payload.get("detail") is True
+                self._answer(asked)
             case Type.CLUSTER_CANCEL:
                 self.intake.cancel(frame)
             case Type.PEER_LEFT if isinstance(address := frame.payload.get("address"), str):
@@ -142,13 +147,28 @@ class Bridge:
             if len(owed.request_id) <= self._limits.request_id_bytes:
                 self._unanswered.append(owed)
         elif owed.type is Type.CLUSTER_MODELS_REQUEST:
-            self._emit(owed.reply(Type.CLUSTER_MODELS, self._model_list()))
+            detail = {"overview": self._overview().to_payload()} if owed.payload["detail"] else {}
+            self._emit(owed.reply(Type.CLUSTER_MODELS, self._model_list() | detail))
         else:
             self.scheduler.respond(owed)
 
     def _model_list(self) -> dict[str, object]:
         deadline_ms = milliseconds(self._limits.deadline_s)
         return ModelList(models=self.roster.listing(), deadline_ms=deadline_ms).to_payload()
+
+    def _overview(self) -> Overview:
+        scheduler, history = self.scheduler, self.scheduler.history
+        return Overview(
+            bridge=self._address,
+            term=self.election.term,
+            policy=self._policy,
+            standbys=len(self.election.peers),
+            boxes=[load_of(box) for box in self.roster.boxes.values()],
+            waiting={model: len(queue) for model, queue in scheduler.waiting.items()},
+            outcomes=history.outcomes,
+            failovers=history.failovers,
+            recent=history.recent(scheduler.now),
+        )
 
     def _beat(self, follows: str | None = None, **fields: list[str]) -> None:
         beat = BridgeBeat(active=self.election.active, term=self.election.term, **fields)

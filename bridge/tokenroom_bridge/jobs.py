@@ -22,6 +22,7 @@ from tokenroom_protocol.request import (
 )
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, capabilities_for
 
+_KEPT_TRIES = 8  # refusals cost no attempt, so there can be many
 _RESULT_OF: dict[type[Work], type[Result]] = {
     ChatRequest: ChatResult,
     EmbedRequest: EmbedResult,
@@ -99,6 +100,7 @@ class Job:
     attempt: Attempt | None = None
     attempts: int = 0
     failed_on: set[Card] = field(default_factory=set)
+    tries: list[Payload] = field(default_factory=list)
     lost_a_box: bool = False
     """Whether a box with its model went while it waited: that decides how it fails."""
     transcript: Transcript = field(default_factory=Transcript)
@@ -146,6 +148,12 @@ class Job:
     @property
     def takes_slot(self) -> bool:
         return self.kind is not CountResult
+
+    def note_try(self, outcome: str, now: float) -> None:
+        if attempt := self.attempt:
+            card, ms = attempt.card, milliseconds(now - attempt.started_at)
+            place = {"node": card.box.report.node, "gpu": card.report.gpu}
+            self.tries = [*self.tries[-_KEPT_TRIES:], place | {"outcome": outcome, "ms": ms}]
 
     def asks_the_same_as(self, other: "Job") -> bool:
         fields = ("messages", "embed", "count")

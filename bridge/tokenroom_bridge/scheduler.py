@@ -1,21 +1,19 @@
 """The life of a job: waiting, running, perhaps waiting again, and exactly one end."""
 
 import itertools
-from collections import Counter
 
 from tokenroom_bridge.events import Action, Note
+from tokenroom_bridge.history import History
 from tokenroom_bridge.jobs import (
     Attempt,
     Job,
     JobKey,
-    Requester,
     cancel_frame,
-    digest,
     failure_frame,
 )
+from tokenroom_bridge.ledger import Ledger
 from tokenroom_bridge.quarantine import Quarantine
-from tokenroom_bridge.roster import Box, Card, Roster, Run
-from tokenroom_bridge.waiting import Queue
+from tokenroom_bridge.roster import Box, Card, Roster
 from tokenroom_protocol import batch, errors
 from tokenroom_protocol.answer import Delta, Result, read_response
 from tokenroom_protocol.errors import (
@@ -27,18 +25,18 @@ from tokenroom_protocol.errors import (
 )
 from tokenroom_protocol.frames import Frame, Payload
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.replay import FinishedJobs, Transcript
+from tokenroom_protocol.replay import Transcript
 
 # The box never started on the job, so these cost no attempt.
 _REFUSALS = (ModelNotLoadedError, NoModelLoadedError, OverloadedError)
 _MOST_RECEIPTS = 128  # they travel in a dispatch's envelope
 
 
-class Scheduler:
+class Scheduler(Ledger):
     """Appends to `actions`; its owner sets `now` before each call and places after it."""
 
     def __init__(self, roster: Roster, limits: Limits, id_prefix: str) -> None:
-        self.now = 0.0
+        super().__init__(limits)
         self.actions: list[Action] = []
         self.can_stream = False
         self.active = False
@@ -46,14 +44,7 @@ class Scheduler:
         self.term = 0
         self.ended: list[JobKey] = []
         """The requests answered since the standbys were last told."""
-        self.by_digest: dict[str, JobKey] = {}
-        self.by_key: dict[JobKey, list[Job]] = {}
-        self.running: dict[str, Job] = {}
-        self.waiting: dict[str, Queue] = {}
-        self.shares: dict[str, Counter[Requester]] = {}
-        """For each model, how many jobs each requester has running."""
-        self.held_bytes = 0
-        self.finished = FinishedJobs(limits)
+        self.history = History()
         self._roster = roster
         self._limits = limits
         self._id_prefix = id_prefix
@@ -61,9 +52,6 @@ class Scheduler:
         self._quarantine = Quarantine(limits)
         self._owed_since: dict[Box, float] = {}
         """The boxes whose receipts wait for the next dispatch, which carries them for nothing."""
-
-    def jobs(self) -> list[Job]:
-        return [job for jobs in self.by_key.values() for job in jobs]
 
     def add(self, job: Job) -> None:
         if self.held_bytes + job.size > self._limits.waiting_bytes:
@@ -77,18 +65,6 @@ class Scheduler:
                 raise full
             self.fail(excess, full)
         self.hold(job)
-
-    def hold(self, job: Job) -> None:
-        self.held_bytes += job.size
-        self.by_digest[digest(job.key)] = job.key
-        self.finished.forget(job.key)
-        self.by_key.setdefault(job.key, []).append(job)
-        self._enqueue(job)
-
-    def name(self, job: Job, model: str) -> None:
-        self._dequeue(job)
-        job.model = model
-        self._enqueue(job)
 
     def take_chunks(self, frame: Frame) -> None:
         """What came in one frame goes on in one frame to each requester that takes that."""
@@ -244,23 +220,7 @@ class Scheduler:
         self.run(job, attempt, resume=False, cached=cached_share * job.prompt)
 
     def run(self, job: Job, attempt: Attempt, *, resume: bool, cached: float = 0) -> None:
-        self._dequeue(job)
-        job.unsure_until = 0
-        job.attempt, job.model = attempt, attempt.card.report.model
-        if job.takes_slot:
-            card = attempt.card
-            expected_s = card.pace.seconds(job.prompt, cached, job.output, card.load + 1)
-            tokens = job.pool_demand(card.report.pool) if card.report.pool else 0
-            attempt.run = Run(self.now, expected_s, tokens, cached)
-            card.begin(attempt.run)
-        self._count_share(job, 1)
-        attempt.card.box.in_flight_bytes += job.size
-        self.running[attempt.id] = job
-        if job.crashes:
-            attempt.card.suspects[attempt.id] = job.crashes
-            for other in attempt.card.suspects if len(attempt.card.suspects) > 1 else ():
-                if running := self.running[other].attempt:
-                    running.with_other_suspects = True
+        self._occupy(job, attempt, cached)
         if job.doom:
             self.fail(job, job.doom)
         else:
@@ -286,6 +246,8 @@ class Scheduler:
             return
         node = job.attempt.card.box.report.node  # not the cause: an engine may quote the prompt
         self.actions.append(Note("failover", {"request": job.key[1][:80], "node": node}))
+        self.history.failovers += 1
+        job.note_try(cause.code, self.now)
         job.failed_on.add(job.attempt.card)
         self._release(job)
         self._enqueue(job, ahead=True)
@@ -297,46 +259,9 @@ class Scheduler:
             )
 
     def _end(self, job: Job, response: Frame) -> None:
+        if job.takes_slot:
+            self.history.add(job, response.payload, self.now)
         self.forget(job)
         job.transcript.response = response
         self.respond(response)
         self.finished.keep(job.key, job.transcript, self.now)
-
-    def forget(self, job: Job) -> None:
-        if job.attempt is None:
-            self._dequeue(job)
-        else:
-            self._release(job)
-        self.held_bytes -= job.size
-        self.by_key[job.key].remove(job)
-        if not self.by_key[job.key]:
-            del self.by_key[job.key]
-            self.by_digest.pop(digest(job.key), None)
-
-    def _release(self, job: Job) -> None:
-        assert job.attempt is not None
-        del self.running[job.attempt.id]
-        if job.attempt.run is not None:
-            job.attempt.card.end(job.attempt.run, self.now)
-        self._count_share(job, -1)
-        job.attempt.card.suspects.pop(job.attempt.id, None)
-        job.attempt.card.box.in_flight_bytes -= job.size
-        job.attempt = None
-
-    def _count_share(self, job: Job, change: int) -> None:
-        shares = self.shares.get(job.model) or self.shares.setdefault(job.model, Counter())
-        shares[job.requester] += change
-        if not shares[job.requester]:
-            del shares[job.requester]
-        if not shares:
-            del self.shares[job.model]
-        if queue := self.waiting.get(job.model):
-            queue.served(job.requester)
-
-    def _enqueue(self, job: Job, *, ahead: bool = False) -> None:
-        self.waiting.setdefault(job.model, Queue()).add(job, ahead=ahead or not job.takes_slot)
-
-    def _dequeue(self, job: Job) -> None:
-        self.waiting[job.model].remove(job)
-        if not self.waiting[job.model]:
-            del self.waiting[job.model]

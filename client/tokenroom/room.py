@@ -12,9 +12,10 @@ from tokenroom_protocol import batch, errors, frames
 from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult, Usage
 from tokenroom_protocol.cards import ModelInfo, ModelList
 from tokenroom_protocol.errors import BadRequestError, TokenroomError, UnreachableError
-from tokenroom_protocol.frames import Frame, Role, Type
+from tokenroom_protocol.frames import Frame, Payload, Role, Type
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp, OnDelta
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.overview import Overview
 from tokenroom_protocol.request import ChatRequest, estimate_tokens, weigh
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work
 
@@ -28,7 +29,8 @@ class RoomBackend:
         self._limits = limits
         self._id_prefix = frames.new_id("r")
         self._ids = itertools.count()
-        self._lists: dict[str, asyncio.Future[list[ModelInfo] | TokenroomError]] = {}
+        self._lists: dict[str, asyncio.Future[Payload | TokenroomError]] = {}
+        self._wants_detail: set[str] = set()
         self._exchanges: dict[str, Exchange[Any]] = {}
         self._unsent: dict[str, Exchange[Any]] = {}
         self._held_bytes = 0
@@ -59,10 +61,20 @@ class RoomBackend:
                 answer.set_result(closed)
 
     async def models(self) -> list[ModelInfo]:
+        return ModelList.from_payload(await self._list(detail=False)).models
+
+    async def overview(self) -> Overview | None:
+        """None from a bridge of an earlier release."""
+        overview = (await self._list(detail=True)).get("overview")
+        return Overview.from_payload(overview) if isinstance(overview, dict) else None
+
+    async def _list(self, *, detail: bool) -> Payload:
         if self.down and self.tried.is_set():
             raise UnreachableError(self.down.reason)
         request_id = self._new_id()
         answer = self._lists[request_id] = asyncio.Future()
+        if detail:
+            self._wants_detail.add(request_id)
         try:
             self._ask_for_models(request_id)
             async with asyncio.timeout(self._limits.list_timeout_s):
@@ -71,6 +83,7 @@ class RoomBackend:
             raise self._unreachable() from None
         finally:
             del self._lists[request_id]
+            self._wants_detail.discard(request_id)
         if isinstance(outcome, TokenroomError):
             raise outcome
         return outcome
@@ -129,7 +142,8 @@ class RoomBackend:
         return f"{self._id_prefix}-{next(self._ids)}"
 
     def _ask_for_models(self, request_id: str) -> None:
-        self._link.send(Frame(Type.CLUSTER_MODELS_REQUEST, {"requestId": request_id}, Role.BRIDGES))
+        payload = {"requestId": request_id, "detail": request_id in self._wants_detail}
+        self._link.send(Frame(Type.CLUSTER_MODELS_REQUEST, payload, Role.BRIDGES))
 
     def _cancel(self, request_id: str) -> None:
         if self.down:
@@ -206,7 +220,7 @@ class RoomBackend:
             self._send_again()
         answer = self._lists.get(frame.request_id)
         if answer is not None and not answer.done():
-            answer.set_result(listing.models)
+            answer.set_result(frame.payload)
 
     async def _watch(self) -> None:
         """Asks for a sign of life while requests wait in silence. An idle client sends nothing."""

@@ -103,7 +103,7 @@ async def test_boxes_answer_direct_messages_without_a_bridge(cluster, plain):
     assert (wrong["errorCode"], wrong["loadedModels"]) == ("model_not_loaded", ["m"])
     empty = await program.direct("hi", model="n", targetInstance="llm@empty")
     assert empty["errorCode"] == "no_model_loaded"
-    assert len(program.got("llm_response")) == 3
+    assert len([answer for answer in program.got("llm_response") if "ok" in answer]) == 3
 
 
 async def test_a_box_of_the_base_protocol_is_polled_used_and_failed_over_from(cluster, plain):

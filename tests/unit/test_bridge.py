@@ -341,3 +341,25 @@ def test_suspects_that_crashed_together_are_tried_apart_before_one_is_blamed():
         "model_error",
         True,
     )
+
+
+def test_the_overview_tells_of_load_queue_and_tries_but_no_text():
+    rig = rig_with("a", "b", slots=1)
+    rig.ask("moved", messages=user("a secret"))
+    rig.wait(1)
+    rig.kill("a")
+    rig.wait(2)
+    rig.answer(rig.dispatches("moved")[1], content="a secret", usage={"completion_tokens": 9})
+    for name, model in [("lost", "x"), ("running", "m"), ("waiting", "m")]:
+        rig.ask(name, model=model)
+    asking = Frame(Type.CLUSTER_MODELS_REQUEST, {"requestId": "o", "detail": True}, sender="c")
+    overview = rig.feed(asking)[0].payload["overview"]
+    assert "secret" not in str(overview)
+    loads = [(box["node"], box["online"], box["cards"][0]["running"]) for box in overview["boxes"]]
+    assert loads == [("a", False, 0), ("b", True, 1)]
+    assert (overview["waiting"], overview["failovers"]) == ({"m": 1}, 1)
+    assert overview["outcomes"] == {"ok": 1, "model_unavailable": 1}
+    moved = overview["recent"][1]
+    assert (moved["elapsedMs"], moved["completionTokens"]) == (3000, 9)
+    tries = [(t["node"], t["outcome"], t["ms"]) for t in moved["tries"]]
+    assert tries == [("a", "box_offline", 1000), ("b", "ok", 2000)]

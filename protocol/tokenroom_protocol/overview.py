@@ -1,0 +1,58 @@
+"""What the active bridge tells about the cluster when a list request has `detail: true`."""
+
+from tokenroom_protocol.cards import CardReport
+from tokenroom_protocol.wire import CamelWire, Natural
+
+
+class CardLoad(CardReport):
+    running: Natural = 0
+    reads_per_s: float | None = None
+    """Prompt tokens for one request alone, as measured. None until it has answered."""
+    writes_per_s: float | None = None
+
+
+class BoxLoad(CamelWire):
+    node: str
+    online: bool
+    """A lost box stays listed for as long as it may return."""
+    cards: list[CardLoad] = []
+
+
+class Try(CamelWire):
+    node: str
+    gpu: str
+    outcome: str
+    """`ok`, or an error code."""
+    ms: Natural
+
+
+class Finished(CamelWire):
+    """A request, without any of its text."""
+
+    request_id: str
+    model: str
+    kind: str
+    """`chat` or `embed`."""
+    outcome: str
+    age_ms: Natural = 0
+    elapsed_ms: Natural
+    queue_ms: Natural | None = None
+    first_token_ms: Natural | None = None
+    prompt_tokens: Natural = 0
+    completion_tokens: Natural = 0
+    tries: list[Try] = []
+
+
+class Overview(CamelWire):
+    bridge: str
+    term: Natural
+    policy: str
+    standbys: Natural = 0
+    boxes: list[BoxLoad] = []
+    waiting: dict[str, Natural] = {}
+    """By model."""
+    outcomes: dict[str, Natural] = {}
+    """The requests that this bridge has ended, by `ok` or error code."""
+    failovers: Natural = 0
+    recent: list[Finished] = []
+    """The newest first."""
