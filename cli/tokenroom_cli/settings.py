@@ -111,6 +111,7 @@ class Settings(RoomSettings):
     wrapper_api_key: Line | None = Field(default=None, repr=False)
     allow_keyless: bool = False
     allowed_hosts: Annotated[list[Host], CommaSeparated] = []
+    check_host: bool = False
     allowed_origins: Annotated[list[Line], CommaSeparated] = []
     default_model: Annotated[Line, Field(max_length=NAME_CHARS)] | None = None
     aliases: Annotated[

@@ -25,11 +25,11 @@ async def serve_backend(
     closing: asyncio.Event | None = None,
 ) -> None:
     # Off loopback the operator has waived the key, and others reach it by names we cannot know.
-    on_loopback = is_loopback(listener.getsockname()[0])
+    check_host = settings.check_host or is_loopback(listener.getsockname()[0])
     access = Access(
         KeyStore(settings.home),
         api_key=settings.wrapper_api_key,
-        hosts=frozenset(map(str.lower, settings.allowed_hosts)) if on_loopback else None,
+        hosts=frozenset(map(str.lower, settings.allowed_hosts)) if check_host else None,
         origins=frozenset(origin.rstrip("/") for origin in settings.allowed_origins),
     )
     app = create_app(
