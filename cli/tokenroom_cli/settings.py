@@ -21,6 +21,7 @@ from tokenroom.settings import (
 from tokenroom_cli.model_options import from_tables
 from tokenroom_protocol.aliases import Aliases
 from tokenroom_protocol.options import ModelOptions
+from tokenroom_protocol.prices import Price, Prices
 from tokenroom_protocol.wire import NAME_CHARS
 
 GATEWAY_PORT = 8099
@@ -39,6 +40,17 @@ def _alias(entry: str) -> str:
     if not (0 < len(name) <= NAME_CHARS and 0 < len(model) <= NAME_CHARS):
         raise ValueError("should be NAME=MODEL, such as gpt-4o=qwen3-8b")
     return f"{name}={model}"
+
+
+def _price(entry: str) -> str:
+    name, _, figures = (part.strip() for part in entry.rpartition("="))
+    number = r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*"
+    if not (match := re.fullmatch(f"{number}/{number}", figures)) or len(name) > NAME_CHARS:
+        raise ValueError(
+            "should be INPUT/OUTPUT or MODEL=INPUT/OUTPUT, per million tokens and with decimal "
+            "points, such as qwen*=0.2/0.6"
+        )
+    return f"{name or '*'}={match[1]}/{match[2]}"
 
 
 def _nats_url(url: str) -> str:
@@ -119,6 +131,21 @@ class Settings(RoomSettings):
         CommaSeparated,
         BeforeValidator(lambda value: _table_as_entries(value)),
     ] = []
+
+    prices: Annotated[
+        list[Annotated[Line, AfterValidator(_price)]],
+        CommaSeparated,
+        BeforeValidator(lambda value: _table_as_entries(value)),
+    ] = []
+    currency: Annotated[Line, Field(max_length=16)] = "USD"
+
+    @property
+    def cloud_prices(self) -> Prices:
+        by_name = {}
+        for name, _, figures in (entry.rpartition("=") for entry in self.prices):
+            for_input, for_output = map(float, figures.split("/"))
+            by_name[name] = Price(for_input, for_output)
+        return Prices(by_name, self.currency)
 
     @property
     def model_aliases(self) -> Aliases:

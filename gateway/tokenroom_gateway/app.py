@@ -16,6 +16,7 @@ from tokenroom_gateway.desk import Desk
 from tokenroom_gateway.dialects.routes import ROUTES, error_response
 from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_protocol.aliases import Aliases
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
@@ -27,10 +28,18 @@ _OPEN_PATHS = ("/", "/health")
 
 
 def create_app(
-    backend: Backend, access: Access, aliases: Aliases, limits: Limits, *, needs_model: bool
+    backend: Backend,
+    access: Access,
+    aliases: Aliases,
+    limits: Limits,
+    *,
+    needs_model: bool,
+    monitor: Monitor | None = None,
 ) -> ASGIApp:
     """With `needs_model`, the app is healthy only while a card is ready."""
     desk = Desk(backend, Catalogue(backend, aliases, limits), BodyReader(limits), limits)
+    desk.meter = monitor.meter if monitor else None
+    routes = [*ROUTES, *(monitor.routes if monitor else ())]
 
     async def survey() -> tuple[list[ModelInfo], str | None]:
         try:
@@ -50,7 +59,7 @@ def create_app(
             return json_response({"status": "unavailable", "detail": fault}, 503)
         return json_response({"status": "ok"})
 
-    app = _guarded([*ROUTES, Route("/", home), Route("/health", health)], access, desk)
+    app = _guarded([*routes, Route("/", home), Route("/health", health)], access, desk)
     # Outermost, so that a preflight needs no key and a refusal can be read by the page.
     for_pages = CORSMiddleware(
         app,

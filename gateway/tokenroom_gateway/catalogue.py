@@ -29,6 +29,9 @@ class Catalogue:
         self._seen_at = recent | {model.model: now for model in models}
         return models
 
+    def has_listed(self, model: str) -> bool:
+        return model in self._seen_at
+
     async def resolve(self, name: str, *, latest: bool) -> str:
         """With `latest`, a name that nobody has may gain or lose Ollama's default tag."""
         if name in self.aliases.targets:

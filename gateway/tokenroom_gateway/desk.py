@@ -1,10 +1,10 @@
 """The backend as one caller sees it: through the aliases, and within what its key allows."""
 
-import contextlib
+import asyncio
 import hashlib
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,11 +14,12 @@ from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.keys import ApiKey
+from tokenroom_gateway.monitoring.meter import Meter
 from tokenroom_protocol import errors
 from tokenroom_protocol.aliases import matches
-from tokenroom_protocol.answer import ChatResult, CountResult, EmbedResult
+from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
-from tokenroom_protocol.errors import OverloadedError
+from tokenroom_protocol.errors import OverloadedError, RequestCancelledError, TokenroomError
 from tokenroom_protocol.interfaces import Backend, OnDelta
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.request import ChatRequest
@@ -39,6 +40,7 @@ class Desk:
     catalogue: Catalogue
     bodies: BodyReader
     limits: Limits
+    meter: Meter | None = None
     running: Counter[str] = field(default_factory=Counter)
     """Requests by key name."""
 
@@ -69,16 +71,43 @@ class Caller:
         return loaded[target].model_copy(update={"model": name})
 
     async def chat(self, request: ChatRequest, on_delta: OnDelta) -> ChatResult:
-        with self._turn():
-            return await self._desk.backend.chat(await self._named(request), on_delta)
+        return await self._serve(request, lambda named: self._desk.backend.chat(named, on_delta))
 
     async def embed(self, request: EmbedRequest) -> EmbedResult:
-        with self._turn():
-            return await self._desk.backend.embed(await self._named(request))
+        return await self._serve(request, self._desk.backend.embed)
 
     async def count_tokens(self, request: CountRequest) -> CountResult:
         request = request.model_copy(update={"model": request.model or request.chat.model})
         return await self._desk.backend.count_tokens(await self._named(request))
+
+    async def _serve(
+        self, request: _Work, ask: Callable[[_Work], Awaitable[AnyResult]]
+    ) -> AnyResult:
+        desk, name = self._desk, self._key.name if self._key else None
+        try:
+            self._take_turn()
+            try:
+                request = await self._named(request)
+                result = await ask(request)
+            finally:
+                if name:
+                    desk.running[name] -= 1
+        except TokenroomError as error:
+            self._note_failure(name, request.model, error.code)
+            raise
+        except asyncio.CancelledError:
+            self._note_failure(name, request.model, RequestCancelledError.code)
+            raise
+        if desk.meter:
+            desk.meter.answered(name, result)
+        return result
+
+    def _note_failure(self, key_name: str | None, model: str | None, code: str) -> None:
+        desk, model = self._desk, model or ""
+        if desk.meter:
+            if desk.catalogue.has_listed(model):
+                desk.meter.learn([model])
+            desk.meter.failed(key_name, model, code)
 
     async def _named(self, request: _Work) -> _Work:
         name = request.model or await self._default(embeds=isinstance(request, EmbedRequest))
@@ -116,11 +145,9 @@ class Caller:
             return True
         return any(matches(pattern, target or name) for pattern in allowed)
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _take_turn(self) -> None:
         key, running = self._key, self._desk.running
         if key is None:
-            yield
             return
         if key.concurrency is not None and running[key.name] >= key.concurrency:
             raise OverloadedError(
@@ -128,10 +155,6 @@ class Caller:
                 "Retry when one has ended."
             )
         running[key.name] += 1
-        try:
-            yield
-        finally:
-            running[key.name] -= 1
 
 
 def backend_of(request: Request, *, latest: bool = False) -> Caller:
@@ -146,6 +169,12 @@ def _requester(request: Request) -> str:
     return hashlib.blake2s(
         b"\n".join([host.encode(), *signs]), key=_SALT, digest_size=6
     ).hexdigest()
+
+
+def limited_key(request: Request) -> str | None:
+    """The name of the caller's key, if that may use only some models."""
+    key: ApiKey | None = request.scope["api_key"]
+    return key.name if key and key.models else None
 
 
 async def body_of(request: Request) -> dict[str, Any]:

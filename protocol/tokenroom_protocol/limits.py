@@ -64,6 +64,13 @@ class Limits(BaseModel):
     http_quiet_s: Seconds = 10
     http_stall_s: Seconds = 60
 
+    # Monitoring
+    usage_save_s: Seconds = 2
+    usage_lock_s: Seconds = 2
+    usage_unsaved_rows: Count = 10_000
+    usage_models: Count = 1024
+    usage_days: Annotated[int, Field(gt=0, le=36_600)] = 366
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
         for smaller, larger in (

@@ -3,6 +3,7 @@ import asyncio
 from tokenroom.room import RoomBackend
 from tokenroom_cli import listen
 from tokenroom_cli.roles.http import serve_backend
+from tokenroom_cli.roles.monitoring import monitor_of
 from tokenroom_cli.settings import Settings
 
 
@@ -20,6 +21,8 @@ class GatewayRole:
         await self._closed.wait()
 
     async def run(self, room: RoomBackend, *, needs_model: bool = False) -> None:
+        monitor = monitor_of(self._settings, room)
+        watching = asyncio.create_task(monitor.run())
         linked = asyncio.create_task(room.run())
         serving = asyncio.create_task(
             serve_backend(
@@ -29,14 +32,17 @@ class GatewayRole:
                 "gateway",
                 needs_model=needs_model,
                 closing=self._closing,
+                monitor=monitor,
             )
         )
         try:
-            done, _ = await asyncio.wait([linked, serving], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(
+                [linked, serving, watching], return_when=asyncio.FIRST_COMPLETED
+            )
             done.pop().result()
         finally:
             self._closed.set()
             # In this order: the cancels of the callers' jobs must still reach the room.
-            for task in (serving, linked):
+            for task in (serving, watching, linked):
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)

@@ -9,6 +9,7 @@ from tokenroom_cli.settings import Settings
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.app import create_app
 from tokenroom_gateway.keys import KeyStore
+from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_gateway.server import serve_http
 from tokenroom_protocol.interfaces import Backend
 
@@ -23,6 +24,7 @@ async def serve_backend(
     *,
     needs_model: bool,
     closing: asyncio.Event | None = None,
+    monitor: Monitor | None = None,
 ) -> None:
     # Off loopback the operator has waived the key, and others reach it by names we cannot know.
     check_host = settings.check_host or is_loopback(listener.getsockname()[0])
@@ -33,7 +35,12 @@ async def serve_backend(
         origins=frozenset(origin.rstrip("/") for origin in settings.allowed_origins),
     )
     app = create_app(
-        backend, access, settings.model_aliases, settings.limits, needs_model=needs_model
+        backend,
+        access,
+        settings.model_aliases,
+        settings.limits,
+        needs_model=needs_model,
+        monitor=monitor,
     )
     log.info(f"{role}_listening", url=listen.local_url("http", listener))
     await serve_http(app, listener, settings.limits, closing or asyncio.Event())

@@ -1,0 +1,1 @@
+"""What a gateway tells its operator: usage, savings, metrics and alerts."""

@@ -1,0 +1,87 @@
+"""Counts each request as it ends. It is on the request's path, so it only adds integers."""
+
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from tokenroom_protocol.answer import Result
+from tokenroom_protocol.limits import Limits
+
+DAY_S = 24 * 3600
+# No key can have such a name.
+UNNAMED_KEY = "(unnamed)"
+OTHER_MODEL = "(other)"
+FIRST_TOKEN_BOUNDS_MS = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 120_000)
+
+_PROVE_A_MODEL = {"context_exceeded", "model_error", "box_offline"}
+_REFUSALS = {"bad_request", "forbidden", "model_unavailable", "overloaded"}
+_OUTCOMES = _PROVE_A_MODEL | _REFUSALS | {"cancelled", "timeout", "unreachable"}
+
+Recent = dict[tuple[int, str, str], list[int]]
+"""By UTC day since 1970, model and key; the numbers are those of `usage_file.COUNTS`."""
+
+
+class ModelTotals:
+    """Since this process started."""
+
+    def __init__(self) -> None:
+        self.outcomes = Counter[str]()
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self.first_tokens = [0] * (len(FIRST_TOKEN_BOUNDS_MS) + 1)
+        self.first_token_ms = 0
+
+
+class Meter:
+    def __init__(self, limits: Limits) -> None:
+        self.totals: defaultdict[str, ModelTotals] = defaultdict(ModelTotals)
+        self._most_models = limits.usage_models
+        self._models: set[str] = set()
+        self._recent: Recent = {}
+
+    def learn(self, models: Iterable[str]) -> None:
+        """Only models that exist get rows and labels: a client can name anything."""
+        for model in models:
+            if model and len(self._models) < self._most_models:
+                self._models.add(model)
+
+    def answered(self, key: str | None, result: Result) -> None:
+        if result.model not in self._models:
+            self.learn([result.model])
+        totals, row = self._count(result.model, key, "ok")
+        usage = result.usage
+        prompt, cached, completion = (
+            usage.prompt_tokens,
+            usage.cached_tokens or 0,
+            usage.completion_tokens,
+        )
+        row[2] += prompt
+        row[3] += cached
+        row[4] += completion
+        totals.prompt_tokens += prompt
+        totals.cached_tokens += cached
+        totals.completion_tokens += completion
+        if (waited_ms := result.first_token_ms) is not None:
+            totals.first_tokens[bisect_left(FIRST_TOKEN_BOUNDS_MS, waited_ms)] += 1
+            totals.first_token_ms += waited_ms
+
+    def failed(self, key: str | None, model: str, code: str) -> None:
+        if code in _PROVE_A_MODEL:
+            self.learn([model])
+        _, row = self._count(model, key, code if code in _OUTCOMES else "other")
+        row[1] += code != "cancelled"
+
+    def take_recent(self) -> Recent:
+        recent, self._recent = self._recent, {}
+        return recent
+
+    def _count(self, model: str, key: str | None, outcome: str) -> tuple[ModelTotals, list[int]]:
+        if model not in self._models:
+            model = OTHER_MODEL
+        bucket = (int(time.time()) // DAY_S, model, key or UNNAMED_KEY)
+        if (row := self._recent.get(bucket)) is None:
+            row = self._recent[bucket] = [0, 0, 0, 0, 0]
+        row[0] += 1
+        totals = self.totals[model]
+        totals.outcomes[outcome] += 1
+        return totals, row

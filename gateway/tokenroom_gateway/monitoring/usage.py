@@ -1,0 +1,122 @@
+"""Moves the meter's counts to the usage file, in batches and off the event loop."""
+
+import asyncio
+import sqlite3
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+
+import structlog
+
+from tokenroom_gateway.monitoring.meter import DAY_S, Meter, Recent
+from tokenroom_gateway.monitoring.usage_file import (
+    COUNTS,
+    Bucket,
+    LaterFormatError,
+    Tally,
+    UsageFile,
+)
+from tokenroom_protocol.limits import Limits
+
+log = structlog.get_logger()
+
+_FILE_FAULTS = (OSError, sqlite3.Error, LaterFormatError, ValueError, OverflowError)
+
+
+def add_to(tally: Tally, bucket: Bucket, counts: list[int]) -> None:
+    earlier = tally.get(bucket, [0] * len(COUNTS))
+    tally[bucket] = [a + b for a, b in zip(earlier, counts, strict=True)]
+
+
+class UsageBook:
+    def __init__(self, home: Path, meter: Meter, limits: Limits) -> None:
+        self.fault: str | None = None
+        """Why the last write failed."""
+        self._file = UsageFile(home, limits.usage_lock_s)
+        self._meter = meter
+        self._limits = limits
+        self._handed_over: deque[Recent] = deque()
+        self._thread = ThreadPoolExecutor(1, "usage")
+        self._unsaved: Tally = {}  # only that thread touches it
+        try:
+            meter.learn(model for _, model, _ in self._file.read("", None, by_model=True))
+        except LaterFormatError:
+            raise
+        except _FILE_FAULTS as error:
+            self._note_fault(error)
+
+    async def run(self) -> None:
+        """Saves until cancelled, and then once more."""
+        try:
+            while True:
+                await asyncio.sleep(self._limits.usage_save_s)
+                self._hand_over()
+                if self._handed_over or self._unsaved:
+                    await asyncio.get_running_loop().run_in_executor(self._thread, self._save)
+        finally:
+            self._thread.shutdown(cancel_futures=True)
+            self._hand_over()
+            self._save()
+
+    async def read(
+        self, since: str, key: str | None, *, by_model: bool = False
+    ) -> tuple[Tally, str | None]:
+        """Up to this moment, and a warning if the file is at fault."""
+        self._hand_over()
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._read, since, key, by_model)
+
+    def _hand_over(self) -> None:
+        if recent := self._meter.take_recent():
+            self._handed_over.append(recent)
+
+    def _read(self, since: str, key: str | None, by_model: bool) -> tuple[Tally, str | None]:
+        self._gather()
+        warning = self.fault and f"Usage is not being saved: {self.fault}"
+        try:
+            tally = self._file.read(since, key, by_model=by_model)
+        except _FILE_FAULTS as error:
+            tally, warning = {}, f"Earlier usage cannot be read: {_reason(error)}"
+        for (day, model, name), counts in self._unsaved.items():
+            if day >= since and key in (None, name):
+                add_to(tally, (day, model, name), counts)
+        return tally, warning
+
+    def _gather(self) -> None:
+        while self._handed_over:
+            for (day, model, key), counts in self._handed_over.popleft().items():
+                date = datetime.fromtimestamp(day * DAY_S, UTC).date().isoformat()
+                add_to(self._unsaved, (date, model, key), counts)
+
+    def _save(self) -> None:
+        self._gather()
+        if not self._unsaved:
+            return
+        try:
+            self._file.add(self._unsaved)
+        except _FILE_FAULTS as error:
+            self._note_fault(error)
+            for oldest in sorted(self._unsaved)[: -self._limits.usage_unsaved_rows]:
+                del self._unsaved[oldest]
+            return
+        if self.fault:
+            log.info("usage_saved_again")
+        self._unsaved, self.fault = {}, None
+
+    def _note_fault(self, error: Exception) -> None:
+        if self.fault is None:
+            log.warning(
+                "usage_not_saved",
+                file=str(self._file.path),
+                reason=_reason(error),
+                fix="Free the disk, or mend the file or move it away. Counting goes on in memory.",
+            )
+        self.fault = _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    """Without the path, because callers of the API read it too."""
+    if isinstance(error, LaterFormatError):
+        return "the file is from a later release."
+    return f"{getattr(error, 'strerror', None) or error}."

@@ -1,0 +1,87 @@
+"""`/v1/usage` and `/v1/savings`."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenroom_gateway.desk import limited_key
+from tokenroom_gateway.dialects.writing import json_response
+from tokenroom_gateway.monitoring.usage import UsageBook
+from tokenroom_gateway.monitoring.usage_file import COUNTS
+from tokenroom_protocol.errors import BadRequestError
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.prices import Prices
+
+_USUAL_DAYS = 30
+_ASSUMED_NOTE = (
+    "Prices marked as assumed are round figures, not any vendor's. Set TOKENROOM_PRICES."
+)
+
+
+def usage_routes(book: UsageBook, prices: Prices, limits: Limits) -> list[Route]:
+    async def usage(request: Request) -> Response:
+        days = _days(request, limits) or min(_USUAL_DAYS, limits.usage_days)
+        since = _first_of(days)
+        tally, warning = await book.read(since, limited_key(request))
+        rows = [
+            {"day": day, "model": model, "key": key} | _summed([counts])
+            for (day, model, key), counts in sorted(tally.items())
+        ]
+        span = {"from": since, "to": _first_of(1), "days": days}
+        total = _summed(tally.values())
+        return json_response(span | {"rows": rows, "total": total, "warning": warning})
+
+    async def savings(request: Request) -> Response:
+        since = _first_of(days) if (days := _days(request, limits)) else ""
+        tally, warning = await book.read(since, limited_key(request), by_model=True)
+        by_model: dict[str, list[list[int]]] = {}
+        for (_, model, _), counts in tally.items():
+            by_model.setdefault(model, []).append(counts)
+        rows, cost, assumed = [], 0.0, prices.of("*").assumed and not tally
+        for model in sorted(by_model):
+            sums, price = _summed(by_model[model]), prices.of(model)
+            if sums["prompt_tokens"] or sums["completion_tokens"]:
+                own = price.cost(sums["prompt_tokens"], sums["completion_tokens"])
+                cost, assumed = cost + own, assumed or price.assumed
+                rows.append({"model": model, **sums, "price": asdict(price), "cost": round(own, 9)})
+        return json_response(
+            {
+                "from": since or min((day for day, _, _ in tally), default=_first_of(1)),
+                "to": _first_of(1),
+                "cost": round(cost, 9),
+                "currency": prices.currency,
+                "price_unit": "per million tokens",
+                "price": asdict(prices.of("*")),
+                "note": _ASSUMED_NOTE if assumed else None,
+                **_summed(tally.values()),
+                "models": rows,
+                "warning": warning,
+            }
+        )
+
+    return [Route("/v1/usage", usage), Route("/v1/savings", savings)]
+
+
+def _days(request: Request, limits: Limits) -> int | None:
+    if (text := request.query_params.get("days")) is None:
+        return None
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= limits.usage_days):
+        raise BadRequestError(
+            f"`days` should be a whole number from 1 to {limits.usage_days} (limit usage_days).",
+            {"param": "days"},
+        )
+    return int(text)
+
+
+def _first_of(days: int) -> str:
+    """The first day of a span that ends today."""
+    return (datetime.now(UTC).date() - timedelta(days=days - 1)).isoformat()
+
+
+def _summed(rows: Iterable[list[int]]) -> dict[str, int]:
+    columns = zip([0] * len(COUNTS), *rows, strict=True)
+    return dict(zip(COUNTS, map(sum, columns), strict=True))
