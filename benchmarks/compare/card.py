@@ -19,7 +19,8 @@ CROWDING = 0.25  # each further stream lengthens a step by this share
 
 @dataclass(frozen=True)
 class Spec:
-    slots: int = 256
+    slots: int = 0
+    """With slots it poses as llama-server, which tells them. Without, as vLLM."""
     read_per_s: float = 0
     """Prompt tokens; 0 is at once."""
     write_per_s: float = 0
@@ -40,7 +41,7 @@ def text_of(messages):
 class Card:
     def __init__(self, spec):
         self._spec = spec
-        self._slots = asyncio.Semaphore(spec.slots)
+        self._slots = asyncio.Semaphore(spec.slots or 1024)
         self._reading = asyncio.Lock()
         self._cache = []
         self._writers = []
@@ -127,7 +128,8 @@ class Card:
         props = {"total_slots": self._spec.slots, "default_generation_settings": {"n_ctx": 32768}}
         app = web.Application()
         app.router.add_post("/v1/chat/completions", self.chat)
-        app.router.add_get("/v1/models", constant({"data": [{"id": "m", "owned_by": "llamacpp"}]}))
+        model = {"id": "m", "owned_by": "llamacpp" if self._spec.slots else "vllm"}
+        app.router.add_get("/v1/models", constant({"data": [model]}))
         app.router.add_get("/props", constant(props))
         app.router.add_get("/health", constant({"status": "ok"}))
         return app

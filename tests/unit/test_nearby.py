@@ -1,13 +1,15 @@
 """An engine's HTTP answer, however the network cuts it."""
 
 import asyncio
+import contextlib
 import itertools
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenroom_boxagent.engines.nearby import Answer, BrokenAnswerError, Whole
+from tokenroom_boxagent.engines.nearby import Answer, BrokenAnswerError, Poster, Whole
+from tokenroom_protocol.limits import Limits
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n"
@@ -17,10 +19,10 @@ JSON = b"HTTP/1.1 200 OK\r\ncontent-type: Application/JSON; charset=utf-8\r\n\r\
 def read(pieces, take=None, most_bytes=1000):
     async def run():
         taken = []
-        answer = Answer(b"", take or (lambda data: bool(taken.append(data))), most_bytes)
+        answer = Answer(take or (lambda data: bool(taken.append(data))), most_bytes)
         for piece in pieces:
-            answer.data_received(piece)
-        answer.connection_lost(None)
+            answer.feed(piece)
+        answer.feed_end(clean=True)
         return answer.outcome.exception() or answer.outcome.result(), b"".join(taken)
 
     outcome, taken = asyncio.run(run())
@@ -63,3 +65,36 @@ def test_what_the_reader_raises_is_the_outcome():
 )
 def test_an_endless_head_or_body_is_cut_off(start, expected):
     assert read([start, *[b"x" * 600] * 9, b"\r\n\r\n"])[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("reuse", "after_first", "connections", "second"),
+    [
+        (True, "serves", 1, None),
+        (False, "serves", 2, None),
+        (True, "hangs up", 2, None),
+        (True, "dies", 1, BrokenAnswerError),
+    ],
+)
+async def test_a_connection_is_used_again_and_a_stale_one_costs_no_request(
+    reuse, after_first, connections, second
+):
+    served = []
+
+    async def attend(reader, writer):
+        served.append(writer)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            for turn in itertools.count():
+                if not await reader.read(100) or (turn and after_first != "serves"):
+                    break
+                writer.write(CHUNKED + b"0\r\n\r\n")
+            if after_first == "dies":
+                server.close()
+
+    server = await asyncio.start_server(attend, "127.0.0.1", 0)
+    poster = Poster(*server.sockets[0].getsockname(), Limits())
+    with contextlib.closing(server), contextlib.closing(poster):
+        assert await poster.post(b"?", lambda _: False, reuse=reuse) is None
+        with pytest.raises(second) if second else contextlib.nullcontext():
+            assert await poster.post(b"?", lambda _: False, reuse=reuse) is None
+    assert len(served) == connections

@@ -1,6 +1,5 @@
 """HTTP to one engine. Its failures become our errors here."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -13,6 +12,7 @@ import orjson
 from tokenroom.hosts import is_local, plain_reason
 from tokenroom_boxagent.engines import faults, nearby
 from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError
+from tokenroom_boxagent.engines.kinds import Kind
 from tokenroom_boxagent.engines.nearby import Take, Whole
 from tokenroom_protocol import jsontext
 from tokenroom_protocol.errors import SetupError
@@ -30,8 +30,10 @@ class Endpoint:
         self.name = parts.netloc.rpartition("@")[2]
         """Host and port, safe to show."""
         self.limits = limits
-        self._parts = parts
-        self._is_nearby = parts.scheme == "http" and is_local(parts.hostname or "")
+        self._path = parts.path.rstrip("/")
+        self._poster = None
+        if parts.scheme == "http" and is_local(host := parts.hostname or ""):
+            self._poster = nearby.Poster(host, parts.port or 80, limits)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
             # llama-server closes a connection after each stream while promising to keep it.
@@ -46,6 +48,8 @@ class Endpoint:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if self._poster is not None:
+            self._poster.close()
         await self._session.close()
 
     async def get(self, path: str, *, needs_key: bool = False, query: Query = None) -> Any:
@@ -74,12 +78,18 @@ class Endpoint:
         return _json(data) if response.ok else None
 
     async def stream(
-        self, path: str, body: object, take: Take, query: Query, headers: dict[str, str]
+        self, path: str, body: object, take: Take, query: Query, kind: Kind
     ) -> Whole | None:
         """Posts, and hands a streamed answer to `take`. Cancelling closes the connection."""
-        if self._is_nearby:
-            return await self._stream_nearby(self._post_bytes(path, body, query, headers), take)
-        async with self.request("POST", path, body, params=query, headers=headers) as response:
+        if self._poster is not None:
+            request = self._post_bytes(path, body, query, kind.headers)
+            try:
+                return await self._poster.post(request, take, reuse=kind.keeps_connections)
+            except OSError as error:
+                raise EngineDownError(self._no_answer(plain_reason(error))) from error
+            except nearby.BrokenAnswerError:
+                raise EngineCrashError(self._no_answer("the connection broke")) from None
+        async with self.request("POST", path, body, params=query, headers=kind.headers) as response:
             if not nearby.is_stream(response.status, response.content_type):
                 return Whole(response.status, await self.read(response))
             async for data in response.content.iter_any():
@@ -87,29 +97,11 @@ class Endpoint:
                     break
         return None
 
-    async def _stream_nearby(self, request: bytes, take: Take) -> Whole | None:
-        answer = nearby.Answer(request, take, self.limits.frame_bytes)
-        host, port = self._parts.hostname or "", self._parts.port or 80
-        transport = None
-        try:
-            async with asyncio.timeout(self.limits.list_timeout_s):
-                loop = asyncio.get_running_loop()
-                transport, _ = await loop.create_connection(lambda: answer, host, port)
-            return await answer.outcome
-        except OSError as error:
-            raise EngineDownError(self._no_answer(plain_reason(error))) from error
-        except nearby.BrokenAnswerError:
-            raise EngineCrashError(self._no_answer("the connection broke")) from None
-        finally:
-            answer.outcome.cancel()
-            if transport is not None:
-                transport.abort()
-
     def _post_bytes(self, path: str, body: object, query: Query, headers: dict[str, str]) -> bytes:
         data = orjson.dumps(body)
-        target = quote(self._parts.path + path, safe="/%:@")
+        target = quote(self._path + path, safe="/%:@")
         lines = [f"POST {target}{'?' + urlencode(query) if query else ''} HTTP/1.1"]
-        lines += [f"Host: {self.name}", "Connection: close", "Content-Type: application/json"]
+        lines += [f"Host: {self.name}", "Content-Type: application/json"]
         lines += [f"{name}: {value}" for name, value in (self._headers | headers).items()]
         return "\r\n".join([*lines, f"Content-Length: {len(data)}", "", ""]).encode() + data
 

@@ -33,6 +33,8 @@ class Kind:
     continue_flags: dict[str, bool] | None = None
     """What makes it go on with a last turn by the assistant, if it is known to."""
     answers_while_busy: bool = False
+    keeps_connections: bool = True
+    """llama-server closes one after each stream, while promising to keep it."""
     thinking_switch: thinking.Switch = thinking.by_effort
     counts_chats: bool = False
     """Whether its /tokenize takes messages."""
@@ -56,6 +58,7 @@ KINDS = {
             "/v1",
             "llamacpp",
             ("/props", b"generation_settings"),
+            keeps_connections=False,
             thinking_switch=thinking.by_template,
             answers_while_busy=True,
         ),

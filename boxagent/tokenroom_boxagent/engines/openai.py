@@ -171,7 +171,7 @@ class OpenAIEngine:
             return False
 
         route = f"{self._kind.prefix}/chat/completions"
-        whole = await self._endpoint.stream(route, body, take, self._query, self._kind.headers)
+        whole = await self._endpoint.stream(route, body, take, self._query, self._kind)
         if whole and (whole.status != 200 or not _take(whole.body, "message", draft)):
             raise faults.of_chat(whole.status, whole.body, request, model.ctx)
 
