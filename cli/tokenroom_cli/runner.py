@@ -14,8 +14,6 @@ from tokenroom_protocol.errors import TokenroomError
 
 Work = Coroutine[Any, Any, None]
 
-_ALLOCATIONS_PER_COLLECTION = 10_000
-
 
 def run_until_stopped(
     work: Work, finish: Callable[[], Work] | None = None, finish_s: float = 0
@@ -42,7 +40,6 @@ def run_until_stopped(
 async def _stoppable(work: Work, finish: Callable[[], Work] | None, finish_s: float) -> None:
     # What the imports made lives for ever, so the collector need not look at it again.
     gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     task = asyncio.create_task(work)
     finishing: list[asyncio.Task[None]] = []
 

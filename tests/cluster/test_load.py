@@ -1,6 +1,7 @@
 """Load that the bridge and the box share, and tokens that travel together."""
 
 import asyncio
+import gc
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.peers import user
 from tests.support.waiting import until
 from tokenroom import ContextExceededError
 from tokenroom_boxagent.engines import endpoint
+from tokenroom_protocol.request import Message
 
 CHAT = "/v1/chat/completions"
 
@@ -128,3 +130,19 @@ async def test_a_remote_engine_streams_refuses_and_stops_like_a_nearby_one(clust
     async with cluster.ask.stream("one PAUSE") as stream:
         assert (await anext(stream)).content == "one"
     await until(lambda: engine.aborted)
+
+
+async def test_an_answered_prompt_is_freed_without_the_garbage_collector(cluster):
+    await cluster.start()
+    http = await cluster.gateway()
+    gc.disable()
+    cluster.exits.callback(gc.enable)
+    for stream in (False, True):
+        body = {"messages": user("a prompt to forget"), "stream": stream}
+        await (await http.post(CHAT, json=body)).read()
+
+    def is_freed():
+        turns = (one for one in gc.get_objects() if type(one) is Message)
+        return all(turn.content != "a prompt to forget" for turn in turns)
+
+    await until(is_freed, 10)

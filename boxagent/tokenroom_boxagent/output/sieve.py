@@ -16,7 +16,7 @@ _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _CLOSERS = tuple(markers.THINKING.values())
 
 # Takes text and returns what is left for the next step. What must wait for more, it holds.
-_Step = Callable[[str], str]
+_Step = Callable[["Sieve", str], str]  # not a bound method: that cycle would keep the prompt alive
 
 
 class Sieve:
@@ -26,7 +26,7 @@ class Sieve:
         self.calls: list[tuple[str, str]] = []
         """Each with its name and its arguments."""
         self._expected = expected
-        self._step: _Step = self._answer if expected.in_answer else self._start
+        self._step: _Step = Sieve._answer if expected.in_answer else Sieve._start
         self._in_thinking = expected.in_thinking
         self._has_thought = expected.has_thought
         self._trim = not expected.in_answer and expected.has_thought != expected.in_thinking
@@ -43,22 +43,22 @@ class Sieve:
         """The content and the reasoning that can be passed on now."""
         text, self._held = self._held + text, ""
         while text:
-            text = self._step(text)
+            text = self._step(self, text)
         waits = self._held or self._tail or self._trim
-        self.clear = self._step == self._answer and self._code.settled and not waits
+        self.clear = self._step == Sieve._answer and self._code.settled and not waits
         sorted_out, self._content, self._reasoning = (self._content, self._reasoning), "", ""
         return sorted_out
 
     def finish(self, *, cut_off: bool) -> tuple[str, str]:
         self._is_last, self._cut_off = True, cut_off
         content, reasoning = self.feed("")
-        if self._step == self._call:
+        if self._step == Sieve._call:
             self._end_call("")
         return content + self.feed("")[0], reasoning
 
     def note_reasoning(self) -> None:
         """The engine has sent reasoning apart, so its content is the answer."""
-        if self._step == self._start:
+        if self._step == Sieve._start:
             self._in_thinking, self._has_thought, self._trim = False, True, True
 
     def _hold(self, text: str) -> str:
@@ -73,16 +73,16 @@ class Sieve:
         bare = text.lstrip()
         before, marker, rest = finder(*known).split(bare, is_last=self._is_last)
         if before or len(text) - len(bare) > _MOST_HELD or (self._is_last and not marker):
-            self._step = self._thinking if self._in_thinking else self._answer
+            self._step = Sieve._thinking if self._in_thinking else Sieve._answer
             return text
         if not marker:
             return self._hold(text)
         if marker in markers.HEADER_STARTS:
-            self._step, self._harmony = self._header, True
+            self._step, self._harmony = Sieve._header, True
         elif marker in markers.THINKING:
-            self._step, self._closers = self._thinking, (markers.THINKING[marker],)
+            self._step, self._closers = Sieve._thinking, (markers.THINKING[marker],)
         else:
-            self._step = self._answer
+            self._step = Sieve._answer
         self._trim = True
         return rest
 
@@ -93,7 +93,7 @@ class Sieve:
         if not marker:
             return self._hold(rest)
         if marker in closers:
-            self._step, self._trim = self._header if self._harmony else self._answer, True
+            self._step, self._trim = Sieve._header if self._harmony else Sieve._answer, True
         elif self._is_quoted(marker):
             self._reasoning += self._trimmed(marker)
         return rest
@@ -107,10 +107,10 @@ class Sieve:
             return self._hold(rest)
         shown = self._code.holds_marker()
         if marker in openers and not shown:
-            self._step, self._opener = self._maybe_call, marker
+            self._step, self._opener = Sieve._maybe_call, marker
             return marker + rest
         if self._harmony and marker in markers.MESSAGE_ENDS:
-            self._step = self._header
+            self._step = Sieve._header
         elif marker in openers:
             self._say(marker)
         elif marker == markers.STRIKE or (marker == markers.END_OF_TEXT and self._struck):
@@ -125,13 +125,13 @@ class Sieve:
         if end < 0 and len(text) < _MOST_HELD:
             return self._hold(text)
         if end < 0:
-            self._step, self._harmony = self._answer, False
+            self._step, self._harmony = Sieve._answer, False
             return text
         recipient = _RECIPIENT.search(text, 0, end)
         if recipient and recipient[1] in self._expected.tools:
-            self._step, self._recipient = self._call, recipient[1]
+            self._step, self._recipient = Sieve._call, recipient[1]
         else:
-            self._step = self._thinking if recipient or "analysis" in text[:end] else self._answer
+            self._step = Sieve._thinking if recipient or "analysis" in text[:end] else Sieve._answer
         return text[end + len(markers.HEADER_END) :]
 
     def _maybe_call(self, text: str) -> str:
@@ -139,7 +139,7 @@ class Sieve:
         verdict = leaked_calls.begins_call(self._opener, rest[:_MOST_HELD], self._expected.tools)
         if verdict is None and len(rest) < _MOST_HELD and not self._is_last:
             return self._hold(text)
-        self._step = self._call if verdict else self._answer
+        self._step = Sieve._call if verdict else Sieve._answer
         if not verdict:
             self._say(self._opener)
         return rest
@@ -155,7 +155,7 @@ class Sieve:
 
     def _end_call(self, closer: str) -> None:
         body, recipient = "".join(self._body), self._recipient
-        self._step = self._header if recipient else self._answer
+        self._step = Sieve._header if recipient else Sieve._answer
         self._body, self._recipient = [], ""
         if self._cut_off and not closer:
             return  # half a call is no call; the finish reason tells why
