@@ -6,7 +6,14 @@ from typing import Any
 
 from tokenroom import ChatOptions, Client, ContextExceededError, TokenroomError
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import at_terminal, command_name, print_table, read_input, tell
+from tokenroom_cli.terminal import (
+    at_terminal,
+    command_name,
+    print_json,
+    print_table,
+    read_input,
+    tell,
+)
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import printable
 
@@ -17,9 +24,12 @@ def _client(settings: Settings) -> Client:
     )
 
 
-def list_models(settings: Settings) -> None:
+def list_models(settings: Settings, *, as_json: bool) -> None:
     with _client(settings) as client:
         models = client.models()
+    if as_json:
+        print_json({"models": [model.to_payload() for model in models]})
+        return
     if not models:
         print(f"No model is loaded. Add one with `{command_name()} box --model NAME=SOURCE`.")
         return

@@ -13,37 +13,50 @@ from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.files import llama_server
 from tokenroom_boxagent.hardware.survey import Hardware, survey
-from tokenroom_cli.operating import memory_of
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import command_name
+from tokenroom_cli.status import memory_of
+from tokenroom_cli.terminal import command_name, print_json
 from tokenroom_protocol.text import printable
 
 
 class _Report:
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool) -> None:
         self.healthy = True
+        self.checks: list[dict[str, str]] = []
+        self._quiet = quiet
+        self._section = ""
+
+    def section(self, title: str) -> None:
+        self._section = title.lower()
+        if not self._quiet:
+            print(title)
 
     def line(self, mark: str, subject: str, text: str) -> None:
-        print(printable(f"  {mark:<5}  {subject:<12}  {text}"), flush=True)
+        check = {"section": self._section, "result": mark.lower(), "subject": subject}
+        self.checks.append(check | {"text": text})
+        if not self._quiet:
+            print(printable(f"  {mark:<5}  {subject:<12}  {text}"), flush=True)
 
     def fault(self, subject: str, text: str) -> None:
         self.healthy = False
         self.line("FAULT", subject, text)
 
 
-def examine(settings: Settings) -> bool:
+def examine(settings: Settings, *, as_json: bool) -> bool:
     """True if nothing is at fault."""
-    report, hardware = _Report(), survey()
-    print("Hardware")
+    report, hardware = _Report(quiet=as_json), survey()
+    report.section("Hardware")
     for device in [*hardware.gpus, hardware.cpu]:
         uuid = f", {device.uuid}" if device.uuid else ""
         report.line("ok", f"card {device.id}", f"{device.name}, memory {memory_of(device)}{uuid}")
     if not hardware.gpus:
         report.line("note", "GPU", "None found. If there is one, install its driver or rocm-smi.")
-    print("Engines")
+    report.section("Engines")
     asyncio.run(_engines(settings, hardware, report))
-    print("Room")
+    report.section("Room")
     _room(settings, report)
+    if as_json:
+        print_json({"healthy": report.healthy, "checks": report.checks})
     return report.healthy
 
 

@@ -1,10 +1,12 @@
-"""Logs go to standard error, one line per event, with other people's text quoted."""
+"""Logs go to standard error, one line per event: as JSON, or with other people's text quoted."""
 
 import contextlib
 import logging
 import sys
 
 import structlog
+
+from tokenroom_cli.terminal import MESSAGES
 
 
 class _ToStderr(logging.Handler):
@@ -14,22 +16,29 @@ class _ToStderr(logging.Handler):
             print(self.format(record), file=sys.stderr, flush=True)
 
 
-def configure(level: str) -> None:
+def configure(level: str, form: str = "text") -> None:
+    as_json = form == "json"
     stamp: list[structlog.typing.Processor] = [
         structlog.stdlib.add_log_level,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
+        structlog.processors.TimeStamper(fmt="iso" if as_json else "%H:%M:%S", utc=as_json),
     ]
-    renderer = structlog.dev.ConsoleRenderer(
+    for_people = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(),
         sort_keys=False,
         pad_event_to=18,
         repr_native_str=True,
         exception_formatter=structlog.dev.plain_traceback,  # the default would print local values
     )
+    rendering: list[structlog.typing.Processor] = (
+        [structlog.processors.format_exc_info, structlog.processors.JSONRenderer(default=str)]
+        if as_json
+        else [for_people]
+    )
     handler = _ToStderr()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            processor=renderer, foreign_pre_chain=[*stamp, structlog.stdlib.ExtraAdder()]
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *rendering],
+            foreign_pre_chain=[*stamp, structlog.stdlib.ExtraAdder()],
         )
     )
     # Other libraries stay at warnings even when debugging: they log URLs and bodies.
@@ -37,8 +46,14 @@ def configure(level: str) -> None:
     logging.getLogger("tokenroom").setLevel(level.upper())
     logging.getLogger("uvicorn").setLevel(logging.ERROR)
     logging.getLogger("huggingface_hub").disabled = True
+    logging.captureWarnings(as_json)
+    MESSAGES.handlers, MESSAGES.propagate = [handler] if as_json else [], False
     structlog.configure(
-        processors=[*stamp, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        processors=[
+            structlog.stdlib.filter_by_level,
+            *stamp,
+            structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
+        ],
         logger_factory=lambda *_: logging.getLogger("tokenroom"),
         wrapper_class=structlog.stdlib.BoundLogger,
     )

@@ -4,6 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
+from tokenroom_cli.terminal import tell
 from tokenroom_protocol.text import printable
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class ProgressDisplay:
             self._draw(task, done, total, amount)
         elif last is None or now - last >= _LINE_EVERY_S or task in self._finished:
             self._printed_at[task] = now
-            print(f"{task} ... {amount}".rstrip(), file=sys.stderr, flush=True)
+            tell(f"{task} ... {amount}".rstrip())
 
     def _draw(self, task: str, done: int, total: int, amount: str) -> None:
         if self._bars is None:

@@ -83,6 +83,7 @@ class Settings(RoomSettings):
 
     cache: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("tokenroom"))
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowercase] = "info"
+    log_format: Annotated[Literal["text", "json"], Lowercase] = "text"
 
     relay_host: Host = "127.0.0.1"
     relay_port: Port = RELAY_PORT

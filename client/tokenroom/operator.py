@@ -20,7 +20,7 @@ from tokenroom_protocol.errors import (
     TokenroomError,
     UnreachableError,
 )
-from tokenroom_protocol.frames import Frame, Role, Type
+from tokenroom_protocol.frames import Frame, Payload, Role, Type
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import FIRST_BOX_VERSION
@@ -42,12 +42,15 @@ class Operator:
         self._limits = limits
         self._listeners: dict[str, asyncio.Queue[Frame]] = {}
         self.first_contact: asyncio.Future[LinkUp | LinkDown] = asyncio.Future()
+        self.down: LinkDown | None = None
 
     def handle(self, event: LinkEvent) -> None:
         if isinstance(event, Frame):
             if (replies := self._listeners.get(event.request_id)) and not replies.full():
                 replies.put_nowait(event)
-        elif not self.first_contact.done():
+            return
+        self.down = event if isinstance(event, LinkDown) else None
+        if not self.first_contact.done():
             self.first_contact.set_result(event)
 
     async def boxes(self) -> list[RemoteBox]:
@@ -68,6 +71,13 @@ class Operator:
                     key = (status.node, box.address or "")
                     if status.detail or key not in found:
                         found[key] = box
+
+    async def bridge_listing(self) -> Payload | None:
+        """The active bridge's model list with its overview, or None if none answers soon."""
+        asking = Frame(Type.CLUSTER_MODELS_REQUEST, {"detail": True}, Role.BRIDGES)
+        with self._asking(asking) as replies:
+            frame = await _next(replies, self._limits.bridge_silence_s)
+        return frame.payload if frame else None
 
     async def command(
         self,

@@ -2,7 +2,6 @@ import asyncio
 import hashlib
 import re
 import socket
-import sys
 from pathlib import Path
 
 import structlog
@@ -23,7 +22,7 @@ from tokenroom_cli import listen
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import BOX_PORT, Settings
-from tokenroom_cli.terminal import command_name
+from tokenroom_cli.terminal import command_name, tell
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.interfaces import Link
@@ -122,9 +121,9 @@ class BoxRole:
         command = command_name()
         for kind, url in await look_around(self._settings.limits):
             share = f"{command} {self._command} --engine {url}"
-            print(f"Found {kind.title}. To share it with the room: {share}", file=sys.stderr)
+            tell(f"Found {kind.title}. To share it with the room: {share}")
         if not self.serves_starter:
-            print(f"This box has no model yet. Pin one with `{command} load`.", file=sys.stderr)
+            tell(f"This box has no model yet. Pin one with `{command} load`.")
 
     async def _fail_if_nothing_loads(self) -> None:
         """A box with saved pins or engines stays up, so that its operator can mend it from afar."""

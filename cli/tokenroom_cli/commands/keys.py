@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
+from tokenroom_cli.commands.flags import AsJson
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import command_name, print_table, tell
+from tokenroom_cli.terminal import command_name, print_json, print_table, tell
 
 app = typer.Typer(no_args_is_help=True, help="Add, list and remove API keys.")
 
@@ -33,10 +34,14 @@ def add(
 
 
 @app.command("list")
-def list_keys() -> None:
+def list_keys(as_json: AsJson = False) -> None:
     """Show the keys' names and limits."""
     from tokenroom_gateway.keys import KeyStore
 
+    keys = KeyStore(Settings.load().home).read()
+    if as_json:
+        print_json({"keys": [key.model_dump(mode="json", exclude={"sha256"}) for key in keys]})
+        return
     rows = [
         [
             key.name,
@@ -44,7 +49,7 @@ def list_keys() -> None:
             str(key.concurrency or "any"),
             str(key.created or "-"),
         ]
-        for key in KeyStore(Settings.load().home).read()
+        for key in keys
     ]
     if rows:
         print_table([["NAME", "MODELS", "AT ONCE", "CREATED"], *rows])

@@ -1,0 +1,46 @@
+"""The `tokenroom` command. Each command imports only what it runs."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tokenroom_cli.commands import asking, keys, operating, services, setup
+from tokenroom_cli.terminal import tell
+from tokenroom_protocol.errors import SetupError, TokenroomError
+from tokenroom_protocol.text import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for group in (services, asking, operating, setup):
+    app.add_typer(group.app)
+app.add_typer(keys.app, name="keys")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tokenroom {version('tokenroom')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Turns your GPU boxes into one cluster for language models. Start with `up`."""
+
+
+def run() -> None:
+    try:
+        app(prog_name="tokenroom")
+    except TokenroomError as error:
+        tell(f"tokenroom: {printable(error.message)}", logging.ERROR)
+        sys.exit(2 if isinstance(error, SetupError) else 1)

@@ -1,0 +1,42 @@
+"""The commands that ask the cluster, as any program may."""
+
+from typing import Annotated
+
+import typer
+
+from tokenroom_cli.commands.flags import AsJson, option
+from tokenroom_cli.settings import Settings
+from tokenroom_protocol.request import REST_OF_CONTEXT
+
+app = typer.Typer()
+
+
+@app.command()
+def models(as_json: AsJson = False) -> None:
+    """List the loaded models."""
+    from tokenroom_cli import asking
+
+    asking.list_models(Settings.load(), as_json=as_json)
+
+
+@app.command()
+def chat(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]")] = None,
+    name: Annotated[
+        str | None, option("--model", "-m", text="Needed if several are loaded.")
+    ] = None,
+    system: Annotated[str | None, option(text="A system prompt.")] = None,
+    max_tokens: Annotated[int, option(text="Default: the rest of the context.")] = REST_OF_CONTEXT,
+    temperature: Annotated[float | None, option(text="Default: 0.7.")] = None,
+    stream: Annotated[bool, option(text="Print the answer as it comes. Default: yes.")] = True,
+) -> None:
+    """Ask a model. Without a prompt, read standard input or hold a conversation."""
+    from tokenroom_cli import asking
+
+    asking.chat(
+        Settings.load(),
+        " ".join(words) if words else None,
+        system,
+        stream,
+        {"model": name, "max_tokens": max_tokens, "temperature": temperature},
+    )

@@ -1,0 +1,130 @@
+"""The commands that show and change what the boxes hold."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenroom_cli import model_options
+from tokenroom_cli.commands.flags import AsJson, Ctx, Slots, option
+from tokenroom_cli.settings import Settings
+from tokenroom_protocol.frames import Type
+
+app = typer.Typer()
+
+TargetNode = Annotated[str | None, option("--node", text="The box. Needed if there are several.")]
+TargetGpu = Annotated[
+    str | None, option("--gpu", text="The card, as `status` shows it, or a group such as 0,1.")
+]
+
+
+def _give_order(node: str | None, kind: Type, **fields: object) -> None:
+    from tokenroom_cli import operating
+    from tokenroom_protocol.commands import Order
+
+    operating.give_order(Settings.load(), node, kind, Order.from_payload(fields))
+
+
+@app.command()
+def load(
+    model: Annotated[str, typer.Argument(help="The name that programs will ask for.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="hf:org/repo[:quant], a GGUF in the box's model folder, or an engine's own name."
+        ),
+    ],
+    node: TargetNode = None,
+    gpu: TargetGpu = None,
+    ctx: Ctx = None,
+    slots: Slots = None,
+    draft: Annotated[
+        str | None, option(metavar="SOURCE", text="A small model to draft with.")
+    ] = None,
+    allow_spill: Annotated[
+        bool, option("--allow-spill", text="Load it even if it will not fit the card.")
+    ] = False,
+    embedding: Annotated[
+        bool, option("--embedding", text="Serve embeddings, even if it looks like a chat model.")
+    ] = False,
+    pooling: Annotated[
+        str | None, option(metavar="KIND", text="For embeddings: mean, cls or last.")
+    ] = None,
+    thinking: Annotated[
+        str | None,
+        option(metavar="EFFORT", text="For requests that do not say: off, on, or minimal to max."),
+    ] = None,
+    sampling: Annotated[
+        list[str] | None,
+        option(metavar="NAME=NUMBER,...", text="Defaults, such as temperature=0.7,top_k=20."),
+    ] = None,
+    thinking_sampling: Annotated[
+        list[str] | None, option(metavar="NAME=NUMBER,...", text="What differs while it thinks.")
+    ] = None,
+    optional_tools: Annotated[
+        bool, option("--optional-tools", text="If it cannot call tools, answer without them.")
+    ] = False,
+    opens_thinking: Annotated[
+        bool, option("--opens-thinking", text="Its template opens <think> in the prompt.")
+    ] = False,
+) -> None:
+    """Pin a model to a card of any box."""
+    options = model_options.from_flags(
+        embedding=embedding,
+        pooling=pooling,
+        thinking=thinking,
+        sampling=",".join(sampling or ()),
+        thinking_sampling=",".join(thinking_sampling or ()),
+        optional_tools=optional_tools,
+        opens_thinking=opens_thinking,
+    )
+    sources = {"source": _for_box(source), "draft": draft and _for_box(draft)}
+    sizes = {"ctx": ctx, "slots": slots, "allowSpill": allow_spill}
+    _give_order(
+        node, Type.PROVISION_MODEL, model=model, gpu=gpu, options=options, **sources, **sizes
+    )
+
+
+@app.command()
+def unload(
+    model: Annotated[str | None, typer.Argument(help="Or give only --gpu.")] = None,
+    node: TargetNode = None,
+    gpu: TargetGpu = None,
+) -> None:
+    """Free a card, or stop a download. The model's files stay."""
+    _give_order(node, Type.UNLOAD_MODEL, model=model, gpu=gpu)
+
+
+@app.command()
+def remove(
+    model: Annotated[str, typer.Argument(help="The name that it was loaded under, or its source.")],
+    node: TargetNode = None,
+) -> None:
+    """Delete the files of a model that is not pinned."""
+    _give_order(node, Type.REMOVE_MODEL, model=_for_box(model))
+
+
+@app.command()
+def drain(
+    node: Annotated[str, typer.Argument(help="The box.")],
+    undo: Annotated[bool, option("--undo", text="Let it take requests again.")] = False,
+) -> None:
+    """Let a box finish its requests and take no more. Its models stay loaded."""
+    _give_order(node, Type.UNLOAD_MODEL, drain=not undo)
+
+
+def _for_box(source: str) -> str:
+    """A box looks for a bare name in its model folder, but ./name means a file here."""
+    return str(Path(source).absolute()) if source.startswith(("./", "../")) else source
+
+
+@app.command()
+def status(
+    node: Annotated[str | None, option(text="Show only this box.")] = None,
+    watch: Annotated[bool, option("--watch", text="Keep it up to date until Ctrl-C.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show every box and card, the bridge and its queue, with notices."""
+    from tokenroom_cli import status
+
+    (status.watch if watch else status.show)(Settings.load(), node, as_json=as_json)

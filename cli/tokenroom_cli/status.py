@@ -1,0 +1,188 @@
+"""`status`: the boxes, their cards and the bridge, once or for as long as someone watches."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from tokenroom import operator
+from tokenroom.operator import Operator, RemoteBox
+from tokenroom_cli.settings import Settings
+from tokenroom_cli.terminal import command_name, print_json, table_lines
+from tokenroom_protocol.commands import BoxDetail, BoxStatus, Device, Notice
+from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, UnreachableError
+from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.text import printable
+
+_SHOWN_NOTICES = 5
+_HEADER = ["NODE", "CARD", "HARDWARE", "MODEL", "STATE", "CONTEXT", "RUNNING", "MEMORY", "LOAD"]
+
+
+@dataclass(frozen=True)
+class _Status:
+    boxes: list[BoxStatus] = field(default_factory=list)
+    has_bridge: bool = False
+    overview: Overview | None = None
+    error: str | None = None
+
+    def to_payload(self) -> dict[str, object]:
+        bridge = self.overview.to_payload() if self.overview else {}
+        return {
+            "boxes": [box.to_payload() for box in self.boxes],
+            "bridge": bridge if self.has_bridge else None,
+            "error": self.error,
+        }
+
+    def __str__(self) -> str:
+        if self.error:
+            return printable(self.error)
+        lines = [f"No box is in this room. Start one with `{command_name()} box`."]
+        if self.boxes:
+            lines = table_lines([_HEADER, *(row for box in self.boxes for row in _rows(box))])
+        lines += ["", *self._bridge_lines()]
+        remarks = [
+            f"{b.node}: {line}" for b in self.boxes if b.detail for line in _remarks(b.detail)
+        ]
+        return "\n".join(map(printable, [*lines, "", *remarks] if remarks else lines))
+
+    def _bridge_lines(self) -> list[str]:
+        if not self.has_bridge:
+            return [f"Bridge: none answers. Start one with `{command_name()} bridge`."]
+        if (overview := self.overview) is None:
+            return ["Bridge: an earlier release, which does not tell its queue."]
+        waiting = [f"{count} for {model}" for model, count in overview.waiting.items() if count]
+        return [
+            f"Bridge: {overview.bridge}, {overview.policy}, standbys {overview.standbys}, "
+            f"failovers {overview.failovers}",
+            f"Queue: {', '.join(waiting) or 'empty'}",
+        ]
+
+
+def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
+    async def look_once() -> _Status:
+        async with operator.connected(settings) as room:
+            return await _look(room, node)
+
+    status = asyncio.run(look_once())
+    if as_json:
+        print_json(status.to_payload())
+    else:
+        print(status)
+
+
+def watch(settings: Settings, node: str | None, *, as_json: bool) -> None:
+    async def follow(draw: Callable[[_Status], None]) -> None:
+        while True:
+            try:
+                async with operator.connected(settings) as room:
+                    while True:  # a look takes a heartbeat, which sets the pace
+                        try:
+                            draw(await _look(room, node))
+                        except BadRequestError as no_such_box:
+                            draw(_Status(error=no_such_box.message))
+            except UnreachableError as error:
+                draw(_Status(error=error.message))
+                await asyncio.sleep(settings.limits.heartbeat_s)
+
+    with contextlib.suppress(KeyboardInterrupt), _display(as_json=as_json) as draw:
+        asyncio.run(follow(draw))
+
+
+@contextlib.contextmanager
+def _display(*, as_json: bool) -> Iterator[Callable[[_Status], None]]:
+    def stamped(status: _Status) -> str:
+        return f"{time.strftime('%H:%M:%S')}\n{status}\n"
+
+    if as_json:
+        yield lambda status: print_json(status.to_payload())
+    elif not sys.stdout.isatty():
+        yield lambda status: print(stamped(status), flush=True)
+    else:
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(screen=True, auto_refresh=False) as live:
+            yield lambda status: live.update(Text(stamped(status)), refresh=True)
+
+
+async def _look(room: Operator, node: str | None) -> _Status:
+    boxes, listing = await asyncio.gather(room.boxes(), room.bridge_listing())
+    if room.down:
+        raise UnreachableError(room.down.reason)
+    if node and boxes:
+        boxes = [choose_box(boxes, node)]
+    overview = (listing or {}).get("overview")
+    return _Status(
+        [box.status for box in boxes],
+        has_bridge=listing is not None,
+        overview=Overview.from_payload(overview) if isinstance(overview, dict) else None,
+    )
+
+
+def choose_box(boxes: list[RemoteBox], node: str | None) -> RemoteBox:
+    chosen = [box for box in boxes if node in (None, box.status.node, box.status.instance_id)]
+    if len(chosen) == 1:
+        return chosen[0]
+    if not boxes:
+        raise BoxOfflineError(
+            f"No box answers in this room. Start one with `{command_name()} box`."
+        )
+    problem = "Say which box with --node" if chosen else f"No box is called {node!r}"
+    raise BadRequestError(f"{problem}. There are: {', '.join(b.status.node for b in boxes)}.")
+
+
+def _rows(box: BoxStatus) -> list[list[str]]:
+    devices = {device.id: device for device in box.detail.devices} if box.detail else {}
+    running = {(c.gpu, c.model): c.in_flight for c in box.detail.cards} if box.detail else {}
+    rows = []
+    for card in box.models:
+        own = [devices[name] for name in card.gpu.split(",") if name in devices]
+        state = "degraded" if card.degraded and card.state == "ready" else card.state
+        load = f"{running.get((card.gpu, card.model), '-')}" + (
+            f"/{card.slots}" if card.slots else ""
+        )
+        cells = [card.gpu, card.gpu_name, card.model, state, str(card.ctx or "-"), load]
+        rows.append([box.node, *cells, *_readings(own)])
+    used = {name for card in box.models for name in card.gpu.split(",")}
+    idle = [(d.id, d.name, [d]) for d in devices.values() if d.id not in used]
+    engines = box.detail.engines if box.detail else []
+    idle += [(engine.gpu, engine.address, []) for engine in engines if engine.gpu not in used]
+    rows += [[box.node, gpu, name, "-", "empty", "-", "-", *_readings(d)] for gpu, name, d in idle]
+    return sorted(rows) or [[box.node, *["-"] * 8]]
+
+
+def _readings(devices: list[Device]) -> list[str]:
+    return [" + ".join(map(reading, devices)) or "-" for reading in (memory_of, _load_of)]
+
+
+def memory_of(device: Device) -> str:
+    if device.memory_total is None:
+        return "unknown"
+    return f"{(device.memory_used or 0) / 1e9:.1f}/{device.memory_total / 1e9:.1f} GB"
+
+
+def _load_of(device: Device) -> str:
+    figures = ((device.load_percent, "%"), (device.temperature_c, " C"), (device.power_w, " W"))
+    return ", ".join(f"{value:.0f}{unit}" for value, unit in figures if value is not None) or "-"
+
+
+def _remarks(detail: BoxDetail) -> list[str]:
+    lines = [f"{card.model}: {card.fault}" for card in detail.cards if card.fault]
+    lines += [f"{c.model} on {c.gpu}: {c.options}" for c in detail.cards if c.options]
+    lines += [engine.fault for engine in detail.engines if engine.fault]
+    for operation in detail.operations:
+        if operation.outcome is None:
+            share = f" ({operation.done / operation.total:.0%})" if operation.total else ""
+            lines.append(f"{operation.task or 'A command is running'}{share}")
+    ended = [operation.outcome for operation in detail.operations if operation.outcome]
+    lines += [f"Last command: {last.get('message') or last.get('error')}" for last in ended[-1:]]
+    for notice in detail.notices[-_SHOWN_NOTICES:]:
+        when = time.strftime("%b %d %H:%M", time.localtime(notice.time / 1000))
+        lines.append(f"{when} {notice_line(notice)}")
+    return lines
+
+
+def notice_line(notice: Notice) -> str:
+    return f"[{notice.kind}] {notice.model}: {notice.message}"
