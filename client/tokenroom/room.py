@@ -237,12 +237,15 @@ class RoomBackend:
             elif not heard or before - asked_at > self._limits.resume_s / 3:
                 asked_at = before
                 self._ask_for_models(self._new_id())
-            for exchange in self._exchanges.values():
-                if heard:
-                    exchange.unheard_s = 0.0
-                elif exchange.started_at <= before and (self.down or self._link.hearing):
-                    exchange.unheard_s += step_s
-                self._give_up_if_due(exchange)
+            self._count_silence(before, heard=heard)
+
+    def _count_silence(self, since: float, *, heard: bool) -> None:
+        for exchange in self._exchanges.values():
+            if heard:
+                exchange.unheard_s = 0.0
+            elif exchange.started_at <= since and (self.down or self._link.hearing):
+                exchange.unheard_s += self._limits.heartbeat_s
+            self._give_up_if_due(exchange)
 
     def _give_up_if_due(self, exchange: Exchange[Any]) -> None:
         # Once a bridge may hold the job, it is worth waiting for as long as the bridge would.
