@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import structlog
+from filelock import FileLock
 from hypothesis import settings
 
 from tests.support.cluster import Cluster
@@ -25,11 +26,11 @@ structlog.configure(logger_factory=structlog.stdlib.LoggerFactory())
 # The real engine and model are fetched once, into the cache that `tokenroom up` uses.
 CACHE = Path(os.environ.get("TOKENROOM_CACHE") or Settings(home=Path()).cache).absolute()
 
-FETCH_OLLAMA = """
+FETCH = """
 import asyncio, sys, rattler
 async def fetch():
     virtual = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["ollama 0.24.* cpu*"], virtual_packages=virtual)
+    records = await rattler.solve(["conda-forge"], [sys.argv[2]], virtual_packages=virtual)
     await rattler.install(records, sys.argv[1], show_progress=False)
 asyncio.run(fetch())
 """
@@ -90,19 +91,34 @@ def embedding_server(real):
         yield server
 
 
+def from_conda_forge(name, spec):
+    """Fetched once."""
+    prefix = CACHE / f"test-{name}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{prefix}.lock"):
+        if not (prefix / ".complete").exists():
+            fetch = [sys.executable, "-c", FETCH, prefix, spec]
+            done = subprocess.run(fetch, capture_output=True, text=True, timeout=900)
+            if done.returncode:
+                missing(f"{name} ({done.stderr[-300:]})")
+            (prefix / ".complete").touch()
+    return prefix / "bin" / name
+
+
 @pytest.fixture(scope="session")
 def ollama_program():
-    """From PATH, else conda-forge's CPU build, fetched once."""
-    prefix = CACHE / "test-ollama"
-    if program := shutil.which("ollama"):
-        return program
-    if not (prefix / ".complete").exists():
-        fetch = [sys.executable, "-c", FETCH_OLLAMA, prefix]
-        done = subprocess.run(fetch, capture_output=True, text=True, timeout=900)
-        if done.returncode:
-            missing(f"ollama ({done.stderr[-300:]})")
-        (prefix / ".complete").touch()
-    return prefix / "bin" / "ollama"
+    return shutil.which("ollama") or from_conda_forge("ollama", "ollama 0.24.* cpu*")
+
+
+@pytest.fixture(scope="session")
+def compose_command():
+    docker = shutil.which("docker")
+    if (
+        docker
+        and not subprocess.run([docker, "compose", "version"], capture_output=True).returncode
+    ):
+        return (docker, "compose")
+    return (from_conda_forge("docker-compose", "docker-compose >=2.24"),)
 
 
 @pytest.fixture
