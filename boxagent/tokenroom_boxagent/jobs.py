@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from tokenroom.request_log import RequestLog
 from tokenroom_boxagent.batching import Batcher
 from tokenroom_boxagent.box import Box
 from tokenroom_protocol import cards
@@ -21,6 +22,7 @@ from tokenroom_protocol.interfaces import Link, OnDelta
 from tokenroom_protocol.jobs import Dispatch, HeldJob
 from tokenroom_protocol.replay import FinishedJobs, Transcript
 from tokenroom_protocol.request import Resume, check_request_id
+from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, read_work
 
 log = structlog.get_logger()
@@ -40,12 +42,18 @@ class _Job:
     batches: bool
     wanted: bool = True
 
+    @property
+    def request_id(self) -> str:
+        """As its requester knows it."""
+        return self.dispatch.job.request_id if self.dispatch.job else self.key[1]
+
 
 class Jobs:
     def __init__(self, box: Box, link: Link) -> None:
         self.term = 0
         """The highest that a bridge has shown. Whoever shows a lower one has been replaced."""
         self._box = box
+        self._log = RequestLog("box", box.limits)
         self._link = Batcher(link, box.limits.batch_s)
         self._running: dict[_Key, dict[_Job, asyncio.Task[Payload]]] = {}
         self._finished = FinishedJobs(box.limits)
@@ -158,7 +166,7 @@ class Jobs:
         except TokenroomError as error:
             return error.to_payload()
         except Exception:
-            log.exception("job_failed")
+            log.exception("job_failed", request=shorten(job.request_id, 80))
             return ModelError("The box agent failed; its log says where.").to_payload()
         return result.to_payload() | {"ok": True}
 
@@ -182,9 +190,13 @@ class Jobs:
         if not self._running[job.key]:
             del self._running[job.key]
         if not job.wanted:
+            self._log.ended(job.request_id, "cancelled", model=job.request.model)
             return
         stopping = BoxOfflineError(f"The box {self._box.node!r} is stopping.")
         payload = stopping.to_payload() if task.cancelled() else task.result()
+        if self._log.verbose or not payload["ok"]:
+            fields = {"model": job.request.model, "ms": payload.get("elapsedMs")}
+            self._log.ended(job.request_id, payload.get("errorCode", "ok"), **fields)
         payload = self._signed(payload) | {"requestId": job.key[1]}
         job.transcript.response = Frame(Type.RESPONSE, payload, to=job.reply_to)
         self._finished.keep(job.key, job.transcript, time.monotonic())

@@ -21,5 +21,12 @@ class Note:
     warning: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class RequestNote(Note):
+    """Its event is `failover`, or how the request ended. The log bounds how many are written."""
+
+    request_id: str = ""
+
+
 Event = LinkEvent | Tick
 Action = Frame | Note

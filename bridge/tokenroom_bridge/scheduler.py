@@ -2,7 +2,7 @@
 
 import itertools
 
-from tokenroom_bridge.events import Action, Note
+from tokenroom_bridge.events import Action, RequestNote
 from tokenroom_bridge.history import History
 from tokenroom_bridge.jobs import (
     Attempt,
@@ -45,6 +45,7 @@ class Scheduler(Ledger):
         self.ended: list[JobKey] = []
         """The requests answered since the standbys were last told."""
         self.history = History()
+        self.notes_successes = False
         self._roster = roster
         self._limits = limits
         self._id_prefix = id_prefix
@@ -181,7 +182,12 @@ class Scheduler(Ledger):
         self._stop_engine(job.attempt)
         self._end(job, failure_frame(job.key, error))
 
-    def respond(self, response: Frame) -> None:
+    def respond(self, response: Frame, model: str | None = None) -> None:
+        payload = response.payload
+        if self.notes_successes or not payload["ok"]:
+            fields = {"model": model, "node": payload.get("node"), "ms": payload.get("elapsedMs")}
+            outcome = payload.get("errorCode", "ok")
+            self.actions.append(RequestNote(outcome, fields, request_id=response.request_id))
         self.actions.append(response)
         self.ended.append((response.to, response.request_id))
 
@@ -245,7 +251,7 @@ class Scheduler(Ledger):
             self._end(job, failure_frame(job.key, BoxOfflineError(f"{cause.message} {why}")))
             return
         node = job.attempt.card.box.report.node  # not the cause: an engine may quote the prompt
-        self.actions.append(Note("failover", {"request": job.key[1][:80], "node": node}))
+        self.actions.append(RequestNote("failover", {"node": node}, request_id=job.key[1]))
         self.history.failovers += 1
         job.note_try(cause.code, self.now)
         job.failed_on.add(job.attempt.card)
@@ -263,5 +269,5 @@ class Scheduler(Ledger):
             self.history.add(job, response.payload, self.now)
         self.forget(job)
         job.transcript.response = response
-        self.respond(response)
+        self.respond(response, job.model)
         self.finished.keep(job.key, job.transcript, self.now)

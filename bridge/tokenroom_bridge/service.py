@@ -5,8 +5,9 @@ import time
 
 import structlog
 
+from tokenroom.request_log import RequestLog
 from tokenroom_bridge.core import Bridge
-from tokenroom_bridge.events import Event, Note, Tick
+from tokenroom_bridge.events import Event, Note, RequestNote, Tick
 from tokenroom_protocol.errors import BadRequestError, ModelError
 from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.interfaces import Link
@@ -28,9 +29,20 @@ async def finish_jobs(bridge: Bridge, limits: Limits) -> None:
         await asyncio.sleep(limits.heartbeat_s / _TICKS_PER_HEARTBEAT)
 
 
+def _write(note: Note, requests: RequestLog) -> None:
+    if not isinstance(note, RequestNote):
+        (log.warning if note.warning else log.info)(note.event, **note.fields)
+    elif note.event == "failover":
+        requests.trouble(note.event, note.request_id, **note.fields)
+    else:
+        requests.ended(note.request_id, note.event, **note.fields)
+
+
 async def serve_bridge(link: Link, limits: Limits, bridge: Bridge | None = None) -> None:
     """Serves until cancelled."""
     bridge = bridge or Bridge(link.address, limits)
+    requests = RequestLog("bridge", limits)
+    bridge.scheduler.notes_successes = requests.verbose
 
     def send(frame: Frame) -> None:
         try:
@@ -48,7 +60,7 @@ async def serve_bridge(link: Link, limits: Limits, bridge: Bridge | None = None)
     def handle(event: Event) -> None:
         for action in bridge.handle(event, time.monotonic()):
             if isinstance(action, Note):
-                (log.warning if action.warning else log.info)(action.event, **action.fields)
+                _write(action, requests)
             else:
                 send(action)
 

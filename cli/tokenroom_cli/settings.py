@@ -53,6 +53,25 @@ def _price(entry: str) -> str:
     return f"{name or '*'}={match[1]}/{match[2]}"
 
 
+def _channel(entry: str) -> str:
+    if not (match := re.fullmatch(r"(\w[\w.@ -]{0,63}?)\s*=\s*(\w[\w+-]*://\S.*)", entry)):
+        raise ValueError("should be NAME=URL, such as phone=ntfy://HOST/TOPIC")
+    return f"{match[1]}={match[2]}"
+
+
+def _channel_entries(value: object) -> object:
+    """A URL may have commas of its own, so one splits only before the next name."""
+    if isinstance(value, str):
+        return re.split(r",\s*(?=(?:[\w.@ -]+=\s*)?\w[\w+-]*://)", value.strip(", "))
+    return _table_as_entries(value)
+
+
+def _distinct_names(entries: list[str]) -> list[str]:
+    if len({entry.partition("=")[0] for entry in entries}) < len(entries):
+        raise ValueError("should give each name once")
+    return entries
+
+
 def _nats_url(url: str) -> str:
     if not re.fullmatch(r"(nats|tls)://\S+", url):
         raise ValueError("should look like nats://HOST:4222")
@@ -139,6 +158,15 @@ class Settings(RoomSettings):
         BeforeValidator(lambda value: _table_as_entries(value)),
     ] = []
     currency: Annotated[Line, Field(max_length=16)] = "USD"
+    channels: Annotated[
+        list[Annotated[Line, AfterValidator(_channel)]],
+        BeforeValidator(_channel_entries),
+        AfterValidator(_distinct_names),
+    ] = Field(default=[], repr=False)
+
+    @property
+    def channel_urls(self) -> dict[str, str]:
+        return {name: url for name, _, url in (entry.partition("=") for entry in self.channels)}
 
     @property
     def cloud_prices(self) -> Prices:

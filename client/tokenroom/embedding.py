@@ -13,7 +13,9 @@ async def in_batches(
     request: EmbedRequest, embed: Callable[[EmbedRequest], Awaitable[EmbedResult]]
 ) -> EmbedResult:
     def batch(start: int) -> EmbedRequest:
-        return request.model_copy(update={"texts": request.texts[start : start + _BATCH_TEXTS]})
+        texts, whole = request.texts[start : start + _BATCH_TEXTS], request.trace_id
+        trace_id = f"{whole}.{start}" if whole and start else whole
+        return request.model_copy(update={"texts": texts, "trace_id": trace_id})
 
     starts = range(0, len(request.texts), _BATCH_TEXTS)
     tasks = [asyncio.ensure_future(embed(batch(start))) for start in starts]

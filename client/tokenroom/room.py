@@ -117,7 +117,7 @@ class RoomBackend:
     async def _ask(
         self, request: Work, kind: type[AnyResult], on_delta: OnDelta = lambda _: None
     ) -> AnyResult:
-        request_id = self._new_id()
+        request_id = request.trace_id or self._new_id()
         payload = request.to_payload() | {"requestId": request_id, "batches": True}
         if request.requester:
             payload["requester"] = request.requester

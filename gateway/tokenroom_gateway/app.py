@@ -12,7 +12,7 @@ from tokenroom_gateway import help as help_page
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
-from tokenroom_gateway.desk import Desk
+from tokenroom_gateway.desk import Desk, refused, with_request_id
 from tokenroom_gateway.dialects.routes import ROUTES, error_response
 from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
@@ -66,7 +66,13 @@ def create_app(
         allow_origins=sorted(access.origins),
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["X-Aria-Node", "X-Aria-Gpu", "X-Tokenroom-Left-Out", "Retry-After"],
+        expose_headers=[
+            "X-Aria-Node",
+            "X-Aria-Gpu",
+            "X-Request-Id",
+            "X-Tokenroom-Left-Out",
+            "Retry-After",
+        ],
     )
     return for_pages if access.origins else app
 
@@ -80,14 +86,16 @@ def _guarded(routes: list[Route], access: Access, desk: Desk) -> ASGIApp:
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
+        scope["desk"] = desk
         try:
             access.check_site(request.headers)
             scope["api_key"] = None if path in _OPEN_PATHS else access.check_key(request.headers)
-            scope["desk"] = desk
             is_post = scope["method"] == "POST" and path in posts and "{" not in path
-            answer: ASGIApp = await posts[path](request) if is_post else others
+            answer: ASGIApp = others
+            if is_post:
+                answer = with_request_id(request, await posts[path](request))
         except TokenroomError as error:
-            answer = error_response(request, error)
+            answer = refused(request, error, error_response(request, error))
         await answer(scope, receive, send)
 
     return guard

@@ -2,20 +2,23 @@
 
 import asyncio
 import hashlib
+import itertools
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import Response
 
+from tokenroom.request_log import RequestLog
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.monitoring.meter import Meter
-from tokenroom_protocol import errors
+from tokenroom_protocol import errors, frames
 from tokenroom_protocol.aliases import matches
 from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
@@ -44,12 +47,19 @@ class Desk:
     running: Counter[str] = field(default_factory=Counter)
     """Requests by key name."""
 
+    def __post_init__(self) -> None:
+        self.log = RequestLog("http", self.limits)
+        self.request_ids: Iterator[str] = map(
+            f"{frames.new_id('h')}-{{}}".format, itertools.count()
+        )
+
 
 class Caller:
-    def __init__(self, desk: Desk, key: ApiKey | None, requester: str, *, latest: bool) -> None:
-        self._requester = requester
-        self._desk = desk
-        self._key = key
+    def __init__(self, request: Request, *, latest: bool) -> None:
+        self._scope = request.scope
+        self._desk = _desk(request)
+        self._key: ApiKey | None = request.scope["api_key"]
+        self._marks = {"requester": _requester(request), "trace_id": request_id_of(request)}
         self._latest = latest
 
     async def models(self) -> list[ModelInfo]:
@@ -84,6 +94,7 @@ class Caller:
         self, request: _Work, ask: Callable[[_Work], Awaitable[AnyResult]]
     ) -> AnyResult:
         desk, name = self._desk, self._key.name if self._key else None
+        self._scope["counted"] = True
         try:
             self._take_turn()
             try:
@@ -100,10 +111,14 @@ class Caller:
             raise
         if desk.meter:
             desk.meter.answered(name, result)
+        if desk.log.verbose:
+            fields = {"model": result.model, "node": result.node, "ms": result.elapsed_ms}
+            desk.log.ended(self._marks["trace_id"], "ok", key=name, **fields)
         return result
 
     def _note_failure(self, key_name: str | None, model: str | None, code: str) -> None:
         desk, model = self._desk, model or ""
+        desk.log.ended(self._marks["trace_id"], code, key=key_name, model=model or None)
         if desk.meter:
             if desk.catalogue.has_listed(model):
                 desk.meter.learn([model])
@@ -112,7 +127,7 @@ class Caller:
     async def _named(self, request: _Work) -> _Work:
         name = request.model or await self._default(embeds=isinstance(request, EmbedRequest))
         model = name and await self._resolve(name)
-        return request.model_copy(update={"model": model, "requester": self._requester})
+        return request.model_copy(update={"model": model, **self._marks})
 
     async def _default(self, *, embeds: bool) -> str | None:
         """None leaves it to the backend, which knows best what is loaded."""
@@ -159,7 +174,30 @@ class Caller:
 
 def backend_of(request: Request, *, latest: bool = False) -> Caller:
     """With `latest`, a model's name may have or lack Ollama's `:latest`."""
-    return Caller(_desk(request), request.scope["api_key"], _requester(request), latest=latest)
+    return Caller(request, latest=latest)
+
+
+def request_id_of(request: Request) -> str:
+    """The one that the bridge and the box know it by, too."""
+    scope = request.scope
+    if "request_id" not in scope:
+        scope["request_id"] = next(_desk(request).request_ids)
+    return str(scope["request_id"])
+
+
+def with_request_id(request: Request, response: Response) -> Response:
+    response.raw_headers.append((b"x-request-id", request_id_of(request).encode()))
+    return response
+
+
+def refused(request: Request, error: TokenroomError, response: Response) -> Response:
+    """Logs and counts a refusal, unless a Caller has."""
+    desk = _desk(request)
+    if "counted" not in request.scope:
+        desk.log.ended(request_id_of(request), error.code, status=response.status_code)
+        if desk.meter:
+            desk.meter.refusals[response.status_code] += 1
+    return with_request_id(request, response)
 
 
 def _requester(request: Request) -> str:
@@ -175,6 +213,12 @@ def limited_key(request: Request) -> str | None:
     """The name of the caller's key, if that may use only some models."""
     key: ApiKey | None = request.scope["api_key"]
     return key.name if key and key.models else None
+
+
+def refuse_limited_key(request: Request, action: str) -> None:
+    if name := limited_key(request):
+        message = f"The key {name!r} is limited to some models, so it may not {action}."
+        raise HttpError(403, "forbidden", message)
 
 
 async def body_of(request: Request) -> dict[str, Any]:

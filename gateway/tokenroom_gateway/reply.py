@@ -50,6 +50,7 @@ class ChatReply(Response):
         limits: Limits,
         headers: dict[str, str],
     ) -> None:
+        self.raw_headers = []  # whatever is added here goes out with a refusal too
         self._backend = backend
         self._request = request
         self._writer = writer
@@ -95,8 +96,10 @@ class ChatReply(Response):
         try:
             response = self._writer.whole(answer.result())
         except TokenroomError as error:
-            return self._writer.refusal(error)
-        response.headers.update(who_answers(answer.result()) | self._own_headers)
+            response = self._writer.refusal(error)
+        else:
+            response.headers.update(who_answers(answer.result()) | self._own_headers)
+        response.raw_headers += self.raw_headers
         return response
 
     async def _stream(self, answer: asyncio.Task[ChatResult], send: Send) -> None:
@@ -113,6 +116,7 @@ class ChatReply(Response):
             "x-accel-buffering": "no",
         }
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        raw += self.raw_headers
         await send({"type": "http.response.start", "status": 200, "headers": raw})
         body = writer.opening(first.model or self._request.model or "")
         while not answer.cancelled():

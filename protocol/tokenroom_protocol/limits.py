@@ -70,6 +70,15 @@ class Limits(BaseModel):
     usage_unsaved_rows: Count = 10_000
     usage_models: Count = 1024
     usage_days: Annotated[int, Field(gt=0, le=36_600)] = 366
+    failure_logs_per_minute: Count = 60
+    alert_after_s: Seconds = 5
+    alert_calm_s: Seconds = 900
+    alerts_per_hour: Count = 20
+    alert_backlog: Count = 20
+    alert_tries: Annotated[int, Field(gt=0, le=20)] = 6
+    alert_retry_s: Seconds = 5
+    channel_send_s: Seconds = 15
+    channel_message_chars: Count = 4000
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -108,12 +108,14 @@ class Ask(Wire):
     model: Name | None = None
     requester: Name | None = Field(default=None, exclude=True)
     """Who a peer asks for. Waiting requests take turns by it. It travels no further than that."""
+    trace_id: Name | None = Field(default=None, exclude=True)
+    """The `requestId` to send it under, for an asker that logs it. It must be unique."""
 
-    @field_validator("requester", mode="before")
+    @field_validator("requester", "trace_id", mode="before")
     @classmethod
-    def _ours_or_none(cls, requester: object) -> object:
+    def _ours_or_none(cls, name: object) -> object:
         """A program of the base protocol may mean something else by the field."""
-        return requester[:NAME_CHARS] or None if isinstance(requester, str) else None
+        return name[:NAME_CHARS] or None if isinstance(name, str) else None
 
 
 class ChatRequest(Ask):

@@ -6,4 +6,6 @@ from tokenroom_gateway.monitoring.monitor import Monitor
 
 
 def monitor_of(settings: Settings, room: RoomBackend) -> Monitor:
-    return Monitor(room, settings.home, settings.cloud_prices, settings.limits)
+    return Monitor(
+        room, settings.home, settings.cloud_prices, settings.channel_urls, settings.limits
+    )

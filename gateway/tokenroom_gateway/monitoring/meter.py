@@ -35,6 +35,8 @@ class ModelTotals:
 class Meter:
     def __init__(self, limits: Limits) -> None:
         self.totals: defaultdict[str, ModelTotals] = defaultdict(ModelTotals)
+        self.refusals = Counter[int]()
+        """By HTTP status: what was refused before it became a request to a model."""
         self._most_models = limits.usage_models
         self._models: set[str] = set()
         self._recent: Recent = {}

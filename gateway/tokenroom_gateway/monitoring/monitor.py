@@ -1,21 +1,73 @@
 """A gateway's monitoring as one piece: the meter, the routes and the background work."""
 
+import asyncio
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
+import structlog
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
 from tokenroom.room import RoomBackend
+from tokenroom_gateway.desk import refuse_limited_key
+from tokenroom_gateway.monitoring.alerts import Alerts
+from tokenroom_gateway.monitoring.channel_routes import channel_routes
+from tokenroom_gateway.monitoring.channels import Channel
 from tokenroom_gateway.monitoring.meter import Meter
+from tokenroom_gateway.monitoring.survey import survey
 from tokenroom_gateway.monitoring.usage import UsageBook
 from tokenroom_gateway.monitoring.usage_routes import usage_routes
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.prices import Prices
 
+log = structlog.get_logger()
+
 
 class Monitor:
-    def __init__(self, room: RoomBackend, home: Path, prices: Prices, limits: Limits) -> None:
+    def __init__(
+        self,
+        room: RoomBackend,
+        home: Path,
+        prices: Prices,
+        channel_urls: Mapping[str, str],
+        limits: Limits,
+    ) -> None:
         self.meter = Meter(limits)
+        self._room = room
+        self._limits = limits
         self._book = UsageBook(home, self.meter, limits)
-        self.routes = usage_routes(self._book, prices, limits)
+        self._channels = {name: Channel(name, url, limits) for name, url in channel_urls.items()}
+        self.routes = [
+            *usage_routes(self._book, prices, limits),
+            *channel_routes(self._channels, limits),
+            Route("/metrics", self._metrics),
+        ]
 
     async def run(self) -> None:
         """Cancel it after the last request has ended: it then saves what is left."""
-        await self._book.run()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._book.run())
+            for channel in self._channels.values():
+                group.create_task(channel.run())
+            if self._channels:
+                group.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        alerts = Alerts(self._limits)
+        while True:
+            found = await survey(self._room)
+            if alert := alerts.observe(found.boxes if found else None, time.monotonic()):
+                log.info("recovery" if alert.is_recovery else "alert", text=alert.text)
+                for channel in self._channels.values():
+                    channel.post(alert.text, "success" if alert.is_recovery else "failure")
+            await asyncio.sleep(self._limits.heartbeat_s)
+
+    async def _metrics(self, request: Request) -> Response:
+        from tokenroom_gateway.monitoring import metrics  # most gateways are never scraped
+
+        refuse_limited_key(request, "read the metrics")
+        found = await survey(self._room)
+        text = metrics.exposition(self.meter, found, saves_usage=self._book.fault is None)
+        return Response(text, media_type=metrics.CONTENT_TYPE)

@@ -1,0 +1,90 @@
+"""Named places that messages go to, through apprise."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import deque
+from typing import Literal
+
+import structlog
+
+from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.limits import Limits
+
+log = structlog.get_logger()
+
+Mood = Literal["info", "failure", "success"]
+_TITLES = {"info": "tokenroom", "failure": "tokenroom alert", "success": "tokenroom recovered"}
+
+
+class Channel:
+    def __init__(self, name: str, url: str, limits: Limits) -> None:
+        try:
+            import apprise
+        except ImportError:
+            raise SetupError(
+                "Channels need apprise. Install it with `pip install '.[alerts]'` in tokenroom's "
+                "folder, or unset TOKENROOM_CHANNELS."
+            ) from None
+        for library in ("apprise", "urllib3.connection", "urllib3.connectionpool"):
+            logging.getLogger(library).disabled = True  # they log URLs, which hold secrets
+        service = apprise.Apprise.instantiate(url)
+        if service is None or not service.enabled:
+            raise SetupError(
+                f"apprise cannot use the URL of the channel {name!r}. Check its scheme and parts "
+                "with `apprise --dry-run -vv -b test URL`."
+            )
+        self.name = name
+        self.connected = True
+        """False while the latest try has failed."""
+        self._apprise = apprise.Apprise(service)
+        self._limits = limits
+        self._turn = asyncio.Lock()
+        self._backlog: deque[tuple[str, Mood]] = deque(maxlen=limits.alert_backlog)
+        self._news = asyncio.Event()
+
+    async def send(self, text: str, mood: Mood = "info") -> bool:
+        """One try. True if the receiver took it."""
+        try:
+            async with asyncio.timeout(self._limits.channel_send_s):
+                await self._turn.acquire()
+                self.connected = await asyncio.shield(self._start_sending(text, mood))
+        except TimeoutError:
+            self.connected = False
+        return self.connected
+
+    def post(self, text: str, mood: Mood) -> None:
+        """For `run` to deliver, in order and with retries."""
+        self._backlog.append((text, mood))
+        self._news.set()
+
+    async def run(self) -> None:
+        while await self._news.wait():
+            self._news.clear()
+            while self._backlog:
+                await self._deliver(*self._backlog.popleft())
+
+    async def _deliver(self, text: str, mood: Mood) -> None:
+        limits = self._limits
+        for number in range(limits.alert_tries):
+            if number:
+                await asyncio.sleep(limits.alert_retry_s * 2 ** (number - 1))
+            if await self.send(text, mood):
+                return
+        log.warning("alert_not_delivered", channel=self.name, tries=limits.alert_tries)
+
+    def _start_sending(self, text: str, mood: Mood) -> asyncio.Future[bool]:
+        """The turn ends with the thread, so a receiver that hangs holds only one."""
+        loop, taken = asyncio.get_running_loop(), asyncio.Future[bool]()
+        taken.add_done_callback(lambda _: self._turn.release())
+
+        def notify() -> None:
+            outcome = False
+            with contextlib.suppress(Exception):  # a plugin's traceback could quote the URL
+                outcome = bool(self._apprise.notify(text, _TITLES[mood], mood, body_format="text"))
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(taken.set_result, outcome)
+
+        threading.Thread(target=notify, daemon=True).start()  # an exit must not wait for it
+        return taken

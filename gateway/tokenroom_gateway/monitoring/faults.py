@@ -1,0 +1,153 @@
+"""What is wrong with the cluster, judged by how it looked before. No I/O."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.overview import BoxLoad, CardLoad
+from tokenroom_protocol.text import shorten
+
+_ON_PURPOSE = (CardState.DRAINING, CardState.UNLOADING)
+_STARTING = (CardState.LOADING, CardState.RESTARTING)
+
+_Seat = tuple[str, str]
+"""A card and its model."""
+
+
+class Fault(NamedTuple):
+    kind: Literal["cluster", "box", "model", "card"]
+    node: str = ""
+    gpu: str = ""
+    model: str = ""
+
+
+UNREACHABLE = Fault("cluster")
+
+
+@dataclass
+class _Box:
+    cards: dict[_Seat, CardLoad] = field(default_factory=dict)
+    """Empty while it is away."""
+    expected: set[_Seat] = field(default_factory=set)
+    """What has served, and was not taken out of service on purpose."""
+    online: bool = True
+    drained: bool = False
+    back_at: float | None = None
+    """Set from its return until its cards have started."""
+
+    def serves(self, seat: _Seat) -> bool:
+        return seat in self.cards and self.cards[seat].state == CardState.READY
+
+
+class Faults:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._boxes: dict[str, _Box] = {}
+
+    def lose_sight(self) -> None:
+        """Any box may have restarted by the next look."""
+        for box in self._boxes.values():
+            box.online = False
+
+    def find(self, seen: list[BoxLoad], told: Container[Fault], now: float) -> dict[Fault, str]:
+        """Each fault with its sentence. Those in `told` last until all that they broke is back."""
+        self._follow(seen, now)
+        faults: dict[Fault, str] = {}
+        wanted, served, served_for_good = set(), set(), set()
+        for node, box in self._boxes.items():
+            gone = Fault("box", node)
+            is_away = not box.online or (box.back_at is not None and gone in told)
+            if is_away:
+                faults[gone] = f"The box {_quoted(node)} is gone."
+            for seat in box.expected:
+                gpu, model = seat
+                wanted.add(model)
+                if box.serves(seat):
+                    served.add(model)
+                    served_for_good |= set() if is_away else {model}
+                card = Fault("card", node, gpu, model)
+                trouble = _trouble(box.cards.get(seat))
+                if (is_away and card in told) or (trouble and not is_away):
+                    faults[card] = f"{_card_name(card)} {trouble or 'is away'}."
+        for model in wanted:
+            lacking = Fault("model", model=model)
+            if model not in (served_for_good if lacking in told else served):
+                faults[lacking] = f"The model {_quoted(model)} is unavailable."
+        return faults
+
+    def ending(self, fault: Fault) -> str:
+        """The sentence for a fault that is over."""
+        if fault.kind == "cluster":
+            return "The cluster answers again."
+        if fault.kind == "box":
+            return f"The box {_quoted(fault.node)} is back."
+        if fault.kind == "card":
+            box = self._boxes.get(fault.node)
+            works = box is not None and box.serves((fault.gpu, fault.model))
+            return f"{_card_name(fault)} {'has recovered' if works else 'is no longer in service'}."
+        works = any(
+            seat[1] == fault.model and box.serves(seat)
+            for box in self._boxes.values()
+            for seat in box.cards
+        )
+        state = "available again" if works else "no longer in service"
+        return f"The model {_quoted(fault.model)} is {state}."
+
+    def _follow(self, seen: list[BoxLoad], now: float) -> None:
+        online = {box.node: box for box in seen if box.online}
+        lost = {box.node for box in seen if not box.online}
+        for node, box in list(self._boxes.items()):
+            if node not in online:
+                box.online, box.cards = False, {}
+                if box.drained:  # it was taken out for maintenance
+                    del self._boxes[node]
+        for node, load in online.items():
+            box = self._boxes.setdefault(node, _Box())
+            # Listed as both lost and online, it has restarted between two looks.
+            if not box.online or (node in lost and box.back_at is None):
+                box.online, box.back_at = True, now
+            self._follow_cards(box, load, now)
+        away = [node for node, box in self._boxes.items() if not box.online]
+        for node in away[: -self._limits.room_peers]:
+            del self._boxes[node]
+
+    def _follow_cards(self, box: _Box, load: BoxLoad, now: float) -> None:
+        box.cards = {(card.gpu, card.model): card for card in load.cards}
+        box.drained = {card.state for card in load.cards} == {CardState.DRAINING}
+        back_for_s = math.inf if box.back_at is None else now - box.back_at
+        may_lack_cards = back_for_s < self._limits.box_grace_s
+        is_starting = False
+        for seat in box.expected | box.cards.keys():
+            state = box.cards[seat].state if seat in box.cards else None
+            if state == CardState.READY:
+                box.expected.add(seat)
+            elif (
+                state in _ON_PURPOSE
+                or (state is None and not may_lack_cards)
+                or (state == CardState.LOADING and box.back_at is None)  # the operator's new pin
+            ):
+                box.expected.discard(seat)
+            elif seat in box.expected and (state is None or state in _STARTING):
+                is_starting = True
+        if not is_starting or back_for_s >= self._limits.engine_start_s:
+            box.back_at = None
+
+
+def _trouble(card: CardLoad | None) -> str | None:
+    if card is None or card.state == CardState.LOADING:
+        return "is starting again"
+    if card.state != CardState.READY:
+        return f"does not serve: its state is {_quoted(card.state)}"
+    return "is degraded: it generates very slowly" if card.degraded else None
+
+
+def _card_name(fault: Fault) -> str:
+    return f"Card {_quoted(fault.gpu)} of {_quoted(fault.node)}, with {_quoted(fault.model)},"
+
+
+def _quoted(name: str) -> str:
+    """With line breaks and control characters spelled out, so a name cannot forge a sentence."""
+    return repr(shorten(str(name), 80))

@@ -1,0 +1,118 @@
+"""The text of `/metrics`, made from the meter and a survey when it is asked for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector, CollectorRegistry
+
+from tokenroom_gateway.monitoring.meter import FIRST_TOKEN_BOUNDS_MS, OTHER_MODEL, Meter
+from tokenroom_gateway.monitoring.survey import Survey
+from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.overview import BoxLoad, Overview
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_CARD = ("node", "gpu", "model")
+_Samples = dict[tuple[str, ...], int]
+
+
+class _Scrape(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def exposition(meter: Meter, found: Survey | None, *, saves_usage: bool) -> bytes:
+    families = [
+        *_of_requests(meter),
+        _gauge("usage_saved", "0 while the usage file is at fault.", (), {(): saves_usage}),
+        _gauge("cluster_up", "1 if the relay and a bridge answer.", (), {(): found is not None}),
+        *(_of_boxes(found.boxes) if found else ()),
+        *(_of_bridge(found.overview) if found and found.overview else ()),
+    ]
+    registry = CollectorRegistry()
+    registry.register(_Scrape(families))
+    return generate_latest(registry)
+
+
+def _of_requests(meter: Meter) -> Iterator[Metric]:
+    outcomes: _Samples = {}
+    tokens: _Samples = {}
+    waits = HistogramMetricFamily(
+        "tokenroom_time_to_first_token_seconds",
+        "From a request reaching the bridge to its first token.",
+        labels=["model"],
+    )
+    bounds = [*(str(bound / 1000) for bound in FIRST_TOKEN_BOUNDS_MS), "+Inf"]
+    for model, totals in meter.totals.items():
+        outcomes |= {(model, outcome): count for outcome, count in totals.outcomes.items()}
+        tokens[model, "prompt"] = totals.prompt_tokens
+        tokens[model, "cached"] = totals.cached_tokens
+        tokens[model, "completion"] = totals.completion_tokens
+        buckets = list(zip(bounds, accumulate(totals.first_tokens), strict=True))
+        waits.add_metric([model], buckets, totals.first_token_ms / 1000)
+    refusals: _Samples = {(str(status),): count for status, count in meter.refusals.items()}
+    yield _counter(
+        "requests", "This gateway's chats and embeddings.", ("model", "outcome"), outcomes
+    )
+    yield _counter("refusals", "HTTP requests refused before that.", ("status",), refusals)
+    yield _counter("tokens", "Cached tokens are part of the prompt.", ("model", "kind"), tokens)
+    yield waits
+
+
+def _of_boxes(boxes: list[BoxLoad]) -> Iterator[Metric]:
+    # A box that has restarted is listed twice for a while.
+    by_node = {box.node: box for box in sorted(boxes, key=lambda box: box.online)}
+    online: _Samples = {(node,): box.online for node, box in by_node.items()}
+    ready: _Samples = {}
+    degraded: _Samples = {}
+    states = Counter[tuple[str, ...]]({(state,): 0 for state in [*CardState, "offline"]})
+    for node, box in by_node.items():
+        for card in box.cards:
+            state = card.state if box.online else "offline"
+            states[state,] += 1
+            ready[node, card.gpu, card.model] = state == CardState.READY
+            degraded[node, card.gpu, card.model] = bool(card.degraded)
+    yield _gauge("box_online", "0 while a lost box may still return.", ("node",), online)
+    yield _gauge("cards", "Cards by state.", ("state",), states)
+    yield _gauge("card_ready", "1 if the card serves.", _CARD, ready)
+    yield _gauge("card_degraded", "1 while it generates very slowly.", _CARD, degraded)
+
+
+def _of_bridge(overview: Overview) -> Iterator[Metric]:
+    cards = {(b.node, c.gpu, c.model): c for b in overview.boxes if b.online for c in b.cards}
+    running: _Samples = {place: card.running for place, card in cards.items()}
+    slots: _Samples = {place: card.slots for place, card in cards.items()}
+    # Clients choose the names in the queue, so those of no card share one label.
+    waiting = Counter[tuple[str, ...]]({(c.model,): 0 for b in overview.boxes for c in b.cards})
+    for model, count in overview.waiting.items():
+        waiting[(model,) if (model,) in waiting else (OTHER_MODEL,)] += count
+    yield _gauge("card_running_requests", "Requests on the card.", _CARD, running)
+    yield _gauge("card_slots", "Requests that it serves at once; 0 if unknown.", _CARD, slots)
+    yield _gauge("queued_requests", "Requests waiting at the bridge.", ("model",), waiting)
+    yield _gauge("standby_bridges", "Bridges ready to take over.", (), {(): overview.standbys})
+    yield _counter("failovers", "Since the active bridge started.", (), {(): overview.failovers})
+
+
+def _gauge(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"tokenroom_{name}", meaning, labels=labels), samples)
+
+
+def _counter(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"tokenroom_{name}", meaning, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:
+    for values, number in samples.items():
+        family.add_metric(values, number)
+    return family
