@@ -120,5 +120,5 @@ def test_each_error_code_has_its_exported_class(code, name):
 
 
 def test_the_client_offers_every_request_option():
-    fields = set(ChatRequest.model_fields) - {"messages", "stream", "requester"}
+    fields = set(ChatRequest.model_fields) - {"messages", "stream", "requester", "trace_id"}
     assert tokenroom.ChatOptions.__optional_keys__ == fields
