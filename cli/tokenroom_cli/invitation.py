@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from tokenroom import Client, UnreachableError, signing, sources, storage
 from tokenroom.dial import display_url
-from tokenroom.hosts import is_loopback
+from tokenroom.hosts import is_local, is_loopback
 from tokenroom.settings import Line, RelayUrl, RoomSettings
 from tokenroom.signing import OperatorKey
 from tokenroom_cli import room_file
@@ -53,8 +53,12 @@ def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> No
         f"token{' and the power to load and remove models' if as_operator else ''}."
     )
     tell(f"It leads to {', '.join(map(display_url, invitation.urls))}; --address changes that.")
-    if all(is_loopback(urlsplit(url).hostname or "") for url in invitation.urls):
+    hosts = [urlsplit(url).hostname or "" for url in invitation.urls]
+    if all(map(is_loopback, hosts)):
         tell("Only this machine can reach that. For others, start with --relay-host 0.0.0.0.")
+    elif not addresses and all(map(is_local, hosts)):
+        # Containers and many rented servers do not know their public address.
+        tell("That is private. For a machine on another network, give the public --address.")
 
 
 def _at(address: str, like: str) -> str:

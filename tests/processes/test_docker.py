@@ -180,7 +180,9 @@ async def test_a_box_joins_a_hub_by_invitation_and_a_gateway_by_variables(
     (clone.folder / ".env").write_text(f"RVS_CA_FILE={certificate}\nWRAPPER_API_KEY=k\n")
     gateway = container("gateway", "attic", RVS_HOST=SERVER, RVS_PORT="8444", RVS_TOKEN="room")
     gateway.start()
-    joined = await box.run("join", stdin=(await hub.run("invite")).stdout)
+    invited = await hub.run("invite")
+    assert "That is private" in invited.stderr  # SERVER is an address for documentation
+    joined = await box.run("join", stdin=invited.stdout)
     assert (joined.returncode, joined.stderr) == (0, "")
     await box.start().says("relay_connected")
     assert box.health()[0] == 1 and "No model is ready" in box.health()[1]
