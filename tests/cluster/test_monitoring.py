@@ -1,7 +1,9 @@
 """Metrics, request ids, channels and alerts, on a whole cluster."""
 
 import asyncio
+import json
 import logging
+import signal
 import sys
 
 import pytest
@@ -10,6 +12,7 @@ from aiohttp.test_utils import TestServer
 from prometheus_client.parser import text_string_to_metric_families
 from structlog.testing import capture_logs
 
+from tests.support.cluster import TOKEN
 from tests.support.waiting import stop, until
 from tokenroom.request_log import RequestLog
 from tokenroom.room import RoomBackend
@@ -100,6 +103,38 @@ async def test_metrics_count_requests_and_keep_odd_names_as_text(cluster):
     assert found["cluster_up",] == 0 and found["requests_total", "m", "ok"] == 1
 
 
+async def test_listings_keep_odd_names_as_text_and_a_watch_outlives_the_relay(cluster, commands):
+    await cluster.start(boxes=0)
+    await odd_box(cluster)
+    commands.environment = {"RVS_URL": cluster.url, "RVS_TOKEN": TOKEN}
+    commands.environment["TOKENROOM_LIMIT_HEARTBEAT_S"] = 0.2
+    watch, as_json = (commands.start("status", "--watch", *more) for more in ((), ["--json"]))
+    models = await asyncio.to_thread(commands.run, "models", "--json")
+    assert json.loads(models.stdout)["models"][0]["cards"][0]["node"] == ODD
+    await watch.says(r"(?s)Set-Cookie.* ready .*Bridge: bridges-.*Queue: empty")
+    report = json.loads((await as_json.says(r'.*Set-Cookie.*"policy".*\n'))[0])
+    assert (report["boxes"][0]["node"], report["bridge"]["waiting"]) == (ODD, {})
+
+    await stop(cluster.relay_task)
+    await watch.says("Cannot reach the relay")
+    await cluster.relay()
+    await watch.says(r"(?s)Cannot reach the relay.* ready ")
+    for process in (watch, as_json):
+        process.popen.send_signal(signal.SIGINT)
+        assert await process.ends() == 0
+        assert "\x1b" not in process.output and "\nSet-Cookie" not in process.output
+
+
+async def test_with_json_logs_every_line_is_an_object(commands):
+    relay = commands.start("relay", "--port", 0, "--log-format", "json")
+    port = (await relay.says(r"127.0.0.1:(\d+)"))[1]
+    second = commands.start("relay", "--port", port, TOKENROOM_LOG_FORMAT="json")
+    assert await second.ends() == 2
+    lines = [json.loads(line) for line in (relay.output + second.output).splitlines()]
+    assert all({"event", "level", "timestamp"} <= line.keys() for line in lines)
+    assert lines[-1]["level"] == "error" and port in lines[-1]["text"]
+
+
 async def test_metrics_show_the_cards_through_an_older_bridge(cluster, monkeypatch):
     async def no_overview(_):
         return None
@@ -141,7 +176,7 @@ def test_failures_do_not_flood_the_log(monkeypatch):
 
 
 async def test_a_killed_box_is_exactly_one_alert_and_one_recovery(cluster, receiver):
-    cluster.limit(alert_after_s=0.4)
+    cluster.limit(alert_after_s=0.4, box_grace_s=10)
     await cluster.start()
     http = await cluster.gateway(channels=[f"ops={receiver.url}"])
     await call(http, "/v1/chat/completions", CHAT)

@@ -1,12 +1,15 @@
 """Usage and savings: what is counted, and that it survives."""
 
+import json
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support.waiting import stop, until
+from tokenroom_cli.commands import app
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_gateway.monitoring.meter import Meter
@@ -98,7 +101,9 @@ async def test_a_corrupt_file_is_left_alone_and_counting_goes_on(cluster):
     meter = Meter(limits := Limits(usage_save_s=0.01))
     book = UsageBook(cluster.home, meter, limits)
     meter.answered("k", ANSWER)
-    await stop_after_a_try(cluster, book)
+    task = cluster.run(book.run())
+    await book.read("", None)
+    await stop(task)  # which tries to save
     assert path.read_bytes() == rubbish
 
     book = UsageBook(cluster.home, meter, limits)
@@ -108,12 +113,6 @@ async def test_a_corrupt_file_is_left_alone_and_counting_goes_on(cluster):
     assert list(tally.values()) == [[1, 0, 7, 2, 3]] and "not a database" in warning
     path.rename(cluster.home / "broken")
     await until(lambda: saved(cluster.home) == [[1, 0, 7, 2, 3]] and not book.fault)
-
-
-async def stop_after_a_try(cluster, book):
-    task = cluster.run(book.run())
-    await book.read("", None)
-    await stop(task)
 
 
 async def test_a_locked_file_loses_nothing(cluster):
@@ -160,3 +159,23 @@ def test_prices_come_from_a_table_or_a_variable(tmp_path, monkeypatch):
         monkeypatch.setenv("TOKENROOM_PRICES", bad)
         with pytest.raises(SetupError, match=r"TOKENROOM_PRICES.*INPUT/OUTPUT"):
             Settings.load()
+
+
+async def test_a_stream_that_is_left_counts_as_a_request_without_an_error(cluster):
+    await cluster.start()
+    http = await cluster.gateway()
+    await get(http, "/v1/models")
+    body = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "a b PAUSE c"}]}
+    (await http.post("/v1/chat/completions", json=body)).close()
+
+    async def rows():
+        return (await get(http, "/v1/usage"))["rows"]
+
+    (row,) = await until(rows)
+    assert (row["model"], row["requests"], row["errors"], row["prompt_tokens"]) == ("m", 1, 0, 0)
+
+
+def test_keys_are_listed_as_json_without_their_hashes(tmp_path):
+    KeyStore(tmp_path / "home").add("anna", ["m*"], 2)
+    (key,) = json.loads(CliRunner().invoke(app, ["keys", "list", "--json"]).stdout)["keys"]
+    assert key == {"name": "anna", "models": ["m*"], "concurrency": 2, "created": key["created"]}

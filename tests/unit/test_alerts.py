@@ -56,6 +56,9 @@ def test_what_the_operator_does_is_no_alarm():
     assert told((5, WELL), (60, [box(n="loading")]), (30, [box(n="failed")])) == []
     assert told((5, WELL), (2, [box(m="restarting")]), (60, [box(m="loading")]), (9, WELL)) == []
     assert told((5, WELL), (30, [box(m="draining")]), (60, []), (9, [box(m="loading")])) == []
+    stopping = [(5, WELL), (30, [box(m="draining")]), (1, [box(m="restarting")]), (60, [])]
+    assert told(*stopping) == []
+    assert told(*stopping[:2], (5, WELL), *stopping[2:]) == [GONE]
 
 
 def test_an_unreachable_cluster_is_one_alert_however_many_boxes_it_has():

@@ -24,8 +24,7 @@ class Channel:
             import apprise
         except ImportError:
             raise SetupError(
-                "Channels need apprise. Install it with `pip install '.[alerts]'` in tokenroom's "
-                "folder, or unset TOKENROOM_CHANNELS."
+                "TOKENROOM_CHANNELS needs an extra: pip install '.[alerts]' in the clone."
             ) from None
         for library in ("apprise", "urllib3.connection", "urllib3.connectionpool"):
             logging.getLogger(library).disabled = True  # they log URLs, which hold secrets

@@ -116,7 +116,11 @@ class Faults:
 
     def _follow_cards(self, box: _Box, load: BoxLoad, now: float) -> None:
         box.cards = {(card.gpu, card.model): card for card in load.cards}
-        box.drained = {card.state for card in load.cards} == {CardState.DRAINING}
+        states = {card.state for card in load.cards}
+        # It lasts until a card serves again, because a box that stops calls them all restarting.
+        box.drained = CardState.READY not in states and (
+            box.drained or CardState.DRAINING in states
+        )
         back_for_s = math.inf if box.back_at is None else now - box.back_at
         may_lack_cards = back_for_s < self._limits.box_grace_s
         is_starting = False

@@ -105,14 +105,14 @@ class UsageBook:
         self._unsaved, self.fault = {}, None
 
     def _note_fault(self, error: Exception) -> None:
-        if self.fault is None:
+        earlier, self.fault = self.fault, _reason(error)
+        if earlier is None:
             log.warning(
                 "usage_not_saved",
                 file=str(self._file.path),
-                reason=_reason(error),
+                reason=self.fault,
                 fix="Free the disk, or mend the file or move it away. Counting goes on in memory.",
             )
-        self.fault = _reason(error)
 
 
 def _reason(error: Exception) -> str:
