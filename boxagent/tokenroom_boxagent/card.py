@@ -122,6 +122,7 @@ class Card:
             in_flight=self.in_flight,
             fault=self.fault,
             options=self.options.describe(),
+            tokens_per_s=list(self.traffic.tokens_per_s),
         )
 
     def report(self) -> CardReport:

@@ -9,7 +9,7 @@ import structlog
 from tokenroom.hosts import plain_reason
 from tokenroom_boxagent.host import Host
 from tokenroom_boxagent.trust import Trust
-from tokenroom_protocol.commands import BoxDetail, Command, Operation
+from tokenroom_protocol.commands import BoxDetail, Command, Operation, Order
 from tokenroom_protocol.errors import (
     BadRequestError,
     ModelError,
@@ -40,7 +40,10 @@ class Control:
         except TokenroomError as error:
             log.warning("command_refused", type=frame.type.value, reason=error.message)
             return _refusal(error)
-        self._running[command.nonce] = Operation(nonce=command.nonce)
+        load = command.order if frame.type is Type.PROVISION_MODEL else Order()
+        self._running[command.nonce] = Operation(
+            nonce=command.nonce, model=load.model, gpu=load.gpu
+        )
         group.create_task(self._run(command))
         return {"ok": True, "nonce": command.nonce}
 
@@ -53,7 +56,8 @@ class Control:
 
         def progress(task: str, done: int, total: int) -> None:
             if nonce in self._running:
-                self._running[nonce] = Operation(nonce=nonce, task=task, done=done, total=total)
+                step = {"task": task, "done": done, "total": total}
+                self._running[nonce] = Operation(**dict(self._running[nonce]) | step)
 
         work = {
             Type.PROVISION_MODEL: host.load,

@@ -23,7 +23,7 @@ from tokenroom_boxagent.managed.launcher import EngineOptions
 from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order
+from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order, StoredModel
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError, SetupError
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.text import shorten
@@ -72,6 +72,7 @@ class Host:
     ) -> None:
         self._box = box
         self._drain_order: object = None
+        self._draining = False
         self._models = options.engine.model_folder
         self._store = store = PinStore(options.state_folder / PINS_FILE)
         self._sensors = sensors = Sensors(box.limits.list_timeout_s / 2)
@@ -103,7 +104,20 @@ class Host:
             cards=[card.detail() for card in self._box.cards],
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),
+            stored=self._stored(),
+            draining=self._draining,
+            heartbeat_s=self._box.limits.heartbeat_s,
         )
+
+    def _stored(self) -> list[StoredModel]:
+        pins = self._managed.pins + self._store.pins
+        used = {name for pin in pins for name in (pin.model, *pin.sources)}
+        return [
+            StoredModel(model=model, source=source)
+            for model, known in self._store.files.items()
+            for source in known
+            if model not in used and source not in used
+        ]
 
     async def load(self, order: Order, progress: Progress) -> str:
         if order.model is None or order.source is None or len(order.model) > NAME_CHARS:
@@ -173,6 +187,7 @@ class Host:
     async def _drain(self, wanted: bool, progress: Progress) -> str:
         box = self._box
         box.close_as(CardState.DRAINING if wanted else None)
+        self._draining = wanted
         self._drain_order = order = object()
         if not wanted:
             return f"{box.node!r} takes requests again."

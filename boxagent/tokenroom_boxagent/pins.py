@@ -72,6 +72,10 @@ class PinStore:
     def pins(self) -> list[Pin]:
         return self._saved.pin
 
+    @property
+    def files(self) -> dict[str, list[str]]:
+        return self._saved.files
+
     def sources_of(self, model: str) -> list[str]:
         """What was last loaded under this name, so that `remove` can take the name."""
         return self._saved.files.get(model, [])

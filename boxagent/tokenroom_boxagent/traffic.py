@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
 from tokenroom_boxagent.output.draft import Draft
 from tokenroom_boxagent.turns import Turns
 from tokenroom_boxagent.watchdog import Watchdog
+from tokenroom_protocol.commands import KEPT_SAMPLES
 from tokenroom_protocol.limits import Limits
 
 _COUNTS_AT_ONCE = 8
@@ -22,6 +24,9 @@ class Traffic:
         self.turns = Turns()
         self.counting = asyncio.Semaphore(_COUNTS_AT_ONCE)
         self.watchdog = Watchdog(limits)
+        self.tokens_per_s: deque[int] = deque(maxlen=KEPT_SAMPLES)
+        self._unsampled_pieces = 0
+        """Those of the answers that ended since the last sample."""
         self._drafts: dict[Draft, int] = {}
         """The answers being written, and how many pieces of each the watchdog has seen."""
         self._aborts: set[asyncio.Timeout] = set()
@@ -58,7 +63,7 @@ class Traffic:
                 yield
         finally:
             self._aborts.discard(abort)
-            del self._drafts[draft]
+            self._unsampled_pieces += draft.pieces - self._drafts.pop(draft)
             self._heard_at = max(self._heard_at, draft.last_piece_at)
 
     @property
@@ -87,11 +92,14 @@ class Traffic:
             await self._request_ended.wait()
 
     def watch(self, elapsed_s: float, slots: int) -> bool:
-        """Shows the watchdog what was generated since last time. True if its verdict changed."""
+        """Samples what was generated since last time. True if the watchdog's verdict changed."""
         seen, self._drafts = self._drafts, {draft: draft.pieces for draft in self._drafts}
+        written = sum(draft.pieces - pieces for draft, pieces in seen.items())
+        self.tokens_per_s.append(round((written + self._unsampled_pieces) / elapsed_s))
+        self._unsampled_pieces = 0
         generating = sum(pieces > 0 for pieces in seen.values())
         # Reading one request's prompt slows the others, unless it only waits for a slot.
         reading = generating < min(len(seen), slots or len(seen))
         if not generating or reading:
             return False
-        return self.watchdog.add(elapsed_s, sum(draft.pieces - n for draft, n in seen.items()))
+        return self.watchdog.add(elapsed_s, written)

@@ -48,6 +48,9 @@ def bind_http(settings: Settings, host: str, port: int, role: str, flag: str) ->
 
 
 def local_url(scheme: str, listener: socket.socket) -> str:
-    """How a program on this machine reaches the listener."""
-    host, port = listener.getsockname()[:2]
-    return f"{scheme}://{host_and_port(_LOOPBACK_FOR.get(host, host), port)}"
+    return f"{scheme}://{address_for_locals(*listener.getsockname()[:2])}"
+
+
+def address_for_locals(host: str, port: int) -> str:
+    """How a program on this machine reaches what listens there."""
+    return host_and_port(_LOOPBACK_FOR.get(host, host), port)

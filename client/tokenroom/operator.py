@@ -38,7 +38,7 @@ class RemoteBox:
 class Operator:
     def __init__(self, link: Link, key: OperatorKey | None, limits: Limits) -> None:
         self._link = link
-        self._key = key
+        self.key = key
         self._limits = limits
         self._listeners: dict[str, asyncio.Queue[Frame]] = {}
         self.first_contact: asyncio.Future[LinkUp | LinkDown] = asyncio.Future()
@@ -88,21 +88,7 @@ class Operator:
         on_notice: Callable[[Notice], None],
     ) -> str:
         """Returns the box's word on what it did. If we go away, the box still carries on."""
-        node = box.status.node
-        if box.address is None:
-            raise BadRequestError(
-                f"The box {node!r} does not run tokenroom, so it takes no orders."
-            )
-        if order.options and box.status.agent and box.status.agent.version < FIRST_BOX_VERSION:
-            raise BadRequestError(
-                f"The box {node!r} runs an older tokenroom, which would ignore the options "
-                f"({order.options.describe()}). Upgrade it, or leave them out."
-            )
-        nonce = frames.new_id("n")
-        with self._asking(self.signed_frame(box, kind, order, nonce)) as replies:
-            receipt = await _next(replies, self._limits.list_timeout_s)
-        if receipt is not None and receipt.payload.get("ok") is not True:
-            raise TokenroomError.from_payload(receipt.payload)
+        node, nonce = box.status.node, await self.submit(box, kind, order)
         told = (
             max((n.number for n in box.status.detail.notices), default=0)
             if box.status.detail
@@ -127,6 +113,25 @@ class Operator:
                 return str(operation.outcome.get("message"))
             await asyncio.sleep(_POLL_S)
 
+    async def submit(self, box: RemoteBox, kind: Type, order: Order) -> str:
+        """Returns the nonce under which the box's details tell how the command goes on."""
+        node = box.status.node
+        if box.address is None:
+            raise BadRequestError(
+                f"The box {node!r} does not run tokenroom, so it takes no orders."
+            )
+        if order.options and box.status.agent and box.status.agent.version < FIRST_BOX_VERSION:
+            raise BadRequestError(
+                f"The box {node!r} runs an older tokenroom, which would ignore the options "
+                f"({order.options.describe()}). Upgrade it, or leave them out."
+            )
+        nonce = frames.new_id("n")
+        with self._asking(self.signed_frame(box, kind, order, nonce)) as replies:
+            receipt = await _next(replies, self._limits.list_timeout_s)
+        if receipt is not None and receipt.payload.get("ok") is not True:
+            raise TokenroomError.from_payload(receipt.payload)
+        return nonce
+
     def signed_frame(self, box: RemoteBox, kind: Type, order: Order, nonce: str) -> Frame:
         """Without a key it goes unsigned, which a box started with --trust-room accepts."""
         assert box.address is not None
@@ -134,8 +139,8 @@ class Operator:
         command = Command(type=kind.value, box=box.address, time=now, nonce=nonce, order=order)
         unsigned = SignedCommand(command=orjson.dumps(command.to_payload()).decode())
         payload = unsigned.to_payload() | {"targetInstance": box.status.instance_id}
-        if self._key is not None:
-            payload["signature"] = self._key.sign(unsigned.signed_bytes)
+        if self.key is not None:
+            payload["signature"] = self.key.sign(unsigned.signed_bytes)
         return Frame(kind, payload, to=box.address)
 
     async def _status_of(self, box: RemoteBox) -> BoxStatus:

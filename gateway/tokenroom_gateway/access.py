@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 
 from tokenroom.hosts import is_loopback
 from tokenroom_gateway.failures import HttpError
@@ -66,6 +67,22 @@ class Access:
             "The API key is missing or wrong. Send WRAPPER_API_KEY, or a key from "
             "`tokenroom keys add`, as a Bearer token or in x-api-key.",
         )
+
+
+def is_own_page(headers: Headers) -> bool:
+    """False for any other origin's page, even one on another port of this host."""
+    if (site := headers.get("sec-fetch-site")) is not None:
+        return site in ("same-origin", "none")
+    # Over plain HTTP, browsers send that header only to loopback.
+    host = headers.get("host", "localhost")
+    return headers.get("origin") in (None, f"http://{host}", f"https://{host}")
+
+
+def scheme_of(request: Request) -> str:
+    """As the browser sees it. The server itself believes only a proxy on loopback."""
+    headers = request.headers
+    signs = (request.scope["scheme"], headers.get("x-forwarded-proto"), headers.get("origin"))
+    return "https" if any(sign and sign.startswith("https") for sign in signs) else "http"
 
 
 def _host_name(host: str) -> str:

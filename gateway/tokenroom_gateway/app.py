@@ -8,23 +8,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenroom_gateway import help as help_page
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
+from tokenroom_gateway.console.home import Survey
+from tokenroom_gateway.console.routes import PREFIX, Console, RoomConsole
 from tokenroom_gateway.desk import Desk, refused, with_request_id
 from tokenroom_gateway.dialects.routes import ROUTES, error_response
 from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_protocol.aliases import Aliases
-from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = ("/", "/health", "/dashboard")
 
 
 def create_app(
@@ -35,31 +35,29 @@ def create_app(
     *,
     needs_model: bool,
     monitor: Monitor | None = None,
+    room: RoomConsole | None = None,
 ) -> ASGIApp:
     """With `needs_model`, the app is healthy only while a card is ready."""
     desk = Desk(backend, Catalogue(backend, aliases, limits), BodyReader(limits), limits)
     desk.meter = monitor.meter if monitor else None
     routes = [*ROUTES, *(monitor.routes if monitor else ())]
 
-    async def survey() -> tuple[list[ModelInfo], str | None]:
+    async def survey() -> Survey:
         try:
             models = await backend.models()
         except TokenroomError as error:
-            return [], error.message
+            return Survey([], error.message, reachable=False)
         if needs_model and not any(model.available for model in models):
-            return models, "No model is ready yet."
-        return models, None
-
-    async def home(request: Request) -> Response:
-        base_url = f"{request.scope['scheme']}://{request.headers.get('host', 'localhost')}/v1"
-        return help_page.page(*await survey(), base_url, has_key=access.needs_key)
+            return Survey(models, "No model is ready yet.")
+        return Survey(models, None)
 
     async def health(_: Request) -> Response:
-        if fault := (await survey())[1]:
+        if fault := (await survey()).fault:
             return json_response({"status": "unavailable", "detail": fault}, 503)
         return json_response({"status": "ok"})
 
-    app = _guarded([*routes, Route("/", home), Route("/health", health)], access, desk)
+    console = Console(survey, access, room, limits)
+    app = _guarded([*routes, *console.routes(), Route("/health", health)], access, console, desk)
     # Outermost, so that a preflight needs no key and a refusal can be read by the page.
     for_pages = CORSMiddleware(
         app,
@@ -77,7 +75,7 @@ def create_app(
     return for_pages if access.origins else app
 
 
-def _guarded(routes: list[Route], access: Access, desk: Desk) -> ASGIApp:
+def _guarded(routes: list[Route], access: Access, console: Console, desk: Desk) -> ASGIApp:
     others = Starlette(
         routes=routes, exception_handlers={TokenroomError: _refuse, HTTPException: _refuse}
     )
@@ -89,7 +87,8 @@ def _guarded(routes: list[Route], access: Access, desk: Desk) -> ASGIApp:
         scope["desk"] = desk
         try:
             access.check_site(request.headers)
-            scope["api_key"] = None if path in _OPEN_PATHS else access.check_key(request.headers)
+            if not path.startswith(PREFIX):  # the console's routes each decide whom they admit
+                scope["api_key"] = None if path in _OPEN_PATHS else console.caller_of(request)
             is_post = scope["method"] == "POST" and path in posts and "{" not in path
             answer: ASGIApp = others
             if is_post:

@@ -11,6 +11,8 @@ from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import CamelWire, Flag, Integer, Name, Natural, Text
 
 COMMAND_TYPES = (Type.PROVISION_MODEL, Type.UNLOAD_MODEL, Type.REMOVE_MODEL)
+KEPT_SAMPLES = 300
+"""Of a card's speed: one for each heartbeat."""
 
 Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]*$")]
 Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
@@ -59,6 +61,9 @@ class Operation(CamelWire):
     """A command that a box has accepted."""
 
     nonce: str
+    model: str | None = None
+    gpu: str | None = None
+    """What a load is about, so that anyone who sees it can stop it."""
     task: str = ""
     done: Natural = 0
     total: Natural = 0
@@ -114,12 +119,21 @@ class CardDetail(CamelWire):
     fault: str = ""
     options: str = ""
     """The operator's options for it, in words."""
+    tokens_per_s: list[Natural] = []
+    """What it wrote in its latest heartbeats, over all its requests. The newest is last."""
 
 
 class EngineDetail(CamelWire):
     gpu: str
     address: str
     fault: str = ""
+
+
+class StoredModel(CamelWire):
+    """A download that no pin uses."""
+
+    model: str
+    source: str
 
 
 class BoxDetail(CamelWire):
@@ -129,6 +143,9 @@ class BoxDetail(CamelWire):
     engines: list[EngineDetail] = []
     operations: list[Operation] = []
     notices: list[Notice] = []
+    stored: list[StoredModel] = []
+    draining: Flag = False
+    heartbeat_s: Annotated[float, Field(ge=1e-6)] = 1
 
 
 class BoxStatus(BoxReport):

@@ -63,6 +63,8 @@ class Limits(BaseModel):
     http_connections: Count = 4096
     http_quiet_s: Seconds = 10
     http_stall_s: Seconds = 60
+    login_code_s: Seconds = 300
+    login_session_s: Seconds = 12 * 3600
 
     # Monitoring
     usage_save_s: Seconds = 2

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenroom_cli.commands import asking, keys, operating, services, setup
+from tokenroom_cli.commands import asking, console, keys, operating, services, setup
 from tokenroom_cli.terminal import tell
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.text import printable
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (services, asking, operating, setup):
+for group in (services, asking, operating, console, setup):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="keys")
 

@@ -1,10 +1,16 @@
 import asyncio
 
+from tokenroom.link import WebSocketLink
 from tokenroom.room import RoomBackend
 from tokenroom_cli import listen
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.roles.monitoring import monitor_of
 from tokenroom_cli.settings import Settings
+from tokenroom_gateway.console.logins import Logins
+from tokenroom_gateway.console.routes import RoomConsole
+from tokenroom_gateway.console.watch import Watch
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.interfaces import Link
 
 
 class GatewayRole:
@@ -13,6 +19,7 @@ class GatewayRole:
         host, port = settings.gateway_host, settings.gateway_port
         self._listener = listen.bind_http(settings, host, port, "gateway", "--port")
         self.url = listen.local_url("http", self._listener)
+        self._logins = Logins(settings.home, settings.limits)
         self._closing = asyncio.Event()
         self._closed = asyncio.Event()
 
@@ -20,29 +27,35 @@ class GatewayRole:
         self._closing.set()
         await self._closed.wait()
 
-    async def run(self, room: RoomBackend, *, needs_model: bool = False) -> None:
-        monitor = monitor_of(self._settings, room)
-        watching = asyncio.create_task(monitor.run())
+    async def run(
+        self, room: RoomBackend, *, needs_model: bool = False, console_link: Link | None = None
+    ) -> None:
+        settings = self._settings
+        watch = Watch(room, console_link or WebSocketLink(settings, Role.CLIENTS), settings.limits)
+        watching = asyncio.create_task(watch.run())
+        monitor = monitor_of(settings, room)
+        monitoring = asyncio.create_task(monitor.run())
         linked = asyncio.create_task(room.run())
         serving = asyncio.create_task(
             serve_backend(
-                self._settings,
+                settings,
                 room,
                 self._listener,
                 "gateway",
                 needs_model=needs_model,
                 closing=self._closing,
                 monitor=monitor,
+                room=RoomConsole(watch, self._logins),
             )
         )
         try:
             done, _ = await asyncio.wait(
-                [linked, serving, watching], return_when=asyncio.FIRST_COMPLETED
+                [linked, serving, watching, monitoring], return_when=asyncio.FIRST_COMPLETED
             )
             done.pop().result()
         finally:
             self._closed.set()
             # In this order: the cancels of the callers' jobs must still reach the room.
-            for task in (serving, watching, linked):
+            for task in (serving, watching, monitoring, linked):
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)

@@ -8,6 +8,7 @@ from tokenroom_cli import listen
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.app import create_app
+from tokenroom_gateway.console.routes import RoomConsole
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_gateway.server import serve_http
@@ -25,6 +26,7 @@ async def serve_backend(
     needs_model: bool,
     closing: asyncio.Event | None = None,
     monitor: Monitor | None = None,
+    room: RoomConsole | None = None,
 ) -> None:
     # Off loopback the operator has waived the key, and others reach it by names we cannot know.
     check_host = settings.check_host or is_loopback(listener.getsockname()[0])
@@ -41,6 +43,7 @@ async def serve_backend(
         settings.limits,
         needs_model=needs_model,
         monitor=monitor,
+        room=room,
     )
     log.info(f"{role}_listening", url=listen.local_url("http", listener))
     await serve_http(app, listener, settings.limits, closing or asyncio.Event())

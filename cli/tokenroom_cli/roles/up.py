@@ -15,7 +15,7 @@ from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.roles.relay import RelayRole
 from tokenroom_cli.room_file import read_room
 from tokenroom_cli.runner import run_until_stopped
-from tokenroom_cli.settings import Settings
+from tokenroom_cli.settings import GATEWAY_PORT, Settings
 from tokenroom_cli.terminal import command_name
 from tokenroom_protocol.cards import CardState, ModelInfo
 from tokenroom_protocol.errors import SetupError, UnreachableError
@@ -58,7 +58,7 @@ async def _run(
         bridge_link = link(Role.BRIDGES)
         bridge = Bridge(bridge_link.address, settings.limits, settings.policy)
         group.create_task(serve_bridge(bridge_link, settings.limits, bridge))
-        group.create_task(gateway.run(room, needs_model=with_box))
+        group.create_task(gateway.run(room, needs_model=with_box, console_link=link(Role.CLIENTS)))
         if box is not None:
             group.create_task(box.run(link(Role.BOXES)))
         models = await _serving(room, box)
@@ -106,7 +106,7 @@ def _welcome(
         "tokenroom is ready.",
         "",
         f"  OpenAI API  {gateway_url}/v1",
-        f"  Help page   {gateway_url}/",
+        f"  Console     {gateway_url}/",
         f"  Relay       {relay.url}",
         f"  Room token  {f'kept in {room_file}' if kept else 'your RVS_TOKEN'}",
         f"  Models      {listed or 'none yet'}",
@@ -119,6 +119,9 @@ def _welcome(
     else:
         lines.append("Add a model, in another terminal:")
         lines.append(f"  {asking} {'load NAME SOURCE' if with_box else 'box --model NAME=SOURCE'}")
+    default_url = f"http://127.0.0.1:{GATEWAY_PORT}"
+    at = "" if gateway_url == default_url else f" --url {shlex.quote(gateway_url)}"
+    lines += ["", f"To manage models in the browser: {command} console{at}"]
     if not is_loopback(settings.relay_host):
         lines += ["", f"To add a machine: {asking} invite"]
     if starter:

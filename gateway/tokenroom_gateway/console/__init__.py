@@ -1,0 +1,1 @@
+"""The pages for people, and the routes that only those pages call."""

@@ -1,0 +1,89 @@
+"""The page at `/`. All of it but the chat works without JavaScript."""
+
+from dataclasses import dataclass
+
+from tokenroom_gateway.console.markup import Html, fill, joined, template
+from tokenroom_gateway.console.snippets import Snippet, snippets
+from tokenroom_protocol.cards import ModelInfo
+
+
+@dataclass(frozen=True)
+class Survey:
+    models: list[ModelInfo]
+    fault: str | None
+    reachable: bool = True
+
+
+def render(survey: Survey, origin: str, chosen: str, *, needs_key: bool, is_box: bool) -> Html:
+    chatty = [model.model for model in survey.models if model.capabilities != ["embedding"]]
+    model = chosen if chosen in chatty else next(iter(chatty), "MODEL")
+    setups = list(enumerate(snippets(origin, model, needs_key=needs_key)))
+    options = [fill('<option value="$m" data-key="$m">$m</option>', m=name) for name in chatty]
+    return fill(
+        template("home"),
+        state=_state(survey, is_box=is_box),
+        models=joined([*map(_model, survey.models)]) or _no_models(survey),
+        options=joined(options),
+        tabs=joined([_tab(number, snippet) for number, snippet in setups]),
+        setups=joined([_setup(n, snippet, model, needs_key=needs_key) for n, snippet in setups]),
+    )
+
+
+def _state(survey: Survey, *, is_box: bool) -> Html:
+    cards = [card for model in survey.models for card in model.cards if card.state == "ready"]
+    boxes = _counted(len({card.node for card in cards}), "box", "boxes")
+    ready = f"{_counted(len(cards), 'card', 'cards')} ready"
+    if not survey.reachable:
+        mood, title, words = "bad", "The room is out of reach", survey.fault
+    elif not cards:
+        mood, title, words = "warn", "Connected, with nothing to serve", "No model is ready yet."
+    elif is_box:
+        mood, title, words = "good", "Connected to this box", f"{ready}, without the room."
+    else:
+        mood, title, words = "good", "Connected", f"{ready} on {boxes}."
+    return fill(
+        '<h1><span class="dot $mood"></span>$title</h1><p>$words</p>',
+        mood=mood,
+        title=title,
+        words=_with_code(words or ""),
+    )
+
+
+def _with_code(message: str) -> Html:
+    parts = enumerate(message.split("`"))
+    return joined([fill("<code>$t</code>" if n % 2 else "$t", t=text) for n, text in parts])
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count} {one if count == 1 else several}"
+
+
+def _model(model: ModelInfo) -> Html:
+    all_ready = model.available == len(model.cards)
+    tags = [fill('<span class="tag">$t</span>', t=able) for able in model.capabilities or ()]
+    return fill(
+        template("model"),
+        name=model.model,
+        tags=joined(tags),
+        context=f"{model.ctx:,} tokens of context" if model.ctx else "Context unknown",
+        mood="good" if all_ready else "warn",
+        cards=f"{model.available} of {len(model.cards)} ready",
+    )
+
+
+def _no_models(survey: Survey) -> Html:
+    return Html(template("no-models" if survey.reachable else "no-room"))
+
+
+def _tab(number: int, snippet: Snippet) -> Html:
+    return fill(
+        '<label><input type="radio" name="dialect" value="$n" $checked>$dialect</label>',
+        n=number,
+        checked="" if number else "checked",
+        dialect=snippet.dialect,
+    )
+
+
+def _setup(number: int, snippet: Snippet, model: str, *, needs_key: bool) -> Html:
+    key = "<code>WRAPPER_API_KEY</code>, or a named key" if needs_key else "Any text"
+    return fill(template("setup"), number=number, model=model, key=Html(key), **vars(snippet))

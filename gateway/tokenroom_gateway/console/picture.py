@@ -1,0 +1,91 @@
+"""Joins what the boxes say of themselves with what the bridge has measured."""
+
+from tokenroom.operator import RemoteBox
+from tokenroom_gateway.dialects.reading import Json
+from tokenroom_protocol.cards import CardReport, instance_id
+from tokenroom_protocol.commands import KEPT_SAMPLES, BoxDetail, BoxStatus, CardDetail, Device
+from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview
+
+_NO_DETAIL = BoxDetail(cpu=Device(id="cpu", kind="cpu", name=""))
+_SHOWN_NOTICES = 20
+
+
+def boxes(answering: list[RemoteBox], overview: Overview | None) -> tuple[list[Json], list[Json]]:
+    """Those that are there, and those that the bridge has lost."""
+    loads = {load.node: load for load in overview.boxes} if overview else {}
+    present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
+    # A box on a slow line can miss our question while the bridge still hears it.
+    present += [_box(_as_reported(load), load) for load in loads.values() if load.online]
+    return present, [_box(_as_reported(load), load) for load in loads.values() if not load.online]
+
+
+def offline(box: Json, gone_s: float) -> Json:
+    quiet = {"state": "offline", "running": 0, "devices": [], "fault": ""}
+    silence = [0] * min(round(gone_s / box["sampleS"]), KEPT_SAMPLES)
+    return box | {
+        "state": "offline",
+        "goneMs": round(gone_s * 1000),
+        "takesOrders": False,
+        "cards": [
+            card | quiet | {"tokensPerS": (card["tokensPerS"] + silence)[-KEPT_SAMPLES:]}
+            for card in box["cards"]
+        ],
+        "operations": [],
+        "stored": [],
+    }
+
+
+def _as_reported(load: BoxLoad) -> RemoteBox:
+    models = list[CardReport](load.cards)
+    status = BoxStatus(instance_id=instance_id(load.node), node=load.node, models=models)
+    return RemoteBox(None, status)
+
+
+def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
+    status, detail = box.status, box.status.detail or _NO_DETAIL
+    measured = {(card.gpu, card.model): card for card in load.cards} if load else {}
+    cards = [_card(card, detail, measured.get((card.gpu, card.model))) for card in status.models]
+    taken = {name for card in status.models for name in card.gpu.split(",")}
+    places = [{"gpu": device.id, "gpuName": device.name} for device in detail.devices]
+    places += [{"gpu": e.gpu, "gpuName": e.address, "fault": e.fault} for e in detail.engines]
+    cards += [
+        place | {"state": "empty", "tokensPerS": [], "devices": _devices(place["gpu"], detail)}
+        for place in places
+        if place["gpu"] not in taken
+    ]
+    return {
+        "node": status.node,
+        "state": "draining" if detail.draining else "online",
+        "takesOrders": box.address is not None,
+        "sampleS": detail.heartbeat_s,
+        "cards": sorted(cards, key=lambda card: (len(card["gpu"]), card["gpu"])),
+        "places": places,
+        "operations": [operation.to_payload() for operation in detail.operations],
+        "notices": [notice.to_payload() for notice in detail.notices[-_SHOWN_NOTICES:]],
+        "stored": [stored.to_payload() for stored in detail.stored],
+    }
+
+
+def _card(report: CardReport, detail: BoxDetail, measured: CardLoad | None) -> Json:
+    same = (card for card in detail.cards if (card.gpu, card.model) == (report.gpu, report.model))
+    running = measured.running if measured else 0
+    own = next(same, None) or CardDetail(model=report.model, gpu=report.gpu, in_flight=running)
+    return {
+        "gpu": report.gpu,
+        "gpuName": report.gpu_name,
+        "model": report.model,
+        "state": "degraded" if report.degraded and report.state == "ready" else report.state,
+        "ctx": report.ctx,
+        "slots": report.slots,
+        "running": own.in_flight,
+        "source": own.source,
+        "options": own.options,
+        "fault": own.fault,
+        "tokensPerS": own.tokens_per_s,
+        "writesPerS": measured and measured.writes_per_s,
+        "devices": _devices(report.gpu, detail),
+    }
+
+
+def _devices(gpu: str, detail: BoxDetail) -> list[Json]:
+    return [device.to_payload() for device in detail.devices if device.id in gpu.split(",")]

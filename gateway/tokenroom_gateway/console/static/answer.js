@@ -1,0 +1,83 @@
+// One answer of the chat: how it is streamed, and how it looks.
+
+import { call, Refusal } from "./api.js";
+import { el, prose } from "./dom.js";
+import { counted, dotted, duration, whole } from "./format.js";
+import { markdown } from "./markdown.js";
+
+const BROKE_OFF = "The connection to the gateway broke before the answer ended.";
+
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    yield* lines.map((line) => JSON.parse(line));
+  }
+}
+
+export class Answer {
+  content = "";
+  reasoning = "";
+  cards = [];
+  result = null;
+  problem = "";
+  stopped = false;
+
+  get ended() {
+    return Boolean(this.result || this.problem || this.stopped);
+  }
+
+  async stream(body, signal, onChange) {
+    try {
+      for await (const line of linesOf(await call("/console/chat", { body, signal }))) {
+        this.#take(line);
+        onChange();
+      }
+      if (!this.ended) this.problem = BROKE_OFF;
+    } catch (error) {
+      if (signal.aborted) this.stopped = true;
+      else this.problem = error instanceof Refusal ? error.message : BROKE_OFF;
+    }
+  }
+
+  #take(line) {
+    this.content += line.content ?? "";
+    this.reasoning += line.reasoning ?? "";
+    this.result = line.done ?? null;
+    this.problem = line.error?.message ?? "";
+    const { node, gpu } = line.done ?? line;
+    const card = node && `${node} · card ${gpu}`;
+    if (card && card !== this.cards.at(-1)) this.cards.push(card);
+  }
+
+  view() {
+    const thinking = !this.ended && !this.content;
+    const cards = this.cards.map((card, index) => [
+      index > 0 && "continued on",
+      el(index === this.cards.length - 1 ? "span.pill.accent" : "span.pill.warn", card),
+    ]);
+    return [
+      this.reasoning &&
+        el("details", el("summary", thinking ? "Thinking…" : "Reasoning"), el("p", this.reasoning)),
+      el("div.words", markdown(this.content)),
+      thinking && !this.reasoning && el("p.muted", { "data-key": "wait" }, "Waiting for a card…"),
+      this.problem && el("p.problem", prose(this.problem)),
+      el("footer", cards, el("span", { "data-key": "figures" }, this.#figures())),
+    ];
+  }
+
+  #figures() {
+    if (!this.result) return this.stopped ? "Stopped" : "";
+    const { usage, firstTokenMs, elapsedMs, finish_reason: ending } = this.result;
+    const [tokens, writingMs] = [usage.completion_tokens, elapsedMs - firstTokenMs];
+    const isTimed = firstTokenMs !== null;
+    return dotted(
+      counted(tokens, "token"),
+      isTimed && tokens > 1 && writingMs > 0 && `${whole(((tokens - 1) * 1000) / writingMs)} tokens/s`,
+      isTimed && `first after ${duration(firstTokenMs)}`,
+      ending === "length" && "cut off at the length limit",
+    );
+  }
+}

@@ -1,0 +1,150 @@
+// Each box, with its cards, its running commands and its unused downloads.
+
+import { colour, sparkline } from "./charts.js";
+import { el, empty, prose } from "./dom.js";
+import { ago, counted, dotted, gigabytes, NONE, size, sum, whole } from "./format.js";
+import { spanOf, speedsOf } from "./speeds.js";
+import { modelsOf } from "./summary.js";
+
+const MOODS = new Map([
+  ...["ready", "online"].map((state) => [state, "good"]),
+  ...["failed", "offline"].map((state) => [state, "bad"]),
+  ["loading", "accent"],
+  ["empty", "plain"],
+]);
+const NEARLY_FULL = 0.95;
+
+const pill = (state) => el(`span.pill.${MOODS.get(state) ?? "warn"}`, state);
+
+function button(action, label, name, box, { model, gpu, source } = {}) {
+  const about = { "data-node": box.node, "data-model": model, "data-gpu": gpu, "data-source": source };
+  return el("button.small", { "data-action": action, "aria-label": name, ...about }, label);
+}
+
+function gauge(label, text, share) {
+  const bar = { value: share || 0, role: "meter", "aria-label": label, "aria-valuetext": text };
+  const isFull = label === "Memory" && share > NEARLY_FULL;
+  return el("div.gauge", el("span.muted", label), el("span", text), el(isFull ? "progress.warn" : "progress", bar));
+}
+
+function gauges({ devices, running, slots, model }) {
+  const readings = (name) => devices.map((device) => device[name]).filter((value) => value !== undefined);
+  const [used, total, loads] = [sum(readings("memoryUsed")), sum(readings("memoryTotal")), readings("loadPercent")];
+  const load = sum(loads) / loads.length;
+  return el(
+    "div.gauges",
+    gauge("Memory", total ? `${gigabytes(used)} / ${whole(total / 1e9)} GB` : NONE, total && used / total),
+    gauge("Load", loads.length ? `${whole(load)}%` : NONE, load / 100),
+    model && gauge("Requests", slots ? `${running} / ${slots}` : `${running}`, slots && running / slots),
+  );
+}
+
+function facts(card) {
+  const [device] = card.devices;
+  return dotted(
+    card.ctx && `${whole(card.ctx)} context`,
+    card.writesPerS && `${whole(card.writesPerS)} tokens/s a request`,
+    device?.temperatureC && `${whole(device.temperatureC)} °C`,
+    device?.powerW && `${whole(device.powerW)} W`,
+  );
+}
+
+function speed(box, card, tint, spanS) {
+  const values = speedsOf(box, card, spanS);
+  const now = card.tokensPerS.length && card.state !== "offline" ? whole(values.at(-1)) : NONE;
+  return el("div.speed", sparkline("Tokens per second over time", values, tint), el("p", el("strong", now), " tokens/s"));
+}
+
+function cardView(box, card, { commands, models, spanS }) {
+  const { model, gpu } = card;
+  const place = `card ${gpu} of ${box.node}`;
+  const tint = colour(Math.max(models.indexOf(model), 0));
+  // A model without a source is another program's, and only observed here.
+  const unload = card.source && button("unload", "Unload", `Unload ${model} from ${place}`, box, card);
+  const action = model ? unload : button("load", "Load", `Load a model on ${place}`, box, card);
+  return el(
+    `li.card.${tint}`,
+    { "data-key": `${gpu} ${model ?? ""}` },
+    el(
+      "header",
+      el("div.grow", model ? el("h4", { title: card.source || null }, model) : el("h4.muted", "No model"), el("p.muted", dotted(`Card ${gpu}`, card.gpuName))),
+      pill(card.state),
+      commands && action,
+    ),
+    model && speed(box, card, tint, spanS),
+    card.state !== "offline" && (model || card.devices.length > 0) && gauges(card),
+    model && el("p.facts", { "data-key": "facts" }, dotted(facts(card), card.options)),
+    card.fault && el("p.problem", prose(card.fault)),
+  );
+}
+
+function operationView(box, operation, commands) {
+  const { nonce, model, done, total } = operation;
+  const task = operation.task || "Starting";
+  const isFetching = model && (total > 0 || task.startsWith("Downloading"));
+  return el(
+    "li.operation",
+    { "data-key": nonce },
+    el("span.grow", task),
+    total > 0 && el("span.muted", `${size(done)} of ${size(total)} · ${Math.floor((100 * done) / total)}%`),
+    commands && isFetching && done !== total && button("stop", "Stop", `Stop loading ${model}`, box, { model }),
+    el("progress", { value: total ? done / total : null, "aria-label": task }),
+  );
+}
+
+function storedView(box, stored, commands) {
+  return el(
+    "li.stored",
+    { "data-key": `${stored.model} ${stored.source}` },
+    el("div.grow", el("span", stored.model), el("p.muted", `On disk · ${stored.source}`)),
+    commands && button("load", "Load", `Load ${stored.model} again`, box, stored),
+    commands && button("remove", "Remove", `Remove the files of ${stored.model}`, box, stored),
+  );
+}
+
+function lastCommand(box) {
+  const outcome = box.operations.findLast((operation) => operation.outcome)?.outcome;
+  if (!outcome) return null;
+  const words = prose(`Last command: ${outcome.message ?? outcome.error}`);
+  const failed = !outcome.ok && outcome.errorCode !== "cancelled";
+  return el("li.remark", { "data-key": "last" }, el(failed ? "p.problem" : "p.muted", words));
+}
+
+function remark(box) {
+  if (box.state === "offline") return `Last seen ${ago(box.goneMs)}. Check that \`tokenroom box\` runs there, and reaches the relay.`;
+  if (box.state === "draining") return "Draining: it takes no new requests, and its models stay loaded.";
+  return box.cards.length ? null : "This box reports no cards.";
+}
+
+function boxView(box, isOperator, shared) {
+  const commands = isOperator && box.takesOrders;
+  const drain = box.state === "draining" ? ["resume", "Resume"] : ["drain", "Drain"];
+  return el(
+    "article.panel.box",
+    { "data-key": box.node, "data-state": box.state, "aria-label": box.node },
+    el(
+      "header",
+      el("h3", el(`span.dot.${MOODS.get(box.state) ?? "warn"}`), el("span", box.node)),
+      el("span.muted.grow", box.state === "online" ? counted(box.cards.length, "card") : box.state),
+      commands && button(...drain, `${drain[1]} ${box.node}`, box),
+      commands && button("load", "Load a model", `Load a model on ${box.node}`, box),
+    ),
+    el(
+      "ul.rows",
+      remark(box) && el("li.remark", { "data-key": "state" }, el("p", prose(remark(box)))),
+      box.operations.filter(({ outcome }) => !outcome).map((operation) => operationView(box, operation, commands)),
+      box.cards.map((card) => cardView(box, card, { commands, ...shared })),
+      box.stored.map((stored) => storedView(box, stored, commands)),
+      lastCommand(box),
+    ),
+  );
+}
+
+export function boxViews({ boxes, fault }, isOperator) {
+  const shared = { models: modelsOf(boxes), spanS: spanOf(boxes) };
+  if (boxes.length) return boxes.map((box) => boxView(box, isOperator, shared));
+  const advice = fault
+    ? "Run `tokenroom doctor` on the gateway's machine to find out why."
+    : "Run `tokenroom invite` here. On the machine with the GPU, paste its line into `tokenroom join`, and start `tokenroom box`.";
+  return el("div.panel", empty(fault ? "No box answers" : "No box yet", advice));
+}

@@ -1,0 +1,66 @@
+// Sends the operator's orders, and tells how each one ended.
+
+import { ask } from "./api.js";
+import { confirmed } from "./dialogs.js";
+import { onAction } from "./dom.js";
+import { toast } from "./toasts.js";
+
+const UNSEEN_MS = 30_000;
+
+const awaited = new Map();
+
+export async function give(order) {
+  const { nonce } = await ask("/console/orders", { body: order });
+  awaited.set(nonce, { node: order.node, seenAt: Date.now() });
+}
+
+export function followOrders(boxes) {
+  const operations = new Map(boxes.flatMap((box) => box.operations.map((one) => [one.nonce, one])));
+  for (const [nonce, order] of awaited) {
+    const outcome = operations.get(nonce)?.outcome;
+    if (operations.has(nonce)) order.seenAt = Date.now();
+    if (outcome) {
+      awaited.delete(nonce);
+      if (outcome.errorCode !== "cancelled") toast(`${outcome.message ?? outcome.error}`, outcome.ok ? "good" : "bad");
+    } else if (Date.now() - order.seenAt > UNSEEN_MS) {
+      awaited.delete(nonce);
+      toast(`${order.node} has stopped reporting on the command. See its log, and try again.`, "bad");
+    }
+  }
+}
+
+/** `plan` gives the order, and the words to confirm if it needs confirming. */
+function offer(action, plan) {
+  onAction(action, async (button) => {
+    const about = { ...button.dataset };
+    const [order, ...question] = plan(about);
+    if (question.length && !(await confirmed(...question))) return;
+    await give({ node: about.node, action, ...order }).catch((error) => toast(error.message, "bad"));
+  });
+}
+
+offer("unload", ({ node, model, gpu }) => [
+  { model, gpu },
+  `Unload ${model}?`,
+  `Card ${gpu} of ${node} finishes its requests and is then empty. The model's files stay.`,
+  "Unload",
+]);
+offer("stop", ({ model }) => [
+  { action: "unload", model },
+  `Stop loading ${model}?`,
+  "What has been downloaded stays on the box.",
+  "Stop",
+]);
+offer("remove", ({ node, model, source }) => [
+  { model: source },
+  `Remove ${model}?`,
+  `This deletes the files of ${source} from ${node}.`,
+  "Remove",
+]);
+offer("drain", ({ node }) => [
+  {},
+  `Drain ${node}?`,
+  "It finishes its requests and takes no more until you resume it. Its models stay loaded.",
+  "Drain",
+]);
+offer("resume", () => [{}]);

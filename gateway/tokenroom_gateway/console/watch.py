@@ -1,0 +1,86 @@
+"""The room as the dashboard sees it. It is asked only while someone looks."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import orjson
+
+from tokenroom.operator import Operator, RemoteBox
+from tokenroom.room import RoomBackend
+from tokenroom.signing import OperatorKey
+from tokenroom_gateway.console import picture
+from tokenroom_gateway.console.shared import Shared
+from tokenroom_gateway.dialects.reading import Json
+from tokenroom_protocol.commands import Order
+from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
+from tokenroom_protocol.frames import Type
+from tokenroom_protocol.interfaces import Link
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.text import shorten
+
+_MOST_LOST_BOXES = 32
+_REMEMBER_S = 3600
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    box: Json
+    at: float
+
+
+class Watch:
+    def __init__(self, room: RoomBackend, link: Link, limits: Limits) -> None:
+        """`link` is a second one, so that the boxes' details never hold up a token."""
+        self._room = room
+        self._link = link
+        self._limits = limits
+        self._operator = Operator(link, None, limits)
+        self._wanted = asyncio.Event()
+        self._boxes = Shared(self._ask_boxes, limits.heartbeat_s / 2)
+        self.state = Shared(self._ask_state, limits.heartbeat_s / 2)
+        self._seen: dict[str, _Sighting] = {}
+
+    async def run(self) -> None:
+        await self._wanted.wait()
+        await self._link.run(self._operator.handle)
+
+    async def submit(self, key: OperatorKey, node: str, kind: Type, order: Order) -> str:
+        named = [box for box in await self._boxes.get() if box.status.node == node]
+        if len(named) != 1:
+            problem = "Several boxes are" if named else "No box that answers is"
+            raise BoxOfflineError(f"{problem} called {shorten(node)!r}. See the boxes' logs.")
+        self._operator.key = key
+        return await self._operator.submit(named[0], kind, order)
+
+    async def _ask_boxes(self) -> list[RemoteBox]:
+        self._wanted.set()
+        await asyncio.wait([self._operator.first_contact], timeout=self._limits.list_timeout_s)
+        return await self._operator.boxes()
+
+    async def _ask_bridge(self) -> tuple[Overview | None, str | None]:
+        try:
+            return await self._room.overview(), None
+        except TokenroomError as error:
+            return None, error.message
+
+    async def _ask_state(self) -> bytes:
+        (overview, fault), answering = await asyncio.gather(self._ask_bridge(), self._boxes.get())
+        present, lost = picture.boxes(answering, overview)
+        state = {
+            "fault": fault,
+            "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes"}),
+            "boxes": sorted(present + self._missing(present, lost), key=lambda box: box["node"]),
+        }
+        return orjson.dumps(state)
+
+    def _missing(self, present: list[Json], lost: list[Json]) -> list[Json]:
+        """The bridge forgets a lost box within seconds, but whoever looks must still see it."""
+        now = time.time()
+        here = {box["node"]: _Sighting(box, now) for box in present}
+        known = {box["node"]: _Sighting(box, now) for box in lost} | self._seen
+        gone = [s for node, s in known.items() if node not in here and now - s.at < _REMEMBER_S]
+        gone = sorted(gone, key=lambda sighting: sighting.at)[-_MOST_LOST_BOXES:]
+        self._seen = here | {sighting.box["node"]: sighting for sighting in gone}
+        return [picture.offline(sighting.box, now - sighting.at) for sighting in gone]

@@ -1,0 +1,179 @@
+"""The console's routes without a browser: logins, who sees what, and what the room is asked."""
+
+import asyncio
+import re
+import time
+
+import pytest
+
+from tests.support.console import login_link
+from tests.support.peers import user
+from tests.support.waiting import stop, until
+from tokenroom import SetupError
+from tokenroom.operator import Operator
+from tokenroom.room import RoomBackend
+from tokenroom.signing import OperatorKey
+from tokenroom_gateway.console import codes
+from tokenroom_gateway.keys import KeyStore
+
+DRAIN = {"node": "b0", "action": "drain"}
+
+
+@pytest.fixture
+def key(cluster):
+    (key := OperatorKey.make()).save(cluster.home)
+    return key
+
+
+async def try_code(http, code, **headers):
+    return await http.post(
+        "/console/login", headers={"Authorization": f"Operator {code}"} | headers
+    )
+
+
+async def log_in(http, key):
+    """The headers of a page that is logged in."""
+    reply = await try_code(http, codes.make(key, time.time()))
+    cookie = reply.headers["Set-Cookie"].partition(";")[0]
+    return {"Cookie": cookie, "Authorization": f"Operator {(await reply.json())['proof']}"}
+
+
+async def is_operator(http, headers):
+    return (await (await http.get("/console/viewer", headers=headers)).json())["isOperator"]
+
+
+async def state_of(http):
+    return await (await http.get("/console/state")).json()
+
+
+async def test_a_code_works_once_and_only_while_it_is_fresh(cluster, key):
+    await cluster.start(boxes=0)
+    from_before = codes.make(key, time.time())
+    http = await cluster.gateway(wrapper_api_key="secret")
+    code = login_link("https://llm.test/x").removeprefix("https://llm.test/dashboard#login=")
+    cookie = (await try_code(http, code, Origin=cluster.gateway_url)).headers["Set-Cookie"]
+    assert ["HttpOnly" in cookie, "SameSite=strict" in cookie, "Secure" in cookie] == [1, 1, 0]
+    for bad, words in [
+        (code, "has been used"),
+        (code + "==", "not a login code"),
+        (from_before, "older than this gateway"),
+        (codes.make(key, time.time() + 3600), "both clocks"),
+        (codes.make(OperatorKey.make(), time.time()), "not a login code"),
+        *((text, "API key is not enough") for text in ("secret", "", "é", "AAAA")),
+    ]:
+        reply = await try_code(http, bad)
+        assert (reply.status, words in await reply.text()) == (403, True)
+
+    behind_nginx = {"Host": "llm.test", "Origin": "https://llm.test"}
+    reply = await try_code(http, codes.make(key, time.time()), **behind_nginx)
+    assert "Secure" in reply.headers["Set-Cookie"]
+    cluster.limit(login_code_s=1e-6)
+    hasty = await cluster.gateway()
+    assert "expired" in await (await try_code(hasty, codes.make(key, time.time()))).text()
+
+
+async def test_a_session_ends_by_logout_crowding_age_and_the_keys_removal(cluster, key):
+    await cluster.start(boxes=0)
+    http = await cluster.gateway()
+    oldest, *_, left, kept = [await log_in(http, key) for _ in range(33)]
+    await http.post("/console/logout", headers=left)
+    assert [await is_operator(http, page) for page in (oldest, left, kept)] == [False, False, True]
+
+    cluster.limit(login_session_s=1e-6)
+    hasty = await cluster.gateway()
+    assert not await is_operator(hasty, await log_in(hasty, key))
+
+    (cluster.home / "operator.toml").unlink()
+    assert not await is_operator(http, kept)
+    assert "does not hold" in await (await try_code(http, codes.make(key, time.time()))).text()
+    with pytest.raises(SetupError, match="no operator's key"):
+        login_link(cluster.gateway_url)
+    with pytest.raises(SetupError, match="--url should be"):
+        login_link("llm.test:8099")
+
+
+async def test_who_may_look_chat_and_give_orders(cluster, key):
+    await cluster.start()
+    store = KeyStore(cluster.home)
+    limited, unlimited = store.add("guest", ["m"], None), store.add("friend", [], 1)
+    http = await cluster.gateway(wrapper_api_key="secret")
+    operator = await log_in(http, key)
+
+    async def statuses(headers):
+        return [
+            (await http.get("/console/state", headers=headers)).status,
+            (
+                await http.post("/console/chat", json={"messages": user("x")}, headers=headers)
+            ).status,
+            (await http.post("/console/orders", json=DRAIN, headers=headers)).status,
+        ]
+
+    assert await statuses({}) == [401, 401, 403]
+    assert await statuses({"x-api-key": limited}) == [403, 200, 403]
+    assert await statuses({"x-api-key": unlimited}) == [200, 200, 403]
+    assert await statuses({"x-api-key": "secret"}) == [200, 200, 403]
+    assert await statuses({"Authorization": operator["Authorization"]}) == [401, 401, 403]
+    assert await statuses(operator | {"Origin": "http://127.0.0.1:1"}) == [403, 403, 403]
+    assert await statuses(operator | {"Sec-Fetch-Site": "same-site"}) == [403, 403, 403]
+    assert await statuses(operator) == [200, 200, 202]
+    for order, status, words in [
+        ({"node": "b0", "action": ["drain"]}, 400, "load, unload"),
+        ({"node": "b0", "action": "load", "ctx": -1}, 400, "ctx"),
+        (DRAIN | {"node": "nobody"}, 503, "'nobody'"),
+    ]:
+        reply = await http.post("/console/orders", json=order, headers=operator)
+        assert (reply.status, words in await reply.text()) == (status, True)
+
+
+async def test_the_room_is_asked_only_for_viewers_and_once_for_all(cluster, monkeypatch):
+    asked = []
+    for owner, name in ((Operator, "boxes"), (RoomBackend, "overview")):
+
+        def counting(self, original=getattr(owner, name), name=name):
+            asked.append(name)
+            return original(self)
+
+        monkeypatch.setattr(owner, name, counting)
+    cluster.limit(heartbeat_s=0.3)
+    await cluster.start()
+    http = await cluster.gateway()
+    await http.post("/v1/chat/completions", json={"messages": user("word " * 30)})
+    samples = cluster.boxes[0].box.cards[0].traffic.tokens_per_s
+    await until(lambda: sum(samples) >= 99)
+    assert asked == []
+
+    states = await asyncio.gather(*(state_of(http) for _ in range(20)))
+    assert sorted(asked) == ["boxes", "overview"]
+    history = states[-1]["boxes"][0]["cards"][0]["tokensPerS"]
+    assert sum(history) * 0.3 == pytest.approx(30, abs=1.5)  # it began before anyone looked
+
+
+async def test_boxes_are_shown_without_a_bridge_and_after_it_has_forgotten_them(cluster):
+    cluster.limit(list_timeout_s=0.3, box_grace_s=0.1)
+    await cluster.start(boxes=2)
+    http = await cluster.gateway()
+
+    async def shows(*wanted):
+        state = await state_of(http)
+        return tuple(box["state"] for box in state["boxes"]) == wanted and state
+
+    await until(lambda: shows("online", "online"))
+    await cluster.boxes[0].kill()
+    await stop(cluster.bridge_task)
+    state = await until(lambda: shows("offline", "online"))
+    assert (state["overview"], "No bridge" in state["fault"]) == (None, True)
+    assert state["boxes"][0]["cards"][0]["model"] == "m"
+
+
+async def test_a_boxs_own_page_has_no_dead_link_and_no_orders(cluster, key):
+    await cluster.start()
+    http = await cluster.http(cluster.boxes[0].url)
+    page = await (await http.get("/")).text()
+    assert "Connected to this box" in page
+    links = re.findall(r'(?:href|src)="([^#"]+)"', page)
+    assert {(await http.get(link)).status for link in links} == {200}
+    assert not (await (await http.get("/console/viewer")).json())["canLogIn"]
+    assert (await http.post("/console/orders", json=DRAIN)).status == 404
+    assert (await http.get("/console/static/..%2Froutes.py")).status == 404
+    tag = (await http.get("/console/static/home.js")).headers["ETag"]
+    assert (await http.get("/console/static/home.js", headers={"If-None-Match": tag})).status == 304
