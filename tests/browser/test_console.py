@@ -86,7 +86,7 @@ async def test_the_dashboard_watches_a_box_die_and_return_and_then_the_rest(clus
     await expect(title).to_have_text("1 box is offline")
     await expect(box).to_contain_text("Last seen")
     await cluster.box("b0")
-    await expect(box.locator(".pill")).to_have_text("ready")
+    await expect(box.locator(".pill").first).to_have_text("ready")
     await expect(title).to_have_text("The cluster is healthy")
     await expect(page.locator("#requests .scroll")).to_be_focused()
 
@@ -165,7 +165,7 @@ async def test_odd_names_stay_text_and_still_work(cluster, page):
     await expect(page.locator("#confirm-title")).to_have_text(f"Drain {node}?")
     await button(page, "Drain").click()
     await cluster.serving(0, ODD)
-    assert await page.locator(".card h4").text_content() == ODD
+    assert await page.locator(".card h4").first.text_content() == ODD
     for part in ("#requests", "#notices", "#usage", "#savings", ".legend"):
         await expect(page.locator(part)).to_contain_text("<script>alert(2)</script>")
     await expect(page.locator("main :is(img, script, b)")).to_have_count(0)
@@ -249,7 +249,7 @@ async def test_another_sites_page_can_neither_give_orders_nor_ride_the_login(clu
         statuses = await other.evaluate(TRY_TO_DRAIN, [cluster.gateway_url, proof])
         assert not any(200 <= status < 300 for status in statuses)
         assert await other.frames[1].locator("#main").count() == 0
-        async with other.expect_response("**/console/orders") as posted:
+        async with other.expect_navigation() as posted:
             await other.evaluate("document.forms[0].submit()")
         assert (await posted.value).status == 403
 

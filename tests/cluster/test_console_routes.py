@@ -93,11 +93,18 @@ async def test_a_session_ends_by_logout_crowding_age_and_the_keys_removal(cluste
 
 
 async def test_who_may_look_chat_and_give_orders(cluster, key):
+    cluster.limit(box_silence_s=20)
     await cluster.start()
     store = KeyStore(cluster.home)
     limited, unlimited = store.add("guest", ["m"], None), store.add("friend", [], 1)
     http = await cluster.gateway(wrapper_api_key="secret")
     operator = await log_in(http, key)
+
+    async def takes_orders():
+        state = await (await http.get("/console/state", headers=operator)).json()
+        return any(box["takesOrders"] for box in state["boxes"])
+
+    await until(takes_orders)
 
     async def statuses(headers):
         return [
@@ -127,13 +134,13 @@ async def test_who_may_look_chat_and_give_orders(cluster, key):
 
 async def test_the_room_is_asked_only_for_viewers_and_once_for_all(cluster, monkeypatch):
     asked = []
-    for owner, name in ((Operator, "boxes"), (RoomBackend, "overview")):
 
-        def counting(self, original=getattr(owner, name), name=name):
-            asked.append(name)
-            return original(self)
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda self: asked.append(name) or original(self))
 
-        monkeypatch.setattr(owner, name, counting)
+    count(Operator, "boxes")
+    count(RoomBackend, "overview")
     cluster.limit(heartbeat_s=0.3)
     await cluster.start()
     http = await cluster.gateway()

@@ -13,6 +13,8 @@ _SHOWN_NOTICES = 20
 def boxes(answering: list[RemoteBox], overview: Overview | None) -> tuple[list[Json], list[Json]]:
     """Those that are there, and those that the bridge has lost."""
     loads = {load.node: load for load in overview.boxes} if overview else {}
+    lost = {node for node, load in loads.items() if not load.online}
+    answering = [box for box in answering if box.status.node not in lost]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
     # A box on a slow line can miss our question while the bridge still hears it.
     present += [_box(_as_reported(load), load) for load in loads.values() if load.online]
@@ -58,7 +60,7 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         "state": "draining" if detail.draining else "online",
         "takesOrders": box.address is not None,
         "sampleS": detail.heartbeat_s,
-        "cards": sorted(cards, key=lambda card: (len(card["gpu"]), card["gpu"])),
+        "cards": sorted(cards, key=lambda card: ("model" not in card, card["gpu"].zfill(2))),
         "places": places,
         "operations": [operation.to_payload() for operation in detail.operations],
         "notices": [notice.to_payload() for notice in detail.notices[-_SHOWN_NOTICES:]],

@@ -40,6 +40,7 @@ class Watch:
         self._wanted = asyncio.Event()
         self._boxes = Shared(self._ask_boxes, limits.heartbeat_s / 2)
         self.state = Shared(self._ask_state, limits.heartbeat_s / 2)
+        self._heard: list[tuple[RemoteBox, float]] = []
         self._seen: dict[str, _Sighting] = {}
 
     async def run(self) -> None:
@@ -57,7 +58,15 @@ class Watch:
     async def _ask_boxes(self) -> list[RemoteBox]:
         self._wanted.set()
         await asyncio.wait([self._operator.first_contact], timeout=self._limits.list_timeout_s)
-        return await self._operator.boxes()
+        answering = await self._operator.boxes()
+        now, nodes = time.monotonic(), {box.status.node for box in answering}
+        # One late answer must not take a box, and its buttons, off the page.
+        self._heard = [(box, now) for box in answering] + [
+            (box, at)
+            for box, at in self._heard
+            if box.status.node not in nodes and now - at < self._limits.box_silence_s
+        ]
+        return [box for box, _ in self._heard]
 
     async def _ask_bridge(self) -> tuple[Overview | None, str | None]:
         try:

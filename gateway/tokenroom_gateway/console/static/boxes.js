@@ -85,7 +85,7 @@ function operationView(box, operation, commands) {
   return el(
     "li.operation",
     { "data-key": nonce },
-    el("span.grow", task),
+    el("span.grow", task, model && !task.includes(model) && el("span.muted", ` for ${model}`)),
     total > 0 && el("span.muted", `${size(done)} of ${size(total)} · ${Math.floor((100 * done) / total)}%`),
     commands && isFetching && done !== total && button("stop", "Stop", `Stop loading ${model}`, box, { model }),
     el("progress", { value: total ? done / total : null, "aria-label": task }),
@@ -102,12 +102,10 @@ function storedView(box, stored, commands) {
   );
 }
 
-function lastCommand(box) {
-  const outcome = box.operations.findLast((operation) => operation.outcome)?.outcome;
-  if (!outcome) return null;
-  const words = prose(`Last command: ${outcome.message ?? outcome.error}`);
-  const failed = !outcome.ok && outcome.errorCode !== "cancelled";
-  return el("li.remark", { "data-key": "last" }, el(failed ? "p.problem" : "p.muted", words));
+function lastFailure(box) {
+  const outcome = box.operations.at(-1)?.outcome;
+  if (!outcome || outcome.ok || outcome.errorCode === "cancelled") return null;
+  return el("li", { "data-key": "failure" }, el("p.problem.grow", prose(`The last command failed: ${outcome.error}`)));
 }
 
 function remark(box) {
@@ -135,7 +133,7 @@ function boxView(box, isOperator, shared) {
       box.operations.filter(({ outcome }) => !outcome).map((operation) => operationView(box, operation, commands)),
       box.cards.map((card) => cardView(box, card, { commands, ...shared })),
       box.stored.map((stored) => storedView(box, stored, commands)),
-      lastCommand(box),
+      lastFailure(box),
     ),
   );
 }

@@ -63,7 +63,7 @@ function savingsView({ cost, currency, from, models, price, note, price_unit: un
     ],
   }));
   return [
-    el("div.saved", el("strong", priced(cost)), el("p.muted", `is what the tokens served since ${dayName(from)} would have cost.`)),
+    el("div.saved", el("strong", priced(cost)), el("p.muted", `for the tokens served since ${dayName(from)}`)),
     table("Prices", [[`Price ${unit}`], ["Cost", "number"]], rows),
     note && el("p.quiet", note),
   ];

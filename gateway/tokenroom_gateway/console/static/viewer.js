@@ -82,8 +82,8 @@ export async function meetViewer() {
   onAction("log-in", () => open(loginDialog));
   onAction("forget-key", useNoKey);
   onAction("log-out", logOut);
-  onSubmit(keyDialog, ({ secret }) => useKey(secret.value.trim()));
-  onSubmit(loginDialog, ({ secret }) => logIn(secret.value));
+  onSubmit(keyDialog, ({ entered }) => useKey(entered.value.trim()));
+  onSubmit(loginDialog, ({ entered }) => logIn(entered.value));
   for (const dialog of [keyDialog, loginDialog]) {
     dialog.addEventListener("close", () => dialog.querySelector("form").reset());
   }
