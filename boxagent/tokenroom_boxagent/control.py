@@ -57,7 +57,7 @@ class Control:
         def progress(task: str, done: int, total: int) -> None:
             if nonce in self._running:
                 step = {"task": task, "done": done, "total": total}
-                self._running[nonce] = Operation(**dict(self._running[nonce]) | step)
+                self._running[nonce] = self._running[nonce].model_copy(update=step)
 
         work = {
             Type.PROVISION_MODEL: host.load,

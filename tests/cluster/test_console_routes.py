@@ -1,6 +1,8 @@
 """The console's routes without a browser: logins, who sees what, and what the room is asked."""
 
 import asyncio
+import html
+import os
 import re
 import time
 
@@ -170,6 +172,24 @@ async def test_boxes_are_shown_without_a_bridge_and_after_it_has_forgotten_them(
     state = await until(lambda: shows("offline", "online"))
     assert (state["overview"], "No bridge" in state["fault"]) == (None, True)
     assert state["boxes"][0]["cards"][0]["model"] == "m"
+
+
+async def test_each_example_on_the_home_page_works_as_it_is_copied(cluster, program_on_path):
+    model = 'it\'s "$odd"'
+    program_on_path("curl")
+    await cluster.start(boxes=0)
+    await cluster.box("b0", models=[model])
+    await cluster.serving(1, model)
+    http = await cluster.gateway(wrapper_api_key="secret")
+    examples = re.findall("<pre>(curl .*?)</pre>", await (await http.get("/")).text(), re.S)
+    assert len(examples) == 4
+    for example in examples:
+        shell = await asyncio.create_subprocess_shell(
+            html.unescape(example),
+            stdout=asyncio.subprocess.PIPE,
+            env={"PATH": os.environ["PATH"], "WRAPPER_API_KEY": "secret"},
+        )
+        assert b'"Hello!"' in (await shell.communicate())[0]
 
 
 async def test_a_boxs_own_page_has_no_dead_link_and_no_orders(cluster, key):

@@ -20,7 +20,8 @@ def snippets(origin: str, model: str, *, needs_key: bool) -> list[Snippet]:
         lines = [f"curl {shlex.quote(origin + path)}"]
         if needs_key:
             lines.append('-H "Authorization: Bearer $WRAPPER_API_KEY"')
-        body = json.dumps({"model": model, **fields})
+        members = (json.dumps({k: v})[1:-1] for k, v in {"model": model, **fields}.items())
+        body = "{" + ",\n       ".join(members) + "}"
         lines += ["-H 'Content-Type: application/json'", f"-d {shlex.quote(body)}"]
         return " \\\n  ".join(lines)
 

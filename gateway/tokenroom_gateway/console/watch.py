@@ -79,6 +79,7 @@ class Watch:
         present, lost = picture.boxes(answering, overview)
         state = {
             "fault": fault,
+            "linked": self._room.down is None,
             "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes"}),
             "boxes": sorted(present + self._missing(present, lost), key=lambda box: box["node"]),
         }

@@ -108,7 +108,8 @@ function lastFailure(box) {
   return el("li", { "data-key": "failure" }, el("p.problem.grow", prose(`The last command failed: ${outcome.error}`)));
 }
 
-function remark(box) {
+function remark(box, linked) {
+  if (!linked) return "Nothing is known of it while the room is out of reach.";
   if (box.state === "offline") return `Last seen ${ago(box.goneMs)}. Check that \`tokenroom box\` runs there, and reaches the relay.`;
   if (box.state === "draining") return "Draining: it takes no new requests, and its models stay loaded.";
   return box.cards.length ? null : "This box reports no cards.";
@@ -116,6 +117,7 @@ function remark(box) {
 
 function boxView(box, isOperator, shared) {
   const commands = isOperator && box.takesOrders;
+  const words = remark(box, shared.linked);
   const drain = box.state === "draining" ? ["resume", "Resume"] : ["drain", "Drain"];
   return el(
     "article.panel.box",
@@ -129,7 +131,7 @@ function boxView(box, isOperator, shared) {
     ),
     el(
       "ul.rows",
-      remark(box) && el("li.remark", { "data-key": "state" }, el("p", prose(remark(box)))),
+      words && el("li.remark", { "data-key": "state" }, el("p", prose(words))),
       box.operations.filter(({ outcome }) => !outcome).map((operation) => operationView(box, operation, commands)),
       box.cards.map((card) => cardView(box, card, { commands, ...shared })),
       box.stored.map((stored) => storedView(box, stored, commands)),
@@ -138,11 +140,11 @@ function boxView(box, isOperator, shared) {
   );
 }
 
-export function boxViews({ boxes, fault }, isOperator) {
-  const shared = { models: modelsOf(boxes), spanS: spanOf(boxes) };
+export function boxViews({ boxes, fault, linked }, isOperator) {
+  const shared = { linked, models: modelsOf(boxes), spanS: spanOf(boxes) };
   if (boxes.length) return boxes.map((box) => boxView(box, isOperator, shared));
   const advice = fault
     ? "Run `tokenroom doctor` on the gateway's machine to find out why."
-    : "Run `tokenroom invite` here. On the machine with the GPU, paste its line into `tokenroom join`, and start `tokenroom box`.";
+    : "Run `tokenroom invite` on the relay's machine. On the machine with the GPU, paste its line into `tokenroom join`, and start `tokenroom box`.";
   return el("div.panel", empty(fault ? "No box answers" : "No box yet", advice));
 }

@@ -41,9 +41,8 @@ export function heading(mood, title, words) {
 /** Columns are [title, class]. Rows are {key, cells}. */
 export function table(label, columns, rows) {
   const head = columns.map(([title, kind]) => el("th", { scope: "col", class: kind }, title));
-  const body = rows.map(({ key, cells }) =>
-    el("tr", { "data-key": key }, cells.map((cell, n) => el("td", { class: columns[n][1] }, cell))),
-  );
+  const cell = (content, n) => el("td", { class: columns[n][1], "data-title": columns[n][0] }, content);
+  const body = rows.map(({ key, cells }) => el("tr", { "data-key": key }, cells.map(cell)));
   const region = { tabindex: 0, role: "region", "aria-label": label };
   return el("div.scroll", region, el("table", el("thead", el("tr", head)), el("tbody", body)));
 }

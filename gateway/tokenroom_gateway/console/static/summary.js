@@ -10,8 +10,8 @@ const loadedCards = (boxes) => boxes.flatMap((box) => box.cards).filter((card) =
 
 export const modelsOf = (boxes) => [...new Set(loadedCards(boxes).map((card) => card.model))].sort();
 
-export function verdict({ fault, boxes }) {
-  if (fault) return heading("bad", "The room is out of reach", fault);
+export function verdict({ fault, linked, boxes }) {
+  if (fault) return heading("bad", linked ? "The cluster has no bridge" : "The room is out of reach", fault);
   if (!boxes.length) return heading("warn", "Waiting for a box", "The bridge is up, and no box has joined.");
   const [cards, lost] = [loadedCards(boxes), boxes.filter((box) => box.state === "offline").length];
   const serving = cards.filter(isServing);

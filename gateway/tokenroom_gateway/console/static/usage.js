@@ -40,7 +40,7 @@ function grouped(rows, by) {
     key: name,
     cells: [
       name || el("span.muted", by === "key" ? "No named key" : "No model"),
-      ...COUNTS.map(([, count]) => whole(sum(own.map((row) => row[count])))),
+      ...COUNTS.map(([, count]) => compact(sum(own.map((row) => row[count])))),
     ],
   }));
   return table(`Usage by ${by}`, columns, lines);
