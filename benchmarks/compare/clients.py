@@ -47,6 +47,8 @@ class Caller:
         events = [line[5:] for line in data.splitlines() if b"{" in line] if stream else [data]
         choices = [choice for event in events for choice in orjson.loads(event)["choices"]]
         text = "".join(c["delta" if stream else "message"].get("content") or "" for c in choices)
-        if text != "".join(answer_to(messages, tokens)):
+        ended = not stream or data.rstrip().endswith(b"[DONE]")
+        whole = ended and any(choice.get("finish_reason") for choice in choices)
+        if not whole or text != "".join(answer_to(messages, tokens)):
             raise WrongAnswerError(f"{data[:300]}")
         return Answer(text, seconds)
