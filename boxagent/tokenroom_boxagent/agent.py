@@ -68,6 +68,7 @@ class Agent:
     def _handle(self, event: LinkEvent) -> None:
         if isinstance(event, LinkUp):
             self._connections += 1
+            self._box.hurries_load_news = event.extensions
             self._send_heartbeat()
         elif isinstance(event, Frame):
             match event.type:

@@ -52,6 +52,8 @@ class Box:
         """By model, and by whether they take a slot."""
         self._held_bytes = 0
         self._load_is_news = False
+        self.hurries_load_news = True
+        """Not through a plain relay, which hands each report to every peer."""
 
     def new_card(self, model: str, gpu: str, gpu_name: str, source: str = "") -> Card:
         return Card(model, gpu, gpu_name, source, self.limits, self.announce_change)
@@ -205,7 +207,7 @@ class Box:
             self._load_is_news = False
             self.announce_change()
 
-        if not self._load_is_news:
+        if self.hurries_load_news and not self._load_is_news:
             self._load_is_news = True
             asyncio.get_running_loop().call_later(_LOAD_NEWS_S, announce)
 

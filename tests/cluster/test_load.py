@@ -20,6 +20,10 @@ async def load_of(room):
     return sum(card.running for box in overview.boxes for card in box.cards), overview.waiting
 
 
+def reports(program):
+    return program.got("llm_models")
+
+
 async def test_a_direct_request_holds_a_slot_that_the_bridge_waits_for(cluster):
     await cluster.start(slots=1)
     box, room = cluster.boxes[0], cluster.ask._room()
@@ -36,6 +40,22 @@ async def test_a_direct_request_holds_a_slot_that_the_bridge_waits_for(cluster):
     box.engine.go.set()
     assert ((await direct).status, (await waiting).content) == (200, "next")
     await until(lambda: shows((0, {})))
+
+
+async def test_direct_requests_bring_no_flood_of_reports_to_a_plain_relay(cluster):
+    cluster.limit(heartbeat_s=600, box_silence_s=900)
+    await cluster.relay(plain=True)
+    spy, box = await cluster.program(), await cluster.box("b")
+    await until(lambda: any(c["state"] == "ready" for r in reports(spy) for c in r["models"]))
+    http = await cluster.http(box.url)
+    paused = asyncio.create_task(http.post(CHAT, json={"messages": user("PAUSE")}))
+    await until(lambda: box.engine.paused)
+    for _ in range(40):
+        assert (await http.post(CHAT, json={"messages": user("hi")})).status == 200
+    asked = await spy.ask("llm_models_request", "llm_models", {})
+    assert [r for r in reports(spy) if any("direct" in c for c in r["models"])] == [asked]
+    box.engine.go.set()
+    await paused
 
 
 async def test_two_programs_behind_one_gateway_take_turns(cluster):
