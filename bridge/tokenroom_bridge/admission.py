@@ -4,6 +4,8 @@ from tokenroom_bridge.jobs import Job
 from tokenroom_bridge.roster import Card
 from tokenroom_protocol.limits import Limits
 
+_DIRECT_PATIENCE_S = 5
+
 
 def usable(job: Job, cards: list[Card]) -> list[Card]:
     """If no card has what it needs, any will do: the box then words the refusal."""
@@ -41,6 +43,28 @@ def has_room(card: Card, job: Job, limits: Limits) -> bool:
     if report.slots and card.load >= report.slots:
         return False
     return not report.pool or card.pool_used + job.pool_demand(report.pool) <= report.pool
+
+
+def has_slot(card: Card) -> bool:
+    return not card.report.slots or card.load < card.report.slots
+
+
+def nearest_to_room(job: Job, cards: list[Card]) -> Card | None:
+    """Of cards without room for it, the one to keep clear: small jobs would refill it for ever."""
+
+    def lacking(card: Card) -> int:
+        pool = card.report.pool
+        return card.pool_used + job.pool_demand(pool) - pool if pool else 0
+
+    return min(filter(has_slot, cards), key=lacking, default=None)
+
+
+def behind_direct_load(job: Job, cards: list[Card], now: float, limits: Limits) -> Card | None:
+    """Direct requests can keep every slot full for ever. In the end a job joins their line."""
+    if now - job.received_at < _DIRECT_PATIENCE_S or any(card.runs for card in cards):
+        return None
+    fitting = [card for card in cards if limits.window_admits(card.box.in_flight_bytes, job.size)]
+    return min(fitting, key=lambda card: card.load, default=None)
 
 
 def _would_risk_the_last_card(job: Job, cards: list[Card], now: float) -> bool:

@@ -49,7 +49,7 @@ class BoxWatch:
             self._awaited.discard(frame.sender or "")
         elif box is not None:
             held = HeldJob.from_payload(frame.payload["held"])
-            handover.adopt(self._scheduler, box, frame.request_id, held, self._limits)
+            handover.adopt(self._scheduler, self._roster, box, frame.request_id, held, self._limits)
 
     def is_repeat(self, frame: Frame, now: float) -> bool:
         """Takes a heartbeat that says nothing new."""
@@ -61,7 +61,7 @@ class BoxWatch:
 
     def take_report(self, frame: Frame, report: BoxReport, now: float) -> None:
         scheduler, box = self._scheduler, self._roster.find(frame.sender, report)
-        if box is not None and box.lost_at is None and box.report == report:
+        if box is not None and box.lost_at is None and box.take_load(report):
             box.heard_at, box.heartbeat = now, frame.payload
         elif refusal := self._refusal(box, report):
             if frame.sender is not None and scheduler.active:

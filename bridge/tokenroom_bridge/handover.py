@@ -1,7 +1,7 @@
 """Moves jobs between bridges: a standby's copies of requests, and the jobs that boxes hold."""
 
 from tokenroom_bridge.jobs import Attempt, Job, cancel_frame, digest
-from tokenroom_bridge.roster import Box, Card
+from tokenroom_bridge.roster import Box, Card, Roster
 from tokenroom_bridge.scheduler import Scheduler
 from tokenroom_protocol.cards import CardReport
 from tokenroom_protocol.frames import Frame, Type
@@ -44,7 +44,9 @@ def copies(scheduler: Scheduler, lacks: list[str], standby: str, limits: Limits)
     return frames
 
 
-def adopt(scheduler: Scheduler, box: Box, attempt_id: str, held: HeldJob, limits: Limits) -> None:
+def adopt(
+    scheduler: Scheduler, roster: Roster, box: Box, attempt_id: str, held: HeldJob, limits: Limits
+) -> None:
     """Carries on with a job that another bridge dispatched, or stops one that is stale."""
     if attempt_id in scheduler.running:
         return
@@ -64,6 +66,7 @@ def adopt(scheduler: Scheduler, box: Box, attempt_id: str, held: HeldJob, limits
     job.attempts, job.reader_has = info.attempt, 0
     job.transcript = Transcript(info.first_seq)
     job.start_after(info.continues)
+    job.expect(roster.habits_of(model))
     card = box.cards.get((held.gpu, model)) or Card(
         box, CardReport(model=model or "?", gpu=held.gpu)
     )

@@ -17,7 +17,7 @@ class Ledger:
         self.running: dict[str, Job] = {}
         self.waiting: dict[str, Queue] = {}
         self.shares: dict[str, Counter[Requester]] = {}
-        """For each model, how many jobs each requester has running."""
+        """For each model, how many slots each requester has."""
         self.held_bytes = 0
         self.finished = FinishedJobs(limits)
 
@@ -57,7 +57,7 @@ class Ledger:
             tokens = job.pool_demand(card.report.pool) if card.report.pool else 0
             attempt.run = Run(self.now, expected_s, tokens, cached)
             card.begin(attempt.run)
-        self._count_share(job, 1)
+            self._count_share(job, 1)
         attempt.card.box.in_flight_bytes += job.size
         self.running[attempt.id] = job
         if job.crashes:
@@ -71,7 +71,7 @@ class Ledger:
         del self.running[job.attempt.id]
         if job.attempt.run is not None:
             job.attempt.card.end(job.attempt.run, self.now)
-        self._count_share(job, -1)
+            self._count_share(job, -1)
         job.attempt.card.suspects.pop(job.attempt.id, None)
         job.attempt.card.box.in_flight_bytes -= job.size
         job.attempt = None

@@ -83,6 +83,8 @@ class Habits:
     output: float = 128
     prompt: float = 256
     answers: int = 0
+    turns: int = 0
+    """How many have been given a slot."""
 
     def learn(self, result: Result, guess: int) -> None:
         self.answers += 1

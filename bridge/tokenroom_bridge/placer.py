@@ -2,7 +2,8 @@
 
 from tokenroom_bridge import admission
 from tokenroom_bridge.jobs import Job
-from tokenroom_bridge.policies import Policy
+from tokenroom_bridge.pace import Habits
+from tokenroom_bridge.policies import LeastInFlight, Policy
 from tokenroom_bridge.prefixes import Prefixes
 from tokenroom_bridge.roster import Card, Roster
 from tokenroom_bridge.scheduler import Scheduler
@@ -11,7 +12,8 @@ from tokenroom_protocol import errors
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.limits import Limits
 
-_MOST_PASSED = 32  # bounds the work for one event
+_LONGEST_LINE = 32  # behind it no job waits for a better card, or overload would leave cards idle
+_MOST_PASSED = 48  # bounds the work for one event
 
 
 class Placer:
@@ -41,29 +43,47 @@ class Placer:
                 self._scheduler.fail(job, error)
 
     def _place_queue(self, model: str, queue: Queue, hopeful: bool) -> None:
-        scheduler, cards = self._scheduler, self._roster.cards_of(model)
-        policy, passed = self._policy(scheduler.now, self._limits), 0
+        scheduler, limits, cards = self._scheduler, self._limits, self._roster.cards_of(model)
+        now, habits = scheduler.now, self._roster.habits_of(model)
+        policy, passed = self._policy(now, limits), 0
+        kept: set[Card] = set()  # for earlier jobs that need more room
+        taken: set[frozenset[str]] = set()  # the capabilities whose cards are all busy
         for job in queue.in_turn(scheduler.shares.get(model, {})):
-            usable = admission.usable(job, cards)
-            if job.unsure_until > scheduler.now and not job.doom:
+            if not job.doom and (job.unsure_until > now or (job.needs in taken and job.takes_slot)):
                 continue
+            usable = admission.usable(job, cards)
             if job.doom or not (usable or hopeful):
                 scheduler.fail(job, job.doom or self._no_card_for(job))
                 continue
             if not usable:
                 continue
-            job.expect(self._roster.habits_of(model))
+            job.expect(habits)
             cached = self._prefixes.shares(job.marks) if len(cards) > 1 else {}
-            card = policy.choose(job, admission.candidates(job, usable, scheduler.now), cached)
-            if card is not None and admission.has_room(card, job, self._limits):
-                self._start(job, card, cached.get(card, 0))
+            options = admission.candidates(job, usable, now)
+            if kept and job.takes_slot:
+                options = [card for card in options if card not in kept]
+            card = policy.choose(job, options, cached)
+            if (card and admission.has_room(card, job, limits)) or (
+                not card and (card := admission.behind_direct_load(job, options, now, limits))
+            ):
+                self._start(job, card, habits, cached.get(card, 0))
                 continue
             # What holds up only this job need not hold up the rest.
-            is_alone = card is not None or job.failed_on or len(usable) < len(cards)
-            if not is_alone or (passed := passed + 1) >= _MOST_PASSED:
+            if draining := admission.nearest_to_room(job, [card] if card else options):
+                kept.add(draining)
+            elif not card and not job.failed_on and job.takes_slot:
+                if len(usable) == len(cards) or not any(map(admission.has_slot, cards)):
+                    return
+                taken.add(job.needs)
+            passed += 1
+            if passed == _LONGEST_LINE:
+                policy = LeastInFlight(now, limits)
+            elif passed == _MOST_PASSED:
                 return
 
-    def _start(self, job: Job, card: Card, cached_share: float) -> None:
+    def _start(self, job: Job, card: Card, habits: Habits, cached_share: float) -> None:
+        if job.takes_slot:
+            card.last_used = habits.turns = habits.turns + 1
         self._scheduler.start(job, card, cached_share)
         self._prefixes.note(card, job.marks)
 

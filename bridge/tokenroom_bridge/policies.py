@@ -15,6 +15,7 @@ _ALIKE = 1.2  # speeds within this factor count as equal, so that noise does not
 _WORTH_WAITING = 0.8  # a busy card must promise this much of a free one's time
 _NEIGHBOUR_COST = 0.1
 _RETRY_AFTER_TURNS = 50
+_RETRY_AT_THE_COST_OF_A_CACHE = 200  # a long system prompt makes every request a warm one
 _SHORTLIST = 8
 
 
@@ -36,7 +37,7 @@ class LeastInFlight(Policy):
             tied = [card for card in warm if cached[card] == most]
         if len(tied) < 2:
             return tied[0] if tied else None
-        if untried := _untried(tied):
+        if untried := _untried(tied, cards, warm=False):
             return untried
         quick_s = min(map(_USUAL_S, tied)) * _ALIKE
         return min((card for card in tied if card.usual_s <= quick_s), key=_LAST_USED)
@@ -51,9 +52,7 @@ class EarliestFinish(Policy):
         least = _least_loaded(job, cards, self.limits)
         if len(cards) == 1 or not least or not job.takes_slot:
             return least[0] if least else None
-        # A conversation keeps its cache, unless a card has never had a request at all.
-        untried = _untried(least)
-        if untried and not (cached and untried.started):
+        if untried := _untried(least, cards, warm=bool(cached)):
             return untried
         if len(cards) > 3 * _SHORTLIST:
             quick = [heapq.nsmallest(_SHORTLIST, some, key=_USUAL_S) for some in (least, cards)]
@@ -105,9 +104,10 @@ def _least_loaded(job: Job, cards: list[Card], limits: Limits) -> list[Card]:
     return [card for card in free if card.load == fewest]
 
 
-def _untried(cards: list[Card]) -> Card | None:
+def _untried(free: list[Card], cards: list[Card], *, warm: bool) -> Card | None:
     """An idle card whose speed is unknown, or was measured so long ago that it may be wrong."""
-    oldest = min(cards, key=_LAST_USED)
+    oldest = min(free, key=_LAST_USED)
     passed_over = max(map(_LAST_USED, cards)) - oldest.last_used
-    is_due = oldest.started < 2 or passed_over > _RETRY_AFTER_TURNS * len(cards)
+    tries, turns = (1, _RETRY_AT_THE_COST_OF_A_CACHE) if warm else (2, _RETRY_AFTER_TURNS)
+    is_due = oldest.started < tries or passed_over > turns * len(cards)
     return oldest if is_due and not oldest.load else None

@@ -31,6 +31,7 @@ class Card:
     cache_lost_at: int = 0
     """The value of `started` when its engine last went down."""
     last_used: int = 0
+    """The last of its model's turns that it got."""
     resting_until: float = 0.0
     suspects: dict[str, int] = field(default_factory=dict)
     """Its running attempts whose requests have been at a crash, and at how many."""
@@ -101,6 +102,15 @@ class Box:
     @property
     def key(self) -> tuple[str, str]:
         return self.address, self.report.instance_id
+
+    def take_load(self, report: BoxReport) -> bool:
+        """False if more has changed than its direct load, which may do so 50 times a second."""
+        if _without_load(report) != _without_load(self.report):
+            return False
+        self.report = report
+        for entry in report.models:
+            self.cards[entry.gpu, entry.model].take_report(entry)
+        return True
 
 
 class Roster:
@@ -186,6 +196,13 @@ class Roster:
                 if card.report.state not in (CardState.FAILED, CardState.DRAINING):
                     self._by_model.setdefault(card.report.model, []).append(card)
         self._habits = {m: self.habits_of(m) for m in self._by_model.keys() | self._awaited}
+        for model, holders in self._by_model.items():  # a card can outlive its model's habits
+            habits = self._habits[model]
+            habits.turns = max(habits.turns, *(card.last_used for card in holders))
+
+
+def _without_load(report: BoxReport) -> Payload:
+    return report.model_dump(exclude={"models": {"__all__": {"direct", "direct_tokens"}}})
 
 
 def _outline(report: BoxReport) -> list[tuple[str, str, str]]:

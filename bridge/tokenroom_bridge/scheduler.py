@@ -26,10 +26,12 @@ from tokenroom_protocol.errors import (
 from tokenroom_protocol.frames import Frame, Payload
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import Transcript
+from tokenroom_protocol.transport import PIECE_BYTES
 
 # The box never started on the job, so these cost no attempt.
 _REFUSALS = (ModelNotLoadedError, NoModelLoadedError, OverloadedError)
 _MOST_RECEIPTS = 128  # they travel in a dispatch's envelope
+_SMALL_RESPONSE_BYTES = PIECE_BYTES // 2  # a dispatch would overtake one that goes in pieces
 
 
 class Scheduler(Ledger):
@@ -59,10 +61,11 @@ class Scheduler(Ledger):
             raise errors.overloaded("waiting_bytes", self._limits.waiting_bytes)
         self._quarantine.check(job, self.now)
         queue = self.waiting.get(job.model)
-        if queue and len(queue) >= self._limits.waiting_per_model:
+        if queue and queue.rivals_of(job) >= self._limits.waiting_per_model:
             # One requester must not shut the others out by filling the queue.
             full = errors.overloaded("waiting_per_model", self._limits.waiting_per_model)
-            if not (self.active and (excess := queue.excess_over(job.requester))):
+            excess = self.active and job.takes_slot and queue.excess_over(job.requester)
+            if not excess:
                 raise full
             self.fail(excess, full)
         self.hold(job)
@@ -106,12 +109,11 @@ class Scheduler(Ledger):
             self._end(job, failure_frame(job.key, outcome))
         # After the response: only then may the box forget the job.
         box = attempt.card.box
-        not_many = len(box.receipts) < _MOST_RECEIPTS
         if (
             job.takes_batches
             and box.takes_late_receipts
-            and job.key not in self.by_key
-            and not_many
+            and 0 < job.transcript.response_bytes < _SMALL_RESPONSE_BYTES
+            and len(box.receipts) < _MOST_RECEIPTS
         ):
             # Our own clients ignore a second response, which a takeover before the receipt brings.
             box.receipts.append(attempt.id)
@@ -213,10 +215,9 @@ class Scheduler(Ledger):
         return attempt_id.startswith(f"{self._id_prefix}-{self.term}-")
 
     def start(self, job: Job, card: Card, cached_share: float) -> None:
-        card.last_used = next(self._dispatches)
         job.attempts += 1
         attempt = Attempt(
-            f"{self._id_prefix}-{self.term}-{card.last_used}",
+            f"{self._id_prefix}-{self.term}-{next(self._dispatches)}",
             card,
             streamed=job.streams and self.can_stream and not card.box.legacy,
             started_at=self.now,

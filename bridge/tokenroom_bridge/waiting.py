@@ -19,6 +19,10 @@ class Queue:
     def __iter__(self) -> Iterator[Job]:
         return iter([*self._ahead, *(job for lane in self._lanes.values() for job in lane)])
 
+    def rivals_of(self, job: Job) -> int:
+        """A job that takes no slot does not wait for those that do."""
+        return self._size if job.takes_slot else len(self._ahead)
+
     def add(self, job: Job, *, ahead: bool) -> None:
         self._size += 1
         (self._ahead if ahead else self._lanes.setdefault(job.requester, {}))[job] = None

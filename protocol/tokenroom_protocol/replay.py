@@ -20,6 +20,8 @@ class Transcript:
     first_seq: int = 0
     chunks: list[Frame] = field(default_factory=list)
     response: Frame | None = None
+    response_bytes: int = 0
+    """Known once it is kept as finished."""
 
     @property
     def next_seq(self) -> int:
@@ -45,6 +47,7 @@ class FinishedJobs:
     def keep(self, key: Hashable, transcript: Transcript, now: float) -> None:
         self.forget(key)
         text_bytes = len(orjson.dumps(transcript.response.payload)) if transcript.response else 0
+        transcript.response_bytes = text_bytes
         size = 2 * text_bytes + _FRAME_BYTES * (len(transcript.chunks) + 1)
         self._kept[key] = (transcript, now + self._limits.resume_s, size)
         self._bytes += size

@@ -1,12 +1,16 @@
 """Whatever happens in whatever order, each request ends exactly once and nothing stays counted."""
 
+import math
 from collections import Counter
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tests.support.peers import user
 from tests.support.rig import Rig
+from tokenroom_bridge.policies import POLICIES
+from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.frames import Type
 from tokenroom_protocol.interfaces import LinkDown, LinkUp
 
@@ -15,6 +19,14 @@ boxes = st.sampled_from(["a", "b", "c", "twin of a"])
 senders = st.sampled_from(["x", "y", None])
 request_ids = st.sampled_from(["1", "2", "3", "4", "5", "6"])
 recent = st.integers(1, 4)
+figures = st.sampled_from([0, 1, 900, 2**53 - 1])
+WORK = {
+    "short": {},
+    "long": {"messages": user("x" * 3000)},
+    "tools": {"tools": [{"function": {"name": "f"}}]},
+    "count": {"messages": None, "count": {"messages": user("hi")}},
+    "embed": {"messages": None, "embed": ["hi there"]},
+}
 
 
 class BridgeMachine(RuleBasedStateMachine):
@@ -25,9 +37,9 @@ class BridgeMachine(RuleBasedStateMachine):
         self.chunks_sent = Counter()
         self.connections = Counter()
 
-    @initialize(settle=st.booleans())
-    def start(self, settle):
-        self.rig = Rig(settle=settle, **LIMITS)
+    @initialize(settle=st.booleans(), policy=st.sampled_from(list(POLICIES)))
+    def start(self, settle, policy):
+        self.rig = Rig(settle=settle, policy=policy, **LIMITS)
         self.scheduler = self.rig.bridge.scheduler
         self.rig.box("a", slots=2)
         self.rig.box("b", slots=2, continues=["text"])
@@ -41,8 +53,11 @@ class BridgeMachine(RuleBasedStateMachine):
         models=st.sampled_from([["m"], ["m"], ["m", "m"], ["m", "n"], ["n"], []]),
         state=st.sampled_from(["ready", "ready", "ready", "loading", "restarting", "failed"]),
         reconnects=st.booleans(),
+        pool=st.sampled_from([None, 0, 1000]),
+        direct=st.just(0) | figures,
+        capabilities=st.sampled_from([None, [], ["tools"]]),
     )
-    def box_reports(self, address, models, state, reconnects):
+    def box_reports(self, address, models, state, reconnects, **card):
         self.connections[address] += reconnects
         agent = {"connection": self.connections[address]}
         self.rig.box(
@@ -53,6 +68,7 @@ class BridgeMachine(RuleBasedStateMachine):
             state=state,
             slots=2,
             continues=["text"] * reconnects,
+            **card,
         )
 
     @rule(address=boxes | st.sampled_from(["x", "y"]), noticed=st.booleans())
@@ -64,11 +80,13 @@ class BridgeMachine(RuleBasedStateMachine):
         ids=st.lists(request_ids, min_size=1, max_size=4),
         model=st.sampled_from(["m", "m", "m", "n", None, "unknown", 5]),
         stream=st.booleans(),
+        batches=st.booleans(),
+        work=st.sampled_from(["short", "short", *WORK]),
     )
-    def requests_arrive(self, sender, ids, model, stream):
+    def requests_arrive(self, sender, ids, work, **fields):
         for request_id in ids:
             self.asked[sender, request_id] += 1
-            self.rig.ask(request_id, sender, model=model, stream=stream)
+            self.rig.ask(request_id, sender, **fields, **WORK[work])
 
     @rule(sender=senders, request_id=request_ids)
     def cancel(self, sender, request_id):
@@ -96,9 +114,13 @@ class BridgeMachine(RuleBasedStateMachine):
     @rule(
         back=recent,
         code=st.sampled_from([None, "box_offline", "model_not_loaded", "model_error", "novel"]),
+        told=st.dictionaries(st.sampled_from(["elapsedMs", "firstTokenMs"]), figures),
+        usage=st.dictionaries(st.sampled_from(list(Usage.model_fields)), figures),
+        pool_full=st.booleans(),
     )
-    def box_answers(self, back, code):
-        self.rig.answer(self.dispatch(back), **({"errorCode": code} if code else {}))
+    def box_answers(self, back, code, told, usage, pool_full):
+        fields = {"errorCode": code, "poolFull": pool_full} if code else told | {"usage": usage}
+        self.rig.answer(self.dispatch(back), **fields, embeddings=[""])
 
     @rule(seconds=st.sampled_from([0.25, 1, 4]), hearing=st.booleans())
     def time_passes(self, seconds, hearing):
@@ -124,8 +146,12 @@ class BridgeMachine(RuleBasedStateMachine):
         assert Counter(jobs) == Counter(running + waiting)
         assert self.scheduler.held_bytes == sum(job.size for job in jobs)
         self.cards |= {job.attempt.card for job in running}
+        seated = [job for job in running if job.takes_slot]
         for card in self.cards:
-            assert card.load == sum(job.attempt.card is card for job in running) <= 2
+            ours = card.load - (card.report.direct or 0)
+            assert ours == len(card.runs) == sum(job.attempt.card is card for job in seated) <= 2
+            assert 0 <= card.usual_s < math.inf
+        assert sum(shares.total() for shares in self.scheduler.shares.values()) == len(seated)
 
     @invariant()
     def a_reader_follows_one_chain_without_gaps(self):
@@ -147,7 +173,7 @@ class BridgeMachine(RuleBasedStateMachine):
         self.rig.feed(LinkUp(True))
         self.rig.wait(LIMITS["deadline_s"] + 1)
         assert self.answered() == self.asked
-        assert not any(card.load or card.box.in_flight_bytes for card in self.cards)
+        assert not any(c.runs or c.box.in_flight_bytes or c.box.receipts for c in self.cards)
         scheduler = self.scheduler
         assert not (scheduler.held_bytes or scheduler.by_key or scheduler.waiting)
 

@@ -167,6 +167,8 @@ def test_a_new_card_gets_tried_and_a_slow_one_now_and_then(policy):
     rig.box("new", slots=2)
     boxes = []
     for number in range(200):
+        rig.ask(f"count {number}", messages=None, count={"messages": user("hi")})
+        finish(rig, f"count {number}")
         boxes.append(place(rig, f"r{number}", messages=user(f"{number}?")))
         finish(rig, f"r{number}", elapsedMs=10 if boxes[-1] == "fast" else 9000)
     assert boxes[0] == "new"
@@ -216,3 +218,124 @@ def test_a_receipt_rides_on_the_next_dispatch_or_follows_soon(version, rides):
     assert second.payload.get("done") == ([first.request_id] if rides else None)
     rig.wait(1)
     assert rig.cancels() == [first.request_id, second.request_id][rides:]
+
+
+def test_a_large_response_is_not_overtaken_by_its_receipt():
+    rig = Rig()
+    rig.box("a")
+    (dispatch,) = rig.ask("1", batches=True)
+    rig.answer(dispatch, content="x" * 40_000)
+    assert [frame.follows for frame in rig.of(Type.RESPONSE)] == ["1"]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("why", ["failed over", "needs tools"])
+def test_small_requests_cannot_keep_a_large_one_out_of_a_pool(policy, why):
+    rig = Rig(policy=policy)
+    rig.box("a", slots=4, pool=8192, capabilities=["tools"])
+    rig.ask("small 0")
+    if why == "failed over":
+        rig.ask("large")
+        finish(rig, "large", errorCode="box_offline", poolFull=True)
+        rig.wait(2)
+    else:
+        rig.box("plain", state="loading", capabilities=[])
+        rig.ask("large", messages=user("x" * 30_000), tools=[{"function": {"name": "f"}}])
+    assert place(rig, "small 1") is None
+    finish(rig, "small 0")
+    assert started(rig)[-1] == "large"
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_large_request_keeps_only_one_card_clear(policy):
+    rig = Rig(policy=policy)
+    for box in "ab":
+        rig.box(box, slots=4, pool=8192)
+    emptier, fuller = place(rig, "1"), place(rig, "2", messages=user("y" * 9000))
+    assert place(rig, "large", messages=user("x" * 30_000)) is None
+    assert place(rig, "small") == fuller
+    finish(rig, "1")
+    assert rig.dispatches("large")[0].to == emptier
+
+
+def test_a_long_line_for_one_capability_leaves_no_other_card_idle():
+    rig = Rig()
+    rig.box("plain", slots=1, capabilities=[])
+    rig.box("able", slots=1, capabilities=["tools"])
+    for number in range(100):
+        rig.ask(str(number), tools=[{"function": {"name": "f"}}])
+    assert place(rig, "chat") == "plain"
+
+
+def test_earliest_finish_leaves_no_card_idle_under_overload():
+    rig = measured("earliest-finish", slots=16, slow=40, fast=1)
+    boxes = [place(rig, str(number), messages=user(f"{number}?")) for number in range(100)]
+    assert (boxes.count("fast"), boxes.count("slow")) == (16, 16)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_direct_requests_cannot_starve_the_room(policy):
+    rig = Rig(policy=policy)
+    rig.box("a", slots=1, direct=9)
+    rig.box("b", slots=1, direct=2)
+    assert [place(rig, name) for name in "12"] == [None, None]
+    rig.wait(6)
+    assert (started(rig), rig.dispatches("1")[0].to) == (["1"], "b")
+    finish(rig, "1")
+    assert started(rig) == ["1", "2"]
+
+
+def test_a_report_of_direct_load_costs_nothing_for_other_boxes():
+    rig = Rig()
+    rig.box("a", slots=2)
+    listing = rig.bridge.roster.listing()
+    rig.box("a", slots=2, direct=2)
+    assert place(rig, "1") is None
+    assert rig.bridge.roster.listing() is listing
+    rig.box("a", slots=2, direct=2, ctx=7)
+    assert rig.models()[0]["ctx"] == 7
+
+
+def test_token_counts_cost_their_requester_no_turn_and_nobody_a_place():
+    rig = Rig(waiting_per_model=4)
+    rig.box("a", slots=1)
+    for name in ["z0", "x0", "y0", "y1", "y2"]:
+        rig.ask(name, sender=name[0])
+    assert place(rig, "count", sender="x", messages=None, count={"messages": user("hi")}) == "a"
+    assert not rig.of(Type.CLUSTER_RESPONSE)
+    finish(rig, "z0")
+    assert started(rig)[-1] == "x0"
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_other_models_requests_do_not_bring_a_slow_card_its_retry(policy):
+    rig = measured(policy, slow=3, fast=1)
+    rig.box("other", ["n"])
+    for turn in range(3):
+        for number in range(110):
+            rig.ask(f"{turn} {number}", model="n")
+        assert place(rig, f"r{turn}", model="m", messages=user(f"{turn}?")) == "fast"
+        rig.cancel(f"r{turn}")
+
+
+@pytest.mark.parametrize("system", ["", "s" * 4000])
+def test_earliest_finish_retries_a_card_beside_a_busy_one_and_despite_a_shared_prompt(system):
+    rig = measured("earliest-finish", slots=0, slow=50, fast=1)
+    opening = [{"role": "system", "content": system}]
+    assert place(rig, "endless", messages=opening + user("?")) == "fast"
+    for number in range(450):
+        if place(rig, str(number), messages=opening + user(f"{number}?")) == "slow":
+            break
+        rig.cancel(str(number))
+    assert 50 < number < 449
+
+
+def test_an_adopted_request_keeps_its_share_of_the_pool():
+    rig = Rig()
+    info = {"requestId": "1", "attempt": 1, "deadlineMs": 9000, "chunkDeadlineMs": 9000}
+    request = {"model": "m", "messages": user("x" * 20_000)}
+    rig.held["a"] = {"earlier-1-1": {"request": request, "gpu": "0", "job": info}}
+    rig.box("a", slots=4, pool=8192)
+    assert place(rig, "2", messages=user("y" * 20_000)) is None
+    finish(rig, "1")
+    assert started(rig) == ["1", "2"]
