@@ -16,6 +16,9 @@ import trustme
 from tests.support.cluster import TOKEN, free_port
 from tests.support.dialects import CHAT, DIALECTS, events_of, serve
 from tests.support.waiting import stop, until
+from tokenroom.signing import OperatorKey
+from tokenroom_gateway.console import codes
+from tokenroom_gateway.console.routes import PREFIX
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 READ_TIMEOUT_S = 1.5
@@ -133,6 +136,25 @@ async def test_no_stream_is_held_back_and_pages_know_the_public_address(proxy):
         assert await anext(text async for text in texts if text) == "one"
         answer.close()
     assert f"{proxy.gateway}/v1" in await (await proxy.http.get(proxy.gateway)).text()
+
+
+async def test_the_operator_can_log_in_and_no_log_has_the_session(proxy, cluster):
+    (key := OperatorKey.make()).save(cluster.settings().home)
+
+    async def call(method, name, credential, **headers):
+        headers = {"Origin": proxy.gateway, "Authorization": f"Operator {credential}"} | headers
+        return await proxy.http.request(method, proxy.gateway + PREFIX + name, headers=headers)
+
+    login = await call("POST", "login", code := codes.make(key, time.time()))
+    (cookie,), proof = login.cookies.values(), (await login.json())["proof"]
+    assert cookie["secure"]
+    session = {"Cookie": f"{cookie.key}={cookie.value}"}
+    assert (await call("GET", "state", proof, **session)).status == 200
+    assert (
+        await call("GET", "viewer", proof, **session, Origin="https://other.test")
+    ).status == 403
+    await until(lambda: f"{PREFIX}viewer" in proxy.logs())
+    assert not [secret for secret in (code, proof, cookie.value) if secret in proxy.logs()]
 
 
 async def test_no_log_has_the_token_or_a_key_even_when_the_roles_are_down(proxy, cluster):

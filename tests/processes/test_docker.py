@@ -22,6 +22,7 @@ from tests.support.peers import user
 from tests.support.waiting import until
 from tokenroom.sources import variable_name
 from tokenroom_cli.settings import Settings
+from tokenroom_gateway.console.routes import PREFIX
 from tokenroom_protocol.limits import Limits
 
 ROOT = Path(__file__).parents[2]
@@ -159,6 +160,10 @@ async def test_the_default_service_is_a_cluster_that_needs_a_key_to_leave_loopba
     for host in ("openai-rvs-wrapper:8099", "127.0.0.1:8099"):
         assert "Paris" in ask(host)[1]
     assert ask("rebound.example:8099")[0] == 403
+    link, _, code = (await cluster.run("console")).stdout.strip().partition("#login=")
+    assert link == f"{GATEWAY}/dashboard"
+    login = (f"{GATEWAY}{PREFIX}login", f"Authorization: Operator {code}")
+    assert network.http("server", *login, body={})[0] == 200
     process.popen.terminate()
     assert await process.ends() == 0
 
@@ -239,7 +244,10 @@ def test_the_images_steps_install_every_extra_at_its_pinned_version(tmp_path):
         [image / "bin" / program, "up", "--no-box", "--model", "m=m"], capture_output=True
     )
     assert b"leaves no box" in refusal.stderr  # by then it has imported every role
-    found = distributions(path=[str(next(image.glob("lib/*/site-packages")))])
+    (libraries,) = image.glob("lib/*/site-packages")
+    pages = [path.relative_to(ROOT / "gateway") for path in ROOT.glob("gateway/**/static/*")]
+    assert pages and all((libraries / page).exists() for page in pages)
+    found = distributions(path=[str(libraries)])
     installed = {canonicalize_name(each.name): each.version for each in found}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert installed.pop("tokenroom") == project["version"]

@@ -42,7 +42,7 @@ class Network:
         """The status, which is 0 without an answer, and the text."""
         flags = ["--silent", "--noproxy", "*", "--max-time", "60", "--write-out", "%{http_code}"]
         flags += [part for header in headers for part in ("--header", header)]
-        flags += ["--data", json.dumps(body)] if body else []
+        flags += ["--data", json.dumps(body)] if body is not None else []
         command = [*self.inside(machine), self._curl, *flags, url]
         output = subprocess.run(command, capture_output=True, text=True).stdout
         return int(output[-3:]), output[:-3]
