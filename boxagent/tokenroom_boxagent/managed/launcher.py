@@ -74,7 +74,10 @@ class Launcher:
         devices = await self._engine_devices(program, place)
         if place.kind != "cpu" and not devices:
             why = f"{program} cannot use {place.name}, so the model would run on the CPU."
-            object_to(NoticeKind.SPILL, f"{why} Set TOKENROOM_LLAMA_SERVER to a build for it.")
+            fix = "Set TOKENROOM_LLAMA_SERVER to a build for it."
+            if program.is_relative_to(self.options.cache):
+                fix += f" If the driver is new, delete {program.parents[1]} to get one fetched."
+            object_to(NoticeKind.SPILL, f"{why} {fix}")
         return Launch(
             program,
             model=files[0],
