@@ -112,12 +112,8 @@ class Host:
     def _stored(self) -> list[StoredModel]:
         pins = self._managed.pins + self._store.pins
         used = {name for pin in pins for name in (pin.model, *pin.sources)}
-        return [
-            StoredModel(model=model, source=source)
-            for model, known in self._store.files.items()
-            for source in known
-            if model not in used and source not in used
-        ]
+        names = {source: model for model, known in self._store.files.items() for source in known}
+        return [StoredModel(model=m, source=s) for s, m in names.items() if used.isdisjoint((m, s))]
 
     async def load(self, order: Order, progress: Progress) -> str:
         if order.model is None or order.source is None or len(order.model) > NAME_CHARS:

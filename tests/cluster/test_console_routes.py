@@ -157,9 +157,10 @@ async def test_the_room_is_asked_only_for_viewers_and_once_for_all(cluster, monk
     assert sum(history) * 0.3 == pytest.approx(30, abs=1.5)  # it began before anyone looked
 
 
-async def test_boxes_are_shown_without_a_bridge_and_after_it_has_forgotten_them(cluster):
+@pytest.mark.parametrize("plain", [False, True], ids=["our relay", "a plain one"])
+async def test_boxes_are_shown_without_a_bridge_and_after_it_has_forgotten_them(cluster, plain):
     cluster.limit(list_timeout_s=0.3, box_grace_s=0.1)
-    await cluster.start(boxes=2)
+    await cluster.start(boxes=2, plain=plain)
     http = await cluster.gateway()
 
     async def shows(*wanted):

@@ -2,7 +2,7 @@
 
 from tokenroom.operator import RemoteBox
 from tokenroom_gateway.dialects.reading import Json
-from tokenroom_protocol.cards import CardReport, instance_id
+from tokenroom_protocol.cards import CardReport, CardState, instance_id
 from tokenroom_protocol.commands import KEPT_SAMPLES, BoxDetail, BoxStatus, CardDetail, Device
 from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview
 
@@ -55,9 +55,11 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         for place in places
         if place["gpu"] not in taken
     ]
+    # A box of an earlier release says so only through its cards.
+    draining = detail.draining or any(card.state == CardState.DRAINING for card in status.models)
     return {
         "node": status.node,
-        "state": "draining" if detail.draining else "online",
+        "state": "draining" if draining else "online",
         "takesOrders": box.address is not None,
         "sampleS": detail.heartbeat_s,
         "cards": sorted(cards, key=lambda card: ("model" not in card, card["gpu"].zfill(2))),

@@ -22,7 +22,7 @@ function unknown({ fault }) {
 
 function attempts(tries) {
   const lines = tries.map(({ node, gpu, outcome, ms }, index) => {
-    const failure = index < tries.length - 1 && el("span.failure", ` ${spaced(outcome)} after ${duration(ms)}`);
+    const failure = index < tries.length - 1 && el("span.failure", ` (${spaced(outcome)} after ${duration(ms)})`);
     return el("li", node, el("span.muted", ` · ${gpu}`), failure);
   });
   return tries.length ? el("ol", lines) : NONE;

@@ -1,7 +1,7 @@
 // Keeps the dashboard current.
 
 import * as activity from "./activity.js";
-import { ask } from "./api.js";
+import { apiKey, ask } from "./api.js";
 import { boxViews } from "./boxes.js";
 import "./copy.js";
 import { byId, el, empty, heading, onAction, show } from "./dom.js";
@@ -17,6 +17,7 @@ const SLOW_PAUSE_MS = 10_000;
 
 const cluster = byId("cluster");
 let state = null;
+let isTurnedAway = false;
 
 function operatorHint() {
   if (viewer.isOperator) return "";
@@ -36,20 +37,23 @@ function showCluster() {
 
 function showGate(title, advice) {
   state = null;
+  isTurnedAway = true;
   cluster.hidden = true;
   show(byId("state"), el("h1", "Dashboard"));
   show(byId("gate"), el("div.panel", empty(title, advice, waysIn())));
 }
 
 async function refresh() {
+  if (isTurnedAway) return;
   if (!viewer.admitted) {
     showGate("The dashboard needs a key", "Use `WRAPPER_API_KEY`, or a named key that may use every model.");
     return;
   }
-  const wasShown = state !== null;
+  const [wasShown, key, wasOperator] = [state !== null, apiKey.get(), viewer.isOperator];
   try {
     state = await ask("/console/state");
   } catch (error) {
+    if (key !== apiKey.get() || wasOperator !== viewer.isOperator) return;
     if (error.code === "limited_key") return showGate("This key may not see the cluster", error.message);
     show(byId("state"), heading("bad", "Out of contact", error.message));
     cluster.classList.add("stale");
@@ -70,6 +74,7 @@ await meetViewer();
 const hurry = keepDoing(refresh, PAUSE_MS);
 keepDoing(refreshSlowly, SLOW_PAUSE_MS);
 onViewerChange(() => {
+  isTurnedAway = false;
   if (state) showCluster();
   hurry();
 });

@@ -3,7 +3,7 @@
 import { ask } from "./api.js";
 import { confirmed } from "./dialogs.js";
 import { onAction } from "./dom.js";
-import { toast } from "./toasts.js";
+import { dismissToasts, toast } from "./toasts.js";
 
 const UNSEEN_MS = 30_000;
 
@@ -11,6 +11,7 @@ const awaited = new Map();
 
 export async function give(order) {
   const { nonce } = await ask("/console/orders", { body: order });
+  dismissToasts(); // they were about earlier orders
   awaited.set(nonce, { node: order.node, seenAt: Date.now() });
 }
 

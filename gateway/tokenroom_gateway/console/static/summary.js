@@ -55,7 +55,7 @@ function throughput(boxes) {
   if (!drawn.length) drawn.push({ values: [0, 0], tint: colour(0) });
   const now = whole(totals(drawn).at(-1));
   const legend = layers.map(({ model, tint }) => el(`li.${tint}`, el("span.dot"), el("span.clipped", model)));
-  const times = [spanS, spanS / 2].map((s) => (s % 60 ? `${s} s ago` : `${s / 60} min ago`));
+  const times = [spanS, spanS / 2].map((s) => (s < 60 ? `${s} s ago` : `${s / 60} min ago`));
   return el(
     "div.throughput",
     el("header", el("p", el("strong", now), " tokens/s"), el("ul.legend", legend)),

@@ -14,4 +14,6 @@ export function toast(message, mood = "good") {
   if (mood === "good") setTimeout(() => note.remove(), SHOWN_MS);
 }
 
+export const dismissToasts = () => byId("toasts").replaceChildren();
+
 onAction("dismiss", (button) => button.parentElement.remove());
