@@ -18,6 +18,7 @@ from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.commands import NoticeKind
 
 ODD = "<img src=x onerror=alert(1)>\"'`$x\r\n</option></code><script>alert(2)</script>"
+PATIENT = {"box_silence_s": 20, "bridge_silence_s": 20}  # starting a browser can starve the roles
 
 
 def button(scope, name):
@@ -99,6 +100,7 @@ async def test_the_dashboard_watches_a_box_die_and_return_and_then_the_rest(clus
 
 
 async def test_the_operator_loads_drains_unloads_and_removes(cluster, page, tmp_path, monkeypatch):
+    cluster.limit(**PATIENT)
     await cluster.start(boxes=0)
     write_gguf(tmp_path / "a.gguf")
     weights = (tmp_path / "a.gguf").read_bytes() + bytes(3_000_000)
@@ -146,6 +148,7 @@ async def test_the_operator_loads_drains_unloads_and_removes(cluster, page, tmp_
 
 
 async def test_odd_names_stay_text_and_still_work(cluster, page):
+    cluster.limit(**PATIENT)
     await cluster.start(boxes=0)
     OperatorKey.make().save(cluster.home)
     node = "<b>Küche</b> \"'&amp;"
@@ -233,6 +236,7 @@ TRY_TO_DRAIN = """async ([url, proof]) => {
 
 
 async def test_another_sites_page_can_neither_give_orders_nor_ride_the_login(cluster, page):
+    cluster.limit(**PATIENT)
     await cluster.start()
     OperatorKey.make().save(cluster.home)
     site = await cluster.engine(OtherSite)
