@@ -101,6 +101,7 @@ class Job:
     attempts: int = 0
     failed_on: set[Card] = field(default_factory=set)
     tries: list[Payload] = field(default_factory=list)
+    first_chunk_at: float | None = None
     lost_a_box: bool = False
     """Whether a box with its model went while it waited: that decides how it fails."""
     transcript: Transcript = field(default_factory=Transcript)
@@ -227,7 +228,7 @@ class Job:
     def success_frame(self, result: Result, now: float) -> Frame:
         assert self.attempt is not None
         card = self.attempt.card
-        queue_ms = milliseconds(self.attempt.started_at - self.received_at)
+        began_ms = milliseconds(self.attempt.started_at - self.received_at)
         payload = result.to_payload() | {
             "requestId": self.key[1],
             "ok": True,
@@ -236,10 +237,12 @@ class Job:
             "gpu": result.gpu or card.report.gpu,
             "attempts": self.attempts,
             "elapsedMs": milliseconds(now - self.received_at),
-            "queueMs": queue_ms,
+            "queueMs": max(began_ms - sum(failed["ms"] for failed in self.tries), 0),
         }
-        if result.first_token_ms is not None:
-            payload["firstTokenMs"] = queue_ms + result.first_token_ms
+        if self.attempt.first_seq and self.first_chunk_at is not None:
+            payload["firstTokenMs"] = milliseconds(self.first_chunk_at - self.received_at)
+        elif result.first_token_ms is not None:
+            payload["firstTokenMs"] = began_ms + result.first_token_ms
         if not payload.get("tool_calls"):
             payload.pop("tool_calls", None)
         return Frame(Type.CLUSTER_RESPONSE, payload, to=self.key[0])

@@ -85,6 +85,8 @@ class Scheduler(Ledger):
         if seq == expected:
             chunk = job.add_chunk(Delta.from_payload(payload), expected)
             job.deadline = self.now + self._limits.deadline_s
+            if not expected:
+                job.first_chunk_at = self.now
             if job.takes_batches:
                 batches.setdefault(chunk.to, []).append(chunk)
             else:

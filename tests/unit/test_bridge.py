@@ -363,3 +363,16 @@ def test_the_overview_tells_of_load_queue_and_tries_but_no_text():
     assert (moved["elapsedMs"], moved["completionTokens"]) == (3000, 9)
     tries = [(t["node"], t["outcome"], t["ms"]) for t in moved["tries"]]
     assert tries == [("a", "box_offline", 1000), ("b", "ok", 2000)]
+
+
+def test_a_failed_attempt_is_no_queue_time_and_its_first_token_counts():
+    rig = Rig()
+    for box in "ab":
+        rig.box(box, continues=["text"])
+    (first,) = rig.ask("r", stream=True)
+    rig.wait(1)
+    rig.chunk(first, 0)
+    rig.wait(2)
+    rig.kill("a")
+    rig.answer(rig.dispatches("r")[1], firstTokenMs=5)
+    assert (rig.response("r")["queueMs"], rig.response("r")["firstTokenMs"]) == (0, 1000)
