@@ -98,7 +98,7 @@ class Jobs:
         running = [job for jobs in self._running.values() for job in jobs if job.wanted]
         for job in [*self._unacknowledged.values(), *running]:
             if info := job.dispatch.job:
-                allowed_ms = info.chunk_deadline_ms if job.transcript.chunks else info.deadline_ms
+                allowed_ms = info.chunk_deadline_ms if job.transcript.lines else info.deadline_ms
                 left_ms = allowed_ms - round((time.monotonic() - job.progress_at) * 1000)
                 held = HeldJob(
                     request=job.request.to_payload(),
@@ -132,8 +132,8 @@ class Jobs:
         if jobs := self._running.get(key):
             job = next(reversed(jobs))
             job.reply_to, job.batches, transcript = sender, bool(dispatch.batches), job.transcript
-        for earlier in transcript.since(seq) if transcript else ():
-            self._link.send(Frame(earlier.type, earlier.payload, to=sender))
+        for earlier in transcript.since(seq, Type.CHUNK, key[1], sender) if transcript else ():
+            self._link.send(earlier)
         return transcript is not None
 
     def _start(self, key: _Key, frame: Frame, dispatch: Dispatch, resume_from: int | None) -> None:
@@ -149,14 +149,13 @@ class Jobs:
         task.add_done_callback(lambda _: self._finish(job, task))
 
     async def _run(self, job: _Job) -> Payload:
-        kind, chunks, first_seq = Type.CHUNK, job.transcript.chunks, job.transcript.first_seq
+        kind, transcript = Type.CHUNK, job.transcript
 
         def send_chunk(delta: Delta) -> None:
-            payload = delta.to_payload()
-            payload["requestId"], payload["seq"] = job.key[1], first_seq + len(chunks)
-            chunks.append(chunk := Frame(kind, payload, job.reply_to))
-            job.progress_at = time.monotonic()
-            if job.batches and len(chunks) > 1:  # a first token never waits
+            may_wait = job.batches and bool(transcript.lines)  # a first token never does
+            transcript.add(payload := delta.to_payload(), job.key[1])
+            chunk, job.progress_at = Frame(kind, payload, job.reply_to), time.monotonic()
+            if may_wait:
                 self._link.hold(chunk, len(delta.content) + len(delta.reasoning))
             else:
                 self._link.send(chunk)

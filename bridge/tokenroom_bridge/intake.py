@@ -9,7 +9,7 @@ from tokenroom_protocol.errors import (
     RequestCancelledError,
     TokenroomError,
 )
-from tokenroom_protocol.frames import ROLES, Frame, is_address
+from tokenroom_protocol.frames import ROLES, Frame, Type, is_address
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.request import Resume, check_request_id, weigh
 from tokenroom_protocol.work import read_work
@@ -71,13 +71,11 @@ class Intake:
 
     def _rejoin(self, key: JobKey, seq: int) -> bool:
         scheduler = self._scheduler
-        if jobs := scheduler.by_key.get(key):
-            if not jobs[-1].attempts:
-                jobs[-1].reader_has, jobs[-1].unsure_until = seq, 0
-            scheduler.actions += jobs[-1].transcript.since(seq)
-            return True
-        if (transcript := scheduler.finished.get(key)) is not None:
-            scheduler.actions += transcript.since(seq)  # also from a bridge that has stood down
+        if (jobs := scheduler.by_key.get(key)) and not jobs[-1].attempts:
+            jobs[-1].reader_has, jobs[-1].unsure_until = seq, 0
+        # A finished one also from a bridge that has stood down.
+        if transcript := jobs[-1].transcript if jobs else scheduler.finished.get(key):
+            scheduler.actions += transcript.since(seq, Type.CLUSTER_CHUNK, key[1], to=key[0])
         return transcript is not None
 
     def _new_job(self, key: JobKey, frame: Frame, reader_has: int) -> Job:

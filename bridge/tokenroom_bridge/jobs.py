@@ -22,6 +22,7 @@ from tokenroom_protocol.request import (
 )
 from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, capabilities_for
 
+_CLUSTER_CHUNK = Type.CLUSTER_CHUNK
 _KEPT_TRIES = 8  # refusals cost no attempt, so there can be many
 _RESULT_OF: dict[type[Work], type[Result]] = {
     ChatRequest: ChatResult,
@@ -170,7 +171,7 @@ class Job:
         if not self.transcript.next_seq:
             return None
         deltas: list[Delta | Continuation] = [self._before or Continuation()]
-        deltas += [Delta.from_payload(chunk.payload) for chunk in self.transcript.chunks]
+        deltas += [Delta.from_payload(chunk) for chunk in self.transcript.chunks()]
         return Continuation(
             content="".join(delta.content for delta in deltas),
             reasoning="".join(delta.reasoning for delta in deltas),
@@ -216,14 +217,14 @@ class Job:
             payload["resumeFrom"] = self.transcript.next_seq
         return Frame(Type.REQUEST, payload, to=card.box.address)
 
-    def add_chunk(self, delta: Delta, seq: int) -> Frame:
+    def add_chunk(self, delta: Delta) -> Frame:
         payload = delta.to_payload()
-        payload["requestId"], payload["seq"] = self.key[1], seq
         payload["attempt"], payload["after"] = self.attempts, self._sum.value
         self._sum.add(delta)
-        self._has_reasoning = self._has_reasoning or bool(delta.reasoning)
-        self.transcript.chunks.append(chunk := Frame(Type.CLUSTER_CHUNK, payload, self.key[0]))
-        return chunk
+        if delta.reasoning:
+            self._has_reasoning = True
+        self.transcript.add(payload, self.key[1])
+        return Frame(_CLUSTER_CHUNK, payload, self.key[0])
 
     def success_frame(self, result: Result, now: float) -> Frame:
         assert self.attempt is not None

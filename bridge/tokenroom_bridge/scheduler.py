@@ -83,7 +83,7 @@ class Scheduler(Ledger):
             return
         expected = job.transcript.next_seq
         if seq == expected:
-            chunk = job.add_chunk(Delta.from_payload(payload), expected)
+            chunk = job.add_chunk(Delta.from_payload(payload))
             job.deadline = self.now + self._limits.deadline_s
             if not expected:
                 job.first_chunk_at = self.now

@@ -1,6 +1,7 @@
 """One request as its sender follows it: which chunks came, and what to send again."""
 
 import asyncio
+import io
 import time
 from typing import Generic
 
@@ -25,19 +26,20 @@ class Exchange(Generic[AnyResult]):
         """For how long no bridge has said anything."""
         self._payload = payload
         self._on_delta = on_delta
-        self._deltas: list[Delta] = []
+        self._chunks = 0
+        self._content, self._reasoning = io.StringIO(), io.StringIO()
         self._sum = TextSum()
         self._asked_from: int | None = None
 
     def request_frame(self) -> Frame:
         # Also the first time: a frozen relay may deliver the original after its repeat.
-        payload = self._payload | {"resumeFrom": len(self._deltas)}
+        payload = self._payload | {"resumeFrom": self._chunks}
         self.sent = True
         return Frame(Type.CLUSTER_REQUEST, payload, to=Role.BRIDGES)
 
     def take_chunk(self, payload: Payload) -> Frame | None:
         """Returns the request to send again if chunks went missing."""
-        seq, expected = payload.get("seq"), len(self._deltas)
+        seq, expected = payload.get("seq"), self._chunks
         if not isinstance(seq, int) or seq < expected:
             return None
         if seq > expected:
@@ -63,8 +65,7 @@ class Exchange(Generic[AnyResult]):
 
     def _finish_stream(self, result: ChatResult) -> TokenroomError | None:
         """Delivers what no chunk brought: through a plain relay, everything."""
-        content = "".join(delta.content for delta in self._deltas)
-        reasoning = "".join(delta.reasoning for delta in self._deltas)
+        content, reasoning = self._content.getvalue(), self._reasoning.getvalue()
         whole_reasoning = result.reasoning or ""
         if not (result.content.startswith(content) and whole_reasoning.startswith(reasoning)):
             return BoxOfflineError("The answer broke off and could not be continued.")
@@ -74,6 +75,9 @@ class Exchange(Generic[AnyResult]):
         return None
 
     def _deliver(self, delta: Delta) -> None:
-        self._deltas.append(delta)
+        self._chunks += 1
+        self._content.write(delta.content)
+        if delta.reasoning:
+            self._reasoning.write(delta.reasoning)
         self._sum.add(delta)
         self._on_delta(delta)

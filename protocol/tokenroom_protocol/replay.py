@@ -2,34 +2,45 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 
 import orjson
 
-from tokenroom_protocol.frames import Frame
+from tokenroom_protocol.frames import Frame, Payload, Type
 from tokenroom_protocol.limits import Limits
 
-# Roughly what Python spends on a kept frame beyond its text.
-_FRAME_BYTES = 400
+# Roughly what Python spends on a kept job beyond its text.
+_JOB_BYTES = 1024
 
 
-@dataclass(slots=True)
 class Transcript:
-    """The frames sent for one job so far."""
+    """What was sent for one job so far."""
 
-    first_seq: int = 0
-    chunks: list[Frame] = field(default_factory=list)
-    response: Frame | None = None
-    response_bytes: int = 0
-    """Known once it is kept as finished."""
+    __slots__ = ("first_seq", "lines", "next_seq", "response", "response_bytes")
 
-    @property
-    def next_seq(self) -> int:
-        return self.first_seq + len(self.chunks)
+    def __init__(self, first_seq: int = 0) -> None:
+        self.first_seq = self.next_seq = first_seq
+        self.lines = bytearray()
+        """The chunks as JSON. Keeping each as an object would cost more than passing it on."""
+        self.response: Frame | None = None
+        self.response_bytes = 0
+        """Known once it is kept as finished."""
 
-    def since(self, seq: int) -> list[Frame]:
-        frames = self.chunks[max(seq - self.first_seq, 0) :]
-        return [*frames, self.response] if self.response else frames
+    def add(self, chunk: Payload, request_id: str) -> None:
+        """Keeps the chunk, and then completes it for sending."""
+        self.lines += orjson.dumps(chunk, option=orjson.OPT_APPEND_NEWLINE)
+        chunk["requestId"], chunk["seq"] = request_id, self.next_seq
+        self.next_seq += 1
+
+    def chunks(self, seq: int = 0) -> list[Payload]:
+        seq = max(seq, self.first_seq)
+        lines = self.lines.splitlines()[seq - self.first_seq :]
+        return [orjson.loads(line) | {"seq": number} for number, line in enumerate(lines, seq)]
+
+    def since(self, seq: int, kind: Type, request_id: str, to: str | None) -> list[Frame]:
+        frames = [Frame(kind, chunk | {"requestId": request_id}, to) for chunk in self.chunks(seq)]
+        if self.response:
+            frames.append(Frame(self.response.type, self.response.payload, to))
+        return frames
 
 
 class FinishedJobs:
@@ -48,7 +59,7 @@ class FinishedJobs:
         self.forget(key)
         text_bytes = len(orjson.dumps(transcript.response.payload)) if transcript.response else 0
         transcript.response_bytes = text_bytes
-        size = 2 * text_bytes + _FRAME_BYTES * (len(transcript.chunks) + 1)
+        size = text_bytes + len(transcript.lines) + _JOB_BYTES
         self._kept[key] = (transcript, now + self._limits.resume_s, size)
         self._bytes += size
         self.expire(now)

@@ -156,13 +156,11 @@ class BridgeMachine(RuleBasedStateMachine):
     @invariant()
     def a_reader_follows_one_chain_without_gaps(self):
         for job in self.scheduler.jobs():
-            pieces = [frame.payload["content"].split("/") for frame in job.transcript.chunks]
+            pieces = [chunk["content"].split("/") for chunk in job.transcript.chunks()]
             assert [int(seq) for _, seq in pieces] == list(range(len(pieces)))
             if job.attempt and job.attempt.first_seq:
-                before = job.transcript.chunks[: job.attempt.first_seq]
-                assert job.attempt.continues.content == "".join(
-                    f.payload["content"] for f in before
-                )
+                before = job.transcript.chunks()[: job.attempt.first_seq]
+                assert job.attempt.continues.content == "".join(c["content"] for c in before)
             else:
                 assert not job.attempt or {attempt for attempt, _ in pieces} <= {job.attempt.id}
             assert job.attempts <= 3

@@ -101,8 +101,10 @@ def test_pieces_cannot_add_up_past_the_frame_limit():
 
 
 def test_finished_jobs_are_bounded_by_age_and_size():
-    jobs = FinishedJobs(Limits(resume_s=30, resume_bytes=5000))
-    transcript = Transcript(response=Frame(Type.RESPONSE, {"content": "x" * 1000}))
+    jobs = FinishedJobs(Limits(resume_s=30, resume_bytes=7000))
+    transcript = Transcript()
+    transcript.add({"content": "x" * 1000}, "r")
+    transcript.response = Frame(Type.RESPONSE, {"content": "x" * 1000})
     for now, key in enumerate("abc"):
         jobs.keep(key, transcript, now)
     assert [key for key in "abc" if jobs.get(key)] == ["b", "c"]
