@@ -70,7 +70,8 @@ async def measure(peers, seconds):
 
     async with all_running(Spec(), peers) as subjects:
         await in_turns(subjects, 1, lambda subject: keep_asking(subject, 8, seconds / 10))
-        _, times = await in_turns(subjects, 20, lambda s: keep_asking(s, 1, seconds / 40))
+        cpu, times = await in_turns(subjects, 20, lambda s: keep_asking(s, 1, seconds / 40))
+        note("lone_request_ms", cpu, times, 1e3)
         for name, row in rows.items():
             row["latency_ms"] = 1e3 * statistics.median(times[name])
         cpu, times = await in_turns(subjects, 4, lambda s: keep_asking(s, CLIENTS, seconds / 4))
