@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
+from tokenroom_gateway.stalls import drop_stalled
 from tokenroom_protocol.limits import Limits
 
 # Longer than the idle time of most clients' pools, so that it is they who close a connection.
@@ -40,12 +41,14 @@ async def serve_http(
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
+    sweep = asyncio.create_task(drop_stalled(server.server_state.connections, limits.http_stall_s))
     closed = asyncio.create_task(closing.wait())
     closed.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await asyncio.shield(serving)
     finally:
         closed.cancel()
+        sweep.cancel()
         server.should_exit = True
         # Seen by each request as its client leaving, which cancels its job.
         for connection in list(server.server_state.connections):
