@@ -53,7 +53,7 @@ def test_a_quick_restart_with_a_slow_load_names_the_model_and_not_the_box():
 def test_what_the_operator_does_is_no_alarm():
     assert told((5, WELL), (30, [box(m="unloading")]), (60, [box()])) == []
     assert told((5, WELL), (60, [box()])) == []
-    assert told((5, WELL), (60, [box(n="loading")]), (30, [box(n="failed")])) == []
+    assert told((5, WELL), (60, [box(n="loading")]), (1, [box(n="failed")]), (30, [box()])) == []
     assert told((5, WELL), (2, [box(m="restarting")]), (60, [box(m="loading")]), (9, WELL)) == []
     assert told((5, WELL), (30, [box(m="draining")]), (60, []), (9, [box(m="loading")])) == []
     stopping = [(5, WELL), (30, [box(m="draining")]), (1, [box(m="restarting")]), (60, [])]
@@ -94,6 +94,15 @@ def test_a_card_that_degrades_or_fails_and_recovers():
     assert "unavailable" in alert and "'restarting'" in alert
     assert ending.count("no longer in service") == 2
     assert told((5, WELL), (30, [box(m="slow")]), (30, []))[1:] == [GONE]
+
+
+def test_a_pin_that_does_not_start_after_a_reboot_is_told():
+    maintenance = [(5, WELL), (30, [box(m="draining")]), (60, [])]
+    broken = [(2, [box(m="loading")]), (60, [box(m="failed")]), (60, [box(m="loading")])]
+    for before in ([], maintenance):
+        alert, recovery = told(*before, *broken, (30, WELL))
+        assert "'m' is unavailable" in alert and "'failed'" in alert
+        assert "available again" in recovery and "has recovered" in recovery
 
 
 def test_a_box_that_returns_without_its_model_says_so():

@@ -32,7 +32,7 @@ class _Box:
     cards: dict[_Seat, CardLoad] = field(default_factory=dict)
     """Empty while it is away."""
     expected: set[_Seat] = field(default_factory=set)
-    """What has served, and was not taken out of service on purpose."""
+    """What has served or failed to start, and was not taken out of service on purpose."""
     online: bool = True
     drained: bool = False
     back_at: float | None = None
@@ -54,7 +54,7 @@ class Faults:
 
     def find(self, seen: list[BoxLoad], told: Container[Fault], now: float) -> dict[Fault, str]:
         """Each fault with its sentence. Those in `told` last until all that they broke is back."""
-        self._follow(seen, now)
+        self._follow(seen, told, now)
         faults: dict[Fault, str] = {}
         wanted, served, served_for_good = set(), set(), set()
         for node, box in self._boxes.items():
@@ -96,7 +96,7 @@ class Faults:
         state = "available again" if works else "no longer in service"
         return f"The model {_quoted(fault.model)} is {state}."
 
-    def _follow(self, seen: list[BoxLoad], now: float) -> None:
+    def _follow(self, seen: list[BoxLoad], told: Container[Fault], now: float) -> None:
         online = {box.node: box for box in seen if box.online}
         lost = {box.node for box in seen if not box.online}
         for node, box in list(self._boxes.items()):
@@ -109,12 +109,12 @@ class Faults:
             # Listed as both lost and online, it has restarted between two looks.
             if not box.online or (node in lost and box.back_at is None):
                 box.online, box.back_at = True, now
-            self._follow_cards(box, load, now)
+            self._follow_cards(box, load, told, now)
         away = [node for node, box in self._boxes.items() if not box.online]
         for node in away[: -self._limits.room_peers]:
             del self._boxes[node]
 
-    def _follow_cards(self, box: _Box, load: BoxLoad, now: float) -> None:
+    def _follow_cards(self, box: _Box, load: BoxLoad, told: Container[Fault], now: float) -> None:
         box.cards = {(card.gpu, card.model): card for card in load.cards}
         states = {card.state for card in load.cards}
         # It lasts until a card serves again, because a box that stops calls them all restarting.
@@ -126,12 +126,14 @@ class Faults:
         is_starting = False
         for seat in box.expected | box.cards.keys():
             state = box.cards[seat].state if seat in box.cards else None
-            if state == CardState.READY:
+            is_repair = box.back_at is not None or Fault("card", load.node, *seat) in told
+            # A `load` that fails takes its card away at once, so what stays failed is a saved pin.
+            if state in (CardState.READY, CardState.FAILED):
                 box.expected.add(seat)
             elif (
                 state in _ON_PURPOSE
                 or (state is None and not may_lack_cards)
-                or (state == CardState.LOADING and box.back_at is None)  # the operator's new pin
+                or (state == CardState.LOADING and not is_repair)  # the operator's new pin
             ):
                 box.expected.discard(seat)
             elif seat in box.expected and (state is None or state in _STARTING):
