@@ -169,6 +169,7 @@ async def test_odd_names_stay_text_and_still_work(cluster, page):
     await button(page, "Drain").click()
     await cluster.serving(0, ODD)
     assert await page.locator(".card h4").first.text_content() == ODD
+    await expect(page.locator(".notice p")).to_contain_text("'`$x")
     for part in ("#requests", "#notices", "#usage", "#savings", ".legend"):
         await expect(page.locator(part)).to_contain_text("<script>alert(2)</script>")
     await expect(page.locator("main :is(img, script, b)")).to_have_count(0)

@@ -1,10 +1,13 @@
 """The page at `/`. All of it but the chat works without JavaScript."""
 
+import re
 from dataclasses import dataclass
 
 from tokenroom_gateway.console.markup import Html, fill, joined, template
 from tokenroom_gateway.console.snippets import Snippet, snippets
 from tokenroom_protocol.cards import ModelInfo
+
+_COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is text
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def _state(survey: Survey, *, is_box: bool) -> Html:
 
 
 def _with_code(message: str) -> Html:
-    parts = enumerate(message.split("`"))
+    parts = enumerate(_COMMAND.split(message))
     return joined([fill("<code>$t</code>" if n % 2 else "$t", t=text) for n, text in parts])
 
 

@@ -25,9 +25,9 @@ export function svg(name, attributes, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
 }
 
-/** A message of tokenroom's, in which backticks mark commands. */
+/** A message of tokenroom's. Backticks mark commands, but one inside a name is text. */
 export function prose(text) {
-  return text.split("`").map((part, index) => (index % 2 ? el("code", part) : part));
+  return text.split(/(?<![^\s(])`([^`]+)`/).map((part, index) => (index % 2 ? el("code", part) : part));
 }
 
 export function empty(title, advice, ...extras) {

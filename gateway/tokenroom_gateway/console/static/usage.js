@@ -38,10 +38,7 @@ function grouped(rows, by) {
   const columns = [[TITLES[by]], ...COUNTS.map(([title]) => [title, "number"])];
   const lines = groups.map(([name, own]) => ({
     key: name,
-    cells: [
-      name || el("span.muted", by === "key" ? "No named key" : "No model"),
-      ...COUNTS.map(([, count]) => compact(sum(own.map((row) => row[count])))),
-    ],
+    cells: [name, ...COUNTS.map(([, count]) => compact(sum(own.map((row) => row[count]))))],
   }));
   return table(`Usage by ${by}`, columns, lines);
 }
