@@ -1,4 +1,4 @@
-# Sourced by the other scripts. `prepare TARGET` installs the checkout (`.` or `.[dev]`) into
+# Sourced by the other scripts. `prepare TARGET` installs the checkout with its extras into
 # .venv, and does nothing, so needs no network, while the dependencies are unchanged.
 
 root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
