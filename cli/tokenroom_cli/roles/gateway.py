@@ -4,11 +4,11 @@ from tokenroom.link import WebSocketLink
 from tokenroom.room import RoomBackend
 from tokenroom_cli import listen
 from tokenroom_cli.roles.http import serve_backend
-from tokenroom_cli.roles.monitoring import monitor_of
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.console.logins import Logins
 from tokenroom_gateway.console.routes import RoomConsole
 from tokenroom_gateway.console.watch import Watch
+from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link
 
@@ -33,7 +33,9 @@ class GatewayRole:
         settings = self._settings
         watch = Watch(room, console_link or WebSocketLink(settings, Role.CLIENTS), settings.limits)
         watching = asyncio.create_task(watch.run())
-        monitor = monitor_of(settings, room)
+        monitor = Monitor(
+            room, settings.home, settings.cloud_prices, settings.channel_urls, settings.limits
+        )
         monitoring = asyncio.create_task(monitor.run())
         linked = asyncio.create_task(room.run())
         serving = asyncio.create_task(
