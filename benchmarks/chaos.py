@@ -16,7 +16,8 @@ import aiohttp
 
 from benchmarks.engine import TOKEN_S
 from benchmarks.load import Load
-from benchmarks.yard import Yard, until
+from benchmarks.yard import Yard
+from tests.support.waiting import until
 
 PARTS = ["box", "engine", "bridge", "relay", "nats"]
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "restart": signal.SIGTERM}
@@ -41,7 +42,7 @@ async def strike(yard, load, member, how):
         member.start()
         await member.ready()
     await get_past()
-    await until(yard.is_whole)
+    await until(yard.is_whole, 60)
     await get_past()
 
 

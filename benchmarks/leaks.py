@@ -15,7 +15,8 @@ import aiohttp
 import psutil
 
 from benchmarks.load import Load
-from benchmarks.yard import Yard, until
+from benchmarks.yard import Yard
+from tests.support.waiting import until
 
 WORKERS = 16
 MOST_GROWTH = 1.05

@@ -1,18 +1,17 @@
 """A redundant cluster of separate processes on loopback, with scripted engines."""
 
-import asyncio
 import contextlib
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
+from tests.support.ports import free_ports
+from tests.support.waiting import until
 from tokenroom import AsyncClient, TokenroomError
 
 ROOT = Path(__file__).parents[1]
@@ -22,22 +21,6 @@ TOKENROOM = [sys.executable, "-m", "tokenroom_cli"]
 
 def nats_server():
     return shutil.which("nats-server", path=os.environ["PATH"] + ":/usr/sbin")
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
-
-
-async def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (await result if asyncio.iscoroutine(result := condition()) else result):
-        if time.monotonic() > deadline:
-            raise TimeoutError(
-                f"the cluster did not settle: line {condition.__code__.co_firstlineno}"
-            )
-        await asyncio.sleep(0.05)
 
 
 class Member:
@@ -65,7 +48,7 @@ class Member:
         return self._log.read_bytes()[self._from :].decode(errors="replace")
 
     async def ready(self):
-        await until(lambda: re.search(self._ready, self.output))
+        await until(lambda: re.search(self._ready, self.output), 60)
 
     def connections(self):
         return psutil.Process(self.process.pid).net_connections()
@@ -130,7 +113,7 @@ class Yard:
             for member in everyone:
                 await member.ready()
             async with AsyncClient(self.urls, TOKEN) as self.client:
-                await until(self.is_whole)
+                await until(self.is_whole, 60)
                 yield self
         finally:
             for member in everyone:

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 import tokenroom
-from tests.support.cluster import free_port
 from tests.support.engine import chunk, ending, event
 from tests.support.peers import user
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 POOL_FULL = {"error": {"code": 500, "message": "Context size has been exceeded."}}

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tokenroom
-from tests.support.cluster import TOKEN, free_port
+from tests.support.cluster import TOKEN
 from tests.support.peers import user
+from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom import AsyncClient, Client
 

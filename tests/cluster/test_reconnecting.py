@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from tests.support.cluster import free_port
 from tests.support.peers import user
+from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom import BoxOfflineError
 

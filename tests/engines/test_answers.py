@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from tests.support.cluster import free_port
 from tests.support.engine import chunk, ending, event
 from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
 from tests.support.peers import user
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom import BadRequestError, ContextExceededError, ModelError
 from tokenroom_boxagent.engines import thinking

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.cluster import free_port
 from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom import ContextExceededError, Limits, ModelNotLoadedError, SetupError
 from tokenroom.link import WebSocketLink

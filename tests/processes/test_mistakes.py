@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.support.cluster import free_port
+from tests.support.ports import free_port
 
 
 def only_line(done):

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from tests.support import llama_server
-from tests.support.cluster import free_port
 from tests.support.commands import is_alive
 from tests.support.gguf import write_gguf
+from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom import Limits, storage
 from tokenroom_boxagent.box import Box

@@ -8,9 +8,9 @@ import openai
 import pytest
 import trustme
 
-from tests.support.cluster import free_port
 from tests.support.commands import is_alive
 from tests.support.peers import user
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom import AsyncClient, ContextExceededError, UnreachableError
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support.cluster import free_port
 from tests.support.commands import is_alive
 from tests.support.peers import Program, user
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom import AsyncClient, Client
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 from dataclasses import dataclass
 
 import aiohttp
@@ -168,9 +167,3 @@ class Cluster:
         program = await kind.connect(f"{self.url}/?token={token}{query}", **options)
         self.exits.push_async_callback(program.close)
         return program
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

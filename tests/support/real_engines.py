@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.cluster import free_port
 from tests.support.kinds import CTX
+from tests.support.ports import free_port
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.cluster import free_port
 from tests.support.hub import ScriptedHub
+from tests.support.ports import free_port
 from tokenroom import SetupError
 from tokenroom_boxagent.files import llama_server, sources
 from tokenroom_boxagent.files.sources import HubSource

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import free_port
+from tests.support.ports import free_port
 from tokenroom import Limits, SetupError
 from tokenroom.hosts import is_local
 from tokenroom.settings import RoomSettings
