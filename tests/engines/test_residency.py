@@ -147,7 +147,7 @@ async def test_a_pin_is_loaded_with_its_profile_and_reloaded_when_it_drifts(clus
     studio.contexts["n"] = 100
     await until(lambda: studio.changes == ["+n", "-n", "+n"])
     await cluster.order("unload", model="n")
-    assert studio.changes == ["+n", "-n", "+n", "-n"]
+    await until(lambda: studio.changes == ["+n", "-n", "+n", "-n"])
 
 
 async def test_a_model_with_a_request_running_is_never_evicted(cluster, studio):
@@ -164,6 +164,33 @@ async def test_a_model_with_a_request_running_is_never_evicted(cluster, studio):
     studio.go.set()
     assert (await answering).content == "done"
     await until(lambda: studio.changes == ["+n", "-n"])
+
+
+async def test_a_pin_with_a_name_of_its_own_also_outlasts_its_requests(cluster, studio):
+    cluster.limit(drain_s=0.3)
+    box = (await cluster.own_box(**studio.spec)).box
+    await cluster.order("load", model="mine", source="n", gpu="lmstudio")
+    answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model="mine"))
+    await until(lambda: studio.paused)
+    assert "once its requests have ended" in await cluster.order("unload", model="mine")
+    states = {card.model: (card.state, card.in_flight) for card in box.cards}
+    assert states == {"m": ("ready", 0), "mine": ("unloading", 1)}
+    studio.go.set()
+    assert (await answering).content == "done"
+    await until(lambda: studio.changes == ["+n", "-n"] and len(box.cards) == 1)
+
+
+async def test_a_renamed_pin_is_not_reloaded_under_its_requests(cluster, studio):
+    cluster.limit(drain_s=1)
+    await cluster.own_box(**studio.spec)
+    await cluster.order("load", model="old", source="n", gpu="lmstudio")
+    answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model="old"))
+    await until(lambda: studio.paused)
+    with pytest.raises(BadRequestError, match="drain_s"):
+        await cluster.order("load", model="new", source="n", gpu="lmstudio", ctx=768)
+    assert studio.changes == ["+n"]
+    studio.go.set()
+    assert (await answering).content == "done"
 
 
 async def test_ownership_survives_a_crash_and_one_agent_manages_an_engine(

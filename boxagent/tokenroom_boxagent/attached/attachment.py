@@ -178,7 +178,8 @@ class Attachment:
                 and (model.name in chosen or not self._spec.models)
             ]
             faults = self._residency.faults if self._residency else {}
-            self._mirror.show(shared[:_MOST_MODELS], names, faults)
+            ours = {model.name for model in models} & self._ownership.models.keys()
+            self._mirror.show(shared[:_MOST_MODELS], names, faults, ours)
         self._answered_at, self._fault = time.monotonic(), ""
 
     def _mark_down(self, error: TokenroomError) -> None:

@@ -36,18 +36,27 @@ class Mirror:
     _warm_ups: dict[str, _WarmUp] = field(default_factory=dict)
 
     def show(
-        self, models: list[EngineModel], pinned: dict[str, Pin], faults: dict[str, str]
+        self,
+        models: list[EngineModel],
+        pinned: dict[str, Pin],
+        faults: dict[str, str],
+        ours: set[str],
     ) -> None:
-        """Both are by the engine's names. `faults` say why a pin is not loaded."""
+        """All by the engine's names. `faults` say why a pin is not loaded; we loaded `ours`."""
         resident = {model.name: model for model in models}
         aliases = {name: pin.model for name, pin in pinned.items()}
-        names = {name: name for name in resident if name not in aliases.values()} | aliases
-        for name, card in list(self.cards.items()):
+        names = {name: name for name in resident if name not in aliases.values()}
+        # An unpinned model of ours keeps its name until it is unloaded.
+        names |= {name: self.cards[name].model for name in ours & self.cards.keys()} | aliases
+        before = self.cards.copy()
+        for name, card in before.items():
             if names.get(name) != card.model:
                 self._drop(name)
         for name, alias in names.items():
             if name not in self.cards:
                 self._add(name, alias)
+                if name in before:  # only renamed: its requests are still running
+                    self.cards[name].traffic = before[name].traffic
             card = self.cards[name]
             card.source = name if name in pinned else ""
             card.options = self.box.options_for(alias, pinned.get(name))
