@@ -27,12 +27,13 @@ structlog.configure(logger_factory=structlog.stdlib.LoggerFactory())
 CACHE = Path(os.environ.get("TOKENROOM_CACHE") or Settings(home=Path()).cache).absolute()
 
 FETCH = """
-import asyncio, sys, rattler
+import asyncio, os, sys, rattler
 async def fetch():
     virtual = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], [sys.argv[2]], virtual_packages=virtual)
     await rattler.install(records, sys.argv[1], show_progress=False)
 asyncio.run(fetch())
+os._exit(0)  # rattler's threads can crash an interpreter that shuts down right after them
 """
 
 
