@@ -176,6 +176,6 @@ async def test_a_stream_that_is_left_counts_as_a_request_without_an_error(cluste
 
 
 def test_keys_are_listed_as_json_without_their_hashes(tmp_path):
-    KeyStore(tmp_path / "home").add("anna", ["m*"], 2)
+    KeyStore(tmp_path / "home").add("kitchen", ["m*"], 2)
     (key,) = json.loads(CliRunner().invoke(app, ["keys", "list", "--json"]).stdout)["keys"]
-    assert key == {"name": "anna", "models": ["m*"], "concurrency": 2, "created": key["created"]}
+    assert key == {"name": "kitchen", "models": ["m*"], "concurrency": 2, "created": key["created"]}
