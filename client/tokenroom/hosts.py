@@ -1,11 +1,13 @@
 """Tells local addresses from remote ones, and says why a connection failed."""
 
+import functools
 import ipaddress
 import os
 import socket
 import ssl
 
 
+@functools.lru_cache(maxsize=16)  # a keyless server asks for every request
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -88,8 +88,9 @@ class Given:
         )
 
     def refuse(self, fields: Unsupported, advice: str = "Leave it out.") -> None:
+        given = {} if self.value is None else self.mapping()
         for name, harmless in fields.items():
-            if self[name] and self[name].value not in harmless:
+            if (value := given.get(name)) is not None and value not in harmless:
                 raise self[name].unsupported(advice)
 
     def pick(self, *names: str) -> dict[str, "Given"]:
