@@ -175,6 +175,21 @@ async def test_boxes_are_shown_without_a_bridge_and_after_it_has_forgotten_them(
     assert state["boxes"][0]["cards"][0]["model"] == "m"
 
 
+async def test_a_first_look_while_the_relay_refuses_the_token_ends_nothing(cluster):
+    await cluster.start()
+    http = await cluster.gateway()
+    await stop(cluster.relay_task)
+    await cluster.relay(tokens=["another"])
+    assert not (await state_of(http))["linked"]
+
+    async def takes_orders():
+        return any(box["takesOrders"] for box in (await state_of(http))["boxes"])
+
+    await stop(cluster.relay_task)
+    await cluster.relay()
+    await until(takes_orders)
+
+
 async def test_each_example_on_the_home_page_works_as_it_is_copied(cluster, program_on_path):
     model = 'it\'s "$odd"'
     program_on_path("curl")

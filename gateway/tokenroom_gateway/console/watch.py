@@ -15,7 +15,7 @@ from tokenroom_gateway.dialects.reading import Json
 from tokenroom_protocol.commands import Order
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.frames import Type
-from tokenroom_protocol.interfaces import Link
+from tokenroom_protocol.interfaces import Link, LinkDown
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import Overview
 from tokenroom_protocol.text import shorten
@@ -45,7 +45,12 @@ class Watch:
 
     async def run(self) -> None:
         await self._wanted.wait()
-        await self._link.run(self._operator.handle)
+        while True:
+            try:
+                await self._link.run(self._operator.handle)
+            except TokenroomError as refusal:  # only the gateway's own link may end it
+                self._operator.handle(LinkDown(refusal.message))
+            await asyncio.sleep(self._limits.heartbeat_s)
 
     async def submit(self, key: OperatorKey, node: str, kind: Type, order: Order) -> str:
         named = [box for box in await self._boxes.get() if box.status.node == node]
