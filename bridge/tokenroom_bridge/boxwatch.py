@@ -2,6 +2,8 @@
 
 from tokenroom_bridge import handover
 from tokenroom_bridge.events import Note
+from tokenroom_bridge.history import load_of
+from tokenroom_bridge.jobs import milliseconds
 from tokenroom_bridge.roster import Box, Roster
 from tokenroom_bridge.scheduler import Scheduler
 from tokenroom_protocol import cards
@@ -9,6 +11,7 @@ from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Frame, Role, Type
 from tokenroom_protocol.jobs import HeldJob
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, BoxLoad, GoneBox
 
 
 class BoxWatch:
@@ -23,6 +26,15 @@ class BoxWatch:
         self._yet_to_tell: set[str] = set()
         self._awaited: set[str] = set()
         self._asked_at = 0.0
+        self._gone: dict[str, tuple[BoxLoad, float]] = {}
+
+    def gone(self, now: float) -> list[GoneBox]:
+        """For whoever looks only after the roster has forgotten them."""
+        return [
+            GoneBox(**dict(load), gone_ms=milliseconds(now - at))
+            for load, at in self._gone.values()
+            if now - at < REMEMBER_GONE_S
+        ]
 
     def reconnected(self, now: float) -> None:
         for box in self._roster.boxes.values():
@@ -72,6 +84,7 @@ class BoxWatch:
             box = self._roster.update(frame.sender, report, now)
             box.heartbeat = None
             if was_away:
+                self._gone.pop(report.node, None)
                 scheduler.actions.append(Note("box_online", {"node": report.node}))
             if (was_away or reconnected) and scheduler.active:
                 scheduler.send_again(box)
@@ -122,6 +135,9 @@ class BoxWatch:
         note = Note("box_offline", {"node": box.report.node, "why": why}, warning=True)
         self._scheduler.actions.append(note)
         self._roster.lose(box, now)
+        self._gone[box.report.node] = (load_of(box), now)
+        if len(self._gone) > MOST_GONE_BOXES:
+            del self._gone[next(iter(self._gone))]
         if why == "silent" or box.address not in self._awaited:
             self._yet_to_tell.discard(box.address)
         for card in box.report.models:

@@ -164,6 +164,7 @@ class Bridge:
             policy=self._policy,
             standbys=len(self.election.peers),
             boxes=[load_of(box) for box in self.roster.boxes.values()],
+            gone=self._boxes.gone(self._listened_s),
             waiting={model: len(queue) for model, queue in scheduler.waiting.items()},
             outcomes=history.outcomes,
             failovers=history.failovers,

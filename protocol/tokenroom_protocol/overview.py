@@ -3,6 +3,9 @@
 from tokenroom_protocol.cards import CardReport
 from tokenroom_protocol.wire import CamelWire, Natural
 
+MOST_GONE_BOXES = 32
+REMEMBER_GONE_S = 3600
+
 
 class CardLoad(CardReport):
     running: Natural = 0
@@ -16,6 +19,10 @@ class BoxLoad(CamelWire):
     online: bool
     """A lost box stays listed for as long as it may return."""
     cards: list[CardLoad] = []
+
+
+class GoneBox(BoxLoad):
+    gone_ms: Natural
 
 
 class Try(CamelWire):
@@ -49,6 +56,8 @@ class Overview(CamelWire):
     policy: str
     standbys: Natural = 0
     boxes: list[BoxLoad] = []
+    gone: list[GoneBox] = []
+    """The boxes that were lost lately and have not returned."""
     waiting: dict[str, Natural] = {}
     """By model."""
     outcomes: dict[str, Natural] = {}

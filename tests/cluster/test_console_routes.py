@@ -175,6 +175,28 @@ async def test_boxes_are_shown_without_a_bridge_and_after_it_has_forgotten_them(
     assert state["boxes"][0]["cards"][0]["model"] == "m"
 
 
+@pytest.mark.parametrize("looked", [False, True], ids=["never seen", "seen long before"])
+async def test_a_box_that_died_with_no_page_open_is_shown_with_its_time(cluster, looked):
+    cluster.limit(box_grace_s=0.1)
+    await cluster.start(boxes=2)
+    http = await cluster.gateway()
+    if looked:
+        await state_of(http)
+        await asyncio.sleep(2 * cluster.limits.box_silence_s)
+    killed_at = time.time()
+    await cluster.boxes[0].kill()
+    room, _ = await cluster.operator("b1")
+
+    async def is_forgotten():
+        return len((await room.bridge_listing())["overview"]["boxes"]) == 1
+
+    await until(is_forgotten)
+    dead, _ = (await state_of(http))["boxes"]
+    assert (dead["node"], dead["state"], dead["cards"][0]["model"]) == ("b0", "offline", "m")
+    assert dead["goneMs"] / 1000 < time.time() - killed_at + 0.5
+    assert 'tokenroom_box_online{node="b0"} 0' in await (await http.get("/metrics")).text()
+
+
 async def test_a_first_look_while_the_relay_refuses_the_token_ends_nothing(cluster):
     await cluster.start()
     http = await cluster.gateway()

@@ -26,6 +26,22 @@ def test_the_list_has_each_loaded_model_once_with_its_smallest_known_context():
     assert n == {"model": "n", "ctx": 800, "available": 1, "cards": [card]}
 
 
+def test_the_overview_names_a_few_gone_boxes_until_they_return_or_an_hour_has_passed():
+    def gone():
+        asking = {"requestId": "o", "detail": True}
+        rig.feed(Frame(Type.CLUSTER_MODELS_REQUEST, asking, sender="client"))
+        return [box["node"] for box in rig.of(Type.CLUSTER_MODELS)[-1].payload["overview"]["gone"]]
+
+    nodes = [f"b{n}" for n in range(40)]
+    rig = rig_with(*nodes)
+    for node in nodes:
+        rig.kill(node)
+    rig.box("b39")
+    assert gone() == nodes[8:39]
+    rig.wait(3601)
+    assert gone() == []
+
+
 def test_a_new_bridge_hears_the_boxes_before_it_answers():
     rig = Rig(settle=False)
     assert {frame.to for frame in rig.of(Type.MODELS_REQUEST)} == {"boxes", "legacy"}

@@ -17,8 +17,8 @@ def boxes(answering: list[RemoteBox], overview: Overview | None) -> tuple[list[J
     answering = [box for box in answering if box.status.node not in lost]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
     # A box on a slow line can miss our question while the bridge still hears it.
-    present += [_box(_as_reported(load), load) for load in loads.values() if load.online]
-    return present, [_box(_as_reported(load), load) for load in loads.values() if not load.online]
+    present += [from_bridge(load) for load in loads.values() if load.online]
+    return present, [from_bridge(load) for load in loads.values() if not load.online]
 
 
 def offline(box: Json, gone_s: float) -> Json:
@@ -37,10 +37,10 @@ def offline(box: Json, gone_s: float) -> Json:
     }
 
 
-def _as_reported(load: BoxLoad) -> RemoteBox:
+def from_bridge(load: BoxLoad) -> Json:
     models = list[CardReport](load.cards)
     status = BoxStatus(instance_id=instance_id(load.node), node=load.node, models=models)
-    return RemoteBox(None, status)
+    return _box(RemoteBox(None, status), load)
 
 
 def _box(box: RemoteBox, load: BoxLoad | None) -> Json:

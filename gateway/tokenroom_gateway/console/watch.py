@@ -17,11 +17,8 @@ from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.frames import Type
 from tokenroom_protocol.interfaces import Link, LinkDown
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, GoneBox, Overview
 from tokenroom_protocol.text import shorten
-
-_MOST_LOST_BOXES = 32
-_REMEMBER_S = 3600
 
 
 @dataclass(frozen=True)
@@ -82,20 +79,28 @@ class Watch:
     async def _ask_state(self) -> bytes:
         (overview, fault), answering = await asyncio.gather(self._ask_bridge(), self._boxes.get())
         present, lost = picture.boxes(answering, overview)
+        self._catch_up(overview.gone if overview else [])
         state = {
             "fault": fault,
             "linked": self._room.down is None,
-            "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes"}),
+            "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes", "gone"}),
             "boxes": sorted(present + self._missing(present, lost), key=lambda box: box["node"]),
         }
         return orjson.dumps(state)
 
+    def _catch_up(self, gone: list[GoneBox]) -> None:
+        """On the boxes that went while nobody looked. Our own sighting has more, if it is fresh."""
+        for load in gone:
+            at, own = time.time() - load.gone_ms / 1000, self._seen.get(load.node)
+            if own is None or at - own.at > self._limits.box_silence_s:
+                self._seen[load.node] = _Sighting(picture.from_bridge(load), at)
+
     def _missing(self, present: list[Json], lost: list[Json]) -> list[Json]:
-        """The bridge forgets a lost box within seconds, but whoever looks must still see it."""
+        """A lost box stays on the page, also where no bridge remembers it."""
         now = time.time()
         here = {box["node"]: _Sighting(box, now) for box in present}
         known = {box["node"]: _Sighting(box, now) for box in lost} | self._seen
-        gone = [s for node, s in known.items() if node not in here and now - s.at < _REMEMBER_S]
-        gone = sorted(gone, key=lambda sighting: sighting.at)[-_MOST_LOST_BOXES:]
+        gone = [s for node, s in known.items() if node not in here and now - s.at < REMEMBER_GONE_S]
+        gone = sorted(gone, key=lambda sighting: sighting.at)[-MOST_GONE_BOXES:]
         self._seen = here | {sighting.box["node"]: sighting for sighting in gone}
         return [picture.offline(sighting.box, now - sighting.at) for sighting in gone]

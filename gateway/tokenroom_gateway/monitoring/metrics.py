@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from tokenroom_gateway.monitoring.meter import FIRST_TOKEN_BOUNDS_MS, OTHER_MODEL, Meter
 from tokenroom_gateway.monitoring.survey import Survey
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.overview import BoxLoad, Overview
+from tokenroom_protocol.overview import Overview
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,7 +37,7 @@ def exposition(meter: Meter, found: Survey | None, *, saves_usage: bool) -> byte
         *_of_requests(meter),
         _gauge("usage_saved", "0 while the usage file is at fault.", (), {(): saves_usage}),
         _gauge("cluster_up", "1 if the relay and a bridge answer.", (), {(): found is not None}),
-        *(_of_boxes(found.boxes) if found else ()),
+        *(_of_boxes(found) if found else ()),
         *(_of_bridge(found.overview) if found and found.overview else ()),
     ]
     registry = CollectorRegistry()
@@ -70,10 +70,11 @@ def _of_requests(meter: Meter) -> Iterator[Metric]:
     yield waits
 
 
-def _of_boxes(boxes: list[BoxLoad]) -> Iterator[Metric]:
+def _of_boxes(found: Survey) -> Iterator[Metric]:
     # A box that has restarted is listed twice for a while.
-    by_node = {box.node: box for box in sorted(boxes, key=lambda box: box.online)}
-    online: _Samples = {(node,): box.online for node, box in by_node.items()}
+    by_node = {box.node: box for box in sorted(found.boxes, key=lambda box: box.online)}
+    online: _Samples = {(box.node,): 0 for box in found.overview.gone} if found.overview else {}
+    online |= {(node,): box.online for node, box in by_node.items()}
     ready: _Samples = {}
     degraded: _Samples = {}
     states = Counter[tuple[str, ...]]({(state,): 0 for state in [*CardState, "offline"]})
@@ -83,7 +84,7 @@ def _of_boxes(boxes: list[BoxLoad]) -> Iterator[Metric]:
             states[state,] += 1
             ready[node, card.gpu, card.model] = state == CardState.READY
             degraded[node, card.gpu, card.model] = bool(card.degraded)
-    yield _gauge("box_online", "0 while a lost box may still return.", ("node",), online)
+    yield _gauge("box_online", "0 for an hour after the box was lost.", ("node",), online)
     yield _gauge("cards", "Cards by state.", ("state",), states)
     yield _gauge("card_ready", "1 if the card serves.", _CARD, ready)
     yield _gauge("card_degraded", "1 while it generates very slowly.", _CARD, degraded)
