@@ -38,6 +38,7 @@ def nginx(folder, https, wss, upstreams):
     changes = {
         "listen 443": f"listen 127.0.0.1:{https}",
         "listen 8443": f"listen 127.0.0.1:{wss}",
+        "llm.example.com": "127.0.0.1",
         "/etc/tokenroom": str(folder),
         "/var/log/nginx": str(folder),
         "660s": f"{READ_TIMEOUT_S * 1000:.0f}ms",
@@ -137,6 +138,12 @@ async def test_no_stream_is_held_back_and_pages_know_the_public_address(proxy):
         assert await anext(text async for text in texts if text) == "one"
         answer.close()
     assert f"{proxy.gateway}/v1" in await (await proxy.http.get(proxy.gateway)).text()
+
+
+async def test_a_request_under_a_loopback_name_is_not_passed_on(proxy):
+    """A gateway without a key would answer it."""
+    reply = await proxy.http.get(f"{proxy.gateway}/health", headers={"Host": "localhost"})
+    assert '"ok"' not in await reply.text()
 
 
 async def test_the_operator_can_log_in_and_no_log_has_the_session(proxy, cluster):
