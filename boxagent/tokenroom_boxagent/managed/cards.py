@@ -21,6 +21,8 @@ from tokenroom_protocol.commands import Device, NoticeKind
 from tokenroom_protocol.errors import BadRequestError, ModelError, RequestCancelledError, SetupError
 from tokenroom_protocol.text import shorten
 
+_STARTER = (sources.STARTER_NAME, sources.STARTER_SOURCE)
+
 
 class ManagedCards:
     def __init__(
@@ -162,6 +164,8 @@ class ManagedCards:
             await self._close(seat, CardState.UNLOADING, progress)
             self._remove(seat)
         again = " Its --model flag brings it back at the next start." if seat.flag else ""
+        if seat.flag and (seat.pin.model, seat.pin.source) == _STARTER:
+            again = " `up` brings it back at a start with nothing else to serve."
         return f"{seat.pin.model!r} is unloaded from card {seat.card.gpu}.{again}"
 
     @contextlib.contextmanager
