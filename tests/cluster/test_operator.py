@@ -330,3 +330,13 @@ async def test_a_pin_on_a_cpu_card_that_flags_implied_comes_back(cluster, yard):
     await cluster.serving(0, "c")
     await cluster.own_box(**yard, **flags)
     await cluster.serving(1, "c")
+
+
+async def test_a_mistyped_source_is_not_listed_as_on_disk(cluster, yard, monkeypatch):
+    (await cluster.engine(ScriptedHub, files={"m-Q4_K_M.gguf": b""})).stand_in(monkeypatch)
+    await cluster.own_box(**yard)
+    for source in ("hf:org/repo:Q9", "hf:org/rep"):
+        with pytest.raises(BadRequestError):
+            await cluster.order("load", model="m", source=source)
+        _, box = await cluster.operator()
+        assert box.status.detail.stored == []

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files import removal, sources
 from tokenroom_boxagent.files.work import Progress
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.managed.launcher import EngineOptions, Launcher
@@ -116,6 +116,10 @@ class ManagedCards:
             try:
                 new.launch = await self._prepare(pin, place, progress, old, strict)
                 await self._swap(old, new, progress)
+            except SetupError:
+                if not removal.files_on_disk(pin.source, self._launcher.options.model_folder):
+                    self._store.forget_files([pin.source])
+                raise
             finally:
                 self._arriving.remove(pin)
             self._save(pin, old)
