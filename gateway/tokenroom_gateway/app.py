@@ -107,6 +107,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
             f"There is no route {route}. The base URL ends in /v1 for OpenAI's clients, and has "
             "no path for Anthropic's and Ollama's; the page at / has more."
         )
+        if allowed := (error.headers or {}).get("Allow"):
+            message = f"There is no route {route}. That path takes {allowed}."
         response = error_response(request, HttpError(error.status_code, "unknown_url", message))
         response.headers.update(error.headers or {})
         return response

@@ -252,7 +252,9 @@ async def test_bodies_are_read_as_people_send_them_and_within_limits(cluster):
         answer = await http.post(CHAT, data=data, headers={"Content-Encoding": encoding})
         assert answer.status == status, data[:20]
     assert (await error_of(await http.post("/chat/completions")))[0] == 404
-    assert (await error_of(await http.get(CHAT)))[0] == 405
+    wrong_method = await http.get(CHAT)
+    assert wrong_method.status == 405
+    assert "takes POST" in (await wrong_method.json())["error"]["message"]
 
 
 async def raw_request(cluster, data):
