@@ -35,18 +35,23 @@ def marks_of(request: Payload) -> Marks:
     return marks
 
 
+def _still_has(card: Card, read_at: int) -> bool:
+    return read_at > max(card.started - _KEPT_FOR_REQUESTS, card.cache_lost_at)
+
+
 class Prefixes:
     def __init__(self) -> None:
         self._readers: OrderedDict[int, dict[Card, int]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._readers)
 
     def shares(self, marks: Marks) -> dict[Card, float]:
         """The part of this prompt that each card should have cached."""
         shares: dict[Card, float] = {}
         for mark, length in reversed(marks):
             for card, at in self._readers.get(mark, {}).items():
-                if card not in shares and at > max(
-                    card.started - _KEPT_FOR_REQUESTS, card.cache_lost_at
-                ):
+                if card not in shares and _still_has(card, at):
                     shares[card] = length / marks[-1][1]
         return shares
 
@@ -60,5 +65,9 @@ class Prefixes:
                 if len(readers) > _CARDS_PER_MARK:
                     del readers[next(iter(readers))]
                 self._readers[mark] = readers
-        while len(self._readers) > _MOST_MARKS:
+        while len(self) > _MOST_MARKS or self._oldest_is_stale():
             self._readers.popitem(last=False)
+
+    def _oldest_is_stale(self) -> bool:
+        readers = next(iter(self._readers.values()), None)
+        return readers is not None and not any(map(_still_has, readers, readers.values()))

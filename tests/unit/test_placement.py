@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.peers import user
 from tests.support.rig import Rig
+from tokenroom_bridge.prefixes import Prefixes
 from tokenroom_protocol.frames import Frame, Type
 
 POLICIES = ["least-in-flight", "earliest-finish"]
@@ -114,6 +115,18 @@ def test_dense_prompts_teach_the_estimate_and_a_full_pool_means_a_turn_alone():
     for name in ["2", "small"]:
         finish(rig, name, usage={"prompt_tokens": 5000})
     assert [place(rig, name, **dense) for name in "34"] == ["a", None]
+
+
+def test_prefixes_that_no_card_can_still_have_are_not_kept():
+    rig, prefixes = Rig(), Prefixes()
+    rig.box("a")
+    (box,) = rig.bridge.roster.boxes.values()
+    (card,) = box.cards.values()
+    for mark in range(1000):
+        card.started += 1
+        prefixes.note(card, [(mark, 1)])
+    assert len(prefixes) == 256
+    assert prefixes.shares([(744, 1)]) == {card: 1}
 
 
 def test_ties_go_to_the_cached_prefix_then_to_speed_but_load_comes_first():
