@@ -49,6 +49,7 @@ class Limits(BaseModel):
     box_grace_s: Seconds = 10
     legacy_poll_s: Seconds = 5
     engine_start_s: Seconds = 600
+    engine_listen_s: Seconds = 30
     engine_stop_s: Seconds = 5
     engine_silence_s: Seconds = 120
     card_failures: Count = 3

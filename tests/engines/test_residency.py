@@ -1,15 +1,20 @@
 """Pins on engines that other programs share."""
 
 import asyncio
+import contextlib
 import shutil
 from dataclasses import replace
 
 import pytest
+from aiohttp import web
 
+from tests.support.engine import ScriptedEngine
 from tests.support.kinds import CTX, LMStudio
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ModelError, ModelNotLoadedError, ModelUnavailableError
 from tokenroom_boxagent.engines import ollama as ollama_adapter
+from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.llamacpp import LlamaRouter
 from tokenroom_boxagent.engines.lmstudio import LMStudio as LMStudioAdapter
 from tokenroom_protocol.request import ChatRequest
 
@@ -26,6 +31,7 @@ def notices(running, kind):
 
 
 async def test_pins_come_and_go_and_someone_elses_model_stays(cluster, shared):
+    cluster.limit(engine_listen_s=8)
     await cluster.start(boxes=0)
     box = await cluster.own_box(engines=[shared.url])
     with pytest.raises(ModelUnavailableError):
@@ -128,6 +134,46 @@ async def test_a_model_that_is_partly_on_the_cpu_gets_a_notice(cluster, ollama, 
     box = await cluster.own_box(engines=[ollama.url])
     await cluster.order("load", model="a", source="a", gpu="ollama")
     assert "40%" in notices(box, "spill")[0]
+
+
+class SlowRouter(ScriptedEngine):
+    """Its model is `loading` for five looks, while its server answers with `status`."""
+
+    def __init__(self, status, flag):
+        super().__init__()
+        self.status, self.flag = status, flag
+        self.states = ["loading"] * 5 + ["loaded"]
+
+    def routes(self):
+        return [*super().routes(), web.post("/models/{order}", self.obey)]
+
+    async def obey(self, request):
+        if request.match_info["order"] == "unload":
+            self.states = ["unloaded"]
+        return web.json_response({"success": True})
+
+    async def list_models(self, _):
+        state = self.states.pop(0) if len(self.states) > 1 else self.states[0]
+        status = {"value": state, "args": [self.flag, "m"]}
+        return web.json_response({"data": [{"id": "m", "status": status}]})
+
+    async def show_props(self, _):
+        return web.Response(status=self.status)
+
+
+@pytest.mark.parametrize(
+    ("status", "flag", "end"),
+    [(500, "--model", "unloaded"), (503, "--model", "loaded"), (500, "--hf-repo", "loaded")],
+    ids=["dead", "loading", "downloading"],
+)
+async def test_a_router_that_missed_its_servers_end_is_not_waited_for(cluster, status, flag, end):
+    cluster.limit(engine_listen_s=0.1)
+    router = await cluster.engine(SlowRouter, status=status, flag=flag)
+    refusal = pytest.raises(ModelError, match="engine_listen_s")
+    async with Endpoint(router.url, None, cluster.limits) as endpoint:
+        with refusal if end == "unloaded" else contextlib.nullcontext():
+            await LlamaRouter(endpoint).load("m", None)
+    assert router.states == [end]
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+import time
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any
 
 from tokenroom_boxagent.engines.base import EngineModel, Resident, Survey, Vectors, leaves_open
@@ -19,6 +21,7 @@ from tokenroom_protocol.work import capabilities_for
 _RESIDENT = ("loaded", "sleeping")
 _POLL_S = 0.1
 _THINKS = re.compile(r"think>|\[THINK\]|thinking\b|_THINKING|reasoning_(?:effort|content)")
+_DOWNLOAD_FLAG = re.compile(r"--.*(hf|url|docker)")
 _MOST_CHARS_PER_TOKEN = 64
 # Without this, the router would load a model for any question about it, and evict another.
 _NO_LOAD = {"autoload": "false"}
@@ -138,22 +141,39 @@ class LlamaRouter(_Llama):
         if ctx is not None:
             raise BadRequestError("The router takes the context from its presets. Drop --ctx.")
         await self._endpoint.post("/models/load", {"model": name})
-        entry = await self._until(name, (*_RESIDENT, "unloaded"))  # it says yes before it acts
-        if _state(entry) == "unloaded":
-            code = at(entry, "status", "exit_code")
-            raise ModelError(f"The router's server for it exited with code {code}; see its log.")
+        heard_at, wait_s = time.monotonic(), self._endpoint.limits.engine_listen_s
+        # It says yes before it acts.
+        while _state(entry := (await self._entries()).get(name)) not in _RESIDENT:
+            if _state(entry) == "unloaded":
+                code = at(entry, "status", "exit_code")
+                raise ModelError(
+                    f"The router's server for it exited with code {code}; see its log."
+                )
+            if await self._may_be_alive(name, entry):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > wait_s:
+                await self.unload(name)
+                raise ModelError(
+                    f"The router's server for it ended or does not listen (limit engine_listen_s: "
+                    f"{wait_s:g}); see its log."
+                )
+            await asyncio.sleep(_POLL_S)
+
+    async def _may_be_alive(self, name: str, entry: Any) -> bool:
+        """The router can miss the end of a server that fails at once, and stay at `loading`."""
+        if any(_DOWNLOAD_FLAG.match(str(word)) for word in items(entry, "status", "args")):
+            return True  # a server listens only after its downloads
+        query = {"model": name} | _NO_LOAD
+        async with self._endpoint.request("GET", "/props", params=query) as response:
+            return response.status != HTTPStatus.INTERNAL_SERVER_ERROR  # 503 while it loads
 
     async def unload(self, name: str) -> None:
         await self._endpoint.post("/models/unload", {"model": name})
-        await self._until(name, ("unloaded",))
+        while _state((await self._entries()).get(name)) != "unloaded":  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
 
     async def _entries(self) -> dict[str, Any]:
         return {text(entry, "id"): entry for entry in await self._listed()}
-
-    async def _until(self, name: str, states: tuple[str, ...]) -> Any:
-        while _state(entry := (await self._entries()).get(name)) not in states:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
-        return entry
 
 
 def _state(entry: Any) -> str:
