@@ -96,8 +96,8 @@ async def test_load_spreads_overflow_is_exact_and_a_killed_box_costs_no_answer(
         events += [event async for event in stream]
         choices = [event.choices[0] for event in events[:-1]]
         text = "".join(choice.delta.content or "" for choice in choices)
-        # Greedy, but a prompt is computed in batches, so later words may differ.
-        assert text[:40] == undisturbed.choices[0].message.content[:40]
+        # Greedy, but a prompt is computed in batches, so later sentences may differ.
+        assert text.partition(".")[0] == undisturbed.choices[0].message.content.partition(".")[0]
         assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["length"]
         assert events[-1].usage.completion_tokens == 40
         assert abs(events[-1].usage.prompt_tokens - undisturbed.usage.prompt_tokens) <= 1
