@@ -93,6 +93,10 @@ class Card:
         assert self._engine is not None
         return self._engine
 
+    def take_over_from(self, earlier: "Card") -> None:
+        """The same model under a new name. Its running requests still count, and are watched."""
+        self.traffic, self._engine = earlier.traffic, earlier._engine
+
     def set_state(self, state: CardState, fault: str = "") -> None:
         if (state, fault) != (self._state, self.fault):
             self._state, self.fault = state, fault

@@ -232,6 +232,7 @@ async def test_a_renamed_pin_is_not_reloaded_under_its_requests(cluster, studio)
     await cluster.order("load", model="old", source="n", gpu="lmstudio")
     answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model="old"))
     await until(lambda: studio.paused)
+    studio.echo = lambda *_: studio.pause()  # the new name's warm-up does not end in time
     with pytest.raises(BadRequestError, match="drain_s"):
         await cluster.order("load", model="new", source="n", gpu="lmstudio", ctx=768)
     assert studio.changes == ["+n"]

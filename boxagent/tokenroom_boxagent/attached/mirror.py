@@ -55,8 +55,8 @@ class Mirror:
         for name, alias in names.items():
             if name not in self.cards:
                 self._add(name, alias)
-                if name in before:  # only renamed: its requests are still running
-                    self.cards[name].traffic = before[name].traffic
+                if name in before:
+                    self.cards[name].take_over_from(before[name])
             card = self.cards[name]
             card.source = name if name in pinned else ""
             card.options = self.box.options_for(alias, pinned.get(name))
