@@ -10,15 +10,14 @@ _NO_DETAIL = BoxDetail(cpu=Device(id="cpu", kind="cpu", name=""))
 _SHOWN_NOTICES = 20
 
 
-def boxes(answering: list[RemoteBox], overview: Overview | None) -> tuple[list[Json], list[Json]]:
-    """Those that are there, and those that the bridge has lost."""
+def boxes(answering: list[RemoteBox], overview: Overview | None) -> list[Json]:
+    """Those that are there."""
     loads = {load.node: load for load in overview.boxes} if overview else {}
     lost = {node for node, load in loads.items() if not load.online}
     answering = [box for box in answering if box.status.node not in lost]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
     # A box on a slow line can miss our question while the bridge still hears it.
-    present += [from_bridge(load) for load in loads.values() if load.online]
-    return present, [from_bridge(load) for load in loads.values() if not load.online]
+    return present + [from_bridge(load) for load in loads.values() if load.online]
 
 
 def offline(box: Json, gone_s: float) -> Json:

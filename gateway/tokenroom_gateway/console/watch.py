@@ -78,13 +78,13 @@ class Watch:
 
     async def _ask_state(self) -> bytes:
         (overview, fault), answering = await asyncio.gather(self._ask_bridge(), self._boxes.get())
-        present, lost = picture.boxes(answering, overview)
+        present = picture.boxes(answering, overview)
         self._catch_up(overview.gone if overview else [])
         state = {
             "fault": fault,
             "linked": self._room.down is None,
             "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes", "gone"}),
-            "boxes": sorted(present + self._missing(present, lost), key=lambda box: box["node"]),
+            "boxes": sorted(present + self._missing(present), key=lambda box: box["node"]),
         }
         return orjson.dumps(state)
 
@@ -95,12 +95,11 @@ class Watch:
             if own is None or at - own.at > self._limits.box_silence_s:
                 self._seen[load.node] = _Sighting(picture.from_bridge(load), at)
 
-    def _missing(self, present: list[Json], lost: list[Json]) -> list[Json]:
+    def _missing(self, present: list[Json]) -> list[Json]:
         """A lost box stays on the page, also where no bridge remembers it."""
         now = time.time()
         here = {box["node"]: _Sighting(box, now) for box in present}
-        known = {box["node"]: _Sighting(box, now) for box in lost} | self._seen
-        gone = [s for node, s in known.items() if node not in here and now - s.at < REMEMBER_GONE_S]
+        gone = [s for n, s in self._seen.items() if n not in here and now - s.at < REMEMBER_GONE_S]
         gone = sorted(gone, key=lambda sighting: sighting.at)[-MOST_GONE_BOXES:]
         self._seen = here | {sighting.box["node"]: sighting for sighting in gone}
         return [picture.offline(sighting.box, now - sighting.at) for sighting in gone]
