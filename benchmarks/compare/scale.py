@@ -13,7 +13,9 @@ from pathlib import Path
 
 from benchmarks.compare.clients import WrongAnswerError
 from benchmarks.compare.subjects import cpu_s, started
-from benchmarks.yard import TOKEN, TOKENROOM, Member, free_ports, until
+from benchmarks.yard import TOKEN, TOKENROOM, Member
+from tests.support.ports import free_ports
+from tests.support.waiting import until
 from tokenroom import AsyncClient, TokenroomError
 from tokenroom.link import WebSocketLink
 from tokenroom.room import RoomBackend

@@ -16,7 +16,9 @@ import psutil
 from uv import find_uv_bin
 
 from benchmarks.compare.clients import Caller
-from benchmarks.yard import TOKENROOM, Member, free_ports, until
+from benchmarks.yard import TOKENROOM, Member
+from tests.support.ports import free_ports
+from tests.support.waiting import until
 
 PACKAGES = {"litellm": "litellm[proxy]==1.108.22", "sglang": "sglang-router==0.3.2"}
 
