@@ -196,12 +196,17 @@ async def test_a_pin_is_loaded_with_its_profile_and_reloaded_when_it_drifts(clus
     await until(lambda: studio.changes == ["+n", "-n", "+n", "-n"])
 
 
+async def pin_with_a_paused_request(cluster, studio, model):
+    await cluster.order("load", model=model, source="n", gpu="lmstudio")
+    answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model=model))
+    await until(lambda: studio.paused)
+    return answering
+
+
 async def test_a_model_with_a_request_running_is_never_evicted(cluster, studio):
     cluster.limit(drain_s=0.3)
     await cluster.own_box(**studio.spec)
-    await cluster.order("load", model="n", source="n", gpu="lmstudio")
-    answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model="n"))
-    await until(lambda: studio.paused)
+    answering = await pin_with_a_paused_request(cluster, studio, "n")
     with pytest.raises(BadRequestError, match="drain_s"):
         await cluster.order("load", model="other", source="broken", gpu="lmstudio")
     assert (await cluster.ask.chat("still", model="n")).content == "still"
@@ -215,9 +220,7 @@ async def test_a_model_with_a_request_running_is_never_evicted(cluster, studio):
 async def test_a_pin_with_a_name_of_its_own_also_outlasts_its_requests(cluster, studio):
     cluster.limit(drain_s=0.3)
     box = (await cluster.own_box(**studio.spec)).box
-    await cluster.order("load", model="mine", source="n", gpu="lmstudio")
-    answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model="mine"))
-    await until(lambda: studio.paused)
+    answering = await pin_with_a_paused_request(cluster, studio, "mine")
     assert "once its requests have ended" in await cluster.order("unload", model="mine")
     states = {card.model: (card.state, card.in_flight) for card in box.cards}
     assert states == {"m": ("ready", 0), "mine": ("unloading", 1)}
@@ -229,9 +232,7 @@ async def test_a_pin_with_a_name_of_its_own_also_outlasts_its_requests(cluster, 
 async def test_a_renamed_pin_is_not_reloaded_under_its_requests(cluster, studio):
     cluster.limit(drain_s=1)
     await cluster.own_box(**studio.spec)
-    await cluster.order("load", model="old", source="n", gpu="lmstudio")
-    answering = asyncio.create_task(cluster.ask.chat("PAUSE done", model="old"))
-    await until(lambda: studio.paused)
+    answering = await pin_with_a_paused_request(cluster, studio, "old")
     studio.echo = lambda *_: studio.pause()  # the new name's warm-up does not end in time
     with pytest.raises(BadRequestError, match="drain_s"):
         await cluster.order("load", model="new", source="n", gpu="lmstudio", ctx=768)
