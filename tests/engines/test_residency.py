@@ -301,6 +301,24 @@ async def test_another_program_may_take_over_a_pins_weights_on_ollama(cluster, o
     ollama.unload("theirs")
 
 
+async def test_a_takeover_during_a_survey_does_not_look_like_an_eviction(cluster, ollama):
+    ollama.unload("theirs")
+    ollama.load("twin", ctx=768)
+    async with Endpoint(ollama.url, None, cluster.limits) as endpoint:
+        engine, get = ollama_adapter.Ollama(endpoint), endpoint.get
+
+        async def get_and_be_overtaken(path, **options):
+            answer = await get(path, **options)
+            if path == "/api/ps":
+                ollama.load("theirs", ctx=256)
+            return answer
+
+        endpoint.get = get_and_be_overtaken
+        survey = await engine.survey(["twin:latest"])
+    ollama.unload("theirs")
+    assert [resident.name for resident in survey.residents] == ["twin:latest"]
+
+
 async def test_what_another_loaded_while_we_were_down_is_not_ours(cluster, studio, tmp_path):
     box = await cluster.own_box(**studio.spec)
     await cluster.order("load", model="n", source="n", gpu="lmstudio")

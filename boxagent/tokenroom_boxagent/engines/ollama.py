@@ -123,11 +123,13 @@ class Ollama:
     async def survey(self, wanted: list[str]) -> Survey:
         tags = {text(e, "name"): e for e in items(await self._endpoint.get("/api/tags"), "models")}
         weights = {n: await self._weights(n, tags[n]) for n in wanted if n in tags}
-        self._known_as = {}
-        for name, entry in (await self._running()).items():
+        # One look: between two, another program could take a runner over under its own name.
+        runners, known_as = await self._runners(), dict[str, str]()
+        for name, entry in runners.items():
             own = await self._weights(name, entry) if weights else ""
-            self._known_as |= {other: name for other in weights if own and weights[other] == own}
-        running = await self._running()
+            known_as |= {other: name for other in weights if own and weights[other] == own}
+        self._known_as = known_as
+        running = self._with_twins(runners)
         hidden = {name for other, name in self._known_as.items() if other != name} - set(wanted)
         residents = [
             Resident(
@@ -168,11 +170,16 @@ class Ollama:
             await asyncio.sleep(_POLL_S)
 
     async def _running(self) -> dict[str, Any]:
+        return self._with_twins(await self._runners())
+
+    async def _runners(self) -> dict[str, Any]:
         listing = await self._endpoint.get("/api/ps", needs_key=True)
         if not isinstance(listing, dict) or "models" not in listing:
             raise EngineDownError(f"{self._endpoint.name} does not answer like Ollama.")
-        running = {text(entry, "name"): entry for entry in items(listing, "models")}
-        return running | {alias: running[n] for alias, n in self._known_as.items() if n in running}
+        return {text(entry, "name"): entry for entry in items(listing, "models")}
+
+    def _with_twins(self, runners: dict[str, Any]) -> dict[str, Any]:
+        return runners | {alias: runners[n] for alias, n in self._known_as.items() if n in runners}
 
     async def _describe(self, name: str, digest: str) -> Any:
         if (key := f"{name}@{digest}") not in self._descriptions:
