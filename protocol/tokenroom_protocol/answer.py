@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from pydantic import field_validator
 
 from tokenroom_protocol.errors import BadRequestError, ModelError, TokenroomError
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.request import ToolCall
 from tokenroom_protocol.wire import CamelWire, Natural, Wire
 
@@ -92,6 +93,13 @@ class EmbedResult(Result):
 
     embeddings: list[str]
     """Each is little-endian float32 in base64."""
+    identity: ModelIdentity | None = None
+    """The model that made them, if its box says."""
+
+    @property
+    def dimensions(self) -> int:
+        """How many numbers each vector has."""
+        return len(self.embeddings[0].rstrip("=")) * 3 // 16 if self.embeddings else 0
 
     @property
     def vectors(self) -> list[list[float]]:

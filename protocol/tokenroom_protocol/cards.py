@@ -6,10 +6,11 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural
 
 # The version of what our roles say to each other, and the oldest one that this release speaks.
-VERSION = 2
+VERSION = 3
 OLDEST_VERSION = 1
 
 
@@ -51,11 +52,22 @@ class CardReport(CamelWire):
     """True while it restarts because its engine ended by itself, rather than being killed."""
     degraded: bool | None = None
     """True while it generates very slowly. It still serves, so its state stays `ready`."""
+    identity: ModelIdentity | None = None
+    """Which model it holds, as far as its box can tell."""
+    since: Natural | None = None
+    """When an embedding card began to serve this model, in milliseconds since 1970."""
 
     @field_validator("gpu", mode="before")
     @classmethod
     def _gpu_as_text(cls, value: object) -> object:
         return str(value) if isinstance(value, int) else value
+
+    @property
+    def may_embed(self) -> bool:
+        """Whether it makes vectors, or might."""
+        if self.identity is not None:
+            return self.identity.embeds
+        return self.capabilities is None or "embedding" in self.capabilities
 
 
 class AgentInfo(CamelWire):

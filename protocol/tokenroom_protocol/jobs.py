@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tokenroom_protocol.answer import Delta
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.wire import CamelWire, Flag, Name, Natural, Text
 
 
@@ -61,6 +62,8 @@ class JobInfo(CamelWire):
     """What the deadline is set to by each chunk."""
     first_seq: Natural = 0
     continues: Continuation | None = None
+    written_by: ModelIdentity | None = None
+    """The model that wrote `continues`. A different one must not go on with it."""
 
 
 class Dispatch(CamelWire):

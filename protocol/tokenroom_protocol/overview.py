@@ -12,6 +12,8 @@ class CardLoad(CardReport):
     reads_per_s: float | None = None
     """Prompt tokens for one request alone, as measured. None until it has answered."""
     writes_per_s: float | None = None
+    left_out: str | None = None
+    """Why the bridge sends it nothing, and how to fix that. Its state is then `failed`."""
 
 
 class BoxLoad(CamelWire):

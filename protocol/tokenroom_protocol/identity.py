@@ -1,0 +1,110 @@
+"""Tells different models apart, so that one name does not quietly stand for two of them."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from tokenroom_protocol.wire import CamelWire, Natural, Text
+
+LABEL_CHARS = 120
+MOST_HOLDERS = 8
+"""How many `Holder`s one order may name. A signed command has a size limit."""
+
+_SAMPLE_NUMBERS = 32
+# Engines and hardware round differently, so one model's samples are close but not equal.
+_LEAST_SAMPLE_COSINE = 0.95
+
+_Word = Annotated[Text, Field(max_length=64)]
+
+
+class ModelIdentity(CamelWire):
+    """What is known about the model on a card. Each engine reveals only some of these fields.
+
+    Two identities differ only in a field that both have. So an unknown model matches any other.
+    """
+
+    label: Annotated[Text, Field(max_length=LABEL_CHARS)] | None = None
+    """The file's name, or the engine's name for the model. It is shown, and never compared."""
+
+    # Chat models. These are the same in every quant.
+    architecture: _Word | None = None
+    layers: Natural | None = None
+    width: Natural | None = None
+    feed_forward: Natural | None = None
+    heads: Natural | None = None
+    experts: Natural | None = None
+    norm_digest: _Word | None = None
+    """A digest of the output norm's weights. Training changes them, and quantising does not."""
+
+    # Embedding models. Another quant makes other vectors, so it counts as another model.
+    sha256: _Word | None = None
+    pooling: _Word | None = None
+    dimensions: Natural | None = None
+    sample: Annotated[Text, Field(pattern=r"^([0-9a-f]{2}){1,32}$")] | None = None
+    """The start of its vector for a fixed text, as signed bytes in hex."""
+
+    @property
+    def embeds(self) -> bool:
+        return bool(self.sha256 or self.dimensions)
+
+    def differs_from(self, other: "ModelIdentity") -> bool:
+        """Returns whether the two are known to be different models."""
+        mine, theirs = self._exact_fields(), other._exact_fields()
+        if self.sha256 and other.sha256:
+            # The files decide. Until an engine runs, dimensions are only the header's word.
+            mine.pop("dimensions", None)
+        if any(theirs.get(name, value) != value for name, value in mine.items()):
+            return True
+        return bool(self.sample and other.sample and not _are_close(self.sample, other.sample))
+
+    def completed_by(self, other: "ModelIdentity") -> Self:
+        """Returns this identity, with its unknown fields taken from the other."""
+        return self.model_copy(update={n: v for n, v in other if getattr(self, n) is None})
+
+    def describe(self) -> str:
+        """Returns a phrase for messages, such as `e5.gguf (384 dimensions, file 1a2b3c4d)`."""
+        facts = [
+            self.dimensions and f"{self.dimensions} dimensions",
+            self.pooling and f"{self.pooling} pooling",
+            self.sha256 and f"file {self.sha256[:8]}",
+            self.architecture,
+            self.layers and f"{self.layers} layers",
+            self.width and f"width {self.width}",
+            self.norm_digest and f"weights {self.norm_digest[:8]}",
+        ]
+        known = ", ".join(fact for fact in facts if fact)
+        return (self.label or "a model") + (f" ({known})" if known else "")
+
+    def _exact_fields(self) -> dict[str, object]:
+        return {n: v for n, v in self if v is not None and n not in ("label", "sample")}
+
+
+UNKNOWN = ModelIdentity()
+
+
+class Holder(CamelWire):
+    """A card that holds some model name, and which model that is."""
+
+    node: Text
+    gpu: Text
+    identity: ModelIdentity
+
+    def describe(self) -> str:
+        return f"{self.identity.describe()} on card {self.gpu} of {self.node!r}"
+
+
+def sample_of(vector: Sequence[float]) -> str | None:
+    """Returns the `sample` for a vector, or None if it starts with only zeros."""
+    start = vector[:_SAMPLE_NUMBERS]
+    if not (peak := max(map(abs, start))):
+        return None
+    return array("b", [round(number / peak * 127) for number in start]).tobytes().hex()
+
+
+def _are_close(one: str, other: str) -> bool:
+    a, b = array("b", bytes.fromhex(one)), array("b", bytes.fromhex(other))
+    product = sum(x * y for x, y in zip(a, b, strict=False))
+    return product >= _LEAST_SAMPLE_COSINE * math.hypot(*a) * math.hypot(*b)
