@@ -12,7 +12,7 @@ import structlog
 from tokenroom_boxagent.card import Card
 from tokenroom_boxagent.pins import Pin
 from tokenroom_boxagent.serving import chat, count, embed
-from tokenroom_protocol import cards, errors
+from tokenroom_protocol import cards, embedding_names, errors
 from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, Delta, EmbedResult
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardState, ModelInfo
 from tokenroom_protocol.commands import Notice, NoticeKind
@@ -22,6 +22,7 @@ from tokenroom_protocol.errors import (
     OverloadedError,
     TokenroomError,
 )
+from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.jobs import Dispatch
 from tokenroom_protocol.limits import Limits
@@ -51,6 +52,8 @@ class Box:
         self._held = Counter[tuple[str, bool]]()
         """By model, and by whether they take a slot."""
         self._held_bytes = 0
+        self._embedding_models: dict[str, ModelIdentity] = {}
+        """The model that each name stands for on this box."""
         self._load_is_news = False
         self.hurries_load_news = True
         """Not through a plain relay, which hands each report to every peer."""
@@ -73,8 +76,25 @@ class Box:
         self.announce_change()
 
     def announce_change(self) -> None:
+        self._leave_out_clashing_cards()
+        self._wake_watchers()
+
+    def _wake_watchers(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _leave_out_clashing_cards(self) -> None:
+        reports = {card: card.report() for card in self.cards}
+        choice = embedding_names.choose(reports, self._embedding_models)
+        self._embedding_models = choice.serving
+        for card in self.cards:
+            why = ""
+            if serving := choice.left_out.get(card):
+                holder = Holder(node=self.node, gpu=card.gpu, identity=card.identity or UNKNOWN)
+                why = embedding_names.why_left_out(card.model, holder, serving)
+                if not card.left_out:
+                    log.warning("card_left_out", model=card.model, reason=why)
+            card.left_out = why
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -118,7 +138,12 @@ class Box:
         self.announce_change()
 
     def report(self) -> BoxReport:
-        models = [card.report() for card in self.cards]
+        # Bridges of every release send nothing to a failed card.
+        failed = {"state": CardState.FAILED}
+        models = [
+            card.report().model_copy(update=failed) if card.left_out else card.report()
+            for card in self.cards
+        ]
         if self._closed_as:
             closed = {"state": self._closed_as}
             models = [
@@ -205,7 +230,7 @@ class Box:
     def _announce_load(self) -> None:
         def announce() -> None:
             self._load_is_news = False
-            self.announce_change()
+            self._wake_watchers()
 
         if self.hurries_load_news and not self._load_is_news:
             self._load_is_news = True
@@ -242,6 +267,7 @@ class Box:
             if self._closed_as:
                 raise OverloadedError(f"The box {self.node!r} is draining, and takes no requests.")
             holders = [c for c in self.cards if c.model == model and dispatch.gpu in (None, c.gpu)]
+            holders = [card for card in holders if not card.left_out]
             if ready := [card for card in holders if card.state == CardState.READY]:
                 return min(ready, key=lambda card: card.in_flight)
             if holders and not must_be_ready:

@@ -19,6 +19,7 @@ from tokenroom_boxagent.traffic import Traffic
 from tokenroom_protocol.cards import CardReport, CardState
 from tokenroom_protocol.commands import CardDetail
 from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import ModelOptions
 
@@ -44,6 +45,10 @@ class Card:
         """The model as its engine lists it."""
         self.facts = self.listed
         """The same, with what the warm-up found out."""
+        self.file_identity: ModelIdentity | None = None
+        """What its files say. Only a managed card has this, from before its engine starts."""
+        self.left_out = ""
+        """Why it may not serve: its name stands for another card's embedding model."""
         self.options = ModelOptions()
         self.quirks = Quirks()
         self.traffic = Traffic(limits)
@@ -59,6 +64,16 @@ class Card:
         self._closed_as: CardState | None = None
         self._cooled_as: CardState | None = None
         self._failed_at = 0.0
+        self._embeds_since_ms: int | None = None
+
+    @property
+    def identity(self) -> ModelIdentity | None:
+        """Which model it holds, from its files and from what its engine has shown."""
+        from_file, from_engine = self.file_identity, self.facts.identity
+        if from_file is None or from_engine is None:
+            return from_file or from_engine
+        measured = {"dimensions": from_engine.dimensions, "sample": from_engine.sample}
+        return from_file.model_copy(update=measured)
 
     @property
     def state(self) -> CardState:
@@ -124,7 +139,7 @@ class Card:
             gpu=self.gpu,
             source=self.source,
             in_flight=self.in_flight,
-            fault=self.fault,
+            fault=self.fault or self.left_out,
             options=self.options.describe(),
             tokens_per_s=list(self.traffic.tokens_per_s),
         )
@@ -145,12 +160,17 @@ class Card:
             continues=sorted(self.facts.continues),
             crashed=self.crashed or None,
             degraded=self.traffic.watchdog.degraded or None,
+            identity=self.identity,
+            since=self._embeds_since_ms,
         )
 
     async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:
         """An engine that answers its health check may still fail its first token."""
+        before = self.facts.identity
         with self.traffic.own_request():
             self.facts = await warm_up.warm_up(engine, listed, embedding, self.limits)
+        if (found := self.facts.identity) and (before is None or before.differs_from(found)):
+            self._embeds_since_ms = time.time_ns() // 1_000_000 if found.embeds else None
         self._engine, self.listed, self.failures, self.crashed = engine, listed, 0, False
         self._cooled_as, self.quirks = None, Quirks()
         self.hung.clear()

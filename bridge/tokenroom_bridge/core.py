@@ -197,6 +197,7 @@ class Bridge:
             # After a long gap it was we who stood still, and their reports are yet to be read.
             self._listened_s += min(now - self._ticked_at, self._limits.heartbeat_s)
         self._ticked_at = now
+        self.roster.has_heard_boxes = self._listened_s >= self._limits.heartbeat_s
         if now - self._beaten_s >= self._limits.heartbeat_s:
             self._beaten_s = now
             has_standby = self.scheduler.active and self.election.peers

@@ -66,6 +66,7 @@ def adopt(
     job.attempts, job.reader_has = info.attempt, 0
     job.transcript = Transcript(info.first_seq)
     job.start_after(info.continues)
+    job.written_by = info.written_by
     job.expect(roster.habits_of(model))
     card = box.cards.get((held.gpu, model)) or Card(
         box, CardReport(model=model or "?", gpu=held.gpu)

@@ -52,7 +52,8 @@ class History:
 def load_of(box: Box) -> BoxLoad:
     cards = [
         CardLoad(
-            **dict(card.report),
+            **dict(card.shown()),
+            left_out=card.left_out,
             running=card.load,
             reads_per_s=_per_s(card.pace.reading),
             writes_per_s=_per_s(card.pace.writing),

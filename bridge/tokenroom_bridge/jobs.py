@@ -10,6 +10,7 @@ from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResul
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import OverloadedError, RequestTimeoutError, TokenroomError
 from tokenroom_protocol.frames import Frame, Payload, Type
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, TextSum, needs_to_continue
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.replay import Transcript
@@ -106,6 +107,8 @@ class Job:
     lost_a_box: bool = False
     """Whether a box with its model went while it waited: that decides how it fails."""
     transcript: Transcript = field(default_factory=Transcript)
+    written_by: ModelIdentity | None = None
+    """The model that wrote the text so far."""
     reader_has: int = 0
     """The chunks that its reader got from another bridge. It must then be adopted, not started."""
     unsure_until: float = 0.0
@@ -178,11 +181,29 @@ class Job:
         )
 
     def could_use(self, card: Card) -> bool:
-        """Starting afresh after the reader has seen text would be a second answer."""
-        if not self.transcript.next_seq or card.report.state == CardState.LOADING:
+        """Returns whether the card could start this job, or go on with the text sent so far.
+
+        Starting afresh after the reader has seen text would be a second answer.
+        """
+        if not self.transcript.next_seq:
+            return True
+        if self.is_by_another_model(card):
+            return False
+        if card.report.state == CardState.LOADING:
             return True
         response_type = self.request.get("response_format", {}).get("type")
         return needs_to_continue(self._has_reasoning, response_type) <= set(card.report.continues)
+
+    def is_by_another_model(self, card: Card) -> bool:
+        identity = card.identity
+        return bool(self.written_by and identity and self.written_by.differs_from(identity))
+
+    def note_writer(self, card: Card) -> None:
+        """Records the model of the card that is about to write."""
+        earlier = self.written_by if self.transcript.next_seq else None
+        identity = card.identity
+        both = earlier and identity and earlier.completed_by(identity)
+        self.written_by = both or earlier or identity
 
     @property
     def streams(self) -> bool:
@@ -203,6 +224,8 @@ class Job:
             job["replyTo"] = self.key[0]
         if attempt.continues is not None:
             job["continues"] = attempt.continues.to_payload()
+            if self.written_by is not None:
+                job["writtenBy"] = self.written_by.to_payload()
         payload = self.request | {
             "requestId": attempt.id,
             "model": self.model,

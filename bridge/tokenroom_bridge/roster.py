@@ -1,11 +1,13 @@
 """The boxes that the bridge knows, their cards, and how busy each is."""
 
+import math
 from dataclasses import dataclass, field
 
 from tokenroom_bridge.pace import Habits, Pace
-from tokenroom_protocol import cards, errors
+from tokenroom_protocol import cards, embedding_names, errors
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardReport, CardState, ModelInfo
 from tokenroom_protocol.frames import Payload, Role
+from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 
 
 @dataclass(eq=False, slots=True)
@@ -38,12 +40,28 @@ class Card:
     pace: Pace = field(default_factory=Pace)
     usual_s: float = 0.0
     """What its model's usual request takes here; 0 until it has answered."""
+    measured: ModelIdentity | None = None
+    """The length of its vectors, learned from an answer if its box does not report it."""
+    left_out: str | None = None
+    """Why it gets no requests: its name stands for another card's embedding model."""
     _load_seconds: float = 0.0
     _counted_at: float = 0.0
 
     @property
     def pool_used(self) -> int:
         return sum(run.pool_tokens for run in self.runs) + (self.report.direct_tokens or 0)
+
+    @property
+    def identity(self) -> ModelIdentity | None:
+        reported = self.report.identity
+        if reported is None or self.measured is None:
+            return reported or self.measured
+        return reported.completed_by(self.measured)
+
+    def shown(self) -> CardReport:
+        """Returns its box's report, with what the bridge knows besides."""
+        state = CardState.FAILED if self.left_out else self.report.state
+        return self.report.model_copy(update={"identity": self.identity, "state": state})
 
     def may_have(self, needs: frozenset[str]) -> bool:
         return self.report.capabilities is None or needs.issubset(self.report.capabilities)
@@ -53,6 +71,7 @@ class Card:
         self.load = len(self.runs) + (report.direct or 0)
         if report.state in (CardState.LOADING, CardState.RESTARTING, CardState.FAILED):
             self.cache_lost_at = self.started
+            self.measured = None  # it may come back with another model
 
     def begin(self, run: Run) -> None:
         self._count_load(run.started_at)
@@ -122,6 +141,10 @@ class Roster:
         self._awaited: set[str] = set()
         self._listing: list[ModelInfo] | None = None
         self._habits: dict[str, Habits] = {}
+        self._embedding_models: dict[str, ModelIdentity] = {}
+        """The model that each name stands for."""
+        self.has_heard_boxes = False
+        """False in a new bridge, so that no model gets a name just by being reported first."""
 
     def find(self, sender: str | None, report: BoxReport) -> Box | None:
         return self.boxes.get((_address(sender, report), report.instance_id))
@@ -154,6 +177,13 @@ class Roster:
         del self.boxes[box.key]
         self._index()
 
+    def learn_dimensions(self, card: Card, dimensions: int) -> None:
+        """Notes the length of a card's vectors, which may show that it must be left out."""
+        reported, measured = card.report.identity or UNKNOWN, card.measured or UNKNOWN
+        if not reported.dimensions and measured.dimensions != dimensions:
+            card.measured = ModelIdentity(dimensions=dimensions)
+            self._index()
+
     def cards_of(self, model: str) -> list[Card]:
         """The live cards that serve this model, or will once they have started."""
         return self._by_model.get(model, [])
@@ -182,17 +212,24 @@ class Roster:
 
     def listing(self) -> list[ModelInfo]:
         if self._listing is None:
-            self._listing = cards.list_models(box.report for box in self._by_name.values())
+            self._listing = cards.list_models(
+                box.report.model_copy(update={"models": [c.shown() for c in box.cards.values()]})
+                for box in self._by_name.values()
+            )
         return self._listing
 
     def _index(self) -> None:
         self._by_name, self._by_model, self._awaited, self._listing = {}, {}, set(), None
+        self._leave_out_clashing_cards()
         for box in self.boxes.values():
+            admitted = [card for card in box.cards.values() if not card.left_out]
             if box.lost_at is not None:
-                self._awaited |= {c.model for c in box.report.models if c.state in LOADED_STATES}
+                self._awaited |= {
+                    c.report.model for c in admitted if c.report.state in LOADED_STATES
+                }
                 continue
             self._by_name[box.report.instance_id] = box
-            for card in box.cards.values():
+            for card in admitted:
                 if card.report.state not in (CardState.FAILED, CardState.DRAINING):
                     self._by_model.setdefault(card.report.model, []).append(card)
         self._habits = {m: self.habits_of(m) for m in self._by_model.keys() | self._awaited}
@@ -200,13 +237,28 @@ class Roster:
             habits = self._habits[model]
             habits.turns = max(habits.turns, *(card.last_used for card in holders))
 
+    def _leave_out_clashing_cards(self) -> None:
+        """Lets only one embedding model serve under each name. Lost boxes keep their claim."""
+        everyone = [card for box in self.boxes.values() for card in box.cards.values()]
+        # The oldest card comes first, so that a new bridge chooses as the last one did.
+        everyone.sort(key=lambda card: card.report.since or math.inf)
+        for card in everyone:
+            card.left_out = None
+        before = self._embedding_models if self.has_heard_boxes else {}
+        choice = embedding_names.choose({card: card.shown() for card in everyone}, before)
+        self._embedding_models = choice.serving
+        for card, serving in choice.left_out.items():
+            node, gpu = card.box.report.node, card.report.gpu
+            holder = Holder(node=node, gpu=gpu, identity=card.identity or UNKNOWN)
+            card.left_out = embedding_names.why_left_out(card.report.model, holder, serving)
+
 
 def _without_load(report: BoxReport) -> Payload:
     return report.model_dump(exclude={"models": {"__all__": {"direct", "direct_tokens"}}})
 
 
-def _outline(report: BoxReport) -> list[tuple[str, str, str]]:
-    return [(card.gpu, card.model, card.state) for card in report.models]
+def _outline(report: BoxReport) -> list[tuple[str, str, str, ModelIdentity | None]]:
+    return [(card.gpu, card.model, card.state, card.identity) for card in report.models]
 
 
 def _address(sender: str | None, report: BoxReport) -> str:

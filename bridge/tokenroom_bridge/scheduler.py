@@ -15,7 +15,7 @@ from tokenroom_bridge.ledger import Ledger
 from tokenroom_bridge.quarantine import Quarantine
 from tokenroom_bridge.roster import Box, Card, Roster
 from tokenroom_protocol import batch, errors
-from tokenroom_protocol.answer import Delta, Result, read_response
+from tokenroom_protocol.answer import Delta, EmbedResult, Result, read_response
 from tokenroom_protocol.errors import (
     BoxOfflineError,
     ModelNotLoadedError,
@@ -102,6 +102,8 @@ class Scheduler(Ledger):
                 self.actions.append(cancel_frame(frame.request_id, frame.sender, self.term))
             return
         outcome, attempt = read_response(frame.payload, job.kind), job.attempt
+        if isinstance(outcome, EmbedResult):
+            outcome = self._checked_vectors(job, attempt.card, outcome)
         if isinstance(outcome, Result):
             self._learn(job, attempt, outcome)
             self._end(job, job.success_frame(outcome, self.now))
@@ -122,6 +124,17 @@ class Scheduler(Ledger):
             self._owed_since.setdefault(box, self.now)
         else:
             self._stop_engine(attempt, job.key[1])
+
+    def _checked_vectors(
+        self, job: Job, card: Card, result: EmbedResult
+    ) -> EmbedResult | TokenroomError:
+        """Turns the vectors of a card that is left out into a refusal, so that another answers.
+
+        An older box does not report its model, so only its first answer shows a clash.
+        """
+        if result.dimensions and "dimensions" not in job.request:
+            self._roster.learn_dimensions(card, result.dimensions)
+        return ModelNotLoadedError(card.left_out) if card.left_out else result
 
     def _learn(self, job: Job, attempt: Attempt, result: Result) -> None:
         card, run, habits = attempt.card, attempt.run, self._roster.habits_of(job.model)
@@ -230,6 +243,7 @@ class Scheduler(Ledger):
 
     def run(self, job: Job, attempt: Attempt, *, resume: bool, cached: float = 0) -> None:
         self._occupy(job, attempt, cached)
+        job.note_writer(attempt.card)
         if job.doom:
             self.fail(job, job.doom)
         else:

@@ -1,29 +1,30 @@
 """Cuts an embedding request into batches, whose vectors fit a frame and which cards can share."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 
 from tokenroom_protocol.answer import EmbedResult, Usage
+from tokenroom_protocol.errors import ModelError
 from tokenroom_protocol.work import EmbedRequest
 
 _BATCH_TEXTS = 64
 
+_Embed = Callable[[EmbedRequest], Awaitable[EmbedResult]]
 
-async def in_batches(
-    request: EmbedRequest, embed: Callable[[EmbedRequest], Awaitable[EmbedResult]]
-) -> EmbedResult:
-    def batch(start: int) -> EmbedRequest:
-        texts, whole = request.texts[start : start + _BATCH_TEXTS], request.trace_id
-        trace_id = f"{whole}.{start}" if whole and start else whole
-        return request.model_copy(update={"texts": texts, "trace_id": trace_id})
 
-    starts = range(0, len(request.texts), _BATCH_TEXTS)
-    tasks = [asyncio.ensure_future(embed(batch(start))) for start in starts]
-    try:
-        results = await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+async def in_batches(request: EmbedRequest, embed: _Embed) -> EmbedResult:
+    """Returns the vectors of all texts, made by one and the same model."""
+    results = await _embed_all(request, embed, request.trace_id)
+    if _two_models_in(results):  # the operator replaced the model between two batches
+        trace_id = request.trace_id and f"{request.trace_id}.again"
+        results = await _embed_all(request, embed, trace_id)
+    if clash := _two_models_in(results):
+        places = " and ".join(f"card {result.gpu} of {result.node!r}" for result in clash)
+        raise ModelError(
+            f"Different embedding models answered as {results[0].model!r}, on {places}. Their "
+            "vectors cannot be mixed. Give each model a name of its own; see `tokenroom status`."
+        )
     tokens = sum(result.usage.prompt_tokens for result in results)
     return results[0].model_copy(
         update={
@@ -33,3 +34,27 @@ async def in_batches(
             "elapsed_ms": max(result.elapsed_ms for result in results),
         }
     )
+
+
+async def _embed_all(request: EmbedRequest, embed: _Embed, whole: str | None) -> list[EmbedResult]:
+    def batch(start: int) -> EmbedRequest:
+        texts = request.texts[start : start + _BATCH_TEXTS]
+        trace_id = f"{whole}.{start}" if whole and start else whole
+        return request.model_copy(update={"texts": texts, "trace_id": trace_id})
+
+    starts = range(0, len(request.texts), _BATCH_TEXTS)
+    tasks = [asyncio.ensure_future(embed(batch(start))) for start in starts]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _two_models_in(results: list[EmbedResult]) -> tuple[EmbedResult, EmbedResult] | None:
+    for a, b in itertools.combinations(results, 2):
+        if (a.model, a.dimensions) != (b.model, b.dimensions) or (
+            a.identity and b.identity and a.identity.differs_from(b.identity)
+        ):
+            return a, b
+    return None

@@ -52,6 +52,10 @@ class ModelIdentity(CamelWire):
 
     def differs_from(self, other: "ModelIdentity") -> bool:
         """Returns whether the two are known to be different models."""
+        if self == other:
+            return False
+        if UNKNOWN not in (self, other) and self.embeds != other.embeds:
+            return True
         mine, theirs = self._exact_fields(), other._exact_fields()
         if self.sha256 and other.sha256:
             # The files decide. Until an engine runs, dimensions are only the header's word.
@@ -97,9 +101,10 @@ class Holder(CamelWire):
 
 
 def sample_of(vector: Sequence[float]) -> str | None:
-    """Returns the `sample` for a vector, or None if it starts with only zeros."""
+    """Returns the `sample` for an engine's vector, or None if its numbers are of no use."""
     start = vector[:_SAMPLE_NUMBERS]
-    if not (peak := max(map(abs, start))):
+    is_finite = all(isinstance(n, int | float) and math.isfinite(n) for n in start)
+    if not is_finite or not (peak := max(map(abs, start))):
         return None
     return array("b", [round(number / peak * 127) for number in start]).tobytes().hex()
 

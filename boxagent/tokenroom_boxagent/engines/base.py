@@ -10,6 +10,7 @@ from tokenroom_protocol.errors import (
     ModelNotLoadedError,
     TokenroomError,
 )
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import ChatRequest, Message
 
@@ -35,6 +36,8 @@ class EngineModel:
     thinks_unasked: bool = False
     opens_thinking: frozenset[bool | None] = frozenset()
     """With thinking on, off or not mentioned: when its content starts inside a thinking tag."""
+    identity: ModelIdentity | None = None
+    """What the engine reveals about which model this is."""
 
     def lacks(self, capability: str) -> bool:
         return self.capabilities is not None and capability not in self.capabilities

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import time
-from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -11,11 +10,13 @@ from tokenroom_boxagent.engines.base import EngineModel, Resident, Survey, Vecto
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.loose import at, count, items, text
-from tokenroom_boxagent.engines.openai import OpenAIEngine
+from tokenroom_boxagent.engines.openai import OpenAIEngine, listed_context
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
+from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work import capabilities_for
 
 _RESIDENT = ("loaded", "sleeping")
@@ -99,9 +100,9 @@ class LlamaServer(_Llama):
         super().__init__(endpoint, KINDS["llamacpp"])
 
     async def models(self) -> list[EngineModel]:
-        listed = await super().models()
+        entries = await self._listed()
         props = await self._endpoint.get("/props")
-        return [_with_props(model, props) for model in listed]
+        return [_model_of(entry, props) for entry in entries if text(entry, "id")]
 
 
 class LlamaRouter(_Llama):
@@ -110,10 +111,7 @@ class LlamaRouter(_Llama):
 
     async def models(self) -> list[EngineModel]:
         return [
-            _with_props(
-                EngineModel(name, count(entry, "meta", "n_ctx")),
-                await self._endpoint.get("/props", query={"model": name} | _NO_LOAD),
-            )
+            _model_of(entry, await self._endpoint.get("/props", query={"model": name} | _NO_LOAD))
             for name, entry in (await self._entries()).items()
             if _state(entry) in _RESIDENT
         ]
@@ -180,16 +178,19 @@ def _state(entry: Any) -> str:
     return text(entry, "status", "value") or "unloaded"
 
 
-def _with_props(model: EngineModel, props: Any) -> EngineModel:
+def _model_of(entry: Any, props: Any) -> EngineModel:
+    """Returns the model that an entry of the model list and its /props describe."""
+    name, width = text(entry, "id"), count(entry, "meta", "n_embd")
     tools = at(props, "chat_template_caps", "supports_tools")
     template = text(props, "chat_template")
     thinks = bool(_THINKS.search(template))
     able = {"tools": tools, "vision": at(props, "modalities", "vision"), "thinking": thinks}
-    return replace(
-        model,
-        ctx=count(props, "default_generation_settings", "n_ctx") or model.ctx,
+    return EngineModel(
+        name,
+        ctx=count(props, "default_generation_settings", "n_ctx") or listed_context(entry),
         slots=count(props, "total_slots"),
         capabilities=None if tools is None else tuple(name for name in able if able[name]),
         efforts=COMMON_LEVELS if "<|channel|>" in template else (),  # gpt-oss always thinks
         thinks_unasked=thinks,
+        identity=ModelIdentity(label=shorten(name, LABEL_CHARS), width=width) if width else None,
     )

@@ -28,10 +28,13 @@ from tokenroom_boxagent.engines.loose import at, count, event, items, text
 from tokenroom_boxagent.engines.sse import Lines
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_boxagent.files.header import ModelShape, shape_of
+from tokenroom_boxagent.files.identity import sizes_in
 from tokenroom_boxagent.output.draft import Draft
+from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.options import EFFORTS
 from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.text import shorten
 
 # `keep_alive: -1` lasts 292 years. Ours lasts 150, which tells our pins from the server's own.
 _OUR_KEEP_ALIVE = f"{150 * 365 * 24}h"
@@ -54,7 +57,12 @@ class Ollama:
         for name, entry in (await self._running()).items():
             shown = await self._describe(name, text(entry, "digest"))
             able = shown["capabilities"]
-            model = EngineModel(name, count(entry, "context_length"), hands_off=not _is_ours(entry))
+            model = EngineModel(
+                name,
+                count(entry, "context_length"),
+                hands_off=not _is_ours(entry),
+                identity=shown["identity"],
+            )
             if not isinstance(able, list):
                 found.append(model)
             elif "completion" in able:
@@ -192,6 +200,7 @@ class Ollama:
                 "capabilities": at(shown, "capabilities"),
                 "thinking": at(shown, "thinking"),
                 "weights": source and source[1],
+                "identity": _identity(name, shown, source[1] if source else ""),
                 "kv_bytes": shape.kv_bytes_per_token,
                 "trained_ctx": shape.trained_ctx,
             }
@@ -226,6 +235,18 @@ def _body(model: EngineModel, request: ChatRequest, entry: Any) -> dict[str, Any
 def _shape(shown: Any) -> ModelShape:
     info = at(shown, "model_info")
     return shape_of(info if isinstance(info, dict) else {})
+
+
+def _identity(name: str, shown: Any, blob_path: str) -> ModelIdentity | None:
+    """Ollama names a blob after its SHA-256. Its names for architectures are its own, so unused."""
+    able, info = items(shown, "capabilities"), at(shown, "model_info")
+    if "embedding" in able and "completion" not in able:
+        digest = re.search(r"sha256[-:]([0-9a-f]{64})", blob_path)
+        known = ModelIdentity(sha256=digest[1] if digest else None)
+    else:
+        known = sizes_in(info if isinstance(info, dict) else {})
+    label = ModelIdentity(label=shorten(name, LABEL_CHARS))
+    return None if known == UNKNOWN else known.completed_by(label)
 
 
 def _is_ours(entry: Any) -> bool:

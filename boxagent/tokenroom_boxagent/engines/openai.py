@@ -53,10 +53,7 @@ class OpenAIEngine:
     async def models(self) -> list[EngineModel]:
         if self._named:
             return [EngineModel(name) for name in self._named]
-        sizes = {
-            text(entry, "id"): next(filter(None, (count(entry, *f) for f in _CONTEXT_FIELDS)), 0)
-            for entry in await self._listed()
-        }
+        sizes = {text(entry, "id"): listed_context(entry) for entry in await self._listed()}
         if self._kind.loads_on_demand and len(sizes) > 1:
             raise SetupError(
                 f"{self._kind.title} would load any of its models for anyone. Choose one: "
@@ -174,6 +171,11 @@ class OpenAIEngine:
         whole = await self._endpoint.stream(route, body, take, self._query, self._kind)
         if whole and (whole.status != 200 or not _take(whole.body, "message", draft)):
             raise faults.of_chat(whole.status, whole.body, request, model.ctx)
+
+
+def listed_context(entry: Any) -> int:
+    """Returns the context size in an entry of a model list, or 0 if it has none."""
+    return next(filter(None, (count(entry, *field) for field in _CONTEXT_FIELDS)), 0)
 
 
 def _plain_token(event: Any) -> str | None:

@@ -34,6 +34,8 @@ async def chat(
     form = request.response_format.type if request.response_format else None
     if begun and not needs_to_continue(bool(begun.reasoning), form) <= card.facts.continues:
         raise BoxOfflineError("This card cannot continue such an answer.")
+    if job and job.written_by and card.identity and job.written_by.differs_from(card.identity):
+        raise BoxOfflineError("This card holds a different model than the one that began.")
     with card.traffic.request():
         rest = await _Answer(card, request, node, on_delta, job).write()
     return continuation.whole(begun, tokens, rest) if begun else rest

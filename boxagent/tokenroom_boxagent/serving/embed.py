@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 
 from tokenroom_boxagent.card import Card
-from tokenroom_boxagent.engines.base import PoolFullError, Vectors
+from tokenroom_boxagent.engines.base import EngineDownError, PoolFullError, Vectors
 from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.answer import EmbedResult, Usage, pack_vector
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
+from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.request import BYTES_PER_TOKEN
 from tokenroom_protocol.work import EmbedRequest
 
@@ -34,14 +35,28 @@ async def embed(card: Card, request: EmbedRequest) -> EmbedResult:
             {"param": "embed"},
         )
     packed: list[str] = []
-    tokens = 0
+    tokens, identity = 0, card.identity
     with card.traffic.request():
         for texts in _batches(request.texts):
             for found in await _embed_batch(card, texts, request.truncate):
                 packed += [pack_vector(_unit(row, request.dimensions)) for row in found.rows]
                 tokens += found.tokens
+                _check_same_model(card, identity, found)
     tokens = tokens or sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in request.texts)
-    return EmbedResult(embeddings=packed, usage=Usage(prompt_tokens=tokens, total_tokens=tokens))
+    usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
+    return EmbedResult(embeddings=packed, usage=usage, identity=identity)
+
+
+def _check_same_model(card: Card, began_with: ModelIdentity | None, found: Vectors) -> None:
+    """Whoever runs an attached engine can put another model behind its name at any time."""
+    if began_with is None:
+        return
+    changed = "The engine now serves a different model under this name."
+    if card.identity and card.identity.differs_from(began_with):
+        raise EngineDownError(changed)
+    if began_with.dimensions and any(len(row) != began_with.dimensions for row in found.rows):
+        card.give_up_on_engine(changed)  # the next warm-up identifies the new model
+        raise EngineDownError(changed)
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -1,0 +1,73 @@
+"""Works out from a GGUF model's files which model it is."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenroom_boxagent.files import header
+from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
+from tokenroom_protocol.text import shorten
+
+_READ_BYTES = 1 << 20
+
+
+def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> ModelIdentity:
+    """Returns the identity of the model in these files. It blocks, so call it in a thread.
+
+    An embedding model is hashed whole. Of a chat model, only a few kilobytes beyond the header
+    are read.
+    """
+    fields = header.read_fields(files.parts[0])
+    label = shorten(files.parts[0].name, LABEL_CHARS)
+    if embeds:
+        return ModelIdentity(
+            label=label,
+            sha256=_sha256(files.parts),
+            pooling=pooling,
+            dimensions=_size(fields, "embedding_length_out") or _size(fields, "embedding_length"),
+        )
+    return ModelIdentity(
+        label=label,
+        architecture=shorten(str(fields.get("general.architecture")), 64),
+        norm_digest=_norm_digest(files.parts),
+    ).completed_by(sizes_in(fields))
+
+
+def sizes_in(fields: Mapping[str, Any]) -> ModelIdentity:
+    """Returns the sizes of a chat model, from the fields of its GGUF header.
+
+    The header's names are not used: each quantiser spells them in its own way.
+    """
+    # Some conversions keep the extra layers that predict several tokens at once, and some do not.
+    layers = (_size(fields, "block_count") or 0) - (_size(fields, "nextn_predict_layers") or 0)
+    return ModelIdentity(
+        layers=layers if layers > 0 else None,
+        width=_size(fields, "embedding_length"),
+        feed_forward=_size(fields, "feed_forward_length"),
+        heads=_size(fields, "attention.head_count"),
+        experts=_size(fields, "expert_count"),
+    )
+
+
+def _size(fields: Mapping[str, Any], name: str) -> int | None:
+    value = fields.get(f"{fields.get('general.architecture')}.{name}")
+    return value if type(value) is int and 0 < value < 2**32 else None
+
+
+def _sha256(parts: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        with part.open("rb") as file:
+            while data := file.read(_READ_BYTES):
+                digest.update(data)
+    return digest.hexdigest()
+
+
+def _norm_digest(parts: list[Path]) -> str | None:
+    """Tells fine-tunes of one base model apart. Quantisers leave this tensor in 32-bit floats."""
+    for part in parts:
+        if weights := header.read_tensor(part, "output_norm.weight"):
+            return hashlib.sha256(weights).hexdigest()[:16]
+    return None
