@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 from tokenroom.link import WebSocketLink
+from tokenroom.name_clashes import holders_by_name, one_per_model
 from tokenroom.settings import RoomSettings
 from tokenroom.signing import OperatorKey
 from tokenroom_protocol import frames
@@ -21,9 +22,11 @@ from tokenroom_protocol.errors import (
     UnreachableError,
 )
 from tokenroom_protocol.frames import Frame, Payload, Role, Type
+from tokenroom_protocol.identity import Holder
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import FIRST_BOX_VERSION
+from tokenroom_protocol.overview import Overview
 
 _POLL_S = 0.2
 
@@ -125,12 +128,26 @@ class Operator:
                 f"The box {node!r} runs an older tokenroom, which would ignore the options "
                 f"({order.options.describe()}). Upgrade it, or leave them out."
             )
+        if kind is Type.PROVISION_MODEL and order.model:
+            holders = await self._holders_elsewhere(order.model, node)
+            order = order.model_copy(update={"holders": holders or None})
         nonce = frames.new_id("n")
         with self._asking(self.signed_frame(box, kind, order, nonce)) as replies:
             receipt = await _next(replies, self._limits.list_timeout_s)
         if receipt is not None and receipt.payload.get("ok") is not True:
             raise TokenroomError.from_payload(receipt.payload)
         return nonce
+
+    async def _holders_elsewhere(self, name: str, node: str) -> list[Holder]:
+        """Returns what other boxes hold under a name, so that a box can check a load against it."""
+        others = [box.status for box in await self.boxes() if box.status.node != node]
+        cards = [card for box in others for card in box.models if card.model == name]
+        overview = None
+        if any(card.may_embed for card in cards):
+            payload = (await self.bridge_listing() or {}).get("overview")
+            overview = Overview.from_payload(payload) if isinstance(payload, dict) else None
+        holders = holders_by_name(others, overview).get(name, [])
+        return one_per_model(holder for holder in holders if holder.node != node)
 
     def signed_frame(self, box: RemoteBox, kind: Type, order: Order, nonce: str) -> Frame:
         """Without a key it goes unsigned, which a box started with --trust-room accepts."""
