@@ -1,12 +1,13 @@
 """The operator's commands to a box, and the status in which a box reports on them."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Type
+from tokenroom_protocol.identity import MOST_HOLDERS, Holder
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import CamelWire, Flag, Integer, Name, Natural, Text
 
@@ -16,6 +17,16 @@ KEPT_SAMPLES = 300
 
 Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]*$")]
 Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
+Tag = Annotated[Text, Field(pattern=r"^b[0-9]{1,8}$")]
+"""Names one of llama.cpp's releases, such as b11669."""
+
+
+class EngineOrder(CamelWire):
+    """Changes the llama-server of a box."""
+
+    action: Literal["update", "rollback"]
+    tag: Tag | None = None
+    """The release to update to. None means the newest."""
 
 
 class Order(CamelWire):
@@ -32,6 +43,46 @@ class Order(CamelWire):
     options: ModelOptions | None = None
     drain: Flag | None = None
     """In an unload: instead, stop taking requests on the whole box, or take them again."""
+    holders: Annotated[list[Holder], Field(max_length=MOST_HOLDERS)] | None = None
+    """In a load: what the cards of other boxes hold under this name. `Operator` fills it in."""
+
+    # Each of these takes the place of a load. Such an order names no model, so an older box,
+    # which does not know the field, refuses it.
+    fit: Flag | None = None
+    """Only say on which cards `source` would fit."""
+    engine: EngineOrder | None = None
+    logs: Flag | None = None
+    """Send the engines' logs in the receipt."""
+
+    @property
+    def first_box_version(self) -> int:
+        """The first version of a box that understands all of this order."""
+        if self.fit or self.engine or self.logs or (self.options and self.options.tuning.is_set):
+            return 3
+        return 2 if self.options else 1
+
+
+class CardFit(CamelWire):
+    """Whether a model fits one card, by the engine's own estimate."""
+
+    gpu: str
+    gpu_name: str = ""
+    fits: Flag | None = None
+    """None if the engine cannot tell."""
+    ctx: Natural = 0
+    """The context that the other figures are for."""
+    largest_ctx: Natural = 0
+    needed_bytes: Natural | None = None
+    free_bytes: Natural | None = None
+    """This includes what the model that it would replace gives back."""
+    reason: str = ""
+
+
+class CardLog(CamelWire):
+    """The latest lines of one card's engine, without any text of a request."""
+
+    gpu: str
+    lines: list[str] = []
 
 
 class Command(CamelWire):
@@ -78,6 +129,7 @@ class NoticeKind(StrEnum):
     DEGRADED = "degraded"
     RECOVERED = "recovered"
     PIN = "pin"
+    ENGINE = "engine"
 
 
 class Notice(CamelWire):
@@ -94,7 +146,7 @@ class Device(CamelWire):
 
     id: str
     kind: str
-    """`nvidia`, `amd`, `apple` or `cpu`."""
+    """`nvidia`, `amd`, `intel`, `apple`, `other` or `cpu`."""
     name: str
     uuid: str | None = None
     memory_total: Natural | None = None
@@ -129,6 +181,20 @@ class EngineDetail(CamelWire):
     fault: str = ""
 
 
+class BuildDetail(CamelWire):
+    """The llama-server that a box starts for its cards."""
+
+    origin: str
+    """`release` for llama.cpp's own, `conda-forge`, or `own` for one that the user installed."""
+    tag: str = ""
+    variant: str = ""
+    """`cuda-12`, `cuda-13`, `rocm`, `vulkan`, `metal` or `cpu`. Empty for the user's own."""
+    previous: str = ""
+    """What a rollback would return to."""
+    remarks: list[str] = []
+    """Why it is not a better build, and how to get one."""
+
+
 class StoredModel(CamelWire):
     """A download that no pin uses."""
 
@@ -141,6 +207,8 @@ class BoxDetail(CamelWire):
     devices: list[Device] = []
     cards: list[CardDetail] = []
     engines: list[EngineDetail] = []
+    build: BuildDetail | None = None
+    """None until the box has a llama-server."""
     operations: list[Operation] = []
     notices: list[Notice] = []
     stored: list[StoredModel] = []

@@ -1,8 +1,9 @@
-"""How the operator wants a model to answer. Orders, pins and settings all hold this one form."""
+"""How the operator wants a model to run and answer. Orders, pins and settings hold this form."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from tokenroom_protocol.wire import Flag, Integer, Number, Wire
 
@@ -29,6 +30,18 @@ def _switch_as_effort(value: object) -> object:
     return "none" if value is False or value == "off" else value
 
 
+def _on_or_off(value: object) -> object:
+    if isinstance(value, bool):
+        return value
+    if value not in ("on", "off"):
+        raise ValueError("should be on or off")
+    return value == "on"
+
+
+_Switch = Annotated[bool, BeforeValidator(_on_or_off)]
+_BatchSize = Annotated[Integer, Field(ge=32, le=65536)]
+
+
 class _Strict(Wire):
     model_config = ConfigDict(extra="forbid")  # an option that is not understood must not be lost
 
@@ -46,7 +59,35 @@ class Sampling(_Strict):
     max_tokens: Annotated[Integer, Field(gt=0)] | None = None
 
 
-class ModelOptions(_Strict):
+class Tuning(_Strict):
+    """How a managed llama-server is started. What is left out gets the box's default."""
+
+    threads: Annotated[Integer, Field(gt=0, le=1024)] | None = None
+    batch_size: _BatchSize | None = None
+    ubatch_size: _BatchSize | None = None
+    ngram: _Switch | None = None
+    """Whether it speculates that the answer repeats text from the conversation."""
+    draft_tokens: Annotated[Integer, Field(gt=0, le=256)] | None = None
+    """The most tokens that a draft model proposes at once."""
+    flash_attention: _Switch | None = None
+    cache_type: Literal["f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"] | None = None
+    experts_in_ram: Literal["all"] | Annotated[Integer, Field(gt=0, le=4096)] | None = None
+    """For a mixture-of-experts model: all of its experts, or those of this many layers."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.to_payload())
+
+    @field_validator("experts_in_ram", mode="wrap")
+    @classmethod
+    def _all_or_layers(cls, value: object, check: Callable[[object], object]) -> object:
+        try:
+            return check(int(value) if isinstance(value, str) and value.isdecimal() else value)
+        except ValueError:
+            raise ValueError("should be all, or a number of layers") from None
+
+
+class ModelOptions(Tuning):
     embedding: Flag | None = None
     pooling: Literal["mean", "cls", "last"] | None = None
     thinking: Annotated[Effort, BeforeValidator(_switch_as_effort)] | None = None
@@ -59,6 +100,10 @@ class ModelOptions(_Strict):
     def embeds(self) -> bool | None:
         """None leaves it to the box to find out."""
         return True if self.pooling and self.embedding is None else self.embedding
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(**{name: getattr(self, name) for name in Tuning.model_fields})
 
     def over(self, weaker: Self) -> Self:
         merged = weaker.to_payload()

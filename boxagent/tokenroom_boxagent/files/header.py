@@ -1,7 +1,9 @@
 """Reads what a GGUF says about itself. The gguf library would take seconds over the vocabulary."""
 
+import contextlib
 import mmap
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from tokenroom_protocol.errors import SetupError
 
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_MAGIC, _ALIGNMENT, _F32 = b"GGUF", 32, 0
+_LONGEST_VECTOR = 1 << 18
 _KEPT_ITEMS = 4096  # enough for a figure per layer
 _KV_VALUE_BYTES = 2
 # The sparsest pattern in use. Guessing low only costs a rollback; guessing high refuses a load.
@@ -22,10 +26,12 @@ _ENCODERS = ("bert", "encoder", "embed")  # parts of the names of such architect
 class ModelShape:
     trained_ctx: int
     kv_bytes_per_token: int
+    """A rough guess, for engines that cannot estimate their own memory."""
     pooling: str | None = None
     """How it makes one vector of a text's tokens. Only embedding models and rerankers say."""
     causal: bool = True
     """False for an encoder, which reads a whole text at once and cannot write."""
+    has_experts: bool = False
 
 
 def read_shape(path: Path) -> ModelShape:
@@ -61,44 +67,90 @@ def shape_of(fields: dict[str, Any]) -> ModelShape:
     is_encoder = any(part in str(architecture) for part in _ENCODERS)
     causal = bool(fields.get(f"{architecture}.attention.causal", not is_encoder))
     kv_bytes = kv_heads_in_all * width * _KV_VALUE_BYTES // every if causal else 0
+    pooling = _POOLINGS.get(figure("pooling_type"))
     return ModelShape(
-        figure("context_length"), kv_bytes, _POOLINGS.get(figure("pooling_type")), causal
+        figure("context_length"), kv_bytes, pooling, causal, figure("expert_count") > 1
     )
 
 
 def read_fields(path: Path) -> dict[str, Any]:
+    with _opened(path) as (_, header):
+        return header.fields
+
+
+def read_tensor(path: Path, name: str) -> bytes | None:
+    """The data of a small one-dimensional F32 tensor, or None if the file has no such tensor."""
+    with _opened(path) as (data, header):
+        if name not in header.vectors:
+            return None
+        offset, size = header.vectors[name]
+        alignment = header.fields.get("general.alignment")
+        alignment = alignment if isinstance(alignment, int) and alignment > 0 else _ALIGNMENT
+        start = header.size + -header.size % alignment + offset
+        return data[start : start + size]
+
+
+def holds_header(start: bytes, name: str) -> bool:
+    """Whether the first bytes of a file hold all of its header. Raises if it is no GGUF."""
+    if not start.startswith(_MAGIC):
+        raise SetupError(f"{name} is not a GGUF model.")
+    try:
+        _Reader(start).header()
+    except struct.error:
+        return False
+    except (KeyError, ValueError, OverflowError):
+        raise SetupError(f"{name} is damaged.") from None
+    return True
+
+
+@dataclass(frozen=True)
+class _Header:
+    fields: dict[str, Any]
+    size: int
+    last_tensor_at: int | None
+    vectors: dict[str, tuple[int, int]]
+    """The offset and size in bytes of each small one-dimensional F32 tensor."""
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[mmap.mmap, _Header]]:
     with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
+        if file.read(4) != _MAGIC:
             raise SetupError(f"{path.name} is not a GGUF model.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _Reader(data).header()
+                header = _Reader(data).header()
+                last = header.last_tensor_at
+                if header.size + (0 if last is None else last + 1) > len(data):
+                    raise ValueError
             except (struct.error, KeyError, ValueError, OverflowError):
                 raise SetupError(f"{path.name} is cut short or damaged. Get it again.") from None
+            yield data, header
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data = data
-        self._at = 4
+        self._at = len(_MAGIC)
 
-    def header(self) -> dict[str, Any]:
+    def header(self) -> _Header:
         _, tensor_count, field_count = self._take("IQQ")
         fields = {}
         for _ in range(field_count):
-            name = self._string()
+            name, (kind,) = self._string(), self._take("I")
             if not name:  # a run of zeros would otherwise read as endless empty fields
                 raise ValueError
-            fields[name] = self._value(self._take("I")[0])
-        last_tensor_at = 0
+            fields[name] = self._value(kind)
+        last_tensor_at, vectors = None, {}
         for _ in range(tensor_count):
             name, (dimensions,) = self._string(), self._take("I")
             if not name or dimensions > 8:
                 raise ValueError
-            last_tensor_at = max(last_tensor_at, self._take(f"{dimensions}QIQ")[-1])
-        if tensor_count and self._at + last_tensor_at >= len(self._data):
-            raise ValueError
-        return fields
+            *lengths, kind, offset = self._take(f"{dimensions}QIQ")
+            last_tensor_at = max(last_tensor_at or 0, offset)
+            if kind == _F32 and dimensions == 1 and lengths[0] <= _LONGEST_VECTOR:
+                vectors[name] = offset, 4 * lengths[0]
+        return _Header(fields, self._at, last_tensor_at, vectors)
 
     def _take(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._at)
