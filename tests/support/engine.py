@@ -54,6 +54,8 @@ class ScriptedEngine:
         self.props |= props or {}
         self.embedding = embedding
         self.embedded = []
+        self.vector_of = vector_of
+        """Replace it to make this another embedding model."""
         self.scripts = {}
         self.go = asyncio.Event()
         self.requests = []
@@ -135,8 +137,8 @@ class ScriptedEngine:
             return web.json_response(answer, status=status)
         if any("PAUSE" in text for text in texts):
             await self.pause()
-        vectors = list(map(vector_of, texts))
-        sizes = [int(vector[0]) for vector in vectors]
+        vectors = list(map(self.vector_of, texts))
+        sizes = [int(vector_of(text)[0]) for text in texts]
         if max(sizes) > (ctx := self.props["default_generation_settings"]["n_ctx"]):
             error = {"message": "too long", "n_prompt_tokens": max(sizes), "n_ctx": ctx}
             return web.json_response({"error": error}, status=400)

@@ -1,5 +1,7 @@
 """Scripted servers for the engines that cannot run here, written from their documentation."""
 
+import json
+
 from aiohttp import web
 
 from tests.support.engine import ScriptedEngine, text_of, tokens_of
@@ -61,6 +63,7 @@ class VLLM(Documented):
     words = "This model's maximum context length is 512 tokens. However, your prompt contains 1030 "
     overflow = (400, {"error": {"message": words + "input tokens", "code": 400}})
     opens_thinking = False
+    harmony = False
 
     def routes(self):
         return [
@@ -80,6 +83,8 @@ class VLLM(Documented):
 
     async def detokenize(self, request):
         tokens = (await request.json())["tokens"]
+        if self.harmony:
+            return web.json_response({"prompt": "<|start|>user<|message|>Hi<|end|>"})
         return web.json_response(
             {"prompt": "".join("<think>\n" if t == THINK else "x" for t in tokens)}
         )
@@ -90,6 +95,8 @@ class SGLang(Documented):
     ctx = CTX
     words = "Input length (1030 tokens) exceeds the maximum allowed length (512 tokens)"
     overflow = (400, {"object": "error", "message": words, "code": 400})
+    model_type = "llama"
+    pages = {"/model_info": lambda self: {"model_type": self.model_type}}
 
 
 class MLX(Documented):
@@ -195,6 +202,14 @@ class LMStudio(Documented):
             web.post("/api/v1/models/unload", self.unload),
         ]
 
+    async def chat(self, request):
+        body = await request.json()
+        if body.get("response_format", {}).get("type") == "json_object":
+            return web.json_response({"error": "no such response_format.type"}, status=400)
+        if isinstance(body.get("tool_choice"), dict):
+            return web.json_response({"error": "tool_choice must be a string"}, status=400)
+        return await super().chat(request)
+
     async def catalogue(self, _):
         def instances(key):
             config = {"context_length": self.contexts.get(key, CTX), "parallel": 4}
@@ -220,6 +235,26 @@ class LMStudio(Documented):
         self.changes.append(f"-{body['instance_id']}")
         self.models.remove(body["instance_id"])
         return web.json_response(body)
+
+
+class ScriptedOllama(ScriptedEngine):
+    """Enough of Ollama to fail a chat with an error that is hard to provoke in the real one."""
+
+    error = (500, "")
+    """The status, and the message."""
+
+    def routes(self):
+        return [web.get("/api/ps", self.loaded), web.post("/api/chat", self.chat)]
+
+    async def loaded(self, _):
+        return web.json_response({"models": [{"name": "m", "context_length": CTX}]})
+
+    async def chat(self, request):
+        if text_of(body := await request.json()) == "Hi":
+            return web.Response(text='{"done": true, "done_reason": "length"}\n')
+        self.requests.append(body)
+        status, message = self.error
+        return web.Response(text=json.dumps({"error": message}) + "\n", status=status)
 
 
 SCRIPTED = {

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenroom.hosts import is_local
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines import thinking
-from tokenroom_boxagent.engines.base import Engine
+from tokenroom_boxagent.engines.base import Engine, EngineDownError
 from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS, NEWER_LIMIT_NAME, Kind
@@ -25,6 +25,8 @@ _HOSTED = {
 
 
 async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[Kind, Engine]:
+    if spec.other_urls:
+        await _find_port(spec, endpoint)
     if spec.kind == "openai" or spec.host in _HOSTED:
         kind = replace(_HOSTED.get(spec.host, _ANY), prefix=spec.prefix)
     else:
@@ -45,3 +47,23 @@ async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[Kind, Engine]:
     # An older uzu has no model list at all.
     unlisted = kind.key in ("openai", "uzu") or kind.loads_on_demand
     return kind, OpenAIEngine(endpoint, kind, named=spec.models if unlisted else ())
+
+
+async def _find_port(spec: EngineSpec, endpoint: Endpoint) -> None:
+    """Points the endpoint at the first of the usual ports on which this kind of engine answers.
+
+    If none does, whatever answers on the first port is taken for that kind, as the operator said.
+    """
+    faults: dict[str, str] = {}
+    for url in (spec.url, *spec.other_urls):
+        endpoint.point_at(url)
+        try:
+            if (await detect(endpoint)).key == spec.kind:
+                return
+        except EngineDownError as error:
+            faults[url] = error.message
+        except SetupError:  # it refused our key, and may well be another program
+            continue
+    endpoint.point_at(spec.url)
+    if spec.url in faults:
+        raise EngineDownError(" ".join(faults.values()))

@@ -23,12 +23,16 @@ class EngineSpec:
     ctx: int | None = None
     capacity: int | None = None
     api_key: str | None = field(default=None, repr=False)
+    other_urls: tuple[str, ...] = ()
+    """Where else to look, for a kind that was named alone and has several usual ports."""
 
     @classmethod
     def parse(cls, text: str, default_key: str | None = None) -> "EngineSpec":
         place, _, query = text.partition("?")
         options = parse_qs(query, keep_blank_values=True)
+        other_urls: tuple[str, ...] = ()
         if place in KINDS and KINDS[place].port:
+            other_urls = tuple(f"http://127.0.0.1:{port}" for port in KINDS[place].other_ports)
             place, options = f"127.0.0.1:{KINDS[place].port}", {"kind": [place]} | options
         url = _checked_url(place)
         if unknown := sorted(options.keys() - set(_OPTIONS)):
@@ -49,6 +53,7 @@ class EngineSpec:
             ctx=_count(options, "ctx"),
             capacity=_count(options, "capacity"),
             api_key=api_key,
+            other_urls=other_urls,
         )
 
     @property
@@ -57,7 +62,10 @@ class EngineSpec:
 
     @property
     def address(self) -> str:
-        """The same however the operator spells this machine."""
+        """What its pins are saved under: the same however the operator spells this machine.
+
+        It also stays the same when the engine is found at one of the `other_urls`.
+        """
         parts = urlsplit(self.url)
         host = "127.0.0.1" if is_loopback(self.host) or self.host == "0.0.0.0" else self.host
         port = parts.port or (443 if parts.scheme == "https" else 80)

@@ -43,7 +43,7 @@ def _is_like_mlx(entry: Any) -> bool:
 
 
 def usual_ports() -> list[int]:
-    return sorted({kind.port for kind in KINDS.values() if kind.port})
+    return sorted({port for kind in KINDS.values() for port in kind.ports})
 
 
 async def look_around(limits: Limits) -> list[tuple[Kind, str]]:

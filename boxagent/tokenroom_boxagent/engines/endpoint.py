@@ -26,14 +26,9 @@ class Endpoint:
 
     def __init__(self, url: str, api_key: str | None, limits: Limits) -> None:
         parts = urlsplit(url)
-        self.url = url.rstrip("/")
-        self.name = parts.netloc.rpartition("@")[2]
-        """Host and port, safe to show."""
         self.limits = limits
-        self._path = parts.path.rstrip("/")
-        self._poster = None
-        if parts.scheme == "http" and is_local(host := parts.hostname or ""):
-            self._poster = nearby.Poster(host, parts.port or 80, limits)
+        self._poster: nearby.Poster | None = None
+        self.point_at(url)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
             # llama-server closes a connection after each stream while promising to keep it.
@@ -43,6 +38,18 @@ class Endpoint:
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=not is_local(parts.hostname or ""),
         )
+
+    def point_at(self, url: str) -> None:
+        """Sends later requests to this address. After the first, only the port may differ."""
+        parts = urlsplit(url)
+        self.url = url.rstrip("/")
+        self.name = parts.netloc.rpartition("@")[2]
+        """Host and port, safe to show."""
+        self._path = parts.path.rstrip("/")
+        if self._poster is not None:
+            self._poster.close()
+        if parts.scheme == "http" and is_local(host := parts.hostname or ""):
+            self._poster = nearby.Poster(host, parts.port or 80, self.limits)
 
     async def __aenter__(self) -> Self:
         return self

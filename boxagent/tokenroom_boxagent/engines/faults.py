@@ -29,6 +29,13 @@ _PASSING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SER
 
 _CRASH = re.compile(
     "error was encountered while running the model|runner (process )?has|^proxy error"
+    "|(llama-server|runner) process (has terminated|no longer running)"
+    "|error reading llama-server response"
+)
+# Ollama could not start the llama-server that it runs a model in.
+_NO_START = re.compile(
+    "error starting llama-server|timed out waiting for llama.(server|runner) to start"
+    "|llama-server (startup failed|reported out-of-memory during startup)"
 )
 
 # The ways in which engines say that a prompt does not fit, most telling first.
@@ -93,7 +100,7 @@ def classify(status: int, body: bytes, asked: ChatRequest | list[str], ctx: int)
         return ModelNotLoadedError("The engine no longer has the model in memory.")
     if _CRASH.search(message[:2000]):
         return EngineCrashError(f"The engine crashed: {shorten(message)}.")
-    if status in _PASSING:
+    if status in _PASSING or _NO_START.search(message[:2000]):
         return EngineDownError(f"The engine is not serving: {shorten(message)}.")
     return refusal(status, body)
 

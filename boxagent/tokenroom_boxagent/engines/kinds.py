@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokenroom_boxagent.engines import thinking
+from tokenroom_boxagent.engines import rewording, thinking
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,17 @@ class Kind:
     """What makes it cut a text that is too long to embed."""
     headers: dict[str, str] = field(default_factory=dict)
     renames: dict[str, str] = field(default_factory=dict)
+    rewordings: tuple[rewording.Rewording, ...] = ()
+    needs_max_tokens: bool = False
+    """Without `max_tokens`, it stops at a small limit of its own."""
+    model_type_route: str | None = None
+    """A route whose JSON has the `model_type` from the model's configuration."""
+    other_ports: tuple[int, ...] = ()
+    """The default ports of its other releases."""
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return (self.port, *self.other_ports) if self.port else ()
 
 
 _PENALTY = {"repeat_penalty": "repetition_penalty"}
@@ -61,6 +72,8 @@ KINDS = {
             keeps_connections=False,
             thinking_switch=thinking.by_template,
             answers_while_busy=True,
+            rewordings=(rewording.json_mode_as_llama_schema, rewording.named_tool_as_required),
+            other_ports=(9931,),
         ),
         Kind(
             "lmstudio",
@@ -68,6 +81,7 @@ KINDS = {
             1234,
             sign=("/api/v1/models", b'"loaded_instances"'),
             answers_while_busy=True,
+            rewordings=(rewording.json_mode_as_json_schema, rewording.named_tool_as_required),
         ),
         Kind("ollama", "Ollama", 11434, sign=("/api/ps", b'"models"')),
         Kind(
@@ -91,6 +105,7 @@ KINDS = {
             continue_flags=_CONTINUE,
             answers_while_busy=True,
             renames=_PENALTY,
+            model_type_route="/model_info",
         ),
         Kind(
             "mlx",
@@ -99,6 +114,8 @@ KINDS = {
             loads_on_demand=True,
             thinking_switch=thinking.by_template,
             renames=_PENALTY,
+            rewordings=(rewording.refuse_constraints_on_mlx,),
+            needs_max_tokens=True,
         ),
         Kind(
             "exo",
@@ -115,6 +132,7 @@ KINDS = {
             thinking_switch=thinking.by_flag("enable_think"),
             loads_on_demand=True,
             renames=NEWER_LIMIT_NAME,
+            needs_max_tokens=True,
         ),
         Kind(
             "lemonade",

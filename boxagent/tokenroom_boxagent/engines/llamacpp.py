@@ -17,7 +17,6 @@ from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.request import ChatRequest
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work import capabilities_for
 
 _RESIDENT = ("loaded", "sleeping")
 _POLL_S = 0.1
@@ -47,15 +46,6 @@ class _Llama(OpenAIEngine):
         body = super()._body(model, request)
         if "thinking" in (model.capabilities or ()):
             body["reasoning_format"] = "auto"  # whatever it was started with
-        form = request.response_format
-        may_call = "tools" in capabilities_for(request)
-        if form and form.type != "text" and not at(form.json_schema, "schema") and not may_call:
-            # Without a schema it would answer in prose; with one, it could call no tool.
-            body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
-        # It reads a named tool as `auto`.
-        if name := text(request.tool_choice, "function", "name"):
-            tools = [tool for tool in body["tools"] if text(tool, "function", "name") == name]
-            body |= {"tools": tools, "tool_choice": "required"} if tools else {}
         return body
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:

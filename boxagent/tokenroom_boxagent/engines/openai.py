@@ -7,6 +7,7 @@ import orjson
 from tokenroom_boxagent.engines import faults, loose
 from tokenroom_boxagent.engines.base import (
     EMBEDS,
+    GREETING,
     EngineDownError,
     EngineModel,
     Vectors,
@@ -20,10 +21,11 @@ from tokenroom_boxagent.output.draft import Draft
 from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.jobs import Continues
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest
+from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, estimate_tokens
 from tokenroom_protocol.text import shorten
 
 _SERVED = (None, "llm", "embedding")
+_ASSUMED_CTX = 32768
 _PROMPT_FIELDS = {"model", "messages", "tools", "chat_template_kwargs"}
 _PROMPT_FIELDS |= {"continue_final_message", "add_generation_prompt"}
 _CONTEXT_FIELDS = (
@@ -77,7 +79,23 @@ class OpenAIEngine:
         return False
 
     async def continues(self, model: EngineModel) -> set[Continues]:
-        return set() if self._kind.continue_flags is None else {Continues.TEXT}
+        if self._kind.continue_flags is None or await self._is_gpt_oss(model):
+            return set()
+        return {Continues.TEXT}
+
+    async def _is_gpt_oss(self, model: EngineModel) -> bool:
+        """Its prompts are in the Harmony format, in which these engines start a new turn.
+
+        It may be served under any name, so its configuration and its template are asked too.
+        """
+        route = self._kind.model_type_route
+        return (
+            "gpt-oss" in model.name.lower()
+            or (
+                route is not None and at(await self._endpoint.get(route), "model_type") == "gpt_oss"
+            )
+            or "<|start|>user<|message|>" in await self.render(model, GREETING)
+        )
 
     async def ping(self) -> None:
         if self._kind.answers_while_busy:
@@ -146,6 +164,10 @@ class OpenAIEngine:
             fields = self._kind.thinking_switch(fields, effort)
         if request.max_tokens == REST_OF_CONTEXT:
             del fields["max_tokens"]
+            if self._kind.needs_max_tokens:
+                fields["max_tokens"] = _rest_of_context(model, request)
+        for reword in self._kind.rewordings:
+            fields = reword(fields)
         body = {self._kind.renames.get(field, field): value for field, value in fields.items()}
         # Always streamed: a closed connection reliably stops only a streaming engine.
         body |= {"model": model.name, "stream": True, "stream_options": {"include_usage": True}}
@@ -176,6 +198,13 @@ class OpenAIEngine:
 def listed_context(entry: Any) -> int:
     """Returns the context size in an entry of a model list, or 0 if it has none."""
     return next(filter(None, (count(entry, *field) for field in _CONTEXT_FIELDS)), 0)
+
+
+def _rest_of_context(model: EngineModel, request: ChatRequest) -> int:
+    ctx = model.ctx or _ASSUMED_CTX
+    # An estimate may be too high, and must not cut an answer short.
+    room = ctx - estimate_tokens(request) // 2
+    return room if room > 0 else ctx
 
 
 def _plain_token(event: Any) -> str | None:
