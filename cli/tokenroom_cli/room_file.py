@@ -34,7 +34,11 @@ def exclusive_home(home: Path) -> Iterator[None]:
 
 
 def read_room(home: Path) -> dict[str, Any]:
-    return storage.read_toml(home / sources.ROOM_FILE, sources.ROOM_VERSION)
+    """The saved room. A damaged file counts as empty: loading the settings reports that."""
+    try:
+        return sources.read_room(home)
+    except storage.DamagedFileError:
+        return {}
 
 
 def operator_key(settings: Settings) -> OperatorKey | None:
@@ -51,15 +55,21 @@ def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> lis
     """The tokens that the relay admits. Makes and keeps one if none is set."""
     try:
         operator_key(settings)
+    except SetupError as error:
+        if isinstance(error, storage.DamagedFileError) or not settings.rvs_token:
+            raise
+    try:
         with exclusive_home(settings.home):
-            room = read_room(settings.home)
+            room = sources.read_room(settings.home)
             if not _another_relay_runs(room.get("rvs_url"), local_url):
                 room |= {"rvs_url": [local_url], "public_urls": public_urls}
             if not settings.rvs_token:
                 room.setdefault("rvs_token", secrets.token_urlsafe(24))
+            if "rvs_token" in room:
+                room = {sources.HAS_TOKEN: True} | room
             storage.write_toml(settings.home / sources.ROOM_FILE, sources.ROOM_VERSION, room)
     except SetupError:
-        if not settings.rvs_token:  # with a token, a read-only home loses nothing
+        if not settings.rvs_token:  # with a token, a read-only or damaged home loses nothing
             raise
     return settings.rvs_token or [str(room["rvs_token"])]
 

@@ -10,10 +10,13 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tokenroom import storage
-from tokenroom_protocol.errors import SetupError
 
 KEY_FILE, _KEY_VERSION = "operator.toml", 1
 _KEY_BYTES = 32
+_IF_LOST = (
+    "Restore it from a backup, or from a machine that joined with `invite --operator`. "
+    "Or delete it to get a new key; every box then needs a new invitation."
+)
 
 
 def encode(data: bytes) -> str:
@@ -30,14 +33,15 @@ class OperatorKey:
 
     @classmethod
     def load(cls, home: Path) -> Self | None:
-        private = storage.read_toml(home / KEY_FILE, _KEY_VERSION).get("private_key")
-        if private is None:
+        path = home / KEY_FILE
+        private = storage.read_toml(path, _KEY_VERSION, if_lost=_IF_LOST).get("private_key")
+        if private is None and not path.is_file():
             return None
         try:
-            key = cls(str(private))
+            key = cls(str(private or ""))
             key._key()
         except ValueError:
-            raise SetupError(f"{home / KEY_FILE} holds no usable key. Restore it.") from None
+            raise storage.DamagedFileError(f"{path} holds no usable key. {_IF_LOST}") from None
         return key
 
     @classmethod

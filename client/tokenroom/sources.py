@@ -19,6 +19,15 @@ from tokenroom_protocol.text import shorten
 CONFIG_FILE, CONFIG_VERSION = "config.toml", 1
 ROOM_FILE, JOINED_FILE, ROOM_VERSION = "room.toml", "joined.toml", 1
 
+HAS_TOKEN = "has_token"
+"""Set in `room.toml` once a token is kept there, so that losing the token is noticed."""
+
+_IF_ROOM_LOST = (
+    "It held the room's token. Restore it from a backup, or set RVS_TOKEN to the token, which "
+    f"joined machines keep in their {JOINED_FILE}. Or delete it to get a new token; every "
+    "machine then needs a new invitation."
+)
+_IF_JOINED_LOST = "Restore it, or delete it and run `tokenroom join` with a new invitation."
 _PREFIX = "TOKENROOM_"
 _LIMIT = "limits."
 _UNPREFIXED = ("rvs_", "wrapper_")
@@ -50,10 +59,35 @@ def read_layers(settings: Iterable[str], *, strict: bool) -> tuple[Path, list[La
     chosen = next((layer["home"].value for layer in layers if "home" in layer), None)
     home = Path(chosen).expanduser() if chosen else platformdirs.user_config_path("tokenroom")
     known.remove("home")
-    layers.append(_from_toml(home / CONFIG_FILE, CONFIG_VERSION, known, strict=strict))
-    for name in (JOINED_FILE, ROOM_FILE):
-        layers.append(_from_toml(home / name, ROOM_VERSION, known, strict=False))
+    config = storage.read_toml(home / CONFIG_FILE, CONFIG_VERSION)
+    layers.append(_from_toml(config, home / CONFIG_FILE, known, strict=strict))
+    layers.append(_from_toml(_read_joined(home), home / JOINED_FILE, known, strict=False))
+    try:
+        layers.append(_from_toml(read_room(home), home / ROOM_FILE, known, strict=False))
+    except storage.DamagedFileError:
+        if not any("rvs_token" in layer for layer in layers):
+            raise
     return home, layers
+
+
+def read_room(home: Path) -> dict[str, Any]:
+    """The room that this machine hosts. It has no token if the relay was given RVS_TOKEN."""
+    path = home / ROOM_FILE
+    room = storage.read_toml(path, ROOM_VERSION, if_lost=_IF_ROOM_LOST)
+    never_had_token = {"rvs_url", "public_urls"} <= room.keys() and room.keys().isdisjoint(
+        ("rvs_token", HAS_TOKEN)
+    )
+    if not (room.get("rvs_token") or never_had_token) and path.is_file():
+        raise storage.DamagedFileError(f"{path} is incomplete. {_IF_ROOM_LOST}")
+    return room
+
+
+def _read_joined(home: Path) -> dict[str, Any]:
+    path = home / JOINED_FILE
+    room = storage.read_toml(path, ROOM_VERSION, if_lost=_IF_JOINED_LOST)
+    if not (room.get("rvs_url") and room.get("rvs_token")) and path.is_file():
+        raise storage.DamagedFileError(f"{path} is incomplete. {_IF_JOINED_LOST}")
+    return room
 
 
 def _dotenv(path: Path) -> dict[str, str]:
@@ -95,8 +129,7 @@ def _unquoted(value: str) -> str:
     return value[1:-1].strip() if quoted else value
 
 
-def _from_toml(path: Path, version: int, known: list[str], *, strict: bool) -> Layer:
-    content = storage.read_toml(path, version)
+def _from_toml(content: dict[str, Any], path: Path, known: list[str], *, strict: bool) -> Layer:
     if isinstance(content.get("limits"), dict):
         content |= {_LIMIT + name: value for name, value in content.pop("limits").items()}
     layer = {}

@@ -18,6 +18,10 @@ log = structlog.get_logger()
 
 KEYS_FILE = "keys.toml"
 _VERSION = 1
+_IF_LOST = (
+    f"Restore it, or make it the one line `version = {_VERSION}` and add the keys again. "
+    "Without the file, named keys are no longer required."
+)
 
 
 class ApiKey(BaseModel):
@@ -62,7 +66,8 @@ class KeyStore:
 
     def read(self) -> list[ApiKey]:
         try:
-            return _Saved.model_validate(storage.read_toml(self.path, _VERSION)).key
+            saved = storage.read_toml(self.path, _VERSION, if_lost=_IF_LOST)
+            return _Saved.model_validate(saved).key
         except ValidationError as error:
             field, reason = first_fault(error)
             raise SetupError(f"Bad {field} in {self.path}: {reason}. Mend it.") from None
@@ -108,5 +113,8 @@ class KeyStore:
             self._stamp, self._in_use = stamp, True
             try:
                 self._by_digest = {key.sha256: key for key in self.read()}
+            except storage.EmptyFileError as error:  # perhaps emptied to revoke every key
+                self._by_digest = {}
+                log.warning("keys_unreadable", reason=error.message, until_then="no named key")
             except SetupError as error:
                 log.warning("keys_unreadable", reason=error.message, until_then="the earlier keys")
