@@ -48,7 +48,8 @@ class Control:
         return {"ok": True, "nonce": command.nonce}
 
     async def detail(self) -> BoxDetail:
-        detail = await self._host.detail()
+        # An operator asks for details before giving a command, perhaps with a key made just now.
+        _, detail = await asyncio.gather(self._trust.refresh_keys(), self._host.detail())
         return detail.model_copy(update={"operations": [*self._ended, *self._running.values()]})
 
     async def _run(self, command: Command) -> None:

@@ -13,17 +13,18 @@ import structlog
 from tokenroom.hosts import plain_reason
 from tokenroom_boxagent import locks
 from tokenroom_boxagent.attached.attachment import Attachment
+from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.files import removal, sources
-from tokenroom_boxagent.files.work import Progress, in_thread
+from tokenroom_boxagent.files.inventory import Inventory
+from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.managed.cards import ManagedCards
 from tokenroom_boxagent.managed.launcher import EngineOptions
 from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order, StoredModel
+from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError, SetupError
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.text import shorten
@@ -40,6 +41,16 @@ class HostOptions:
     engine: EngineOptions
     models: list[tuple[str, str]]
     attached: list[EngineSpec]
+    is_starter: bool = False
+    """Whether `models` is the starter model, which nobody asked for by a flag."""
+
+
+@dataclass(frozen=True)
+class _SavedState:
+    pins: PinStore
+    leftovers: Leftovers
+    ownerships: dict[str, Ownership]
+    """By engine address."""
 
 
 @contextlib.asynccontextmanager
@@ -47,73 +58,95 @@ async def running_host(box: Box, options: HostOptions, progress: Progress) -> As
     """Starts what is pinned. The block must run until it is cancelled, which stops it all."""
     with contextlib.ExitStack() as held:
         await _take_folder(box, options.state_folder, held)
+        saved = await off_loop(partial(_open_state, options))
         async with asyncio.TaskGroup() as group:
-            yield Host(box, options, group, progress)
+            host = Host(box, options, saved, group)
+            await host.start(options, progress)
+            yield host
 
 
 async def _take_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # noqa: ASYNC240
-        if not locks.try_lock(folder / "lock", held):
-            reason = f"Another box on this machine is already called {box.node!r}."
-            log.warning("box_waiting", reason=reason, fix="give this one a name with --node")
-            while not locks.try_lock(folder / "lock", held):  # noqa: ASYNC110 (another process)
-                await asyncio.sleep(box.limits.heartbeat_s)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot keep pins in {folder}: {plain_reason(error)}. "
-            "Set TOKENROOM_HOME to a writable folder."
-        ) from None
+    def try_lock() -> bool:
+        try:
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            return locks.try_lock(folder / "lock", held)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot keep pins in {folder}: {plain_reason(error)}. "
+                "Set TOKENROOM_HOME to a writable folder."
+            ) from None
+
+    if not await off_loop(try_lock):
+        reason = f"Another box on this machine is already called {box.node!r}."
+        log.warning("box_waiting", reason=reason, fix="give this one a name with --node")
+        while not await off_loop(try_lock):  # noqa: ASYNC110 (another process)
+            await asyncio.sleep(box.limits.heartbeat_s)
+
+
+def _open_state(options: HostOptions) -> _SavedState:
+    """Reads the box's files, and ends the engines that a crash left behind."""
+    folder = options.state_folder
+    pins, leftovers = PinStore(folder / PINS_FILE), Leftovers(folder / "engines.toml")
+    leftovers.reap()
+    ownerships = {spec.address: Ownership(folder, spec.address) for spec in options.attached}
+    return _SavedState(pins, leftovers, ownerships)
 
 
 class Host:
     def __init__(
-        self, box: Box, options: HostOptions, group: asyncio.TaskGroup, progress: Progress
+        self, box: Box, options: HostOptions, saved: _SavedState, group: asyncio.TaskGroup
     ) -> None:
         self._box = box
         self._drain_order: object = None
         self._draining = False
-        self._models = options.engine.model_folder
-        self._store = store = PinStore(options.state_folder / PINS_FILE)
+        self._group = group
+        self._store = store = saved.pins
         self._sensors = sensors = Sensors(box.limits.list_timeout_s / 2)
-        leftovers = Leftovers(options.state_folder / "engines.toml")
-        leftovers.reap()
-        self._managed = ManagedCards(box, sensors, options.engine, store, leftovers, group)
-        self._managed.start(options.models, progress)
-        self._attachments: list[Attachment] = []
+        self._inventory = Inventory(options.engine.model_folder, store)
+        self._managed = ManagedCards(
+            box, sensors, options.engine, store, self._inventory, saved.leftovers, group
+        )
         is_only = len(options.attached) == 1 and not options.models and not store.pins
-        for spec in options.attached:
-            attachment = Attachment(
-                box, spec, store, sensors, options.state_folder, self._taken, is_only=is_only
+        self._attachments = [
+            Attachment(
+                box,
+                spec,
+                store,
+                sensors,
+                saved.ownerships[spec.address],
+                self._taken,
+                is_only=is_only,
             )
-            self._attachments.append(attachment)
-            group.create_task(attachment.run())
-        for pin in store.pins:
+            for spec in options.attached
+        ]
+
+    async def start(self, options: HostOptions, progress: Progress) -> None:
+        await self._managed.start(options.models, progress, is_starter=options.is_starter)
+        for attachment in self._attachments:
+            self._group.create_task(attachment.run())
+        for pin in self._store.pins:
             if pin.engine not in (None, *(spec.address for spec in options.attached)):
-                box.notify(NoticeKind.PIN, pin.model, f"Its engine {pin.engine} is not attached.")
+                why = f"Its engine {pin.engine} is not attached."
+                self._box.notify(NoticeKind.PIN, pin.model, why)
 
     @property
     def has_asked_engines(self) -> bool:
         return all(attachment.asked for attachment in self._attachments)
 
     async def detail(self) -> BoxDetail:
-        hardware = await self._sensors.read()
+        hardware, stored = await asyncio.gather(
+            self._sensors.read(), self._inventory.unused(self._managed.running_pins())
+        )
         return BoxDetail(
             cpu=hardware.cpu,
             devices=self._managed.devices,
             cards=[card.detail() for card in self._box.cards],
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),
-            stored=self._stored(),
+            stored=stored,
             draining=self._draining,
             heartbeat_s=self._box.limits.heartbeat_s,
         )
-
-    def _stored(self) -> list[StoredModel]:
-        pins = self._managed.pins + self._store.pins
-        used = {name for pin in pins for name in (pin.model, *pin.sources)}
-        names = {source: model for model, known in self._store.files.items() for source in known}
-        return [StoredModel(model=m, source=s) for s, m in names.items() if used.isdisjoint((m, s))]
 
     async def load(self, order: Order, progress: Progress) -> str:
         if order.model is None or order.source is None or len(order.model) > NAME_CHARS:
@@ -166,19 +199,7 @@ class Host:
         raise BadRequestError(f"{problem}. Pinned: {pinned or 'nothing'}.")
 
     async def remove(self, order: Order, progress: Progress) -> str:
-        name = order.model or ""
-        doomed = self._store.sources_of(name) or [name]
-        for pin in self._managed.pins + self._store.pins:
-            if name == pin.model or (pin.engine is None and self._shares_files(doomed, pin)):
-                raise BadRequestError(f"Those files are pinned as {pin.model!r}. Unload it first.")
-        for source in doomed:
-            sources.confine(source, self._models)
-        if not any(removal.files_on_disk(source, self._models) for source in doomed):
-            self._store.forget_files(doomed)
-            raise BadRequestError(f"There is no model {shorten(name)!r} in {self._models}.")
-        freed = await in_thread(lambda _: removal.remove(doomed, self._models), progress)
-        self._store.forget_files(doomed)
-        return f"Removed {', '.join(doomed)}, which frees {freed / 1e6:.0f} MB."
+        return await self._inventory.remove(order, self._managed.running_pins, progress)
 
     async def _drain(self, wanted: bool, progress: Progress) -> str:
         box = self._box
@@ -200,13 +221,8 @@ class Host:
         raise RequestCancelledError("A later `drain` has taken this one's place.")
 
     async def _forget(self, pin: Pin, _: Progress) -> str:
-        self._store.change(drop=[pin])
+        await off_loop(partial(self._store.change, drop=[pin]))
         return f"The pin of {pin.model!r}, which was not running, is gone."
-
-    def _shares_files(self, doomed: list[str], pin: Pin) -> bool:
-        ours = [sources.location(source, self._models) for source in doomed]
-        theirs = [sources.location(source, self._models) for source in pin.sources]
-        return any(a in (b, b.parent) or b == a.parent for a in ours for b in theirs)
 
     def _taken(self, gpu: str) -> bool:
         return any(attachment.gpu == gpu for attachment in self._attachments)

@@ -1,5 +1,6 @@
 """The operator's pins, kept on disk."""
 
+import threading
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
@@ -11,6 +12,7 @@ from tokenroom_protocol.text import first_fault
 from tokenroom_protocol.wire import Name
 
 _PLAIN_VERSION, _OPTIONS_VERSION = 1, 2
+_IF_LOST = "Restore it, or delete it and load the models again. Their files are still there."
 
 
 class Pin(BaseModel):
@@ -56,14 +58,18 @@ class _Saved(BaseModel):
 
 
 class PinStore:
+    """Opening and changing it wait for the disk, so call those through `off_loop`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._changing = threading.Lock()
         self._saved = self._read()
 
     def _read(self) -> _Saved:
         path = self._path
         try:
-            return _Saved.model_validate(storage.read_toml(path, _OPTIONS_VERSION, _PLAIN_VERSION))
+            saved = storage.read_toml(path, _OPTIONS_VERSION, _PLAIN_VERSION, if_lost=_IF_LOST)
+            return _Saved.model_validate(saved)
         except ValidationError as error:
             field, reason = first_fault(error)
             raise SetupError(f"Bad {field} in {path}: {reason}. Mend or delete it.") from None
@@ -81,18 +87,21 @@ class PinStore:
         return self._saved.files.get(model, [])
 
     def change(self, *, drop: list[Pin], add: Pin | None = None) -> None:
-        self._saved = self._read()  # someone may have edited it
-        pins = [pin for pin in self.pins if pin not in drop]
-        self._write(_Saved(pin=[*pins, add] if add else pins, files=self._saved.files))
+        with self._changing:
+            self._saved = self._read()  # someone may have edited it
+            pins = [pin for pin in self.pins if pin not in drop]
+            self._write(_Saved(pin=[*pins, add] if add else pins, files=self.files))
 
     def remember_files(self, model: str, source: str) -> None:
-        self._saved = self._read()
-        self._write(_Saved(pin=self.pins, files=self._saved.files | {model: [source]}))
+        with self._changing:
+            self._saved = self._read()
+            self._write(_Saved(pin=self.pins, files=self.files | {model: [source]}))
 
     def forget_files(self, sources: list[str]) -> None:
-        self._saved = self._read()
-        left = {m: [s for s in known if s not in sources] for m, known in self._saved.files.items()}
-        self._write(_Saved(pin=self.pins, files={m: known for m, known in left.items() if known}))
+        with self._changing:
+            self._saved = self._read()
+            left = {m: [s for s in known if s not in sources] for m, known in self.files.items()}
+            self._write(_Saved(pin=self.pins, files={m: kept for m, kept in left.items() if kept}))
 
     def _write(self, saved: _Saved) -> None:
         if saved != self._saved:

@@ -1,14 +1,18 @@
 """Decides whether a command really is the operator's, meant for us, and new."""
 
+import asyncio
 from collections.abc import Callable
+from functools import partial
 
+from tokenroom_boxagent.files.work import CachedRead
 from tokenroom_protocol import jsontext
 from tokenroom_protocol.commands import Command, SignedCommand
-from tokenroom_protocol.errors import BadRequestError, ForbiddenError, OverloadedError
+from tokenroom_protocol.errors import BadRequestError, ForbiddenError, OverloadedError, SetupError
 from tokenroom_protocol.frames import Frame
 from tokenroom_protocol.limits import Limits
 
 _MOST_NONCES = 4096
+_NOT_READ_YET = "The box is waiting for its disk, to read the operator's key. Retry soon."
 
 
 class Trust:
@@ -16,11 +20,23 @@ class Trust:
         self, address: str, keys: Callable[[], list[str]], limits: Limits, *, trust_room: bool
     ) -> None:
         self._address = address
-        self._keys = keys
+        self._keys = CachedRead[list[str] | str](partial(_keys_or_fault, keys), _NOT_READ_YET)
+        self._heartbeat_s = limits.heartbeat_s
         self._trust_room = trust_room
         self._window_s = limits.command_age_s
         self._nonces: dict[str, float] = {}
         self._latest_now = 0.0
+
+    async def refresh_keys(self) -> None:
+        """Reads the keys again, so that `admit` never has to wait for the disk."""
+        if not self._trust_room:
+            await self._keys.refresh()
+
+    async def follow_keys(self) -> None:
+        """Notices a key that is made, replaced or deleted. Runs until cancelled."""
+        while True:
+            await self.refresh_keys()
+            await asyncio.sleep(self._heartbeat_s)
 
     def admit(self, frame: Frame, now: float) -> Command:
         """`now` is the wall clock."""
@@ -52,7 +68,9 @@ class Trust:
     def _check_signature(self, frame: Frame) -> None:
         from tokenroom import signing
 
-        if not (keys := self._keys()):
+        if isinstance(keys := self._keys.latest, str):
+            raise SetupError(keys)
+        if not keys:
             raise ForbiddenError(
                 "This box has no operator's key. Set it up with `tokenroom invite` and `join`, "
                 "or start it with --trust-room."
@@ -68,3 +86,10 @@ class Trust:
             )
         if not any(signing.is_signed_by(k, signed.signature, signed.signed_bytes) for k in keys):
             raise ForbiddenError("The command was altered, or signed by another operator.")
+
+
+def _keys_or_fault(read: Callable[[], list[str]]) -> list[str] | str:
+    try:
+        return read()
+    except SetupError as error:
+        return error.message

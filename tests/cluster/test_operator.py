@@ -176,17 +176,20 @@ async def test_a_download_shows_progress_can_be_stopped_and_removed(
 async def test_files_in_use_by_any_name_or_any_box_are_not_removed(cluster, yard, tmp_path):
     await cluster.own_box(**yard)
     await cluster.own_box("neighbour", **yard)
-    await cluster.order("load", model="m", source="a.gguf", draft="b.gguf")
+    write_gguf(tmp_path / "models" / "org" / "a" / "default" / "a.gguf")
+    await cluster.order("load", model="m", source="hf:org/a", draft="b.gguf")
+    before = set(tmp_path.rglob("*.gguf"))
     (tmp_path / "models" / "notes.txt").touch()
     for node, name, words in [
         ("b", "m", "pinned"),
         ("b", "x/../b.gguf", "pinned"),
-        ("neighbour", "a.gguf", "is using"),
+        ("neighbour", "hf:org/a", "is using"),
         ("b", "notes.txt", "no model"),
     ]:
         with pytest.raises(BadRequestError, match=words):
             await cluster.order("remove", node, model=name)
-    assert len(list((tmp_path / "models").iterdir())) == 4
+    assert set(tmp_path.rglob("*.gguf")) == before
+    assert (tmp_path / "models" / "notes.txt").exists()
 
 
 async def test_a_path_outside_the_model_folder_is_refused_and_nothing_changes(
@@ -221,24 +224,25 @@ async def test_only_a_fresh_command_signed_for_this_box_is_obeyed(
     cluster.limit(command_age_s=100)
     await cluster.start(boxes=0, plain=plain)
     settings = {"model_dir": tmp_path / "models"}
+    download = tmp_path / "models" / "org" / "a" / "default" / "a.gguf"
     box = await cluster.own_box(**settings)
     await cluster.own_box("other", **settings)
     (room, remote), program = await cluster.operator(), await cluster.program()
 
-    def signed(nonce, model="a.gguf"):
+    def signed(nonce, model="hf:org/a"):
         return room.signed_frame(remote, Type.REMOVE_MODEL, Order(model=model), nonce).payload
 
     async def send(payload, kind="llm_remove_model"):
         return await program.ask(kind, "llm_response", payload)
 
     first = signed("first")
-    write_gguf(tmp_path / "models" / "a.gguf")
+    write_gguf(download)
     assert (await send(first))["ok"]
-    await until(lambda: not (tmp_path / "models" / "a.gguf").exists())
-    write_gguf(tmp_path / "models" / "a.gguf")
+    await until(lambda: not download.parent.exists())
+    write_gguf(download)
     before = state_of(tmp_path)
 
-    harmless = signed("1", "z.gguf")
+    harmless = signed("1", "hf:org/z")
     forged = signed("2")
     forged["signature"] = OperatorKey.make().sign(
         b"tokenroom command 1\n" + forged["command"].encode()
@@ -248,10 +252,10 @@ async def test_only_a_fresh_command_signed_for_this_box_is_obeyed(
         clock.setattr(time, "time_ns", lambda: earlier)
         stale = signed("3")
     for payload, words in [
-        ({"targetInstance": "llm@b", "model": "a.gguf"}, "not signed"),
+        ({"targetInstance": "llm@b", "model": "hf:org/a"}, "not signed"),
         (signed("4") | {"signature": None}, "not signed"),
         (signed("5") | {"signature": "!"}, "altered"),
-        (harmless | {"command": harmless["command"].replace("z.gguf", "a.gguf")}, "altered"),
+        (harmless | {"command": harmless["command"].replace("org/z", "org/a")}, "altered"),
         (forged, "another operator"),
         (first, "replayed"),
         (stale, "command_age_s"),
@@ -273,10 +277,10 @@ async def test_a_box_without_the_key_obeys_only_if_it_trusts_the_room(cluster, y
     await cluster.own_box(**yard, trust_room=trust_room)
     (cluster.home / "operator.toml").unlink()
     if trust_room:
-        assert "Removed" in await cluster.order("remove", model="a.gguf")
+        assert "is ready" in await cluster.order("load", model="a", source="a.gguf")
     else:
         with pytest.raises(ForbiddenError, match="--trust-room"):
-            await cluster.order("remove", model="a.gguf")
+            await cluster.order("load", model="a", source="a.gguf")
 
 
 @pytest.mark.parametrize(
@@ -313,13 +317,14 @@ async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster):
 
 async def test_a_name_stands_only_for_the_files_that_last_served_under_it(cluster, yard, tmp_path):
     await cluster.own_box(**yard)
-    for source in ("a.gguf", "b.gguf"):
+    kept, last = (write_gguf(tmp_path / f"models/org/{n}/default/{n}.gguf") for n in "ab")
+    for source in ("hf:org/a", "hf:org/b"):
         await cluster.order("load", model="m", source=source)
     with pytest.raises(ModelError):
         await cluster.order("load", model="m", source="faulty.gguf")
     await cluster.order("unload", model="m")
     await cluster.order("remove", model="m")
-    assert {path.name for path in (tmp_path / "models").iterdir()} == {"a.gguf", "faulty.gguf"}
+    assert (kept.exists(), last.exists()) == (True, False)
 
 
 async def test_a_pin_on_a_cpu_card_that_flags_implied_comes_back(cluster, yard):

@@ -11,7 +11,7 @@ import pytest
 from tests.support.hub import ScriptedHub
 from tests.support.ports import free_port
 from tokenroom import SetupError
-from tokenroom_boxagent.files import llama_server, sources
+from tokenroom_boxagent.files import llama_server, retry, sources
 from tokenroom_boxagent.files.sources import HubSource
 from tokenroom_boxagent.files.work import in_thread
 
@@ -76,7 +76,8 @@ async def test_a_split_model_is_fetched_whole_and_then_needs_no_network(hub, tmp
     assert await obtain(tmp_path) == path
 
 
-async def test_a_broken_download_goes_on_where_it_stopped(hub, tmp_path):
+async def test_a_broken_download_goes_on_where_it_stopped(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "PATIENCE_S", 0)
     hub.break_after = 1_000_000
     with pytest.raises(SetupError, match="Could not download org/repo"):
         await obtain(tmp_path)

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import structlog
 
@@ -17,7 +17,7 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.box import Box
 from tokenroom_boxagent.engines.base import SharedEngine
 from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.backoff import Backoff
@@ -39,7 +39,7 @@ class Attachment:
         spec: EngineSpec,
         store: PinStore,
         sensors: Sensors,
-        state_folder: Path,
+        ownership: Ownership,
         is_taken: Callable[[str], bool],
         *,
         is_only: bool,
@@ -50,7 +50,7 @@ class Attachment:
         self._spec = spec
         self._store = store
         self._sensors = sensors
-        self._ownership = Ownership(state_folder, spec.address)
+        self._ownership = ownership
         self._is_taken = is_taken
         self._is_only = is_only
         self._mirror: Mirror | None = None
@@ -112,7 +112,7 @@ class Attachment:
                 displaced = await residency.admit(pin, others)
                 ctx = await self._ready(pin)
                 gone = [p for p in self.pins if p not in others or p.source in displaced]
-                self._store.change(drop=gone, add=pin)
+                await off_loop(partial(self._store.change, drop=gone, add=pin))
             except ModelError as error:
                 raise ModelError(f"{pin.model!r} did not load. {error.message}") from None
             finally:
@@ -132,7 +132,7 @@ class Attachment:
 
     async def unpin(self, pin: Pin, progress: Progress) -> str:
         async with self._turn:
-            self._store.change(drop=[pin])
+            await off_loop(partial(self._store.change, drop=[pin]))
             owned = self._residency is not None and self._residency.owns(pin.source)
             await self._settle()
         if not owned:

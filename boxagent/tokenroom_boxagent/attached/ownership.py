@@ -1,14 +1,21 @@
 """Which of a shared engine's models this agent loaded, and the right to manage that engine."""
 
+import asyncio
 import contextlib
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+
+import structlog
+from pydantic import TypeAdapter, ValidationError
 
 from tokenroom import storage
 from tokenroom_boxagent import locks
 from tokenroom_boxagent.attached.planner import Owned
 from tokenroom_protocol.errors import SetupError
+
+log = structlog.get_logger()
 
 _VERSION = 1
 # Not the home folder, nor $TMPDIR: agents of all users and homes must meet at one lock.
@@ -16,7 +23,7 @@ LOCK_FOLDER = Path("/tmp")
 
 
 class Ownership:
-    """On disk, so that it survives a crash."""
+    """On disk, so that it survives a crash. Opening it blocks, so do that through `off_loop`."""
 
     def __init__(self, state_folder: Path, address: str) -> None:
         digest = hashlib.sha256(address.encode()).hexdigest()[:16]
@@ -24,19 +31,36 @@ class Ownership:
         self._lock_path = LOCK_FOLDER / f"tokenroom-engine-{digest}.lock"
         self._address = address
         self._held: contextlib.ExitStack | None = None
+        # One thread keeps the writes in order, even if the task that awaits one is cancelled.
+        self._disk = ThreadPoolExecutor(1, "tokenroom-loaded-file")
+        self._changing = asyncio.Lock()
+        self.models = self._read()
+
+    def _read(self) -> dict[str, Owned]:
         try:
             saved = storage.read_toml(self._path, _VERSION).get("model", {})
-            self.models = {name: Owned(**fields) for name, fields in saved.items()}
-        except (TypeError, AttributeError):
-            raise SetupError(f"{self._path} is damaged. Delete it.") from None
+            return TypeAdapter(dict[str, Owned]).validate_python(saved)
+        except (storage.DamagedFileError, ValidationError):
+            # Owning nothing is safe: what we had loaded now counts as another program's.
+            log.warning("damaged_file_rebuilt", file=str(self._path))
+            with contextlib.suppress(SetupError):
+                self._write({})
+            return {}
 
     @property
     def locked(self) -> bool:
         return self._held is not None
 
-    def lock(self) -> bool:
-        if self._held is None and locks.try_lock(self._lock_path, held := contextlib.ExitStack()):
-            self._held = held
+    async def lock(self) -> bool:
+        if self._held is None:
+            held = contextlib.ExitStack()
+            attempt = self._disk.submit(locks.try_lock, self._lock_path, held)
+            try:
+                if await asyncio.wrap_future(attempt):
+                    self._held = held
+            except asyncio.CancelledError:
+                self._disk.submit(held.close)  # the thread may still get the lock
+                raise
         return self.locked
 
     def unlock(self) -> None:
@@ -44,14 +68,19 @@ class Ownership:
             self._held.close()
             self._held = None
 
-    def claim(self, name: str, owned: Owned) -> None:
-        self._write(self.models | {name: owned})
+    async def claim(self, name: str, owned: Owned) -> None:
+        async with self._changing:
+            await self._save(self.models | {name: owned})
 
-    def disown(self, *names: str) -> None:
-        self._write({name: owned for name, owned in self.models.items() if name not in names})
+    async def disown(self, *names: str) -> None:
+        async with self._changing:
+            await self._save({n: owned for n, owned in self.models.items() if n not in names})
+
+    async def _save(self, models: dict[str, Owned]) -> None:
+        if models != self.models:
+            await asyncio.wrap_future(self._disk.submit(self._write, models))
+            self.models = models
 
     def _write(self, models: dict[str, Owned]) -> None:
-        if models != self.models:
-            table = {name: asdict(owned) for name, owned in models.items()}
-            storage.write_toml(self._path, _VERSION, {"engine": self._address, "model": table})
-            self.models = models
+        table = {name: asdict(owned) for name, owned in models.items()}
+        storage.write_toml(self._path, _VERSION, {"engine": self._address, "model": table})

@@ -66,7 +66,7 @@ class Residency:
         if not pins and not self._ownership.models:
             self._ownership.unlock()
             return False
-        if not self._ownership.lock():
+        if not await self._ownership.lock():
             for pin in pins:
                 self._blame(NoticeKind.PIN, pin, _LOCKED_OUT)
             return False
@@ -90,7 +90,7 @@ class Residency:
 
         If this raises, `keep` with the earlier pins brings back whatever was displaced.
         """
-        if not self._ownership.lock():
+        if not await self._ownership.lock():
             raise BadRequestError(_LOCKED_OUT)
         give_up_at = time.monotonic() + self._box.limits.drain_s
         while True:
@@ -143,7 +143,7 @@ class Residency:
         if self._seen is None:  # while we were away, another may have loaded it afresh
             still_ours -= {r.name for r in survey.residents if self._has_changed(r)}
         self._seen = {resident.name for resident in survey.residents}
-        self._ownership.disown(*self._ownership.models.keys() - still_ours)
+        await self._ownership.disown(*self._ownership.models.keys() - still_ours)
         return survey
 
     def _has_changed(self, resident: Resident) -> bool:
@@ -190,7 +190,7 @@ class Residency:
 
     async def _unload(self, name: str) -> None:
         await self._bounded(lambda: self._engine.unload(name))
-        self._ownership.disown(name)
+        await self._ownership.disown(name)
         self._seen = (self._seen or set()) - {name}
 
     async def _load(self, pin: Pin, others: list[Pin]) -> list[str]:
@@ -198,13 +198,13 @@ class Residency:
         before = [name for name in self._ownership.models if name != pin.source]
         theirs = {name for name in self._seen or () if name != pin.source and name not in before}
         theirs -= {other.source for other in others}
-        self._ownership.claim(pin.source, Owned(pin.ctx or 0))  # first, in case we crash
+        await self._ownership.claim(pin.source, Owned(pin.ctx or 0))  # first, in case we crash
         await self._bounded(lambda: self._engine.load(pin.source, pin.ctx))
         survey = await self._survey([other.source for other in others])
         resident = next((r for r in survey.residents if r.name == pin.source), None)
         if resident is None:
             raise ModelError("The engine said that it loaded the model, but does not list it.")
-        self._ownership.claim(pin.source, Owned(pin.ctx or 0, resident.ctx))
+        await self._ownership.claim(pin.source, Owned(pin.ctx or 0, resident.ctx))
         self.faults.pop(pin.source, None)
         if card := self._cards.get(pin.source):
             card.close_as(None)

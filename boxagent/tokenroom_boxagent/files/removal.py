@@ -1,38 +1,103 @@
-"""Deletes a model's files, and only those."""
+"""Deletes what tokenroom downloaded, and nothing else. Every function waits for the disk."""
 
 import contextlib
-import shutil
+import os
+from collections import Counter
 from pathlib import Path
 
 from tokenroom_boxagent import locks
-from tokenroom_boxagent.files import local, sources
+from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.downloads import RECORD_FILE, DownloadFolder
 from tokenroom_boxagent.files.sources import HubSource
-from tokenroom_protocol.errors import BadRequestError
+from tokenroom_boxagent.files.work import Progress, exclusively
+from tokenroom_protocol.errors import BadRequestError, SetupError
+from tokenroom_protocol.text import shorten
+
+_STOPPED_DOWNLOAD_S = 15  # a stopped download keeps its lock until its request ends
 
 
-def files_on_disk(source: str, models: Path) -> list[Path]:
-    """Whatever is there of a source, unfinished downloads included."""
-    wanted = sources.parse(source, models)
+def exists(source: str, models: Path) -> bool:
+    """Whether anything of a source is on disk, whoever put it there."""
+    try:
+        wanted = sources.parse(source, models)
+    except SetupError:
+        return False
     if isinstance(wanted, HubSource):
-        return [path for path in wanted.folder(models).rglob("*") if path.is_file()]
-    if wanted.suffix.lower() != ".gguf" or not wanted.is_file():
-        return []
-    paths = [*local.parts_of(wanted), local.projector_of(wanted, models)]
-    return [path for path in dict.fromkeys(paths) if path is not None and path.is_file()]
+        return bool(wanted.download(models).contents())
+    return wanted.suffix.lower() == ".gguf" and os.path.lexists(wanted)
 
 
-def remove(names: list[str], models: Path) -> int:
-    """Removes all of these sources or none. Returns the bytes freed."""
-    paths = list(dict.fromkeys(path for name in names for path in files_on_disk(name, models)))
-    size = sum(path.stat().st_size for path in paths)
-    with contextlib.ExitStack() as held:
+def is_removable(source: str, models: Path) -> bool:
+    """Whether `remove` would find something to delete."""
+    try:
+        download = _download_of(source, models)
+        return download is not None and bool(download.own_files())
+    except (SetupError, OSError):
+        return False
+
+
+def shares_files(source: str, others: list[str], models: Path) -> bool:
+    ours = sources.location(source, models)
+    download = _download_of(source, models)
+    places = {ours, download.path.resolve()} if download else {ours}
+    theirs = [sources.location(other, models) for other in others]
+    return any(path in places or path.parent in places for path in theirs)
+
+
+def remove(source: str, models: Path, progress: Progress) -> str:
+    """Deletes a download's files, and returns what to tell the operator."""
+    download = _download_of(source, models)
+    if download is None:
+        raise BadRequestError(_not_a_download(models / source, models))
+    with exclusively(download.path, progress, _STOPPED_DOWNLOAD_S), contextlib.ExitStack() as held:
+        paths = download.own_files()
+        if not paths:
+            raise BadRequestError(f"Nothing was deleted. {_left_in(download)}")
         # Every running card holds a shared lock on its files, whichever box it belongs to.
-        for path in {path.resolve() for path in paths}:
+        for path in {path.stat().st_ino: path for path in paths}.values():
             if not locks.try_lock(path, held):
                 raise BadRequestError(f"A card on that machine is using {path.name}. Unload it.")
-        for path in paths:
-            path.unlink()
-    for name in names:
-        if isinstance(wanted := sources.parse(name, models), HubSource):
-            shutil.rmtree(wanted.folder(models), ignore_errors=True)
-    return size
+        freed, linked = _sizes(paths)
+        download.delete(paths)
+        said = f"Removed {source}, which frees {freed / 1e6:.0f} MB."
+        if linked:
+            said += f" Hard links elsewhere still hold {linked / 1e6:.0f} MB."
+        return f"{said} {_left_in(download)}" if download.contents() else said
+
+
+def _download_of(source: str, models: Path) -> DownloadFolder | None:
+    """A path stands for a download only if the download's record lists that file."""
+    wanted = sources.parse(source, models)
+    if isinstance(wanted, HubSource):
+        return wanted.download(models)
+    download = DownloadFolder(wanted.parent, None)
+    return download if download.has_record and wanted in download.own_files() else None
+
+
+def _not_a_download(path: Path, models: Path) -> str:
+    said = (
+        f"tokenroom deletes only what it downloaded, so it left {path} alone. "
+        "Delete that file yourself if you no longer want it."
+    )
+    if path.is_relative_to(models) and len(steps := path.relative_to(models).parts) == 4:
+        source = f"hf:{steps[0]}/{steps[1]}:{steps[2]}".removesuffix(":default")
+        if not (path.parent / RECORD_FILE).exists() and is_removable(source, models):
+            said += f" If an earlier release downloaded it, remove {source}."
+    return said
+
+
+def _left_in(download: DownloadFolder) -> str:
+    names = shorten(", ".join(path.name for path in download.contents()), 600)
+    return (
+        f"These stay in {download.path}, because tokenroom has no record of making them "
+        f"as they are: {names}."
+    )
+
+
+def _sizes(paths: list[Path]) -> tuple[int, int]:
+    """The bytes that deleting these files frees, and the bytes that other hard links keep."""
+    facts = [path.lstat() for path in paths]
+    links = Counter(fact.st_ino for fact in facts)
+    distinct = {fact.st_ino: fact for fact in facts}.values()
+    linked = sum(fact.st_size for fact in distinct if fact.st_nlink > links[fact.st_ino])
+    return sum(fact.st_size for fact in distinct) - linked, linked

@@ -4,12 +4,17 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-from tokenroom_boxagent.files import local
+from tokenroom_boxagent.files import choice, local
+from tokenroom_boxagent.files.downloads import DownloadFolder
 from tokenroom_boxagent.files.local import ModelFiles
 from tokenroom_boxagent.files.work import Progress, exclusively
 from tokenroom_protocol.errors import ForbiddenError, SetupError
 from tokenroom_protocol.text import shorten
+
+if TYPE_CHECKING:  # the hub's library is slow to import
+    from tokenroom_boxagent.files.hub import RemoteFile
 
 STARTER_NAME = "smollm2-135m"
 STARTER_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,7 +22,6 @@ STARTER_SOURCE = f"hf:{STARTER_REPO}"
 
 _WORD = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _HUB_SOURCE = re.compile(rf"hf:({_WORD}/{_WORD})(?::({_WORD}))?")
-_DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q8_0")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class HubSource:
 
     def folder(self, models: Path) -> Path:
         return models / self.repo / (self.quant or "default").lower()
+
+    def download(self, models: Path) -> DownloadFolder:
+        return DownloadFolder(self.folder(models), self.quant, is_starter=self.repo == STARTER_REPO)
 
 
 def parse(source: str, models: Path) -> HubSource | Path:
@@ -82,57 +89,53 @@ def obtain(source: str, models: Path, progress: Progress) -> ModelFiles:
     wanted = parse(source, models)
     if isinstance(wanted, Path):
         return local.files_of(wanted, models)
-    folder = wanted.folder(models)
-    if _whole_model_in(folder) is None:
-        with exclusively(folder, progress):
-            if _whole_model_in(folder) is None:
-                _fetch(wanted, folder, progress)
-    if weights := _whole_model_in(folder):
-        return local.files_of(weights, models)
+    download = wanted.download(models)
+    if download.whole_model() is None:
+        with exclusively(download.path, progress):
+            if download.whole_model() is None:
+                _fetch(wanted, download, progress)
+    if files := download.whole_model():
+        return files
     raise SetupError(f"{wanted.repo} lacks a part of its split GGUF. Choose another quant.")
 
 
-def _fetch(wanted: HubSource, folder: Path, progress: Progress) -> None:
+def on_disk(source: str, models: Path) -> ModelFiles | None:
+    """A source's files, if all of them are here. Never uses the network."""
+    wanted = parse(source, models)
+    if isinstance(wanted, HubSource):
+        return wanted.download(models).whole_model()
+    try:
+        return local.files_of(wanted, models)
+    except SetupError:
+        return None
+
+
+def remote_files(wanted: HubSource, progress: Progress = lambda *_: None) -> list["RemoteFile"]:
+    """The GGUF files that a download would fetch, the projector first.
+
+    The starter has none: it is built on this machine.
+    """
+    from tokenroom_boxagent.files import hub
+
+    if wanted.repo == STARTER_REPO:
+        return []
+    names = choose(wanted, hub.list_files(wanted.repo, progress))
+    return [hub.describe(wanted.repo, name, progress) for name in names]
+
+
+def choose(wanted: HubSource, names: list[str]) -> list[str]:
+    return choice.choose(wanted.repo, wanted.quant, names)
+
+
+def _fetch(wanted: HubSource, download: DownloadFolder, progress: Progress) -> None:
     from tokenroom_boxagent.files import hub
 
     progress(f"Downloading {wanted.repo}", 0, 0)
     if wanted.repo == STARTER_REPO:
         from tokenroom_boxagent.files import starter
 
-        starter.build(STARTER_REPO, folder, progress)
+        starter.build(STARTER_REPO, download, progress)
     else:
-        names = choose(wanted, hub.list_files(wanted.repo))
-        hub.download([hub.describe(wanted.repo, name) for name in names], folder, progress)
-
-
-def _whole_model_in(folder: Path) -> Path | None:
-    for names in local.group_parts([path.name for path in folder.glob("*.gguf")]).values():
-        if len(names) == len(local.parts_of(folder / names[0])):
-            return folder / names[0]
-    return None
-
-
-def choose(wanted: HubSource, names: list[str]) -> list[str]:
-    """The files to fetch. The projector comes first, so that whole weights mean all is there."""
-    projectors = sorted(filter(local.is_projector, names), key=lambda n: not _has_quant(n, "F16"))
-    return projectors[:1] + _weights(wanted, local.group_parts(names))
-
-
-def _has_quant(name: str, quant: str) -> bool:
-    # Q4_K must not match Q4_K_M, nor F16 match BF16.
-    return bool(re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", name, re.IGNORECASE))
-
-
-def _weights(wanted: HubSource, models: dict[str, list[str]]) -> list[str]:
-    if not models:
-        raise SetupError(f"{wanted.repo} has no GGUF file. Look for a repository named *-GGUF.")
-    for quant in [wanted.quant] if wanted.quant else _DEFAULT_QUANTS:
-        if matches := [name for name in models if _has_quant(name, quant)]:
-            return models[min(matches, key=len)]
-    if len(models) == 1 and not wanted.quant:
-        return next(iter(models.values()))
-    offered = shorten(", ".join(PurePosixPath(name).stem for name in models), 600)
-    raise SetupError(
-        f"{wanted.repo} has no {wanted.quant or 'usual'} quant. "
-        f"Name one as hf:{wanted.repo}:QUANT; it has {offered}."
-    )
+        files = remote_files(wanted, progress)
+        download.expect([PurePosixPath(file.name).name for file in files])
+        hub.download(files, download.path, progress, download.keep)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,35 +11,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenroom_boxagent.files import hub
+from tokenroom_boxagent.files.downloads import (
+    STARTER_FILES,
+    STARTER_FOLDER,
+    STARTER_PARTIAL,
+    DownloadFolder,
+)
 from tokenroom_boxagent.files.work import Progress
 
-_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _TASK = "Writing the starter model as GGUF"
 _QUANT = gguf.GGMLQuantizationType.Q8_0
 
 Tensor = NDArray[np.float32]
 
 
-def build(repo: str, folder: Path, progress: Progress) -> None:
-    published = folder / "published"
-    hub.download([hub.describe(repo, name) for name in _FILES], published, progress)
+def build(repo: str, download: DownloadFolder, progress: Progress) -> None:
+    published, partial = download.path / STARTER_FOLDER, download.path / STARTER_PARTIAL
+    target = download.path / f"{repo.partition('/')[2]}-Q8_0.gguf"
+    if target.exists():  # whoever put it there, it is not ours to overwrite
+        download.expect([target.name])
+        return
+    files = [hub.describe(repo, name, progress) for name in STARTER_FILES]
+    hub.download(files, published, progress)
     config, tokenizer, tokenizer_config = (
-        json.loads((published / name).read_bytes()) for name in _FILES[:3]
+        json.loads((published / name).read_bytes()) for name in STARTER_FILES[:3]
     )
-    partial = folder / ".starter.part"
     writer = gguf.GGUFWriter(partial, "llama")
     writer.add_name(repo.partition("/")[2])
     _add_shape(writer, config)
     _add_tokenizer(writer, config, tokenizer, tokenizer_config["chat_template"])
-    _add_weights(writer, config, published / _FILES[3], progress)
+    _add_weights(writer, config, published / STARTER_FILES[3], progress)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     with partial.open("rb") as written:
         os.fsync(written.fileno())
-    partial.replace(folder / f"{repo.partition('/')[2]}-Q8_0.gguf")
-    shutil.rmtree(published)
+    download.keep(partial, target)
+    download.delete(download.unfinished_files())
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -18,7 +18,8 @@ T = TypeVar("T")
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, and the bytes done and in all; 0 in all means unknown."""
 
-_LOCK_POLLS = 4 * 3600
+_LONGEST_FETCH_S = 4 * 3600
+_READ_PATIENCE_S = 0.5
 
 
 class _AbandonedError(BaseException):
@@ -56,18 +57,43 @@ async def in_thread(work: Callable[[Progress], T], progress: Progress) -> T:
         abandoned.set()
 
 
+async def off_loop(work: Callable[[], T]) -> T:
+    """Runs a short piece of file work in a thread, because a busy disk can make it long."""
+    return await in_thread(lambda _: work(), lambda *_: None)
+
+
+class CachedRead(Generic[T]):
+    """A value that is read from disk in a thread. While the disk is busy, the last one serves."""
+
+    def __init__(self, read: Callable[[], T], initial: T) -> None:
+        self.latest = initial
+        self._read = read
+        self._reading: asyncio.Task[None] | None = None
+
+    async def refresh(self) -> T:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._update())
+        await asyncio.wait([self._reading], timeout=_READ_PATIENCE_S)
+        return self.latest
+
+    async def _update(self) -> None:
+        self.latest = await off_loop(self._read)
+
+
 @contextlib.contextmanager
-def exclusively(target: Path, progress: Progress) -> Iterator[None]:
+def exclusively(
+    target: Path, progress: Progress, patience_s: int = _LONGEST_FETCH_S
+) -> Iterator[None]:
     """Several boxes on one machine share the cache."""
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(target.with_name(f".{target.name}.lock"))
-    for _ in range(_LOCK_POLLS):
+    for _ in range(patience_s):
         with contextlib.suppress(Timeout):
             lock.acquire(timeout=1)
             break
         progress(f"Waiting for another process that is fetching {target.name}", 0, 0)
     else:
-        raise SetupError(f"Another process has been fetching {target} for hours. End it first.")
+        raise SetupError(f"Another process is still fetching {target}. Wait for it, or end it.")
     try:
         yield
     finally:

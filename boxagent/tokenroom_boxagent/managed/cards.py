@@ -5,10 +5,12 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.files import removal, sources
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.inventory import Inventory
+from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.managed.launcher import EngineOptions, Launcher
 from tokenroom_boxagent.managed.leftovers import Leftovers
@@ -31,6 +33,7 @@ class ManagedCards:
         sensors: Sensors,
         options: EngineOptions,
         store: PinStore,
+        inventory: Inventory,
         leftovers: Leftovers,
         group: asyncio.TaskGroup,
     ) -> None:
@@ -39,23 +42,24 @@ class ManagedCards:
         self._sensors = sensors
         self._launcher = Launcher(box, sensors, options)
         self._store = store
+        self._inventory = inventory
         self._leftovers = leftovers
         self._group = group
         self._changing: set[str] = set()
-        self._arriving: list[Pin] = []
+        self._saving = asyncio.Lock()
+        self._unsaved_starter: Seat | None = None
         self._fetching: list[tuple[Pin, asyncio.Task[Launch]]] = []
 
     @property
     def devices(self) -> list[Device]:
         return self._sensors.latest.cards(self._launcher.options.cpu_cards)
 
-    @property
-    def pins(self) -> list[Pin]:
-        """Saved, running or on their way."""
-        saved = [pin for pin in self._store.pins if pin.engine is None]
-        return saved + [seat.pin for seat in self.seats] + self._arriving
+    def running_pins(self) -> list[Pin]:
+        return [seat.pin for seat in self.seats]
 
-    def start(self, flags: list[tuple[str, str]], progress: Progress) -> None:
+    async def start(
+        self, flags: list[tuple[str, str]], progress: Progress, *, is_starter: bool
+    ) -> None:
         """Seats the --model flags, and the saved pins whose cards the flags leave free."""
         saved = [pin for pin in self._store.pins if pin.engine is None]
         options = self._launcher.options
@@ -70,6 +74,9 @@ class ManagedCards:
                 f"There are {len(flags)} models for {len(self.devices)} cards, and a card holds "
                 "one. Drop a --model, or add CPU cards with --cpu-cards."
             )
+        for name, source in flags:
+            with contextlib.suppress(SetupError):  # a full disk must not keep it from serving
+                await off_loop(partial(self._store.remember_files, name, source))
         owners = {key: pin.model for pin in saved for key in pin.devices}
         free = [key_of(device) for device in self.devices]
         for name, source in flags:
@@ -77,9 +84,8 @@ class ManagedCards:
             key = min(free, key=lambda k: (owners.get(k) != name, k in owners))
             free.remove(key)
             pin = Pin(model=name, source=source, devices=(key,))
-            with contextlib.suppress(SetupError):  # a full disk must not keep it from serving
-                self._store.remember_files(name, source)
-            self._open(self._seat(pin, progress, flag=f"{name}={source}"))
+            self._open(seat := self._seat(pin, progress, flag=f"{name}={source}"))
+            self._unsaved_starter = seat if is_starter else None
         for pin in saved:
             if taken := self._seats_on(pin.devices):
                 why = f"Its card is taken by {taken[0].pin.model!r} for now."
@@ -101,50 +107,50 @@ class ManagedCards:
         return Place.named(list(choices[0]), self.devices)
 
     async def load(self, pin: Pin, place: Place, progress: Progress, *, strict: bool) -> str:
-        for source in pin.sources:
-            sources.confine(source, self._launcher.options.model_folder)
         with self._claim(place.keys):
             old = self._only_tenant(place)
             overruled = old and (old.flag or old.pin.replaces)
             pin = pin.model_copy(update={"devices": place.keys, "replaces": overruled})
             new = self._seat(pin, lambda *_: None)
-            if old is not None and old.pin.starts_like(pin) and old.card.state == CardState.READY:
-                return self._amend(old, pin)
-            if pin.source.startswith("hf:") and not self._store.sources_of(pin.model):
-                self._store.remember_files(pin.model, pin.source)  # a refused download is removable
-            self._arriving.append(pin)
-            try:
+            async with self._inventory.reserved(pin):
+                if old and old.pin.starts_like(pin) and old.card.state == CardState.READY:
+                    return await self._amend(old, pin)
                 new.launch = await self._prepare(pin, place, progress, old, strict)
                 await self._swap(old, new, progress)
-            except SetupError:
-                if not removal.files_on_disk(pin.source, self._launcher.options.model_folder):
-                    self._store.forget_files([pin.source])
-                raise
-            finally:
-                self._arriving.remove(pin)
-            self._save(pin, old)
+                await self._save(pin, old)
         ctx = new.card.facts.ctx
         return f"{pin.model!r} is ready on card {place.gpu}, with a context of {ctx}."
 
-    def _amend(self, seat: Seat, pin: Pin) -> str:
+    async def _amend(self, seat: Seat, pin: Pin) -> str:
         if seat.pin == pin:
             return f"{pin.model!r} is already ready on card {seat.card.gpu}."
-        self._save(pin, seat)
+        await self._save(pin, seat)
         seat.pin, seat.flag = pin, None
         seat.card.options = self._box.options_for(pin.model, pin)
         return f"{pin.model!r} is pinned anew on card {seat.card.gpu}, without a reload."
 
-    def _save(self, pin: Pin, old: Seat | None) -> None:
-        dropped = self._saved_on(pin.devices)
+    async def _save(self, pin: Pin, old: Seat | None) -> None:
         try:
-            self._store.change(drop=dropped, add=pin)
-            self._store.remember_files(pin.model, pin.source)
+            async with self._saving:
+                if old is self._unsaved_starter:
+                    self._unsaved_starter = None
+                await self._save_starter()
+                dropped = self._saved_on(pin.devices)
+                await off_loop(partial(self._store.change, drop=dropped, add=pin))
+            await off_loop(partial(self._store.remember_files, pin.model, pin.source))
         except SetupError as error:
             raise SetupError(f"{pin.model!r} serves, but only until a restart. {error}") from None
         for earlier in dropped:
             if old is None or earlier != old.pin:
                 why = f"The pin of {earlier.model!r}, which was set aside on that card, is gone."
                 self._box.notify(NoticeKind.SWAP, pin.model, why)
+
+    async def _save_starter(self) -> None:
+        """Pins the starter if it is still serving: `up` adds it only to a box without pins."""
+        seat = self._unsaved_starter
+        if seat is not None and seat in self.seats and seat.card.state != CardState.FAILED:
+            await off_loop(partial(self._store.change, drop=[], add=seat.pin))
+            seat.flag = self._unsaved_starter = None
 
     def card_name(self, gpu: str) -> str:
         """As reports spell it, whether it was given by UUID or in another order."""
@@ -163,12 +169,16 @@ class ManagedCards:
 
     async def unload(self, seat: Seat, progress: Progress) -> str:
         with self._claim(seat.pin.devices):
-            if seat.flag is None:
-                self._store.change(drop=[seat.pin])
+            async with self._saving:
+                has_flag = seat.flag is not None and seat is not self._unsaved_starter
+                if seat.flag is None:
+                    await off_loop(partial(self._store.change, drop=[seat.pin]))
+                if seat is self._unsaved_starter:
+                    self._unsaved_starter = None
             await self._close(seat, CardState.UNLOADING, progress)
             self._remove(seat)
-        again = " Its --model flag brings it back at the next start." if seat.flag else ""
-        if seat.flag and (seat.pin.model, seat.pin.source) == _STARTER:
+        again = " Its --model flag brings it back at the next start." if has_flag else ""
+        if not has_flag and (seat.pin.model, seat.pin.source) == _STARTER:
             again = " `up` brings it back at a start with nothing else to serve."
         return f"{seat.pin.model!r} is unloaded from card {seat.card.gpu}.{again}"
 

@@ -4,7 +4,9 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 import structlog
@@ -23,19 +25,24 @@ class Leftovers:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._started_at: dict[str, float] = {}
+        self._writer = ThreadPoolExecutor(1, "tokenroom-engines-file")
+        self._last_write: Future[None] | None = None
 
     def reap(self) -> None:
-        """Only what was recorded: a process id alone may be someone else's by now."""
+        """Ends the engines that an earlier run left. It blocks, so call it through `off_loop`.
+
+        A start time must match too: a process id alone may be someone else's by now.
+        """
         ended = []
-        for pid, started_at in storage.read_toml(self._path, _VERSION).get("started", {}).items():
-            with contextlib.suppress(psutil.Error, OSError, ValueError, TypeError):
+        for pid, started_at in self._read().items():
+            with contextlib.suppress(psutil.Error, OSError, ValueError, TypeError, OverflowError):
                 process = psutil.Process(int(pid))
                 if abs(process.create_time() - started_at) < _SAME_START_S:
                     os.killpg(process.pid, signal.SIGKILL)
                     log.warning("leftover_engine_ended", pid=process.pid)
                     ended.append(process)
         psutil.wait_procs(ended, timeout=_EXIT_WAIT_S)  # their memory is free only after that
-        self._save()
+        self._write({})
 
     @contextlib.contextmanager
     def recorded(self, pid: int) -> Iterator[None]:
@@ -48,8 +55,24 @@ class Leftovers:
             self._started_at.pop(str(pid), None)
             self._save()
 
-    def _save(self) -> None:
+    def _read(self) -> dict[str, Any]:
         try:
-            storage.write_toml(self._path, _VERSION, {"started": self._started_at})
+            started = storage.read_toml(self._path, _VERSION).get("started", {})
+        except storage.DamagedFileError:
+            started = None
+        if isinstance(started, dict):
+            return started
+        log.warning("damaged_file_rebuilt", file=str(self._path))
+        return {}
+
+    def _save(self) -> None:
+        """Writes in the background. A write that has not begun gives way to the newer one."""
+        if self._last_write is not None:
+            self._last_write.cancel()
+        self._last_write = self._writer.submit(self._write, dict(self._started_at))
+
+    def _write(self, started_at: dict[str, float]) -> None:
+        try:
+            storage.write_toml(self._path, _VERSION, {"started": started_at})
         except SetupError as error:  # a full disk must not keep a model from serving
             log.warning("engine_not_recorded", reason=error.message)

@@ -97,11 +97,31 @@ def unload(
 
 @app.command()
 def remove(
-    model: Annotated[str, typer.Argument(help="The name that it was loaded under, or its source.")],
+    model: Annotated[
+        str | None, typer.Argument(help="The name that it was loaded under, or its source.")
+    ] = None,
     node: TargetNode = None,
+    source: Annotated[
+        str | None, option("--source", text="Instead: a source, even if a model has that name.")
+    ] = None,
 ) -> None:
-    """Delete the files of a model that is not pinned."""
-    _give_order(node, Type.REMOVE_MODEL, model=_for_box(model))
+    """Delete a download that is not pinned. Your own files are never deleted."""
+    from tokenroom_protocol.errors import ForbiddenError
+
+    if model and not source:
+        _give_order(node, Type.REMOVE_MODEL, model=_for_box(model))
+        return
+    if model or not source:
+        raise typer.BadParameter("Give either a model or --source.")
+    try:
+        # No `model`: an older box would read it as a name, and might delete other files.
+        _give_order(node, Type.REMOVE_MODEL, source=_for_box(source))
+    except ForbiddenError as error:
+        if not error.message.startswith("'' is outside"):  # how such a box refuses this order
+            raise
+        raise ForbiddenError(
+            "That box runs an older tokenroom, which does not know --source. Upgrade it."
+        ) from None
 
 
 @app.command()

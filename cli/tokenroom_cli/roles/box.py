@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import hashlib
 import re
 import socket
@@ -41,9 +42,8 @@ class BoxRole:
         self._host: Host | None = None
         folder = _state_folder(settings)
         self._has_pins = bool(PinStore(folder / PINS_FILE).pins)
-        for other in folder.parent.glob(f"*/{PINS_FILE}") if not self._has_pins else ():
-            if other.parent != folder and "[[pin]]" in (storage.read_text(other) or ""):
-                log.info("pins_of_another_name", file=str(other), hint="--node chooses the pins")
+        if not self._has_pins:
+            _mention_other_pins(folder)
         self._is_bare = not (settings.models or settings.engines or self._has_pins)
         self.serves_starter = self._is_bare and command == "up"
         models = [
@@ -64,6 +64,7 @@ class BoxRole:
             ),
             [(sources.STARTER_NAME, sources.STARTER_SOURCE)] if self.serves_starter else models,
             list({spec.address: spec for spec in specs}.values()),
+            is_starter=self.serves_starter,
         )
         self._listener = self._bind("--box-port" if command == "up" else "--port")
         self.url = self._listener and listen.local_url("http", self._listener)
@@ -82,6 +83,7 @@ class BoxRole:
                 asyncio.TaskGroup() as group,
             ):
                 self._host = host
+                group.create_task(trust.follow_keys())
                 group.create_task(Agent(self.box, link, Control(host, trust)).run())
                 group.create_task(self.box.watch_speed())
                 group.create_task(watch_health(self.box))
@@ -99,11 +101,13 @@ class BoxRole:
         await asyncio.sleep(_LAST_WORDS_S)
 
     def _keys(self) -> list[str]:
-        """Read for each command: the relay on this machine may have made the key since."""
+        """The operators' public keys. The relay on this machine may make one at any time."""
         from tokenroom.signing import OperatorKey
 
+        if self._settings.operator_keys:
+            return self._settings.operator_keys
         own = OperatorKey.load(self._settings.home)
-        return self._settings.operator_keys or ([own.public] if own else [])
+        return [own.public] if own else []
 
     def _bind(self, port_flag: str) -> socket.socket | None:
         settings = self._settings
@@ -133,6 +137,13 @@ class BoxRole:
         await self.box.until(lambda: all(card.state != CardState.LOADING for card in cards))
         if cards and all(card.state == CardState.FAILED for card in cards):
             raise SetupError(f"Cannot load {cards[0].model!r}: {cards[0].fault.rstrip('.')}.")
+
+
+def _mention_other_pins(folder: Path) -> None:
+    for other in folder.parent.glob(f"*/{PINS_FILE}"):
+        with contextlib.suppress(SetupError):  # another box's damaged file is not our trouble
+            if other.parent != folder and "[[pin]]" in (storage.read_text(other) or ""):
+                log.info("pins_of_another_name", file=str(other), hint="--node chooses the pins")
 
 
 def _state_folder(settings: Settings) -> Path:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import shlex
+from functools import partial
 
 from tokenroom import sources as setting_sources
 from tokenroom.hosts import is_loopback
 from tokenroom.room import RoomBackend
 from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.work import off_loop
 from tokenroom_bridge.core import Bridge
 from tokenroom_bridge.service import serve_bridge
 from tokenroom_cli.roles.box import BoxRole
@@ -63,10 +65,10 @@ async def _run(
             group.create_task(box.run(link(Role.BOXES)))
         models = await _serving(room, box)
         starter = box is not None and box.serves_starter
-        print(
-            _welcome(settings, gateway.url, relay, models, starter=starter, with_box=with_box),
-            flush=True,
+        welcome = partial(
+            _welcome, settings, gateway.url, relay, models, starter=starter, with_box=with_box
         )
+        print(await off_loop(welcome), flush=True)  # it reads the settings
 
 
 async def _serving(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:

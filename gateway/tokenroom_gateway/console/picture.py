@@ -65,8 +65,22 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         "places": places,
         "operations": [operation.to_payload() for operation in detail.operations],
         "notices": [notice.to_payload() for notice in detail.notices[-_SHOWN_NOTICES:]],
-        "stored": [stored.to_payload() for stored in detail.stored],
+        "stored": _stored(detail),
     }
+
+
+def _stored(detail: BoxDetail) -> list[Json]:
+    """The models on disk. Only downloads can be removed.
+
+    A box of an earlier release reads a source as a model's name first, and would delete that
+    model's files. So a source that is also another row's name is left to `remove --source`.
+    """
+    names = {stored.model for stored in detail.stored if stored.model != stored.source}
+    return [
+        stored.to_payload()
+        | {"removable": stored.source.startswith("hf:") and stored.source not in names}
+        for stored in detail.stored
+    ]
 
 
 def _card(report: CardReport, detail: BoxDetail, measured: CardLoad | None) -> Json:

@@ -1,4 +1,4 @@
-// Each box, with its cards, its running commands and its unused downloads.
+// Each box, with its cards, its running commands and the models on its disk that no pin uses.
 
 import { colour, sparkline } from "./charts.js";
 import { el, empty, prose } from "./dom.js";
@@ -98,7 +98,7 @@ function storedView(box, stored, commands) {
     { "data-key": `${stored.model} ${stored.source}` },
     el("div.grow", el("span", stored.model), el("p.muted", `On disk · ${stored.source}`)),
     commands && button("load", "Load", `Load ${stored.model} again`, box, stored),
-    commands && button("remove", "Remove", `Remove the files of ${stored.model}`, box, stored),
+    commands && stored.removable && button("remove", "Remove", `Remove the files of ${stored.model}`, box, stored),
   );
 }
 

@@ -53,9 +53,9 @@ offer("stop", ({ model }) => [
   "Stop",
 ]);
 offer("remove", ({ node, model, source }) => [
-  { model: source },
+  { model: source, source }, // a box of an earlier release reads only `model`
   `Remove ${model}?`,
-  `This deletes the files of ${source} from ${node}.`,
+  `This deletes what was downloaded for ${source} from ${node}.`,
   "Remove",
 ]);
 offer("drain", ({ node }) => [

@@ -1,0 +1,123 @@
+"""The models on a box's disk: which of them are unused, and the operator's `remove`."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from pathlib import Path
+
+from tokenroom_boxagent.files import removal, sources
+from tokenroom_boxagent.files.work import CachedRead, Progress, in_thread, off_loop
+from tokenroom_boxagent.pins import Pin, PinStore
+from tokenroom_protocol.commands import Order, StoredModel
+from tokenroom_protocol.errors import BadRequestError, SetupError
+from tokenroom_protocol.text import shorten
+
+
+class Inventory:
+    def __init__(self, models: Path, store: PinStore) -> None:
+        self._models = models
+        self._store = store
+        self._arriving: list[Pin] = []
+        self._changing = asyncio.Lock()
+        """Keeps a load from starting between a removal's checks and its deleting."""
+        self._on_disk = CachedRead(self._sources_on_disk, set[str]())
+
+    async def unused(self, running: list[Pin]) -> list[StoredModel]:
+        """The files that were once loaded and that no pin uses now."""
+        on_disk = await self._on_disk.refresh()
+        pins = self._pins(running)
+        used = {source for pin in pins for source in pin.sources}
+        pinned = {pin.model for pin in pins}
+        names = {source: model for model, known in self._store.files.items() for source in known}
+        return [
+            StoredModel(model=model, source=source)
+            for source, model in names.items()
+            if source in on_disk and source not in used and model not in pinned
+        ]
+
+    @contextlib.asynccontextmanager
+    async def reserved(self, pin: Pin) -> AsyncIterator[None]:
+        """Checks a load's sources, and keeps its files from being removed during the block."""
+        async with self._changing:
+            await off_loop(partial(self._admit, pin))
+            self._arriving.append(pin)
+        try:
+            yield
+        except SetupError:
+            await off_loop(partial(self._forget_if_absent, pin.source))
+            raise
+        finally:
+            self._arriving.remove(pin)
+
+    async def remove(
+        self, order: Order, running: Callable[[], list[Pin]], progress: Progress
+    ) -> str:
+        async with self._changing:
+            return await in_thread(partial(self._remove, order, self._pins(running())), progress)
+
+    def _pins(self, running: list[Pin]) -> list[Pin]:
+        return self._store.pins + running + self._arriving
+
+    # The methods below wait for the disk, so they run in a thread.
+
+    def _sources_on_disk(self) -> set[str]:
+        """A download is listed only if it can be removed, because the console offers that."""
+        return {
+            source
+            for known in self._store.files.values()
+            for source in known
+            if (
+                removal.is_removable(source, self._models)
+                if source.startswith("hf:")
+                else os.path.isfile(self._models / source)  # noqa: PTH113 (never raises)
+            )
+        }
+
+    def _admit(self, pin: Pin) -> None:
+        for source in pin.sources:
+            sources.confine(source, self._models)
+        if pin.source.startswith("hf:") and not self._store.sources_of(pin.model):
+            self._store.remember_files(pin.model, pin.source)  # a refused download is removable
+
+    def _forget_if_absent(self, source: str) -> None:
+        if not removal.exists(source, self._models):
+            self._store.forget_files([source])
+
+    def _remove(self, order: Order, pins: list[Pin], progress: Progress) -> str:
+        source = order.source or self._source_meant(order.model, pins)
+        for pin in pins:
+            if pin.engine is None and removal.shares_files(source, pin.sources, self._models):
+                raise _pinned(pin)
+        sources.confine(source, self._models)
+        if not removal.exists(source, self._models):
+            self._store.forget_files([source])
+            name = shorten(order.model or source)
+            raise BadRequestError(f"There is no model {name!r} in {self._models}.")
+        said = removal.remove(source, self._models, progress)
+        self._store.forget_files([source])
+        return said
+
+    def _source_meant(self, word: str | None, pins: list[Pin]) -> str:
+        """The source that a word stands for. It may be a model's name, or itself a source."""
+        if word is None:
+            raise BadRequestError("Say what to remove: a model's name, or its source.")
+        if pin := next((pin for pin in pins if pin.model == word), None):
+            raise _pinned(pin)
+        meanings = self._store.sources_of(word)
+        if not meanings or removal.exists(word, self._models):
+            meanings = [*meanings, word]
+        distinct = {sources.location(source, self._models): source for source in meanings}
+        if len(distinct) > 1:
+            choices = " or ".join(f"--source {shlex.quote(s)}" for s in distinct.values())
+            raise BadRequestError(
+                f"{shorten(word)!r} stands for several models' files, so nothing was deleted. "
+                f"Say which you mean: `remove` with {shorten(choices, 600)}."
+            )
+        return meanings[0]
+
+
+def _pinned(pin: Pin) -> BadRequestError:
+    return BadRequestError(f"Those files are pinned as {pin.model!r}. Unload it first.")

@@ -1,0 +1,59 @@
+"""When a failed download is tried again, and for how long."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator, Mapping
+from email.utils import parsedate_to_datetime
+
+from tokenroom_protocol.backoff import Backoff
+from tokenroom_protocol.errors import SetupError
+
+PATIENCE_S = 600.0
+"""How long we go on trying without a new byte. The hub's rate limits last five minutes."""
+FIRST_PAUSE_S = 1.0
+_LONGEST_PAUSE_S = 30
+_REPORT_EVERY_S = 0.2
+
+
+class TemporaryError(SetupError):
+    """A request failed in a way that may pass. `status` is None if no answer came."""
+
+    def __init__(self, message: str, status: int | None = None, wait_s: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.wait_s = wait_s
+
+
+class Retries:
+    """One series of failures."""
+
+    def __init__(self) -> None:
+        self._backoff = Backoff(first_s=FIRST_PAUSE_S, longest_s=_LONGEST_PAUSE_S, healthy_s=1)
+        self._give_up_at: float | None = None
+
+    def wait(self, error: TemporaryError) -> Iterator[None]:
+        """Sleeps until the next try, or raises the error if that would be too late.
+
+        It yields often, so that the caller can report progress and so be cancelled.
+        """
+        now = time.monotonic()
+        self._give_up_at = self._give_up_at or now + PATIENCE_S
+        try_at = now + max(error.wait_s, self._backoff.after(0))
+        if try_at > self._give_up_at:
+            raise error
+        yield
+        while (left_s := try_at - time.monotonic()) > 0:
+            time.sleep(min(left_s, _REPORT_EVERY_S))
+            yield
+
+
+def asked_wait_s(headers: Mapping[str, str]) -> float:
+    """How long a server asks us to wait, in `Retry-After` or in `RateLimit`. 0 if it does not."""
+    asked = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
+        return float(asked)
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0)
+    used_up = re.search(r"\br=0;\s*t=([0-9]+)", headers.get("RateLimit", ""))
+    return float(used_up[1]) if used_up else 0
