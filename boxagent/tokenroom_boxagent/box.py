@@ -84,7 +84,10 @@ class Box:
         self.changed = asyncio.Event()
 
     def _leave_out_clashing_cards(self) -> None:
-        reports = {card: card.report() for card in self.cards}
+        """Lets only one embedding model serve under each name."""
+        names = {card.model for card in self.cards if card.identity and card.identity.embeds}
+        names |= self._embedding_models.keys()
+        reports = {card: card.report() for card in self.cards if card.model in names}
         choice = embedding_names.choose(reports, self._embedding_models)
         self._embedding_models = choice.serving
         for card in self.cards:

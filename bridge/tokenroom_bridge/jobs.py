@@ -187,14 +187,20 @@ class Job:
         """
         if not self.transcript.next_seq:
             return True
-        if self.is_by_another_model(card):
+        if self._is_by_another_model(card):
             return False
         if card.report.state == CardState.LOADING:
             return True
         response_type = self.request.get("response_format", {}).get("type")
         return needs_to_continue(self._has_reasoning, response_type) <= set(card.report.continues)
 
-    def is_by_another_model(self, card: Card) -> bool:
+    def other_model_hint(self, cards: list[Card]) -> str:
+        """Returns a sentence for an error if a card's model is why it cannot continue, else ''."""
+        if self.transcript.next_seq and any(map(self._is_by_another_model, cards)):
+            return f" Another card has a different model as {self.model!r}; see `tokenroom status`."
+        return ""
+
+    def _is_by_another_model(self, card: Card) -> bool:
         identity = card.identity
         return bool(self.written_by and identity and self.written_by.differs_from(identity))
 

@@ -88,14 +88,9 @@ class Placer:
         self._prefixes.note(card, job.marks)
 
     def _no_card_for(self, job: Job) -> TokenroomError:
-        cards = self._roster.cards_of(job.model)
-        if job.transcript.next_seq and cards and all(map(job.is_by_another_model, cards)):
-            return BoxOfflineError(
-                f"The answer broke off, and the other cards have a different model as "
-                f"{job.model!r}, which must not continue it. Ask again."
-            )
         if job.reader_has or job.transcript.next_seq:
-            return BoxOfflineError("The answer broke off, and no card can continue it.")
+            hint = job.other_model_hint(self._roster.cards_of(job.model))
+            return BoxOfflineError(f"The answer broke off, and no card can continue it.{hint}")
         if job.lost_a_box or job.attempts:
             return BoxOfflineError(f"The last card with {job.model!r} went offline.")
         return errors.model_unavailable(job.model, self._roster.loaded_names())

@@ -240,12 +240,15 @@ class Roster:
     def _leave_out_clashing_cards(self) -> None:
         """Lets only one embedding model serve under each name. Lost boxes keep their claim."""
         everyone = [card for box in self.boxes.values() for card in box.cards.values()]
-        # The oldest card comes first, so that a new bridge chooses as the last one did.
-        everyone.sort(key=lambda card: card.report.since or math.inf)
         for card in everyone:
             card.left_out = None
+        names = {card.report.model for card in everyone if card.identity and card.identity.embeds}
+        names |= self._embedding_models.keys()
+        embedders = [card for card in everyone if card.report.model in names]
+        # The oldest card comes first, so that a new bridge chooses as the last one did.
+        embedders.sort(key=lambda card: card.report.since or math.inf)
         before = self._embedding_models if self.has_heard_boxes else {}
-        choice = embedding_names.choose({card: card.shown() for card in everyone}, before)
+        choice = embedding_names.choose({card: card.shown() for card in embedders}, before)
         self._embedding_models = choice.serving
         for card, serving in choice.left_out.items():
             node, gpu = card.box.report.node, card.report.gpu

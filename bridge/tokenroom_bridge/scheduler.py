@@ -177,7 +177,8 @@ class Scheduler(Ledger):
             others = [card for card in self._roster.cards_of(job.model) if job.could_use(card)]
             can_move = job.attempts < self._limits.attempts and any(card.ready for card in others)
             if box.key not in self._roster.boxes and not others:
-                self.fail(job, BoxOfflineError(f"{gone.message} No other could take over."))
+                hint = job.other_model_hint(self._roster.cards_of(job.model))
+                self.fail(job, BoxOfflineError(f"{gone.message} No other could take over.{hint}"))
             elif can_move or box.key not in self._roster.boxes:
                 self._stop_engine(job.attempt)
                 self._retry(job, gone)

@@ -4,6 +4,7 @@ Vectors of different models cannot be compared, so only one model may answer und
 A box applies this rule to its own cards, and the bridge to those of the whole room.
 """
 
+import shlex
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -59,9 +60,10 @@ def _choose_for(
 
 def why_left_out(name: str, card: Holder, serving: ModelIdentity) -> str:
     """Returns the explanation for the operator, with the way to fix it."""
+    unload = shlex.join(["tokenroom", "unload", name, "--node", card.node, "--gpu", card.gpu])
     return (
         f"Card {card.gpu} of {card.node!r} is left out, because {name!r} stands for "
         f"{serving.describe()} and this card has {card.identity.describe()}. "
-        f"Their vectors cannot be mixed. Load the same model on it, give its model another name, "
-        f"or run `tokenroom unload {name} --node {card.node} --gpu {card.gpu}`."
+        "Their vectors cannot be mixed. Load the same model on it, or give its model another name. "
+        f"If it is pinned, `{unload}` frees the card."
     )
