@@ -12,6 +12,7 @@ from tests.support.kinds import LMStudio
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, BoxOfflineError
 from tokenroom.name_clashes import clash_warnings
+from tokenroom_boxagent.card import Card
 from tokenroom_cli import status
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
@@ -181,19 +182,16 @@ async def test_a_second_embedding_model_is_refused_unless_it_replaces_the_only_o
 
 async def test_a_second_embedding_model_is_refused_on_another_card_of_the_box(cluster, managed):
     box = await cluster.own_box(cpu_cards=2, **managed)
-    await cluster.order("load", model="e", source="embed-one.gguf", gpu="cpu0")
-    with pytest.raises(BadRequestError, match="on card cpu0 of 'b'"):
+    await cluster.order("load", model="e", source="embed-one.gguf", gpu="cpu")
+    with pytest.raises(BadRequestError, match="on card cpu of 'b'"):
         await cluster.order("load", model="e", source="embed-two.gguf", gpu="cpu1")
-    assert [card.gpu for card in box.box.cards] == ["cpu0"]
+    assert [card.gpu for card in box.box.cards] == ["cpu"]
 
 
 async def test_a_load_is_checked_against_the_vectors_of_an_older_box(cluster, managed, monkeypatch):
-    old = await cluster.box("old", await embedding_engine(cluster, longer))
+    monkeypatch.setattr(Card, "identity", None)  # as in an older release
+    await cluster.box("old", await embedding_engine(cluster, longer))
     await cluster.serving(1)
-    card, report = old.box.cards[0], old.box.cards[0].report
-    silent = {"identity": None, "since": None}
-    monkeypatch.setattr(card, "report", lambda: report().model_copy(update=silent))
-    old.box.announce_change()
     await cluster.own_box(**managed)
     assert models_in(await cluster.ask.embed("text")) == LONGER
     with pytest.raises(BadRequestError, match=r"a model \(10 dimensions\) on card llamacpp"):
