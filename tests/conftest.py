@@ -14,8 +14,11 @@ from tests.support.cluster import Cluster
 from tests.support.commands import Commands
 from tests.support.real_engines import Embedder
 from tokenroom_boxagent.attached import ownership
+from tokenroom_boxagent.builds import conda
+from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.engines import detect
-from tokenroom_boxagent.files import llama_server, sources
+from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.hardware import machine
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.errors import SetupError
 
@@ -47,10 +50,12 @@ def missing(what):
 def own_settings(monkeypatch, tmp_path):
     """No test sees the settings of whoever runs it."""
     for name in list(os.environ):
-        if name.startswith(("RVS_", "WRAPPER_", "TOKENROOM_", "LLAMA_", "OLLAMA_")):
+        if name.startswith(("RVS_", "WRAPPER_", "TOKENROOM_", "LLAMA_", "GGML_", "OLLAMA_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TOKENROOM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TOKENROOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TOKENROOM_LLAMA_RELEASES", "off")
+    monkeypatch.setattr(machine, "DRM_FOLDER", tmp_path / "drm")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ownership, "LOCK_FOLDER", tmp_path)
     monkeypatch.setattr(detect, "usual_ports", list)
@@ -74,7 +79,7 @@ def real():
         pass
 
     try:
-        program = llama_server.obtain(None, CACHE, quiet)
+        program = conda.install(CACHE, Variant.CPU, quiet).program
     except SetupError as error:
         missing(f"llama-server ({error})")
     try:

@@ -85,6 +85,11 @@ class Card:
         return self._state == CardState.READY
 
     @property
+    def is_loading(self) -> bool:
+        """Whether its engine has yet to serve or to fail, even if the card is closed."""
+        return self._state == CardState.LOADING
+
+    @property
     def closed(self) -> bool:
         return self._closed_as is not None
 

@@ -7,9 +7,17 @@ from collections import deque
 import structlog
 
 from tokenroom.hosts import plain_reason
+from tokenroom_boxagent.files.work import Progress
 from tokenroom_boxagent.host import Host
 from tokenroom_boxagent.trust import Trust
-from tokenroom_protocol.commands import BoxDetail, Command, Operation, Order
+from tokenroom_protocol.commands import (
+    BoxDetail,
+    Command,
+    FitOutcome,
+    LogsReceipt,
+    Operation,
+    Order,
+)
 from tokenroom_protocol.errors import (
     BadRequestError,
     ModelError,
@@ -40,6 +48,8 @@ class Control:
         except TokenroomError as error:
             log.warning("command_refused", type=frame.type.value, reason=error.message)
             return _refusal(error)
+        if command.order.logs:  # in the receipt, because every member can read the details
+            return self._logs(command.order)
         load = command.order if frame.type is Type.PROVISION_MODEL else Order()
         self._running[command.nonce] = Operation(
             nonce=command.nonce, model=load.model, gpu=load.gpu
@@ -52,21 +62,23 @@ class Control:
         _, detail = await asyncio.gather(self._trust.refresh_keys(), self._host.detail())
         return detail.model_copy(update={"operations": [*self._ended, *self._running.values()]})
 
+    def _logs(self, order: Order) -> Payload:
+        try:
+            logs = self._host.managed.logs(order.gpu)
+        except TokenroomError as error:
+            return _refusal(error)
+        return {"ok": True} | LogsReceipt(logs=logs).to_payload()
+
     async def _run(self, command: Command) -> None:
-        nonce, host = command.nonce, self._host
+        nonce = command.nonce
 
         def progress(task: str, done: int, total: int) -> None:
             if nonce in self._running:
                 step = {"task": task, "done": done, "total": total}
                 self._running[nonce] = self._running[nonce].model_copy(update=step)
 
-        work = {
-            Type.PROVISION_MODEL: host.load,
-            Type.UNLOAD_MODEL: host.unload,
-            Type.REMOVE_MODEL: host.remove,
-        }[Type(command.type)]
         try:
-            outcome: Payload = {"ok": True, "message": await work(command.order, progress)}
+            outcome: Payload = {"ok": True} | await self._obey(command, progress)
         except TokenroomError as error:
             outcome = _refusal(error)
         except OSError as error:
@@ -78,6 +90,20 @@ class Control:
             "command_ended", type=command.type, said=outcome.get("message") or outcome["error"]
         )
         self._ended.append(self._running.pop(nonce).model_copy(update={"outcome": outcome}))
+
+    async def _obey(self, command: Command, progress: Progress) -> Payload:
+        host, order, kind = self._host, command.order, Type(command.type)
+        if kind is Type.UNLOAD_MODEL:
+            return {"message": await host.unload(order, progress)}
+        if kind is Type.REMOVE_MODEL:
+            return {"message": await host.remove(order, progress)}
+        if order.engine:
+            return {"message": await host.managed.upgrader.change(order.engine, progress)}
+        if order.fit:
+            fits = await host.managed.fit(order, progress)
+            message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
+            return {"message": message} | FitOutcome(fits=fits).to_payload()
+        return {"message": await host.load(order, progress)}
 
 
 def _refusal(error: TokenroomError) -> Payload:

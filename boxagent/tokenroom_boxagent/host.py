@@ -10,23 +10,24 @@ from pathlib import Path
 
 import structlog
 
-from tokenroom.hosts import plain_reason
 from tokenroom_boxagent import locks
 from tokenroom_boxagent.attached.attachment import Attachment
 from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.box import Box
+from tokenroom_boxagent.builds.search import BuildOptions
+from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.files.inventory import Inventory
 from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
-from tokenroom_boxagent.managed.cards import ManagedCards
-from tokenroom_boxagent.managed.launcher import EngineOptions
+from tokenroom_boxagent.managed.engines import ManagedEngines
+from tokenroom_boxagent.managed.launch_plan import EngineOptions
 from tokenroom_boxagent.managed.leftovers import Leftovers
+from tokenroom_boxagent.managed.places import NoSuchCardError
 from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order
-from tokenroom_protocol.errors import BadRequestError, RequestCancelledError, SetupError
-from tokenroom_protocol.options import ModelOptions
+from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
 
@@ -38,6 +39,7 @@ PINS_FILE = "pins.toml"
 @dataclass(frozen=True)
 class HostOptions:
     state_folder: Path
+    builds: BuildOptions
     engine: EngineOptions
     models: list[tuple[str, str]]
     attached: list[EngineSpec]
@@ -59,23 +61,15 @@ async def running_host(box: Box, options: HostOptions, progress: Progress) -> As
     with contextlib.ExitStack() as held:
         await _take_folder(box, options.state_folder, held)
         saved = await off_loop(partial(_open_state, options))
+        sensors = await off_loop(partial(Sensors, box.limits.list_timeout_s / 2))
         async with asyncio.TaskGroup() as group:
-            host = Host(box, options, saved, group)
+            host = Host(box, options, saved, sensors, group)
             await host.start(options, progress)
             yield host
 
 
 async def _take_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> None:
-    def try_lock() -> bool:
-        try:
-            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            return locks.try_lock(folder / "lock", held)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot keep pins in {folder}: {plain_reason(error)}. "
-                "Set TOKENROOM_HOME to a writable folder."
-            ) from None
-
+    try_lock = partial(locks.try_lock_state, folder, held)
     if not await off_loop(try_lock):
         reason = f"Another box on this machine is already called {box.node!r}."
         log.warning("box_waiting", reason=reason, fix="give this one a name with --node")
@@ -94,17 +88,29 @@ def _open_state(options: HostOptions) -> _SavedState:
 
 class Host:
     def __init__(
-        self, box: Box, options: HostOptions, saved: _SavedState, group: asyncio.TaskGroup
+        self,
+        box: Box,
+        options: HostOptions,
+        saved: _SavedState,
+        sensors: Sensors,
+        group: asyncio.TaskGroup,
     ) -> None:
         self._box = box
         self._drain_order: object = None
         self._draining = False
         self._group = group
         self._store = store = saved.pins
-        self._sensors = sensors = Sensors(box.limits.list_timeout_s / 2)
+        self._sensors = sensors
         self._inventory = Inventory(options.engine.model_folder, store)
-        self._managed = ManagedCards(
-            box, sensors, options.engine, store, self._inventory, saved.leftovers, group
+        builds = BuildSelector(
+            options.builds,
+            options.state_folder,
+            sensors,
+            box.limits,
+            partial(box.notify, NoticeKind.ENGINE, "llama-server"),
+        )
+        self.managed = ManagedEngines(
+            box, sensors, builds, options.engine, store, self._inventory, saved.leftovers, group
         )
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
@@ -121,7 +127,7 @@ class Host:
         ]
 
     async def start(self, options: HostOptions, progress: Progress) -> None:
-        await self._managed.start(options.models, progress, is_starter=options.is_starter)
+        await self.managed.start(options.models, progress, is_starter=options.is_starter)
         for attachment in self._attachments:
             self._group.create_task(attachment.run())
         for pin in self._store.pins:
@@ -135,11 +141,12 @@ class Host:
 
     async def detail(self) -> BoxDetail:
         hardware, stored = await asyncio.gather(
-            self._sensors.read(), self._inventory.unused(self._managed.running_pins())
+            self._sensors.read(), self._inventory.unused(self.managed.running_pins())
         )
         return BoxDetail(
             cpu=hardware.cpu,
-            devices=self._managed.devices,
+            devices=self.managed.devices(),
+            build=self.managed.builds.detail(),
             cards=[card.detail() for card in self._box.cards],
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),
@@ -153,36 +160,29 @@ class Host:
             raise BadRequestError(
                 f"A load needs a source, and a name of up to {NAME_CHARS} letters."
             )
-        pin = Pin(
-            model=order.model,
-            source=order.source,
-            ctx=order.ctx,
-            slots=order.slots,
-            draft=order.draft,
-            options=order.options or ModelOptions(),
-        )
+        pin, holders = Pin.ordered(order.model, order.source, order), order.holders or ()
         for attachment in self._attachments:
             has_it = any(other.model == order.model for other in attachment.pins)
             if attachment.gpu == order.gpu or (order.gpu is None and has_it):
-                return await attachment.pin(pin, progress)
+                return await attachment.pin(pin, progress, holders)
         try:
-            place = self._managed.place_for(order.model, order.gpu)
-        except BadRequestError as error:
+            pin = pin.model_copy(update={"allow_spill": order.allow_spill})
+            return await self.managed.cards.load(pin, order.gpu, progress, holders)
+        except NoSuchCardError as error:
             engines = ", ".join(attachment.gpu for attachment in self._attachments)
             raise BadRequestError(
                 f"{error} Engines: {engines}." if engines else str(error)
             ) from None
-        return await self._managed.load(pin, place, progress, strict=not order.allow_spill)
 
     async def unload(self, order: Order, progress: Progress) -> str:
         if order.drain is not None:
             return await self._drain(order.drain, progress)
-        model, gpu = order.model, order.gpu and self._managed.card_name(order.gpu)
-        if stopped := self._managed.abandon_fetch(model, gpu):
+        model, gpu = order.model, order.gpu and self.managed.assignment.card_name(order.gpu)
+        if stopped := self.managed.cards.abandon_fetch(model, gpu):
             return stopped
         choices = [
-            (seat.pin, seat.card.gpu, partial(self._managed.unload, seat))
-            for seat in self._managed.seats
+            (seat.pin, seat.card.gpu, partial(self.managed.cards.unload, seat))
+            for seat in self.managed.seats.all
         ] + [
             (pin, attachment.gpu, partial(attachment.unpin, pin))
             for attachment in self._attachments
@@ -199,7 +199,7 @@ class Host:
         raise BadRequestError(f"{problem}. Pinned: {pinned or 'nothing'}.")
 
     async def remove(self, order: Order, progress: Progress) -> str:
-        return await self._inventory.remove(order, self._managed.running_pins, progress)
+        return await self._inventory.remove(order, self.managed.running_pins, progress)
 
     async def _drain(self, wanted: bool, progress: Progress) -> str:
         box = self._box

@@ -5,6 +5,9 @@ import fcntl
 import os
 from pathlib import Path
 
+from tokenroom.hosts import plain_reason
+from tokenroom_protocol.errors import SetupError
+
 
 def try_lock(path: Path, stack: contextlib.ExitStack, *, shared: bool = False) -> bool:
     """Holds the lock until `stack` closes. False if another holder is in the way."""
@@ -21,3 +24,15 @@ def try_lock(path: Path, stack: contextlib.ExitStack, *, shared: bool = False) -
         pass  # a network file system without locks
     stack.callback(os.close, descriptor)
     return True
+
+
+def try_lock_state(folder: Path, stack: contextlib.ExitStack) -> bool:
+    """Takes a box's state folder, which only one process may change."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        return try_lock(folder / "lock", stack)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot keep pins in {folder}: {plain_reason(error)}. "
+            "Set TOKENROOM_HOME to a writable folder."
+        ) from None

@@ -6,12 +6,13 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
 from tokenroom import storage
-from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.commands import Order
+from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.options import ModelOptions
-from tokenroom_protocol.text import first_fault
+from tokenroom_protocol.text import first_fault, shorten
 from tokenroom_protocol.wire import Name
 
-_PLAIN_VERSION, _OPTIONS_VERSION = 1, 2
+_OLDEST_VERSION, _NEWEST_VERSION = 1, 3
 _IF_LOST = "Restore it, or delete it and load the models again. Their files are still there."
 
 
@@ -28,8 +29,30 @@ class Pin(BaseModel):
     slots: PositiveInt | None = None
     draft: str | None = None
     options: ModelOptions = ModelOptions()
+    allow_spill: bool | None = None
+    """On a GPU. A pin from a release that did not record it may spill, as it could then."""
     replaces: str | None = None
     """The --model flag that the operator overruled. It stays overruled until it changes."""
+
+    @classmethod
+    def ordered(cls, model: str, source: str, order: Order) -> "Pin":
+        """The pin that an order asks for. It has no place yet."""
+        options = order.options or ModelOptions()
+        return cls(
+            model=model,
+            source=source,
+            draft=order.draft,
+            options=options,
+            ctx=order.ctx,
+            slots=order.slots,
+        )
+
+    @classmethod
+    def to_judge(cls, order: Order) -> "Pin":
+        """For `fit`, whose order names no model."""
+        if order.source is None:
+            raise BadRequestError("Say which model with a source, such as hf:org/repo.")
+        return cls.ordered(shorten(order.source), order.source, order)
 
     @property
     def sources(self) -> list[str]:
@@ -37,9 +60,18 @@ class Pin(BaseModel):
 
     def starts_like(self, other: "Pin") -> bool:
         """Whether the engine that runs the one can serve the other as it is."""
-        same = {"options": other.options, "replaces": other.replaces}
-        mine, theirs = ((pin.options.embedding, pin.options.pooling) for pin in (self, other))
+        same: dict[str, object] = {"options": other.options, "replaces": other.replaces}
+        if self.allow_spill is False:  # it fits, so it makes no difference
+            same["allow_spill"] = other.allow_spill
+        mine, theirs = ((o.embedding, o.pooling, o.tuning) for o in (self.options, other.options))
         return mine == theirs and self.model_copy(update=same) == other
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of the pins file that can hold it."""
+        if self.allow_spill is not None or self.options.tuning.is_set:
+            return 3
+        return 2 if self.options != ModelOptions() else 1
 
 
 class _Saved(BaseModel):
@@ -68,7 +100,7 @@ class PinStore:
     def _read(self) -> _Saved:
         path = self._path
         try:
-            saved = storage.read_toml(path, _OPTIONS_VERSION, _PLAIN_VERSION, if_lost=_IF_LOST)
+            saved = storage.read_toml(path, _NEWEST_VERSION, _OLDEST_VERSION, if_lost=_IF_LOST)
             return _Saved.model_validate(saved)
         except ValidationError as error:
             field, reason = first_fault(error)
@@ -105,8 +137,7 @@ class PinStore:
 
     def _write(self, saved: _Saved) -> None:
         if saved != self._saved:
-            # An earlier release can go on reading the file for as long as no pin has options.
-            has_options = any(pin.options != ModelOptions() for pin in saved.pin)
-            version = _OPTIONS_VERSION if has_options else _PLAIN_VERSION
+            # An earlier release can go on reading the file for as long as it knows every field.
+            version = max((pin.format_version for pin in saved.pin), default=_OLDEST_VERSION)
             storage.write_toml(self._path, version, saved.model_dump(exclude_defaults=True))
             self._saved = saved

@@ -11,11 +11,11 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines.detect import look_around
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
-from tokenroom_boxagent.files import llama_server
-from tokenroom_boxagent.hardware.survey import Hardware, survey
+from tokenroom_boxagent.hardware.survey import Hardware
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import memory_of
 from tokenroom_cli.terminal import command_name, print_json
+from tokenroom_cli.this_machine import ThisMachine
 from tokenroom_protocol.text import printable
 
 
@@ -44,15 +44,8 @@ class _Report:
 
 def examine(settings: Settings, *, as_json: bool) -> bool:
     """True if nothing is at fault."""
-    report, hardware = _Report(quiet=as_json), survey()
-    report.section("Hardware")
-    for device in [*hardware.gpus, hardware.cpu]:
-        uuid = f", {device.uuid}" if device.uuid else ""
-        report.line("ok", f"card {device.id}", f"{device.name}, memory {memory_of(device)}{uuid}")
-    if not hardware.gpus:
-        report.line("note", "GPU", "None found. If there is one, install its driver or rocm-smi.")
-    report.section("Engines")
-    asyncio.run(_engines(settings, hardware, report))
+    report = _Report(quiet=as_json)
+    asyncio.run(_machine(settings, report))
     report.section("Room")
     _room(settings, report)
     if as_json:
@@ -60,12 +53,45 @@ def examine(settings: Settings, *, as_json: bool) -> bool:
     return report.healthy
 
 
-async def _engines(settings: Settings, hardware: Hardware, report: _Report) -> None:
+async def _machine(settings: Settings, report: _Report) -> None:
+    machine = ThisMachine(settings)
+    await machine.builds.open()
+    hardware, layout = machine.sensors.latest, machine.layout
+    report.section("Hardware")
+    gpus = [device for device in layout.cards if device.kind != "cpu"]
+    for device in [*gpus, hardware.cpu]:
+        uuid = f", {device.uuid}" if device.uuid else ""
+        report.line("ok", f"card {device.id}", f"{device.name}, memory {memory_of(device)}{uuid}")
+    for device in layout.unusable:
+        report.line("note", f"card {device.id}", f"{device.name}, which llama-server cannot use.")
+    if not gpus and not layout.unusable:
+        if hardware.machine.other_gpus and machine.builds.current is None:
+            report.line("note", "GPU", "There is one. llama-server will look for it with Vulkan.")
+        else:
+            report.line("note", "GPU", "None found. If there is one, install its driver.")
+    report.section("Engines")
+    await _llama_server(machine, report)
+    await _attached_engines(settings, hardware, report)
+
+
+async def _llama_server(machine: ThisMachine, report: _Report) -> None:
+    builds = machine.builds
     try:
-        program = llama_server.find(settings.llama_server, settings.cache)
-        report.line("ok", "llama-server", str(program or "It is fetched when first needed."))
+        await builds.own_build()
     except TokenroomError as error:
         report.fault("llama-server", error.message)
+        return
+    if builds.current is None or (detail := builds.detail()) is None:
+        report.line("ok", "llama-server", "It is fetched when first needed.")
+        return
+    build = builds.current.build
+    where = f", {build.program}" if build.variant else ""
+    report.line("ok", "llama-server", build.title + where)
+    for remark in detail.remarks:
+        report.line("note", "llama-server", remark)
+
+
+async def _attached_engines(settings: Settings, hardware: Hardware, report: _Report) -> None:
     attached = set()
     for text in settings.engines:
         try:

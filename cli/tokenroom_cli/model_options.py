@@ -10,11 +10,11 @@ from tokenroom_protocol.options import ModelOptions, Sampling
 from tokenroom_protocol.text import first_fault, shorten
 
 
-def from_flags(**flags: str | bool | None) -> ModelOptions | None:
+def from_flags(**flags: str | int | None) -> ModelOptions | None:
     given = {
         name: _numbers(name, str(value)) if name.endswith("sampling") else value
         for name, value in flags.items()
-        if value
+        if value is not None and value is not False and value != ""
     }
     try:
         return ModelOptions.model_validate(given) if given else None

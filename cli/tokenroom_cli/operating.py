@@ -1,33 +1,60 @@
-"""The operator's commands: `load`, `unload`, `remove` and `drain`."""
+"""Gives the operator's orders to a box, and shows how they go on."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 from tokenroom import operator
+from tokenroom.operator import Operator, RemoteBox
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import choose_box, notice_line
 from tokenroom_cli.terminal import command_name, tell
 from tokenroom_protocol.commands import Operation, Order
-from tokenroom_protocol.frames import Type
+from tokenroom_protocol.errors import UnreachableError
+from tokenroom_protocol.frames import Payload, Type
 from tokenroom_protocol.text import printable
 
 
 def give_order(settings: Settings, node: str | None, kind: Type, order: Order) -> None:
-    async def give() -> str:
+    async def give() -> Payload:
         async with operator.connected(settings) as room:
-            box = choose_box(await room.boxes(), node)
-            with ProgressDisplay() as progress:
+            return await carry_out(room, choose_box(await room.boxes(), node), kind, order)
 
-                def show(operation: Operation) -> None:
-                    if operation.task:
-                        progress(operation.task, operation.done, operation.total)
+    print(printable(str(asyncio.run(give()).get("message"))))
 
-                try:
-                    return await room.command(
-                        box, kind, order, show, lambda notice: tell(notice_line(notice))
-                    )
-                except asyncio.CancelledError:
-                    tell(f"The box carries on. `{command_name()} status` shows how far it is.")
-                    raise
 
-    print(printable(asyncio.run(give())))
+async def carry_out(room: Operator, box: RemoteBox, kind: Type, order: Order) -> Payload:
+    with ProgressDisplay() as progress:
+        try:
+            return await follow(room, box, kind, order, progress)
+        except asyncio.CancelledError:
+            tell(f"The box carries on. `{command_name()} status` shows how far it is.")
+            raise
+
+
+async def follow(
+    room: Operator, box: RemoteBox, kind: Type, order: Order, progress: ProgressDisplay
+) -> Payload:
+    def show(operation: Operation) -> None:
+        if operation.task:
+            progress(operation.task, operation.done, operation.total)
+
+    return await room.outcome_of(box, kind, order, show, lambda notice: tell(notice_line(notice)))
+
+
+@contextlib.asynccontextmanager
+async def room_or_none(
+    settings: Settings, node: str | None
+) -> AsyncIterator[tuple[Operator | None, list[RemoteBox]]]:
+    """The room and its boxes. With no box named and none answering, this machine is meant."""
+    async with contextlib.AsyncExitStack() as held:
+        room, boxes = None, []
+        if node or settings.rvs_token:
+            with contextlib.suppress(*() if node else [UnreachableError]):
+                room = await held.enter_async_context(operator.connected(settings))
+                boxes = await room.boxes()
+        if not boxes and not node:
+            tell("No box answers, so this is about this machine alone.")
+            room = None
+        yield room, boxes

@@ -26,6 +26,7 @@ from tokenroom_protocol.wire import NAME_CHARS
 
 GATEWAY_PORT = 8099
 BOX_PORT = 8081
+LLAMA_RELEASES = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 
 
 def _named_source(entry: str) -> str:
@@ -75,6 +76,16 @@ def _distinct_names(entries: list[str]) -> list[str]:
 def _nats_url(url: str) -> str:
     if not re.fullmatch(r"(nats|tls)://\S+", url):
         raise ValueError("should look like nats://HOST:4222")
+    return url
+
+
+def _off_or_text(value: object) -> object:
+    return "off" if str(value).lower() in ("off", "false") else value
+
+
+def _release_list(url: str) -> str:
+    if url != "off" and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[^\s?#]*)?", url):
+        raise ValueError(f"should be off, or an address like {LLAMA_RELEASES}")
     return url
 
 
@@ -128,6 +139,10 @@ class Settings(RoomSettings):
     engines: Annotated[list[Line], CommaSeparated] = []
     engine_api_key: Line | None = Field(default=None, repr=False)
     llama_server: UserPath | None = None
+    llama_releases: Annotated[
+        Line, BeforeValidator(_off_or_text), AfterValidator(_release_list)
+    ] = LLAMA_RELEASES
+    allow_spill: bool = False
     ctx: Positive | None = None
     slots: Positive | None = None
     threads: Positive | None = None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from tokenroom import operator
+from tokenroom.name_clashes import clash_warnings
 from tokenroom.operator import Operator, RemoteBox
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.terminal import command_name, print_json, table_lines
@@ -45,6 +46,7 @@ class _Status:
         remarks = [
             f"{b.node}: {line}" for b in self.boxes if b.detail for line in _remarks(b.detail)
         ]
+        remarks += clash_warnings(self.boxes, self.overview)
         return "\n".join(map(printable, [*lines, "", *remarks] if remarks else lines))
 
     def _bridge_lines(self) -> list[str]:

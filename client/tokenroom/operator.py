@@ -14,7 +14,16 @@ from tokenroom.name_clashes import holders_by_name, one_per_model
 from tokenroom.settings import RoomSettings
 from tokenroom.signing import OperatorKey
 from tokenroom_protocol import frames
-from tokenroom_protocol.commands import BoxStatus, Command, Notice, Operation, Order, SignedCommand
+from tokenroom_protocol.commands import (
+    BoxStatus,
+    CardLog,
+    Command,
+    LogsReceipt,
+    Notice,
+    Operation,
+    Order,
+    SignedCommand,
+)
 from tokenroom_protocol.errors import (
     BadRequestError,
     BoxOfflineError,
@@ -25,7 +34,6 @@ from tokenroom_protocol.frames import Frame, Payload, Role, Type
 from tokenroom_protocol.identity import Holder
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.options import FIRST_BOX_VERSION
 from tokenroom_protocol.overview import Overview
 
 _POLL_S = 0.2
@@ -91,6 +99,17 @@ class Operator:
         on_notice: Callable[[Notice], None],
     ) -> str:
         """Returns the box's word on what it did. If we go away, the box still carries on."""
+        return str((await self.outcome_of(box, kind, order, on_progress, on_notice)).get("message"))
+
+    async def outcome_of(
+        self,
+        box: RemoteBox,
+        kind: Type,
+        order: Order,
+        on_progress: Callable[[Operation], None],
+        on_notice: Callable[[Notice], None],
+    ) -> Payload:
+        """As `command`, but returns all the fields of the outcome."""
         node, nonce = box.status.node, await self.submit(box, kind, order)
         told = (
             max((n.number for n in box.status.detail.notices), default=0)
@@ -113,40 +132,52 @@ class Operator:
             if operation.outcome is not None:
                 if operation.outcome.get("ok") is not True:
                     raise TokenroomError.from_payload(operation.outcome)
-                return str(operation.outcome.get("message"))
+                return operation.outcome
             await asyncio.sleep(_POLL_S)
 
     async def submit(self, box: RemoteBox, kind: Type, order: Order) -> str:
         """Returns the nonce under which the box's details tell how the command goes on."""
+        if kind is Type.PROVISION_MODEL and order.model:
+            holders = await self._holders_elsewhere(order.model, box.status.node)
+            order = order.model_copy(update={"holders": holders or None})
+        nonce = frames.new_id("n")
+        await self._send(box, kind, order, nonce)
+        return nonce
+
+    async def logs(self, box: RemoteBox, gpu: str | None) -> list[CardLog]:
+        """The latest lines of a box's engines, or of the one on this card."""
+        order = Order(logs=True, gpu=gpu)
+        receipt = await self._send(box, Type.PROVISION_MODEL, order, frames.new_id("n"))
+        if receipt is None:
+            raise BoxOfflineError(f"The box {box.status.node!r} did not answer. Try again.")
+        return LogsReceipt.from_payload(receipt.payload).logs
+
+    async def _send(self, box: RemoteBox, kind: Type, order: Order, nonce: str) -> Frame | None:
+        """Returns the box's receipt if one comes soon, and raises its refusal."""
         node = box.status.node
         if box.address is None:
             raise BadRequestError(
                 f"The box {node!r} does not run tokenroom, so it takes no orders."
             )
-        if order.options and box.status.agent and box.status.agent.version < FIRST_BOX_VERSION:
-            raise BadRequestError(
-                f"The box {node!r} runs an older tokenroom, which would ignore the options "
-                f"({order.options.describe()}). Upgrade it, or leave them out."
-            )
-        if kind is Type.PROVISION_MODEL and order.model:
-            holders = await self._holders_elsewhere(order.model, node)
-            order = order.model_copy(update={"holders": holders or None})
-        nonce = frames.new_id("n")
+        if box.status.agent and box.status.agent.version < order.first_box_version:
+            lack = "does not know that command. Upgrade it."
+            if order.options and order.model:
+                lack = f"would ignore the options ({order.options.describe()}). "
+                lack += "Upgrade it, or leave them out."
+            raise BadRequestError(f"The box {node!r} runs an older tokenroom, which {lack}")
         with self._asking(self.signed_frame(box, kind, order, nonce)) as replies:
             receipt = await _next(replies, self._limits.list_timeout_s)
         if receipt is not None and receipt.payload.get("ok") is not True:
             raise TokenroomError.from_payload(receipt.payload)
-        return nonce
+        return receipt
 
     async def _holders_elsewhere(self, name: str, node: str) -> list[Holder]:
         """Returns what other boxes hold under a name, so that a box can check a load against it."""
-        others = [box.status for box in await self.boxes() if box.status.node != node]
-        cards = [card for box in others for card in box.models if card.model == name]
-        overview = None
-        if any(card.may_embed for card in cards):
-            payload = (await self.bridge_listing() or {}).get("overview")
-            overview = Overview.from_payload(payload) if isinstance(payload, dict) else None
-        holders = holders_by_name(others, overview).get(name, [])
+        # The bridge also knows the boxes that are slow to answer.
+        boxes, listing = await asyncio.gather(self.boxes(), self.bridge_listing())
+        payload = (listing or {}).get("overview")
+        overview = Overview.from_payload(payload) if isinstance(payload, dict) else None
+        holders = holders_by_name([box.status for box in boxes], overview).get(name, [])
         return one_per_model(holder for holder in holders if holder.node != node)
 
     def signed_frame(self, box: RemoteBox, kind: Type, order: Order, nonce: str) -> Frame:

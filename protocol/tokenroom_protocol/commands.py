@@ -17,7 +17,7 @@ KEPT_SAMPLES = 300
 
 Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]*$")]
 Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
-Tag = Annotated[Text, Field(pattern=r"^b[0-9]{1,8}$")]
+TAG_PATTERN = "b[0-9]{1,8}"
 """Names one of llama.cpp's releases, such as b11669."""
 
 
@@ -25,7 +25,7 @@ class EngineOrder(CamelWire):
     """Changes the llama-server of a box."""
 
     action: Literal["update", "rollback"]
-    tag: Tag | None = None
+    tag: Annotated[Text, Field(pattern=f"^{TAG_PATTERN}$")] | None = None
     """The release to update to. None means the newest."""
 
 
@@ -78,11 +78,19 @@ class CardFit(CamelWire):
     reason: str = ""
 
 
+class FitOutcome(CamelWire):
+    fits: list[CardFit] = []
+
+
 class CardLog(CamelWire):
     """The latest lines of one card's engine, without any text of a request."""
 
     gpu: str
     lines: list[str] = []
+
+
+class LogsReceipt(CamelWire):
+    logs: list[CardLog] = []
 
 
 class Command(CamelWire):

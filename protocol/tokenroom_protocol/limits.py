@@ -48,6 +48,8 @@ class Limits(BaseModel):
     box_silence_s: Seconds = 4
     box_grace_s: Seconds = 10
     legacy_poll_s: Seconds = 5
+    release_list_s: Seconds = 5
+    engine_download_stall_s: Seconds = 15
     engine_start_s: Seconds = 600
     engine_listen_s: Seconds = 30
     engine_stop_s: Seconds = 5

@@ -7,9 +7,6 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from tokenroom_protocol.wire import Flag, Integer, Number, Wire
 
-FIRST_BOX_VERSION = 2
-"""A box that speaks an earlier version ignores an order's options."""
-
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 

@@ -19,8 +19,6 @@ from tokenroom_boxagent.pins import PinStore
 from tokenroom_protocol.commands import Order
 from tokenroom_protocol.frames import Type
 
-CUDA = "  CUDA0: NVIDIA (24000 MiB, 24000 MiB free)\n"
-
 
 @pytest.fixture
 async def yard(cluster, tmp_path):
@@ -28,7 +26,7 @@ async def yard(cluster, tmp_path):
     await cluster.start(boxes=0)
     for name in ("a", "b", "faulty"):
         write_gguf(tmp_path / "models" / f"{name}.gguf", block_count=2000)
-    return {"model_dir": tmp_path / "models", "llama_server": llama_server.install(tmp_path, CUDA)}
+    return {"model_dir": tmp_path / "models", "llama_server": llama_server.install(tmp_path)}
 
 
 async def launch_of(cluster, model):
@@ -45,6 +43,7 @@ async def test_pins_name_cards_by_uuid_and_follow_them_when_the_numbers_change(
 ):
     cards = [gpu("GPU-big"), gpu("GPU-small", "NVIDIA T400", 4 * GB)]
     nvml.install(monkeypatch, cards)
+    llama_server.install(yard["llama_server"].parent, nvml.listing(cards))
     box = await cluster.own_box(**yard)
     await cluster.order(
         "load", model="a", source="a.gguf", gpu="1", ctx=1024, slots=2, draft="b.gguf"
@@ -55,7 +54,7 @@ async def test_pins_name_cards_by_uuid_and_follow_them_when_the_numbers_change(
     assert [flags[f] for f in ("--device", "--ctx-size", "--parallel")] == ["CUDA0", "1024", "2"]
     assert flags["--model-draft"].endswith("b.gguf")
     saved = tomllib.loads((cluster.home / "boxes" / "b" / "pins.toml").read_text())
-    assert (saved["version"], saved["pin"][0]["devices"]) == (1, ["GPU-small"])
+    assert (saved["version"], saved["pin"][0]["devices"]) == (3, ["GPU-small"])
 
     await stop(box.task)
     await cluster.serving(0, "a")
@@ -71,35 +70,6 @@ async def test_pins_name_cards_by_uuid_and_follow_them_when_the_numbers_change(
     await until(lambda: "no card 'GPU-small'" in box.box.cards[0].fault)
     await cluster.order("unload", model="a")
     assert PinStore(cluster.home / "boxes" / "b" / "pins.toml").pins == []
-
-
-async def test_what_does_not_fit_is_refused_with_the_context_that_would(cluster, yard, monkeypatch):
-    nvml.install(monkeypatch, [gpu("GPU-0", total=2 * GB), gpu("GPU-1", total=4 * GB, used=GB)])
-    box = await cluster.own_box(**yard)
-    with pytest.raises(BadRequestError, match="--ctx 3328"):
-        await cluster.order("load", model="a", source="a.gguf", gpu="0", ctx=8192)
-    assert box.box.cards == []
-    await cluster.order("load", model="a", source="a.gguf", gpu="0, 1", ctx=8192)
-    assert (await launch_of(cluster, "a"))["visible"] == "GPU-0,GPU-1"
-    with pytest.raises(BadRequestError, match="overlaps card 0,1"):
-        await cluster.order("load", model="b", source="b.gguf", gpu="1", ctx=256)
-    await cluster.order("unload", gpu="GPU-1,0")
-    await cluster.order("load", model="a", source="a.gguf", gpu="0", ctx=8192, allow_spill=True)
-    assert [notice.kind for notice in box.box.notices] == ["will_not_fit", "spill"]
-
-
-async def test_a_gpu_without_a_memory_figure_never_blocks_a_load(cluster, yard, monkeypatch):
-    nvml.install(monkeypatch, [gpu("GPU-0", total=None)])
-    await cluster.own_box(**yard)
-    assert "is ready" in await cluster.order("load", model="a", source="a.gguf", ctx=10**6)
-
-
-async def test_a_build_that_cannot_use_the_gpu_is_refused(cluster, yard, monkeypatch, tmp_path):
-    nvml.install(monkeypatch, [gpu("GPU-0")])
-    llama_server.install(tmp_path, "  BLAS: MKL (0 MiB, 0 MiB free)\n")
-    await cluster.own_box(**yard)
-    with pytest.raises(BadRequestError, match="would run on the CPU"):
-        await cluster.order("load", model="a", source="a.gguf")
 
 
 @pytest.mark.parametrize("source", ["b.gguf", "faulty.gguf"])
@@ -284,7 +254,7 @@ async def test_a_box_without_the_key_obeys_only_if_it_trusts_the_room(cluster, y
 
 
 @pytest.mark.parametrize(
-    "text", ["version = 3", "[[pin]]\nmodel = 'm'", "[[pin", "[[pin]]\nmodel = 'm'\nsource = 's'"]
+    "text", ["version = 4", "[[pin]]\nmodel = 'm'", "[[pin", "[[pin]]\nmodel = 'm'\nsource = 's'"]
 )
 def test_a_pins_file_that_cannot_be_read_is_reported_and_left_alone(tmp_path, text):
     (tmp_path / "pins.toml").write_text(text)

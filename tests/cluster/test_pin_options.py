@@ -57,7 +57,7 @@ def test_a_released_pins_file_opens_whole_and_is_version_2_only_while_it_has_opt
     assert (tomllib.loads(path.read_text())["version"], PinStore(path).pins[2]) == (2, pin)
     store.change(drop=[pin])
     assert tomllib.loads(path.read_text()) == tomllib.loads(RELEASED_PINS)
-    path.write_text("version = 3")
+    path.write_text("version = 4")
     with pytest.raises(SetupError, match="Upgrade"):
         PinStore(path)
 
@@ -99,7 +99,7 @@ def test_the_settings_have_a_table_for_each_model(tmp_path, monkeypatch):
     expected = {"qwen3.5": ModelOptions(thinking="none", sampling={"top_k": 20})}
     assert Settings.load().model_options == expected
     config.write_text("[model_options.m]\nthinks = true\n")
-    with pytest.raises(SetupError, match=r"config\.toml: thinks of 'm' is not one of embedding"):
+    with pytest.raises(SetupError, match=r"config\.toml: thinks of 'm' is not one of .*embedding"):
         Settings.load()
     monkeypatch.setenv("TOKENROOM_MODEL_OPTIONS", '{"e": {"embedding": true}}')
     assert Settings.load().model_options == {"e": ModelOptions(embedding=True)}
@@ -122,7 +122,7 @@ def test_the_header_tells_an_embedding_model_and_how_to_start_it(
 ):
     shape = read_shape(write_gguf(tmp_path / "m.gguf", architecture, **fields))
     plan = Embedding.plan(Pin(model="m", source="m"), ModelOptions(**options), shape, None)
-    assert (plan and " ".join(plan.flags[2::2])) == flags
+    assert (plan and " ".join([plan.flags[2], *plan.batch_flags(plan.ctx)[1::2]])) == flags
 
 
 async def test_options_change_without_a_reload_and_outlast_a_restart(cluster, tmp_path):

@@ -84,8 +84,8 @@ async def test_load_swap_rollback_unload_remove_and_restart(commands, hub, real,
         assert "pinned" in await operate("remove second", 1)
         assert re.search(r"cellar +cpu1 .* second +ready +768", await operate("status"))
         await operate("unload second")
-        await operate("remove second")
-        assert not (models / "two.gguf").exists()
+        assert "alone" in await operate("remove second", 1)
+        assert (models / "two.gguf").exists()
 
         await until(lambda: results)
         await stop(streaming)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from dataclasses import dataclass
 
 import aiohttp
@@ -20,7 +21,7 @@ from tokenroom_cli import listen
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.commands import Order
+from tokenroom_protocol.commands import FitOutcome, Order
 from tokenroom_protocol.frames import Role, Type
 from tokenroom_relay.rooms import Rooms
 from tokenroom_relay.server import serve_relay
@@ -64,6 +65,7 @@ class Cluster:
     def settings(self, **changes):
         values = {"home": self.home, "cache": self.home / "cache", "limits": self.limits}
         values |= {"rvs_url": [self.url], "rvs_token": [TOKEN], "box_port": 0, "gateway_port": 0}
+        values |= {"llama_releases": "off"}
         return Settings(**values | changes)
 
     def run(self, work):
@@ -141,10 +143,22 @@ class Cluster:
 
     async def order(self, kind, node="b", on_progress=lambda _: None, **fields):
         room, box = await self.operator(node)
-        kind = {"load": Type.PROVISION_MODEL, "unload": Type.UNLOAD_MODEL}.get(
-            kind, Type.REMOVE_MODEL
+        kind = {"unload": Type.UNLOAD_MODEL, "remove": Type.REMOVE_MODEL}.get(
+            kind, Type.PROVISION_MODEL
         )
         return await room.command(box, kind, Order(**fields), on_progress, lambda _: None)
+
+    async def fit(self, node="b", **fields):
+        """What `fit` says, by card."""
+        room, box = await self.operator(node)
+        order, ignore = Order(fit=True, **fields), lambda _: None
+        outcome = await room.outcome_of(box, Type.PROVISION_MODEL, order, ignore, ignore)
+        return {fit.gpu: fit for fit in FitOutcome.from_payload(outcome).fits}
+
+    async def launch_of(self, model):
+        """How the scripted llama-server of a model was started."""
+        await self.serving(1, model)
+        return json.loads((await self.ask.chat("launch", model=model)).content)
 
     async def gateway(self, **changes):
         settings = self.settings(**changes)

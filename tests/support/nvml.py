@@ -12,15 +12,26 @@ _QUESTIONS = {
     "nvmlDeviceGetUtilizationRates": "rates",
     "nvmlDeviceGetTemperature": "temperature",
     "nvmlDeviceGetPowerUsage": "milliwatts",
+    "nvmlDeviceGetCudaComputeCapability": "capability",
 }
 
 
 def gpu(uuid, name="NVIDIA GeForce RTX 3090", total=24 * GB, used=0, **figures):
     memory = {"memory": SimpleNamespace(total=total, used=used)} if total else {}
-    return {"uuid": uuid, "name": name, **memory, **figures}
+    return {"uuid": uuid, "name": name, "capability": (8, 6), **memory, **figures}
 
 
-def install(monkeypatch, cards):
+def listing(cards):
+    """What the scripted llama-server's CUDA backend lists for these cards."""
+    lines = []
+    for card in cards:
+        memory = card.get("memory", SimpleNamespace(total=0, used=0))
+        total, free = memory.total >> 20, (memory.total - memory.used) >> 20
+        lines.append(f"  CUDA0: {card['name']} ({total} MiB, {free} MiB free) # {card['uuid']}\n")
+    return "".join(lines)
+
+
+def install(monkeypatch, cards, driver="570.211.01"):
     """A card that is None has fallen off the bus; `cards=None` means no driver."""
 
     def init():
@@ -43,6 +54,7 @@ def install(monkeypatch, cards):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(pynvml, "nvmlInit", init)
     monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", lambda: driver)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(cards))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
     for function, field in _QUESTIONS.items():

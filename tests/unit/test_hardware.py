@@ -7,12 +7,11 @@ import pytest
 from tests.support import nvml
 from tests.support.gguf import write_gguf
 from tests.support.nvml import GB, gpu
-from tokenroom import BadRequestError, Limits, SetupError
+from tokenroom import Limits, SetupError
 from tokenroom_boxagent.files import header
 from tokenroom_boxagent.hardware import tools
 from tokenroom_boxagent.hardware.survey import Hardware, survey
-from tokenroom_boxagent.managed.fit import Demand
-from tokenroom_boxagent.managed.places import Place
+from tokenroom_boxagent.managed.places import Layout
 from tokenroom_boxagent.watchdog import Watchdog
 from tokenroom_protocol.commands import Device
 
@@ -45,13 +44,14 @@ def test_mixed_nvidia_cards_with_unsupported_fields_and_a_lost_one(monkeypatch):
     )
     assert second == Device(id="2", kind="nvidia", name="NVIDIA GB10", uuid="GPU-c")
     assert second.memory_free is None
-    assert [card.id for card in survey().cards(None)] == ["0", "2"]
-    assert [card.id for card in survey().cards(2)] == ["0", "2", "cpu", "cpu1"]
+    assert [card.id for card in Layout(survey(), None).cards] == ["0", "2"]
+    assert [card.id for card in Layout(survey(), None, 2).cards] == ["0", "2", "cpu", "cpu1"]
+    assert (survey().machine.nvidia_driver, survey().machine.nvidia_cards) == (570, ((8, 6),) * 2)
 
 
 def test_without_a_driver_there_is_one_cpu_card(monkeypatch):
     nvml.install(monkeypatch, None)
-    (card,) = survey().cards(None)
+    (card,) = Layout(survey(), None).cards
     assert (card.id, card.kind) == ("cpu", "cpu")
     assert 0 < card.memory_free <= card.memory_total
 
@@ -81,7 +81,6 @@ def test_amd_cards_in_old_and_new_spellings_beside_an_nvidia_one(monkeypatch, to
     assert (first.id, first.uuid, first.memory_free) == ("amd0", "GPU-000000000000ab12", 750)
     assert (first.load_percent, first.temperature_c, first.power_w) == (7, 35, 133)
     assert second == Device(id="amd1", kind="amd", name="Navi 31")
-    assert Place((first, second)).environment()["ROCR_VISIBLE_DEVICES"] == f"{first.uuid},1"
     tool("rocm-smi", "driver not loaded")
     assert tools.find_amd() == []
 
@@ -114,28 +113,28 @@ def test_the_recommended_engine(kind, name, engine):
     assert Hardware(gpus, Device(id="cpu", kind="cpu", name="")).recommended_engine == engine
 
 
-CARDS = [
-    Device(id=str(n), kind="nvidia", name=f"RTX {name}", uuid=f"GPU-{n}")
-    for n, name in enumerate("ABB")
-]
-
-
-@pytest.mark.parametrize(
-    ("listing", "devices"),
-    [
-        ("CUDA0: RTX B (24000 MiB, 1 MiB free)\nVulkan0: RTX A (1 MiB)", ["CUDA0"]),
-        ("Vulkan0: RTX B (1 MiB)\nVulkan1: Intel (1 MiB)\nVulkan2: RTX B (1 MiB)", ["Vulkan2"]),
-        ("Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)", []),
-    ],
-)
-def test_an_engine_is_kept_to_its_own_card_whatever_its_backend(listing, devices):
-    assert Place.named(["2"], CARDS).engine_devices(listing, CARDS) == devices
-
-
-def test_a_group_takes_only_gpus():
-    assert Place.named(["1", "GPU-0"], CARDS).gpu == "0,1"
-    with pytest.raises(BadRequestError, match="only GPUs"):
-        Place.named(["0", "cpu"], [*CARDS, Device(id="cpu", kind="cpu", name="")])
+def test_the_kernel_shows_gpus_that_no_tool_knows(monkeypatch, tmp_path):
+    for number, (address, vendor, memory) in enumerate(
+        [
+            ("0000:00:02.0", "0x8086", None),
+            ("0000:03:00.0", "0x8086", None),
+            ("0000:04:00.0", "0x1002", 24 * GB),
+            ("0000:0e:00.0", "0x1002", GB // 2),
+            ("0000:05:00.0", "0x10de", None),
+            ("0000:06:00.0", "0x1af4", None),
+        ]
+    ):
+        (device := tmp_path / address).mkdir()
+        (device / "vendor").write_text(f"{vendor}\n")
+        if memory:
+            (device / "mem_info_vram_total").write_text(f"{memory}\n")
+        (node := tmp_path / "drm" / f"renderD{128 + number}").mkdir(parents=True)
+        (node / "device").symlink_to(device)
+    nvml.install(monkeypatch, [gpu("GPU-a")])
+    found = [(gpu.make, gpu.is_discrete) for gpu in survey().machine.other_gpus]
+    assert found == [("intel", False), ("intel", True), ("amd", True), ("amd", False)]
+    nvml.install(monkeypatch, None)
+    assert survey().machine.other_gpus[-1].make == "nvidia"
 
 
 @pytest.mark.parametrize(
@@ -160,15 +159,6 @@ def test_a_file_that_is_no_whole_model_is_refused_wherever_it_ends(tmp_path):
             header.read_shape(tmp_path / "cut.gguf")
     with pytest.raises(SetupError, match="projector"):
         header.read_shape(write_gguf(tmp_path / "p.gguf", "clip"))
-
-
-def test_the_context_that_is_offered_is_the_largest_that_fits():
-    demand = Demand(weight_bytes=5 * GB, kv_bytes_per_token=131_072, trained_ctx=131_072)
-    assert "--ctx 20736" in demand.shortfall(32_768, 8 * GB)
-    assert demand.shortfall(20_736, 8 * GB) is None
-    assert demand.shortfall(20_736 + 256, 8 * GB)
-    assert "No context would fit" in demand.shortfall(None, 5 * GB)
-    assert demand.shortfall(131_072, None) is None
 
 
 def test_the_watchdog_speaks_once_after_30_s_under_2_tokens_a_second():

@@ -15,7 +15,7 @@ from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom import SetupError
 from tokenroom_boxagent.files import hub as hub_client
-from tokenroom_boxagent.files import llama_server, retry, sources
+from tokenroom_boxagent.files import retry, sources
 from tokenroom_boxagent.files.sources import HubSource
 from tokenroom_boxagent.files.work import in_thread
 
@@ -266,13 +266,6 @@ async def test_a_full_disk_is_noticed_before_the_download(hub, tmp_path, monkeyp
 async def test_an_unknown_repository_is_named(hub, tmp_path):
     with pytest.raises(SetupError, match="does not give out org/other"):
         await obtain(tmp_path, "hf:org/other")
-
-
-def test_a_llama_server_on_the_path_is_used_and_nothing_is_fetched(tmp_path, monkeypatch):
-    (tmp_path / "llama-server").touch(mode=0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert llama_server.obtain(None, tmp_path / "cache", None) == tmp_path / "llama-server"
-    assert not (tmp_path / "cache").exists()
 
 
 async def test_a_vision_projector_comes_with_its_model(hub, tmp_path):

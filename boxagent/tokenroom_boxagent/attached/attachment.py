@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -19,11 +19,13 @@ from tokenroom_boxagent.engines.base import SharedEngine
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
+from tokenroom_boxagent.names import check_load
 from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import EngineDetail, NoticeKind
 from tokenroom_protocol.errors import BadRequestError, ModelError, SetupError, TokenroomError
+from tokenroom_protocol.identity import Holder
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
 
@@ -91,12 +93,16 @@ class Attachment:
                 if self._residency is not None:
                     await self._residency.release_all()
 
-    async def pin(self, pin: Pin, progress: Progress) -> str:
+    async def pin(self, pin: Pin, progress: Progress, holders: Iterable[Holder]) -> str:
+        """`holders` are the cards of other boxes that serve this name."""
         residency = self._controls()
         if pin.slots or pin.draft or pin.options.pooling:
             raise BadRequestError(
                 f"{self.gpu} takes slots, drafts and pooling only from its own settings."
             )
+        if (tuning := pin.options.tuning).is_set:
+            names = ", ".join(tuning.to_payload())
+            raise BadRequestError(f"{self.gpu} takes {names} only from its own settings.")
         async with self._turn:
             source = await residency.resolve(pin.source)
             cards = self._mirror.cards if self._mirror else {}
@@ -111,6 +117,9 @@ class Attachment:
             try:
                 displaced = await residency.admit(pin, others)
                 ctx = await self._ready(pin)
+                assert self._mirror is not None
+                identity = self._mirror.cards[source].identity
+                warning = check_load(self._box, pin.model, self.gpu, identity, holders)
                 gone = [p for p in self.pins if p not in others or p.source in displaced]
                 await off_loop(partial(self._store.change, drop=gone, add=pin))
             except ModelError as error:
@@ -126,9 +135,8 @@ class Attachment:
                 )
                 self._box.notify(NoticeKind.SWAP, pin.model, why)
         theirs = "" if residency.owns(source) else " Someone else loaded it, so it stays as it is."
-        return (
-            f"{pin.model!r} is ready on {self.gpu}, with a context of {ctx or 'unknown'}.{theirs}"
-        )
+        ready = f"{pin.model!r} is ready on {self.gpu}, with a context of {ctx or 'unknown'}."
+        return f"{ready}{theirs} {warning}".rstrip()
 
     async def unpin(self, pin: Pin, progress: Progress) -> str:
         async with self._turn:

@@ -2,19 +2,32 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenroom_protocol.commands import Device
 
 
-def find() -> list[Device]:
-    """Numbered as nvidia-smi numbers them. Without a driver there are none."""
+@dataclass(frozen=True)
+class NvidiaCards:
+    visible: list[Device] = field(default_factory=list)
+    """Numbered as nvidia-smi numbers them."""
+    hidden: list[Device] = field(default_factory=list)
+    """Those that CUDA_VISIBLE_DEVICES keeps from the agent."""
+    driver: int = 0
+    """The major version."""
+    capabilities: tuple[tuple[int, int], ...] = ()
+    """The compute capability of each visible card; (0, 0) if it does not say."""
+
+
+def find() -> NvidiaCards:
+    """Without a driver there are none."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
-        return []
+        return NvidiaCards()
 
     def ask(question: Callable[..., Any], *arguments: object) -> Any:
         try:
@@ -23,12 +36,15 @@ def find() -> list[Device]:
             return None
         return answer.decode() if isinstance(answer, bytes) else answer
 
-    devices = []
+    devices, capabilities = [], {}
     try:
+        driver = str(ask(pynvml.nvmlSystemGetDriverVersion)).partition(".")[0]
         for index in range(ask(pynvml.nvmlDeviceGetCount) or 0):
             handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
             if handle is None or not (uuid := ask(pynvml.nvmlDeviceGetUUID, handle)):
                 continue
+            major, minor = ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle) or (0, 0)
+            capabilities[uuid] = major, minor
             memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
             rates = ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
             milliwatts = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
@@ -49,7 +65,13 @@ def find() -> list[Device]:
             )
     finally:
         ask(pynvml.nvmlShutdown)
-    return [device for device in devices if _is_visible(device)]
+    visible = [device for device in devices if _is_visible(device)]
+    return NvidiaCards(
+        visible,
+        hidden=[device for device in devices if device not in visible],
+        driver=int(driver) if driver.isdecimal() else 0,
+        capabilities=tuple(capabilities[device.uuid] for device in visible),
+    )
 
 
 def _is_visible(device: Device) -> bool:

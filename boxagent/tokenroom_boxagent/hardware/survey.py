@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import functools
+import os
 import platform
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
 from tokenroom_boxagent.files.work import in_thread
 from tokenroom_boxagent.hardware import nvidia, tools
+from tokenroom_boxagent.hardware.machine import Machine, kernel_gpus
 from tokenroom_protocol.commands import Device
 
 _FRESH_S = 2
+_ARCH_NAMES = {"x86_64": "x64", "aarch64": "arm64"}
 _DATACENTRE = re.compile(r"\b(A100|H100|H200|L40S?|A10G?|A30|MI(300|325|350|355)[AX]?)\b")
 _CONSUMER_ENGINE = {"nvidia": "ollama", "apple": "ollama", "amd": "lemonade"}
 
@@ -23,13 +26,16 @@ _CONSUMER_ENGINE = {"nvidia": "ollama", "apple": "ollama", "amd": "lemonade"}
 @dataclass(frozen=True)
 class Hardware:
     gpus: list[Device]
+    """Those that the vendors' tools know. The engine's own list decides which become cards."""
     cpu: Device
+    hidden_gpus: list[Device] = field(default_factory=list)
+    machine: Machine = field(default_factory=Machine)
 
-    def cards(self, cpu_cards: int | None) -> list[Device]:
-        """A host without a GPU has one CPU card, unless the settings say how many."""
-        count = (0 if self.gpus else 1) if cpu_cards is None else cpu_cards
-        shares = [self.cpu.model_copy(update={"id": f"cpu{n or ''}"}) for n in range(count)]
-        return self.gpus + shares
+    @property
+    def visibility(self) -> dict[str, str]:
+        """The variables under which CUDA counts the cards in the order of `gpus`."""
+        uuids = [gpu.uuid for gpu in self.gpus if gpu.kind == "nvidia" and gpu.uuid]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)} if uuids else {}
 
     @property
     def recommended_engine(self) -> str:
@@ -45,7 +51,8 @@ def free_memory(devices: list[Device]) -> int | None:
 
 
 def survey() -> Hardware:
-    gpus = nvidia.find()
+    cards = nvidia.find()
+    gpus = list(cards.visible)
     for device in tools.find_amd() + tools.find_apple():
         taken = any(gpu.id == device.id for gpu in gpus) or (gpus and gpus[0].kind != device.kind)
         gpus.append(device.model_copy(update={"id": device.kind + device.id}) if taken else device)
@@ -58,7 +65,17 @@ def survey() -> Hardware:
         memory_used=memory.total - memory.available,
         load_percent=round(min(100 * psutil.getloadavg()[0] / (psutil.cpu_count() or 1), 100)),
     )
-    return Hardware(gpus, cpu)
+    has_nvml = bool(cards.visible or cards.hidden)
+    machine = Machine(
+        system=platform.system(),
+        arch=_ARCH_NAMES.get(platform.machine(), platform.machine()),
+        nvidia_driver=cards.driver,
+        nvidia_cards=cards.capabilities,
+        has_rocm=any(gpu.kind == "amd" for gpu in gpus),
+        other_gpus=tuple(g for g in kernel_gpus() if g.make != "nvidia" or not has_nvml),
+        asks_for_vulkan=bool(os.environ.get("GGML_VK_VISIBLE_DEVICES")),
+    )
+    return Hardware(gpus, cpu, cards.hidden, machine)
 
 
 @functools.cache

@@ -35,12 +35,18 @@ class Embedding:
             raise BadRequestError(
                 f"{pin.model!r} makes embeddings and drafts nothing. Drop --draft."
             )
+        reads_in_parts = shape.causal and pooling == "last"
+        if not reads_in_parts and (options.batch_size or options.ubatch_size):
+            raise BadRequestError(
+                f"{pin.model!r} reads each text in one batch, so --ctx sets its batch sizes. "
+                "Drop --batch-size and --ubatch-size."
+            )
         ctx = -(-(ctx or EMBEDDING_CTX) // _CTX_STEP) * _CTX_STEP
-        ctx = min(ctx, shape.trained_ctx or ctx)
-        return cls(pooling, ctx, reads_in_parts=shape.causal and pooling == "last")
+        return cls(pooling, min(ctx, shape.trained_ctx or ctx), reads_in_parts)
 
     @property
     def flags(self) -> list[str]:
-        batch = str(self.ctx)
-        sizes = [] if self.reads_in_parts else ["--batch-size", batch, "--ubatch-size", batch]
-        return ["--embeddings", "--pooling", self.pooling, *sizes]
+        return ["--embeddings", "--pooling", self.pooling]
+
+    def batch_flags(self, ctx: int) -> list[str]:
+        return [] if self.reads_in_parts else ["--batch-size", str(ctx), "--ubatch-size", str(ctx)]

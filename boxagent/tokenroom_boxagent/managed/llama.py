@@ -1,80 +1,96 @@
-"""How llama-server is started, and what its failures mean."""
+"""How llama-server is started for one pin."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenroom_boxagent.builds import build
+from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.managed import tuning
 from tokenroom_boxagent.managed.embedding import Embedding
-from tokenroom_boxagent.managed.fit import Demand
-from tokenroom_protocol.text import printable, shorten
+from tokenroom_boxagent.managed.places import Place
+from tokenroom_protocol.identity import ModelIdentity
+from tokenroom_protocol.options import Tuning
 
-_OUR_VARIABLES = ("RVS_", "WRAPPER_", "TOKENROOM_", "HF_TOKEN")
-
-# Every failed start exits with 1, so only the log tells them apart.
-_START_FAULTS = {
-    "invalid magic characters": "the file is not a GGUF model",
-    "not within the file bounds": "the model file is cut short; download it again",
-    "failed to open GGUF file": "the model file cannot be opened",
-    "out of memory": "it ran out of memory; try a smaller --ctx or model",
-    "failed to allocate": "it ran out of memory; try a smaller --ctx or model",
-}
-PORT_TAKEN = "couldn't bind HTTP server socket"
+_ALL_LAYERS = "999"
 
 
 @dataclass(frozen=True)
 class Launch:
-    program: Path
+    build: Build
+    place: Place
     model: ModelFiles
-    demand: Demand
     draft: ModelFiles | None = None
-    devices: tuple[str, ...] = ()
-    """As llama-server names them. None of them means the CPU."""
-    visible: dict[str, str] = field(default_factory=dict)
-    """The variables that hide the other cards."""
     ctx: int | None = None
     slots: int | None = None
-    threads: int | None = None
+    tuning: Tuning = field(default_factory=Tuning)
     embedding: Embedding | None = None
+    speculates: bool = False
+    """Whether it drafts from n-grams of the conversation."""
+    spills: bool = False
+    """Whether the engine may move layers to the CPU."""
+    fits_ram: bool = False
+    """Whether it runs on the CPU, and the RAM is known to hold all of it."""
+    memory_bytes: int = 0
+    """What it will take of its place's memory."""
+    identity: ModelIdentity | None = None
 
     @property
     def paths(self) -> list[Path]:
         return self.model.paths + (self.draft.parts if self.draft else [])
 
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.place.labels)
+
+    @property
+    def device_list(self) -> str:
+        return ",".join(self.place.labels) or "none"
+
+    @property
+    def memory_flags(self) -> list[str]:
+        """The flags that decide how much memory it takes. llama-fit-params gets the same."""
+        flags = ["--device", self.device_list]
+        flags += ["--ctx-size", str(self.ctx)] if self.ctx else []
+        if self.embedding and self.ctx:
+            flags += self.embedding.batch_flags(self.ctx)
+        return flags + tuning.memory_flags(self.tuning)
+
     def command(self, port: int) -> list[str]:
-        devices = ",".join(self.devices) or "none"
-        command = [str(self.program), "--model", str(self.model.parts[0]), "--device", devices]
+        command = [str(self.build.program), "--model", str(self.model.parts[0])]
+        command += [
+            *self.memory_flags,
+            *tuning.speed_flags(self.tuning, speculates=self.speculates),
+        ]
         command += ["--jinja", "--no-webui", "--host", "127.0.0.1", "--port", str(port)]
         if self.model.projector:
             command += ["--mmproj", str(self.model.projector)]
-            command += [] if self.devices else ["--no-mmproj-offload"]
+            command += [] if self.on_gpu else ["--no-mmproj-offload"]
         if self.draft:
-            command += ["--model-draft", str(self.draft.parts[0]), "--device-draft", devices]
-        if self.ctx:
-            command += ["--ctx-size", str(self.ctx)]
+            command += ["--model-draft", str(self.draft.parts[0])]
+            command += ["--device-draft", self.device_list]
         if self.slots:  # without one pool, each request would get only its slot's share of ctx
             command += ["--parallel", str(self.slots), "--kv-unified"]
-        if self.threads:
-            command += ["--threads", str(self.threads)]
         return command + (self.embedding.flags if self.embedding else [])
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Our defaults go as variables: the user's own win, and a build ignores unknown ones."""
+        defaults = tuning.default_variables(
+            fits_ram=self.fits_ram, has_draft=self.draft is not None, speculates=self.speculates
+        )
+        if self.on_gpu:
+            defaults["MTMD_BACKEND_DEVICE"] = self.place.labels[0]  # else the first that it sees
+        if self.on_gpu and not self.spills:
+            # Left to itself, the engine moves what does not fit to the CPU, and says nothing.
+            defaults["LLAMA_ARG_N_GPU_LAYERS"] = _ALL_LAYERS
+            defaults["LLAMA_ARG_N_GPU_LAYERS_DRAFT"] = _ALL_LAYERS
+        if self.ctx and not self.spills:
+            defaults["LLAMA_ARG_FIT"] = "off"  # nothing is left for it to fit
+        unset = {name: value for name, value in defaults.items() if name not in os.environ}
+        return unset | self.place.visible
 
     def environment(self, api_key: str) -> dict[str, str]:
         """The key keeps other users and web pages out, and stays off the process list."""
-        # A variable, not a flag: older builds know no --spec-type and would refuse to start.
-        drafting = {"LLAMA_ARG_SPEC_TYPE": "draft-simple"} if self.draft else {}
-        return drafting | environment(self.visible) | {"LLAMA_API_KEY": api_key}
-
-
-def environment(visible: dict[str, str]) -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if not k.startswith(_OUR_VARIABLES)} | visible
-
-
-def start_fault(lines: list[str], exit_code: int | None) -> str:
-    for sign, meaning in _START_FAULTS.items():
-        if any(sign in line for line in lines):
-            return f"{meaning} (llama-server said: {sign})"
-    telling = [line for line in lines if re.search("error|invalid|fail|not found", line, re.I)]
-    if not lines:
-        return f"llama-server exited with code {exit_code} and no message"
-    return f"llama-server said: {printable(shorten(telling[0] if telling else lines[-1], 300))}"
+        return build.environment(self.variables | {"LLAMA_API_KEY": api_key})

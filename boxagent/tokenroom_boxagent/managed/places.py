@@ -1,35 +1,33 @@
-"""Where a managed model runs: one device or a group of GPUs, and how an engine is kept to it."""
+"""Which cards a box has, and the place of a model on them: one card, or a group of GPUs."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tokenroom_boxagent.builds.search import UsableBuild
+from tokenroom_boxagent.hardware.gpus import ListedDevice, combine
+from tokenroom_boxagent.hardware.survey import Hardware
 from tokenroom_protocol.commands import Device
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
 
-_LISTED_DEVICE = re.compile(r"^\s*([A-Za-z]+)(\d*): (.+?)(?: \(\d+ MiB.*)?$", re.MULTILINE)
-_OWN_BACKENDS = {"nvidia": ("CUDA",), "amd": ("ROCm", "HIP"), "apple": ("MTL", "Metal")}
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
+
+
+class NoSuchCardError(BadRequestError):
+    pass
 
 
 def key_of(device: Device) -> str:
+    """What a pin stores. Numbers can change at a restart, so it is the UUID if there is one."""
     return device.uuid or device.id
 
 
 @dataclass(frozen=True)
 class Place:
     devices: tuple[Device, ...]
-
-    @classmethod
-    def named(cls, names: list[str], known: list[Device]) -> "Place":
-        """By number or by UUID."""
-        for name in names:
-            if not any(name in (device.id, device.uuid) for device in known):
-                offered = ", ".join(device.id for device in known) or "none"
-                raise BadRequestError(f"There is no card {shorten(name)!r}. There are: {offered}.")
-        devices = tuple(d for d in known if d.id in names or d.uuid in names)
-        if len(devices) > 1 and {device.kind for device in devices} not in ({"nvidia"}, {"amd"}):
-            raise BadRequestError("A group takes only GPUs, all of one make.")
-        return cls(devices)
+    labels: tuple[str, ...] = ()
+    """The devices as the engine names them under `visible`. Empty if it runs on the CPU."""
+    visible: dict[str, str] = field(default_factory=_NO_GPU.copy)
+    """The variables that hide the other cards."""
 
     @property
     def gpu(self) -> str:
@@ -44,38 +42,92 @@ class Place:
         return tuple(map(key_of, self.devices))
 
     @property
-    def kind(self) -> str:
-        return self.devices[0].kind
+    def is_cpu(self) -> bool:
+        return self.devices[0].kind == "cpu"
 
-    def environment(self) -> dict[str, str]:
-        """Hides every other GPU. UUIDs, because CUDA may count differently from nvidia-smi."""
-        visible = {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
-        if self.kind == "nvidia":
-            visible["CUDA_VISIBLE_DEVICES"] = ",".join(self.keys)
-        elif self.kind == "amd":
-            rocm = [key.removeprefix("amd") for key in self.keys]
-            visible["ROCR_VISIBLE_DEVICES"] = ",".join(rocm)
-            # HIP obeys these two as well, counting within what ROCr shows it.
-            within = ",".join(str(n) for n in range(len(rocm)))
-            visible |= {"CUDA_VISIBLE_DEVICES": within, "HIP_VISIBLE_DEVICES": within}
-        return visible
 
-    def engine_devices(self, listing: str, known: list[Device]) -> list[str]:
-        """Our devices in `llama-server --list-devices`. Empty if that build cannot use them."""
-        listed = _LISTED_DEVICE.findall(listing)
-        own = [backend + n for backend, n, _ in listed if backend in _OWN_BACKENDS[self.kind]]
-        if own:
-            return own
-        # Vulkan sees every GPU and shows no UUID, so we go by name, then by order.
-        vulkan = [(backend + n, name) for backend, n, name in listed if backend == "Vulkan"]
-        chosen = []
-        for device in self.devices:
-            matches = [label for label, name in vulkan if name == device.name]
-            peers = [key_of(other) for other in known if other.name == device.name]
-            if not matches:
-                matches = [label for label, name in vulkan if device.kind in name.lower()]
-                peers = [key_of(other) for other in known if other.kind == device.kind]
-            if len(matches) != len(peers):
-                return []
-            chosen.append(matches[peers.index(key_of(device))])
-        return chosen
+class Layout:
+    """The cards at one moment. Until there is a build to ask, the vendors' tools stand in."""
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        usable: UsableBuild | None,
+        cpu_cards: int | None = None,
+        *,
+        least_cpu_cards: int = 0,
+        flags: int = 0,
+    ) -> None:
+        """`cpu_cards` is the user's setting. `flags` counts the models that need a card."""
+        self._hardware = hardware
+        self._gpus = combine(usable.devices, hardware.gpus, hardware.hidden_gpus) if usable else []
+        dedicated = [gpu.device for gpu in self._gpus if gpu.is_dedicated]
+        has_tool = any(gpu.has_tool for gpu in self._gpus)
+        if usable is None:
+            dedicated, has_tool = hardware.gpus, bool(hardware.gpus)
+        if cpu_cards is None:
+            cpu_cards = max(least_cpu_cards, 0 if has_tool else max(flags, 1) - len(dedicated))
+        self.cpu_cards = cpu_cards
+        shares = [hardware.cpu.model_copy(update={"id": f"cpu{n or ''}"}) for n in range(cpu_cards)]
+        integrated = [gpu.device for gpu in self._gpus if not gpu.is_dedicated]
+        self.cards = [*dedicated, *shares, *integrated]
+        """In the order in which models that name no card take them."""
+        keys = set(map(key_of, self.cards))
+        self.unusable = [gpu for gpu in hardware.gpus if key_of(gpu) not in keys]
+        """The GPUs that the engine does not list. A pin may still name one."""
+
+    @property
+    def lacks_readings(self) -> bool:
+        """Whether only the engine can say how full some card is."""
+        return any(not gpu.has_tool for gpu in self._gpus)
+
+    def key_for(self, name: str) -> str:
+        """One spelling for every name of a card. An unknown name stays as it is."""
+        return key_of(device) if (device := self._find(name)) else name
+
+    def named(self, gpu: str) -> Place:
+        """As the operator writes it, such as `0` or `0,1`."""
+        return self.place([name.strip() for name in gpu.split(",")])
+
+    def place(self, names: list[str] | tuple[str, ...]) -> Place:
+        """By number or by UUID."""
+        found = [self._find(name) for name in names]
+        if None in found:
+            missing = shorten(names[found.index(None)])
+            raise NoSuchCardError(f"There is no card {missing!r}. There are: {self.names}.")
+        devices = tuple(device for device in [*self.cards, *self.unusable] if device in found)
+        makes = {device.kind for device in devices}
+        if len(devices) > 1 and (len(makes) > 1 or "cpu" in makes):
+            raise BadRequestError("A group takes only GPUs, all of one make.")
+        gpus = [gpu for gpu in self._gpus if gpu.device in devices]
+        if len(gpus) < len(devices):
+            return Place(devices)
+        listed = [gpu.listed for gpu in gpus]
+        if all(gpu.has_tool and gpu.listed.backend in ("CUDA", "ROCm", "HIP") for gpu in gpus):
+            return _alone(devices, listed)
+        return Place(devices, tuple(entry.label for entry in listed), self._hardware.visibility)
+
+    @property
+    def names(self) -> str:
+        return ", ".join(device.id for device in self.cards) or "none"
+
+    def _find(self, name: str) -> Device | None:
+        named = (d for d in [*self.cards, *self.unusable] if name in (d.id, d.uuid))
+        # A pin from before a vendor's tool was installed knows its card only by name.
+        by_name = (gpu.device for gpu in self._gpus if gpu.name_key == name)
+        return next(named, None) or next(by_name, None)
+
+
+def _alone(devices: tuple[Device, ...], listed: list[ListedDevice]) -> Place:
+    """Hides every other GPU. By UUID, because CUDA may count differently from nvidia-smi."""
+    keys, numbers = [key_of(device) for device in devices], range(len(devices))
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(keys)}
+    if devices[0].kind == "amd":
+        # HIP obeys the last two as well, counting within what ROCr shows it.
+        within = ",".join(map(str, numbers))
+        visible = {
+            "ROCR_VISIBLE_DEVICES": ",".join(key.removeprefix("amd") for key in keys),
+            "CUDA_VISIBLE_DEVICES": within,
+            "HIP_VISIBLE_DEVICES": within,
+        }
+    return Place(devices, tuple(f"{listed[0].backend}{n}" for n in numbers), _NO_GPU | visible)

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from tokenroom_boxagent.managed.leftovers import Leftovers
 
@@ -16,15 +15,15 @@ exec 3<&0 </dev/null
 /bin/sh -c 'trap "" TERM; read _; kill -s KILL 0' <&3 >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
-_LAST_LINES = 60
 _LINE_BYTES = 1000
 
 
 class EngineProcess(asyncio.SubprocessProtocol):
-    def __init__(self) -> None:
+    def __init__(self, on_line: Callable[[str], None]) -> None:
         self.exited = asyncio.Event()
         self.output_ended = asyncio.Event()
-        self._lines: deque[bytes] = deque([b""], maxlen=_LAST_LINES)
+        self._on_line = on_line
+        self._unfinished_line = b""
         self._transport: asyncio.SubprocessTransport
 
     @property
@@ -35,19 +34,18 @@ class EngineProcess(asyncio.SubprocessProtocol):
     def exit_code(self) -> int | None:
         return self._transport.get_returncode()
 
-    @property
-    def last_lines(self) -> list[str]:
-        """Only for explaining a failed start: later, engines may log prompts."""
-        return [line.decode(errors="replace").strip() for line in self._lines if line.strip()]
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._lines.extend(line[:_LINE_BYTES] for line in (self._lines.pop() + data).split(b"\n"))
+        lines = [line[:_LINE_BYTES] for line in (self._unfinished_line + data).split(b"\n")]
+        self._unfinished_line = lines.pop()
+        for line in lines:
+            self._on_line(line.decode(errors="replace"))
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == 1:
+            self.pipe_data_received(fd, b"\n")
             self.output_ended.set()
 
     def process_exited(self) -> None:
@@ -63,11 +61,12 @@ async def running(
     command: Sequence[str],
     environment: Mapping[str, str],
     stop_s: float,
-    leftovers: Leftovers | None = None,
+    leftovers: Leftovers,
+    on_line: Callable[[str], None],
 ) -> AsyncIterator[EngineProcess]:
     """Leaving the block ends the process and all that it started."""
     transport, process = await asyncio.get_running_loop().subprocess_exec(
-        EngineProcess,
+        lambda: EngineProcess(on_line),
         *("/bin/sh", "-c", _GUARD, "tokenroom-engine", *command),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
@@ -75,7 +74,7 @@ async def running(
         env=dict(environment),
         start_new_session=True,
     )
-    with leftovers.recorded(process.pid) if leftovers else contextlib.nullcontext():
+    with leftovers.recorded(process.pid):
         try:
             yield process
         finally:

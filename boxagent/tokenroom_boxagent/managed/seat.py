@@ -4,53 +4,78 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import structlog
 
 from tokenroom_boxagent import locks
+from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.supervisor import supervise
+from tokenroom_boxagent.managed.log import EngineLog
+from tokenroom_boxagent.managed.supervisor import Supervisor
 from tokenroom_boxagent.pins import Pin
 from tokenroom_protocol.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
-from tokenroom_protocol.limits import Limits
 
 log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all the seats of a box share."""
+
+    builds: BuildSelector
+    leftovers: Leftovers
+    log_of: Callable[[str], EngineLog]
+    """By card."""
 
 
 @dataclass(eq=False)
 class Seat:
     pin: Pin
     card: Card
-    prepare: Callable[[], Awaitable[Launch]]
+    prepare: Callable[["Seat"], Awaitable[Launch]]
+    progress: Progress
     flag: str | None = None
     """The --model flag that put it here. Such a pin is not saved."""
+    names_card: bool = True
+    """False if the box chose the card, and so may choose again when its cards change."""
+    may_step_down: bool = True
+    """False while it tries an update, which has a way back of its own."""
     launch: Launch | None = None
     task: asyncio.Task[None] | None = None
 
     @property
     def memory_bytes(self) -> int:
         """Roughly what its engine holds."""
-        if self.launch is None or self.card.state != CardState.READY:
-            return 0
-        return self.launch.demand.bytes_at(self.card.facts.ctx)
+        return self.launch.memory_bytes if self.launch and self.card.warm else 0
 
-    async def keep(self, limits: Limits, leftovers: Leftovers) -> None:
+    async def keep(self, services: Services) -> None:
         try:
-            await self._keep(limits, leftovers)
+            while True:
+                await self._run(self.launch or await self._prepare(), services)
+                self.launch = None
         except Exception:  # one card's trouble must not end the others
             log.exception("card_failed", model=self.pin.model)
             self.card.set_state(CardState.FAILED, "The box agent failed; its log says where.")
 
-    async def _keep(self, limits: Limits, leftovers: Leftovers) -> None:
+    async def stop(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+            await asyncio.wait([self.task])
+
+    async def _prepare(self) -> Launch:
         # After a power cut the disk, the network or the driver may come up later than we do.
         backoff = Backoff(first_s=2, longest_s=60, healthy_s=1)
-        while self.launch is None:
+        while True:
             try:
-                self.launch = await self.prepare()
+                self.launch = await self.prepare(self)
             except TokenroomError as error:
                 if error.message != self.card.fault:
                     log.warning("card_failed", model=self.pin.model, reason=error.message)
@@ -58,14 +83,31 @@ class Seat:
                 await asyncio.sleep(backoff.after(0))
             else:
                 self.card.set_state(CardState.LOADING)
-        log.info("card_loading", model=self.card.model, gpu=self.card.gpu)
-        with contextlib.ExitStack() as held:
-            for path in self.launch.paths:
-                with contextlib.suppress(OSError):  # the engine will say what is wrong with it
-                    locks.try_lock(path.resolve(strict=True), held, shared=True)
-            await supervise(self.card, self.launch, limits, leftovers)
+                return self.launch
 
-    async def stop(self) -> None:
-        if self.task is not None:
-            self.task.cancel()
-            await asyncio.wait([self.task])
+    async def _run(self, launch: Launch, services: Services) -> None:
+        """Returns only if the box has stepped down to another build."""
+        builds, card = services.builds, self.card
+
+        async def finds_another_build(failure: EngineFailure) -> bool:
+            return self.may_step_down and await builds.step_down(
+                launch.build, failure, self.progress, on_gpu=launch.on_gpu
+            )
+
+        log.info("card_loading", model=card.model, gpu=card.gpu)
+        card.file_identity = launch.identity
+        on_answer = partial(builds.note_answer, launch.build, on_gpu=launch.on_gpu)
+        engine_log = services.log_of(card.gpu)
+        with await off_loop(partial(_hold, [*launch.paths, launch.build.program])):
+            await Supervisor(
+                card, launch, services.leftovers, engine_log, on_answer, finds_another_build
+            ).run()
+
+
+def _hold(paths: list[Path]) -> contextlib.ExitStack:
+    """Shared locks tell every box on this machine that the files must not be deleted."""
+    held = contextlib.ExitStack()
+    for path in paths:
+        with contextlib.suppress(OSError):  # the engine will say what is wrong with it
+            locks.try_lock(path.resolve(strict=True), held, shared=True)
+    return held

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenroom_cli.commands import asking, console, keys, operating, services, setup
+from tokenroom_cli.commands import asking, console, engine, keys, operating, services, setup
 from tokenroom_cli.terminal import tell
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.text import printable
@@ -21,6 +21,7 @@ app = typer.Typer(
 for group in (services, asking, operating, console, setup):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="keys")
+app.add_typer(engine.app, name="engine")
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,15 +6,25 @@ from typing import Annotated
 import typer
 
 from tokenroom_cli import model_options
-from tokenroom_cli.commands.flags import AsJson, Ctx, Slots, option
+from tokenroom_cli.commands.flags import AllowSpill, AsJson, Ctx, Slots, TargetNode, option
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.frames import Type
 
 app = typer.Typer()
 
-TargetNode = Annotated[str | None, option("--node", text="The box. Needed if there are several.")]
 TargetGpu = Annotated[
     str | None, option("--gpu", text="The card, as `status` shows it, or a group such as 0,1.")
+]
+Draft = Annotated[str | None, option(metavar="SOURCE", text="A small model to draft with.")]
+BatchSize = Annotated[int | None, option(text="Prompt tokens that it takes on at once.")]
+UbatchSize = Annotated[int | None, option(text="Prompt tokens that it computes at once.")]
+FlashAttention = Annotated[str | None, option(metavar="on|off", text="Default: the engine's.")]
+CacheType = Annotated[
+    str | None, option(metavar="TYPE", text="Of the KV cache. q8_0 takes half of f16's memory.")
+]
+ExpertsInRam = Annotated[
+    str | None,
+    option(metavar="all|LAYERS", text="Keep a mixture-of-experts model's experts off the card."),
 ]
 
 
@@ -38,12 +48,21 @@ def load(
     gpu: TargetGpu = None,
     ctx: Ctx = None,
     slots: Slots = None,
-    draft: Annotated[
-        str | None, option(metavar="SOURCE", text="A small model to draft with.")
+    draft: Draft = None,
+    allow_spill: AllowSpill = False,
+    threads: Annotated[int | None, option(text="CPU threads for this engine.")] = None,
+    batch_size: BatchSize = None,
+    ubatch_size: UbatchSize = None,
+    ngram: Annotated[
+        str | None,
+        option(metavar="on|off", text="Draft from the conversation's text. Default: on."),
     ] = None,
-    allow_spill: Annotated[
-        bool, option("--allow-spill", text="Load it even if it will not fit the card.")
-    ] = False,
+    draft_tokens: Annotated[
+        int | None, option(text="The most that --draft proposes at once.")
+    ] = None,
+    flash_attention: FlashAttention = None,
+    cache_type: CacheType = None,
+    experts_in_ram: ExpertsInRam = None,
     embedding: Annotated[
         bool, option("--embedding", text="Serve embeddings, even if it looks like a chat model.")
     ] = False,
@@ -70,6 +89,14 @@ def load(
 ) -> None:
     """Pin a model to a card of any box."""
     options = model_options.from_flags(
+        threads=threads,
+        batch_size=batch_size,
+        ubatch_size=ubatch_size,
+        ngram=ngram,
+        draft_tokens=draft_tokens,
+        flash_attention=flash_attention,
+        cache_type=cache_type,
+        experts_in_ram=experts_in_ram,
         embedding=embedding,
         pooling=pooling,
         thinking=thinking,
@@ -83,6 +110,52 @@ def load(
     _give_order(
         node, Type.PROVISION_MODEL, model=model, gpu=gpu, options=options, **sources, **sizes
     )
+
+
+@app.command()
+def fit(
+    source: Annotated[
+        str, typer.Argument(help="hf:org/repo[:quant], or a GGUF in the box's model folder.")
+    ],
+    node: Annotated[str | None, option(text="Ask only this box.")] = None,
+    gpu: TargetGpu = None,
+    ctx: Ctx = None,
+    slots: Slots = None,
+    draft: Draft = None,
+    batch_size: BatchSize = None,
+    ubatch_size: UbatchSize = None,
+    flash_attention: FlashAttention = None,
+    cache_type: CacheType = None,
+    experts_in_ram: ExpertsInRam = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show for each card whether a model fits, and with what context. Downloads only its header."""
+    from tokenroom_cli import fit
+    from tokenroom_protocol.commands import Order
+
+    options = model_options.from_flags(
+        batch_size=batch_size,
+        ubatch_size=ubatch_size,
+        flash_attention=flash_attention,
+        cache_type=cache_type,
+        experts_in_ram=experts_in_ram,
+    )
+    sources = {"source": _for_box(source), "draft": draft and _for_box(draft)}
+    fields = {"fit": True, "gpu": gpu, "ctx": ctx, "slots": slots, "options": options}
+    fit.show(Settings.load(), node, Order.from_payload(fields | sources), as_json=as_json)
+
+
+@app.command()
+def logs(
+    node: Annotated[
+        str | None, typer.Argument(help="The box. Needed if there are several.")
+    ] = None,
+    gpu: TargetGpu = None,
+) -> None:
+    """Show the latest log lines of a box's engines. They hold no text of any request."""
+    from tokenroom_cli import engine
+
+    engine.logs(Settings.load(), node, gpu)
 
 
 @app.command()

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenroom.sources import Given
-from tokenroom_cli.commands.flags import Ctx, Slots, option
+from tokenroom_cli.commands.flags import AllowSpill, Ctx, Slots, option
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link
@@ -52,6 +52,7 @@ LogFormat = Annotated[str | None, option(text="text (default), or json for one o
 _PLAIN_FLAGS = (
     *("node", "ctx", "slots", "threads", "policy", "allow_keyless", "cpu_cards", "trust_room"),
     *("relay_host", "relay_port", "box_port", "tls_cert", "tls_key", "nats", "log_format"),
+    "allow_spill",
 )
 _SETTING_OF = {name: name for name in _PLAIN_FLAGS} | {
     "model": "models",
@@ -109,6 +110,7 @@ def up(
     slots: Slots = None,
     threads: Threads = None,
     cpu_cards: CpuCards = None,
+    allow_spill: AllowSpill = False,
     trust_room: TrustRoom = False,
     policy: Policy = None,
     timeout: Timeout = None,
@@ -171,6 +173,7 @@ def box(
     slots: Slots = None,
     threads: Threads = None,
     cpu_cards: CpuCards = None,
+    allow_spill: AllowSpill = False,
     trust_room: TrustRoom = False,
     log_format: LogFormat = None,
 ) -> None:

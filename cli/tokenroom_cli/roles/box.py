@@ -1,7 +1,5 @@
 import asyncio
 import contextlib
-import hashlib
-import re
 import socket
 from pathlib import Path
 
@@ -16,10 +14,10 @@ from tokenroom_boxagent.engines.detect import look_around
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.health import watch_health
 from tokenroom_boxagent.host import PINS_FILE, Host, HostOptions, running_host
-from tokenroom_boxagent.managed.launcher import EngineOptions
 from tokenroom_boxagent.pins import PinStore
 from tokenroom_boxagent.trust import Trust
 from tokenroom_cli import listen
+from tokenroom_cli.box_options import build_options, engine_options, state_folder
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import BOX_PORT, Settings
@@ -40,7 +38,7 @@ class BoxRole:
         self._settings = settings
         self._command = command
         self._host: Host | None = None
-        folder = _state_folder(settings)
+        folder = state_folder(settings)
         self._has_pins = bool(PinStore(folder / PINS_FILE).pins)
         if not self._has_pins:
             _mention_other_pins(folder)
@@ -53,15 +51,8 @@ class BoxRole:
         specs = [EngineSpec.parse(text, settings.engine_api_key) for text in settings.engines]
         self._options = HostOptions(
             folder,
-            EngineOptions(
-                settings.cache.absolute(),
-                settings.model_folder,
-                program=settings.llama_server,
-                ctx=settings.ctx,
-                slots=settings.slots,
-                threads=settings.threads,
-                cpu_cards=settings.cpu_cards,
-            ),
+            build_options(settings),
+            engine_options(settings),
             [(sources.STARTER_NAME, sources.STARTER_SOURCE)] if self.serves_starter else models,
             list({spec.address: spec for spec in specs}.values()),
             is_starter=self.serves_starter,
@@ -144,13 +135,3 @@ def _mention_other_pins(folder: Path) -> None:
         with contextlib.suppress(SetupError):  # another box's damaged file is not our trouble
             if other.parent != folder and "[[pin]]" in (storage.read_text(other) or ""):
                 log.info("pins_of_another_name", file=str(other), hint="--node chooses the pins")
-
-
-def _state_folder(settings: Settings) -> Path:
-    """By name, so that boxes can share a home. Not by the host name, which may change."""
-    if "node" not in settings.model_fields_set:
-        return settings.home / "boxes" / "default"
-    plain = re.sub(r"[^a-z0-9_-]", "_", settings.node)[:40]
-    if plain != settings.node or plain == "default":
-        plain += "-" + hashlib.sha256(settings.node.encode()).hexdigest()[:8]
-    return settings.home / "boxes" / plain

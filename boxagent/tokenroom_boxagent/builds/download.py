@@ -1,0 +1,129 @@
+"""Downloads one of llama.cpp's releases into the cache, and checks it on the way."""
+
+import contextlib
+import hashlib
+import re
+import shutil
+import time
+from http import HTTPStatus
+from pathlib import Path
+
+from tokenroom_boxagent import locks
+from tokenroom_boxagent.builds import archive, build
+from tokenroom_boxagent.builds.build import Build
+from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.builds.releases import NETWORK_ERRORS, Asset, network_reason, open_url
+from tokenroom_boxagent.builds.variants import Variant
+from tokenroom_boxagent.files.work import Progress, exclusively
+from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.limits import KIB
+
+_BLOCK_BYTES = 256 * KIB
+_TRIES_WITHOUT_PROGRESS = 3
+_MOST_TRIES = 50
+_PAUSE_S = 0.5
+
+
+def installed(cache: Path, tag: str, variant: Variant) -> Build | None:
+    """A folder gets its name only once all of it is there."""
+    program = _folder(cache, tag, variant) / "llama-server"
+    return Build(tag, variant, program, tag) if program.is_file() else None
+
+
+def install(
+    cache: Path, tag: str, variant: Variant, assets: list[Asset], stall_s: float, progress: Progress
+) -> Build:
+    """Raises EngineFailure if the build does not start here, and SetupError for other faults."""
+    folder = _folder(cache, tag, variant)
+    with exclusively(folder, progress):
+        if installed(cache, tag, variant) is None:
+            unpacking = folder.with_name(f".{folder.name}.unpacking")
+            shutil.rmtree(unpacking, ignore_errors=True)
+            try:
+                for asset in assets:
+                    _fetch(asset, unpacking, stall_s, progress)
+                    if asset is assets[0]:  # before CUDA's runtime, which is far larger
+                        _check_that_it_starts(unpacking)
+                shutil.rmtree(folder, ignore_errors=True)
+                unpacking.rename(folder)
+            finally:
+                shutil.rmtree(unpacking, ignore_errors=True)
+    return Build(tag, variant, folder / "llama-server", tag)
+
+
+def discard(cache: Path, tag: str) -> None:
+    """Deletes the builds of a release, except those that a box on this machine is running."""
+    for found in filter(None, (installed(cache, tag, variant) for variant in Variant)):
+        with contextlib.ExitStack() as held:
+            if locks.try_lock(found.program, held):
+                found.program.unlink()  # first, so that half a folder never counts as installed
+                shutil.rmtree(found.program.parent, ignore_errors=True)
+
+
+def _folder(cache: Path, tag: str, variant: Variant) -> Path:
+    # On a Mac, one download serves the GPU and the CPU.
+    return cache / "engines" / f"{tag}-{Variant.CPU if variant is Variant.METAL else variant}"
+
+
+def _check_that_it_starts(folder: Path) -> None:
+    try:
+        build.run(folder / "llama-server", ["--version"], {})
+    except SetupError as error:
+        reason = error.message.replace(f"{folder}/", "")
+        raise EngineFailure(f"it does not start here ({reason})") from None
+
+
+def _fetch(asset: Asset, folder: Path, stall_s: float, progress: Progress) -> None:
+    digest = re.fullmatch("sha256:([0-9a-f]{64})", (asset.digest or "").lower())
+    if digest is None:
+        raise SetupError(f"the release list gives no SHA-256 for {asset.name}")
+    partial = folder.with_name(f".{digest[1][:16]}.part")
+    _download(asset, partial, stall_s, progress)
+    try:
+        with partial.open("rb") as content:
+            if hashlib.file_digest(content, "sha256").hexdigest() != digest[1]:
+                raise SetupError(f"{asset.name} does not have the SHA-256 that the list gives")
+        progress(_task(asset), asset.size, asset.size)
+        archive.unpack(partial, folder, asset.name)
+    finally:
+        partial.unlink()
+
+
+def _download(asset: Asset, partial: Path, stall_s: float, progress: Progress) -> None:
+    """Resumes after a cut. What has arrived stays for a later try."""
+    partial.touch()
+    fruitless, reason = 0, ""
+    for _ in range(_MOST_TRIES):
+        if (before := partial.stat().st_size) >= asset.size:
+            return
+        if fruitless >= _TRIES_WITHOUT_PROGRESS:
+            break
+        time.sleep(fruitless * _PAUSE_S)
+        progress(_task(asset), before, asset.size)
+        started_at = time.monotonic()
+        reason = _download_rest(asset, partial, stall_s, progress)
+        fruitless = 0 if partial.stat().st_size > before else fruitless + 1
+        if fruitless and time.monotonic() - started_at >= stall_s:
+            break  # a host that never answers is not waited for three times
+    raise SetupError(f"the download of {asset.name} failed: {reason}")
+
+
+def _download_rest(asset: Asset, partial: Path, stall_s: float, progress: Progress) -> str:
+    """Returns why it ended, in case that was too soon."""
+    held = partial.stat().st_size
+    headers = {"Range": f"bytes={held}-"} if held else {}
+    with partial.open("ab") as file:
+        try:
+            with open_url(asset.browser_download_url, headers, stall_s) as response:
+                if response.status != HTTPStatus.PARTIAL_CONTENT:
+                    held = file.truncate(0)
+                while held < asset.size and (block := response.read1(_BLOCK_BYTES)):
+                    held += file.write(block)
+                    progress(_task(asset), min(held, asset.size - 1), asset.size)
+        except NETWORK_ERRORS as error:
+            return network_reason(error)
+    return "it keeps breaking off"
+
+
+def _task(asset: Asset) -> str:
+    return f"Downloading {asset.name}"

@@ -1,0 +1,85 @@
+"""Finds the first cause in the log of a llama.cpp program that failed."""
+
+import re
+import signal
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.text import printable, shorten
+
+
+class Blame(Enum):
+    MODEL = auto()
+    """The file or its options, on any build."""
+    MEMORY = auto()
+    PORT = auto()
+    BUILD = auto()
+    """Nothing else explains it, so another build may do better."""
+
+
+class EngineFailure(SetupError):
+    def __init__(self, message: str, blame: Blame = Blame.BUILD) -> None:
+        super().__init__(message)
+        self.blame = blame
+
+    @property
+    def names_gpu(self) -> bool:
+        """Whether the words themselves point to a GPU's backend."""
+        return bool(re.search(_GPU_FAULT, self.message, re.IGNORECASE))
+
+
+_GPU_FAULT = r"(CUDA|ROCm|rocBLAS) error|vk::|ggml_(cuda|vulkan|metal)"
+_TOO_NEW = "the model is newer than this llama-server; run `tokenroom engine update`"
+# Every failed start exits with 1, so only the log tells them apart. The first match counts.
+_CAUSES = [
+    (re.compile(pattern, re.IGNORECASE), blame, meaning)
+    for pattern, blame, meaning in (
+        ("couldn't bind HTTP server socket", Blame.PORT, ""),
+        ("invalid magic characters", Blame.MODEL, "the file is not a GGUF model"),
+        ("not within the file bounds", Blame.MODEL, "the file is cut short; download it again"),
+        ("failed to open GGUF file", Blame.MODEL, "the model file cannot be opened"),
+        ("unknown (model architecture|pre-tokenizer type|projector type)", Blame.MODEL, _TOO_NEW),
+        ("has invalid ggml type", Blame.MODEL, _TOO_NEW),
+        (
+            "out of memory|failed to allocate|unable to allocate|OutOfDeviceMemory",
+            Blame.MEMORY,
+            "it ran out of memory; try a smaller --ctx or model",
+        ),
+        (_GPU_FAULT, Blame.BUILD, ""),
+        ("error loading model|llama_init_from_model|while handling", Blame.MODEL, ""),
+        ("mtmd|clip_init|chat template|draft|speculative", Blame.MODEL, ""),
+    )
+]
+_PREFIX = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} )?([DIWE]) ")
+_SOUNDS_BAD = re.compile("error|invalid|fail|not found|unknown|assert", re.IGNORECASE)
+# These come before the line with the cause, and hold none of their own.
+_ONLY_ANNOUNCES = re.compile(r"ggml_cuda_compute_forward|: (CUDA|ROCm) error$|^terminate called")
+
+
+def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
+    """Later errors mostly follow from the first, and can read as something else."""
+    lines = [line.strip() for line in log if line.strip()]
+    errors = [_PREFIX.sub("", line) for line in lines if _is_error(line)]
+    if not errors and exit_code == -signal.SIGKILL:
+        return EngineFailure("llama-server was killed, perhaps for lack of RAM", Blame.MEMORY)
+    if not errors:
+        ending = f"exited with code {exit_code}"
+        last = f"; its last line was: {_quote(lines[-1])}" if lines else " and no message"
+        return EngineFailure(f"llama-server {ending}{last}")
+    first = next((line for line in errors if not _ONLY_ANNOUNCES.search(line)), errors[0])
+    for pattern, blame, meaning in _CAUSES:
+        if pattern.search(first):
+            said = f"llama-server said: {_quote(first)}"
+            return EngineFailure(f"{meaning} ({said})" if meaning else said, blame)
+    return EngineFailure(f"llama-server said: {_quote(first)}")
+
+
+def _is_error(line: str) -> bool:
+    if level := _PREFIX.match(line):
+        return level[1] == "E"
+    return bool(_SOUNDS_BAD.search(line))
+
+
+def _quote(line: str) -> str:
+    return printable(shorten(line, 400))

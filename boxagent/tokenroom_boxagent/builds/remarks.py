@@ -1,0 +1,40 @@
+"""Describes a box's build to the operator, with what it costs and how to get a better one."""
+
+from tokenroom_boxagent.builds.build import CONDA, OWN, TESTED_TAG, Build
+from tokenroom_boxagent.builds.record import Record
+from tokenroom_boxagent.builds.search import BuildOptions
+from tokenroom_boxagent.builds.variants import why_not_cuda
+from tokenroom_boxagent.hardware.machine import Machine
+from tokenroom_protocol.commands import BuildDetail
+
+
+def describe(build: Build, record: Record, machine: Machine, options: BuildOptions) -> BuildDetail:
+    if build.variant is None:
+        return BuildDetail(origin=OWN, tag=build.tag)
+    is_recorded = (record.channel, record.variant) == (build.channel, build.variant)
+    remarks = [f"Passed over {reason}" for reason in record.passed_over if is_recorded]
+    if build.variant.backend != "cuda":
+        remarks += filter(None, [why_not_cuda(machine)])
+    remarks += filter(None, [faster_build(build, machine, options)])
+    return BuildDetail(
+        origin=CONDA if build.channel == CONDA else "release",
+        tag=build.tag,
+        variant=build.variant,
+        previous=record.previous,
+        remarks=remarks,
+    )
+
+
+def faster_build(build: Build, machine: Machine, options: BuildOptions) -> str | None:
+    """Advice for a box that runs something else than the tested release, or a newer one."""
+    fix = f"run `tokenroom engine update {TESTED_TAG}`"
+    if options.releases is None:
+        fix = f"unset TOKENROOM_LLAMA_RELEASES and {fix}"
+    if build.channel == CONDA and machine.arch == "x64":
+        return (
+            "conda-forge's build has no AVX, so on the CPU it writes about half as fast as "
+            f"llama.cpp's own. To get the faster one, {fix}."
+        )
+    if build.tag and int(build.tag[1:]) < int(TESTED_TAG[1:]):
+        return f"tokenroom was tested with a newer llama.cpp than {build.tag}. To get it, {fix}."
+    return None

@@ -1,0 +1,50 @@
+"""The facts about a machine that decide which build of llama.cpp runs on it."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+DRM_FOLDER = Path("/sys/class/drm")
+_MAKES = {"0x1002": "amd", "0x8086": "intel", "0x10de": "nvidia"}
+_LEAST_DISCRETE_BYTES = 4 * 10**9
+
+
+@dataclass(frozen=True)
+class KernelGpu:
+    """A GPU that Linux has a driver for. Seeing it takes no tool of its vendor."""
+
+    make: str
+    is_discrete: bool
+
+
+@dataclass(frozen=True)
+class Machine:
+    system: str = "Linux"
+    arch: str = "x64"
+    """As llama.cpp's releases spell it."""
+    nvidia_driver: int = 0
+    """The major version, such as 580."""
+    nvidia_cards: tuple[tuple[int, int], ...] = ()
+    """The compute capability of each card."""
+    has_rocm: bool = False
+    other_gpus: tuple[KernelGpu, ...] = ()
+    """Those that NVIDIA's own driver does not run."""
+    asks_for_vulkan: bool = False
+    """Whether the user has set GGML_VK_VISIBLE_DEVICES."""
+
+
+def kernel_gpus() -> list[KernelGpu]:
+    gpus = []
+    for device in sorted(DRM_FOLDER.glob("renderD*/device")):
+        with contextlib.suppress(OSError, ValueError):  # not every GPU is on the PCI bus
+            if make := _MAKES.get((device / "vendor").read_text().strip()):
+                gpus.append(KernelGpu(make, _is_discrete(make, device)))
+    return gpus
+
+
+def _is_discrete(make: str, device: Path) -> bool:
+    if make == "intel":
+        return not device.resolve().name.startswith("0000:00:")  # the processor's own bus
+    if (memory := device / "mem_info_vram_total").exists():
+        return int(memory.read_text()) >= _LEAST_DISCRETE_BYTES
+    return make == "nvidia"

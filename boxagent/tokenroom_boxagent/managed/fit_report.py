@@ -1,0 +1,67 @@
+"""`fit`: says for each card whether a model would fit, before anything is downloaded."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tokenroom_boxagent.builds.build import Build
+from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.files import preview
+from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files.work import Progress, in_thread
+from tokenroom_boxagent.managed.launch_plan import EngineOptions, LaunchPlanner
+from tokenroom_boxagent.managed.places import Layout, Place
+from tokenroom_boxagent.pins import Pin
+from tokenroom_protocol.commands import CardFit
+from tokenroom_protocol.errors import BadRequestError
+
+_CANNOT_TELL = "This llama-server cannot estimate memory. Run `tokenroom engine update`."
+
+
+async def report_fit(
+    pin: Pin,
+    gpu: str | None,
+    build: Build,
+    layout: Layout,
+    settings: EngineOptions,
+    progress: Progress,
+    freed_bytes: Callable[[Place], int] = lambda _: 0,
+) -> list[CardFit]:
+    """Judges the card or group `gpu`, or else every card, as a load would."""
+    names = [gpu] if gpu else [device.id for device in layout.cards]
+    planners = [
+        LaunchPlanner(
+            pin, pin.options, settings, build, place, layout.cpu_cards, freed_bytes(place)
+        )
+        for place in map(layout.named, names)
+    ]
+
+    def judge_all(progress: Progress) -> list[CardFit]:
+        with preview.previewed(pin.sources, settings.model_folder, progress) as files:
+            if files is None:
+                raise BadRequestError(
+                    "The starter model is made on the box, so it has no header to read yet."
+                )
+            progress("Asking the engine", 0, 0)
+            return list(map(partial(_judge, files=files), planners))
+
+    try:
+        return await in_thread(judge_all, progress)
+    except EngineFailure as failure:
+        raise BadRequestError(f"It cannot be loaded: {failure.message}.") from None
+
+
+def _judge(planner: LaunchPlanner, files: list[ModelFiles]) -> CardFit:
+    place = planner.place
+    card = CardFit(gpu=place.gpu, gpu_name=place.name)
+    if not place.is_cpu and not place.labels:
+        return card.model_copy(update={"fits": False, "reason": "The engine cannot use this card."})
+    if (fit := planner.plan(files, find_largest=True).fit) is None:
+        return card.model_copy(update={"reason": _CANNOT_TELL})
+    room = fit.budget.ram if place.is_cpu else fit.budget.gpu
+    needed = fit.estimate.ram_bytes if place.is_cpu else fit.estimate.gpu_bytes
+    card = card.model_copy(update={"ctx": fit.ctx, "needed_bytes": needed})
+    if room is None:
+        return card.model_copy(update={"reason": "The card does not report its memory."})
+    verdict = {"fits": fit.fits, "reason": "" if fit.fits else fit.shortfall}
+    sizes = {"largest_ctx": fit.largest_ctx, "free_bytes": room.free_bytes}
+    return card.model_copy(update=verdict | sizes)

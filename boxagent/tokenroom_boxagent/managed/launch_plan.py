@@ -1,0 +1,176 @@
+"""Works out how a model would run on a place: its flags, its context, and whether it fits."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from tokenroom_boxagent.builds.build import Build, list_devices, mixes_speculation
+from tokenroom_boxagent.files import header
+from tokenroom_boxagent.files.header import ModelShape
+from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.managed import fit
+from tokenroom_boxagent.managed.embedding import Embedding
+from tokenroom_boxagent.managed.estimate import Estimate, estimate, weights_only
+from tokenroom_boxagent.managed.fit import Budget, Fit, Room
+from tokenroom_boxagent.managed.llama import Launch
+from tokenroom_boxagent.managed.places import Place
+from tokenroom_boxagent.pins import Pin
+from tokenroom_protocol.errors import BadRequestError, SetupError
+from tokenroom_protocol.limits import MIB
+from tokenroom_protocol.options import ModelOptions
+
+_SPARE_GPU_MIB = 1024  # as the engine's own --fit-target; its estimate leaves out scratch memory
+_SPARE_RAM_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The box's own settings for the engines that it starts. A pin's values come first."""
+
+    model_folder: Path
+    ctx: int | None = None
+    slots: int | None = None
+    threads: int | None = None
+    cpu_cards: int | None = None
+    allow_spill: bool = False
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    launch: Launch
+    shape: ModelShape
+    fit: Fit | None
+    """None if the build cannot estimate its memory."""
+    is_shrunk: bool = False
+    """Whether it gets less than its trained context, although nobody asked for that."""
+
+
+@dataclass(frozen=True)
+class LaunchPlanner:
+    """Plans one pin on one place. Its methods block."""
+
+    pin: Pin
+    options: ModelOptions
+    settings: EngineOptions
+    build: Build
+    place: Place
+    cpu_cards: int
+    freed_bytes: int = 0
+    """What the model that it replaces will give back."""
+
+    def plan(self, files: list[ModelFiles], *, find_largest: bool = False) -> LaunchPlan:
+        """With `find_largest`, it also looks for a fitting context above the wanted one."""
+        shape = _examine(files)
+        launch = self._launch(files, shape)
+
+        @functools.cache
+        def measure(ctx: int) -> Estimate:
+            if (found := estimate(replace(launch, ctx=ctx))) is None:
+                raise _NoEstimateError
+            return found
+
+        budget = self._budget(launch)
+        try:
+            verdict = fit.judge(measure, budget, launch.ctx, shape.trained_ctx)
+            if find_largest and verdict.largest_ctx < shape.trained_ctx and not launch.embedding:
+                largest = fit.largest_ctx(measure, budget, shape.trained_ctx)
+                verdict = replace(verdict, largest_ctx=largest)
+        except _NoEstimateError:
+            return _plan_by_guess(launch, shape, budget)
+        taken = verdict.estimate.gpu_bytes if launch.on_gpu else verdict.estimate.ram_bytes
+        fits_ram = verdict.fits and not launch.on_gpu
+        is_shrunk = launch.ctx is None and verdict.ctx < shape.trained_ctx
+        return LaunchPlan(
+            replace(launch, ctx=verdict.ctx, memory_bytes=taken, fits_ram=fits_ram),
+            shape,
+            verdict,
+            is_shrunk,
+        )
+
+    def _launch(self, files: list[ModelFiles], shape: ModelShape) -> Launch:
+        pin, tuning = self.pin, self.options.tuning
+        if tuning.experts_in_ram and not shape.has_experts:
+            raise BadRequestError(f"{pin.model!r} has no experts. Drop --experts-in-ram.")
+        if tuning.draft_tokens and not pin.draft:
+            raise BadRequestError("--draft-tokens needs a draft model. Give one with --draft.")
+        ctx = pin.ctx or self.settings.ctx or _engine_variable("LLAMA_ARG_CTX_SIZE")
+        embedding = Embedding.plan(pin, self.options, shape, ctx)
+        threads = tuning.threads or self.settings.threads or self._thread_share()
+        speculates = tuning.ngram is not False and not embedding
+        if speculates and not mixes_speculation(self.build.program):
+            if tuning.ngram:
+                raise BadRequestError(
+                    "This llama-server is too old for --ngram. Run `tokenroom engine update`."
+                )
+            speculates = False
+        return Launch(
+            self.build,
+            self.place,
+            model=files[0],
+            draft=files[1] if pin.draft else None,
+            ctx=embedding.ctx if embedding else ctx,
+            slots=pin.slots or self.settings.slots,
+            tuning=tuning.model_copy(update={"threads": threads}),
+            embedding=embedding,
+            speculates=speculates,
+        )
+
+    def _thread_share(self) -> int | None:
+        """Engines that each take every core slow one another to a crawl."""
+        if not self.place.is_cpu or self.cpu_cards <= 1:
+            return None
+        return max((psutil.cpu_count(logical=False) or 1) // self.cpu_cards, 1)
+
+    def _budget(self, launch: Launch) -> Budget:
+        memory = psutil.virtual_memory()
+        if not launch.on_gpu:
+            free = min(memory.available + self.freed_bytes, memory.total)
+            return Budget(ram=Room(free, _SPARE_RAM_BYTES))
+        ram = Room(memory.available, _SPARE_RAM_BYTES) if launch.tuning.experts_in_ram else None
+        try:
+            listed = list_devices(self.build.program, self.place.visible).devices
+        except SetupError:  # the start will say what is wrong
+            listed = []
+        own = [device for device in listed if device.label in self.place.labels]
+        if len(own) < len(self.place.labels) or not all(device.memory_total for device in own):
+            return Budget(ram=ram)
+        free = sum(device.memory_free for device in own) + self.freed_bytes
+        spare_mib = _engine_variable("LLAMA_ARG_FIT_TARGET") or _SPARE_GPU_MIB
+        total = sum(device.memory_total for device in own)
+        return Budget(Room(min(free, total), spare_mib * MIB * len(own)), ram)
+
+
+class _NoEstimateError(Exception):
+    pass
+
+
+def _plan_by_guess(launch: Launch, shape: ModelShape, budget: Budget) -> LaunchPlan:
+    """Refuses nothing. The server shrinks an unset context by itself, but only on a GPU."""
+    weights = weights_only(launch)
+    launch = replace(launch, memory_bytes=weights.gpu_bytes + weights.ram_bytes)
+    if launch.on_gpu or launch.ctx:
+        return LaunchPlan(launch, shape, None)
+
+    def guess(ctx: int) -> Estimate:
+        return weights + Estimate(ram_bytes=ctx * shape.kv_bytes_per_token)
+
+    ctx = fit.judge(guess, budget, None, shape.trained_ctx).ctx
+    is_shrunk = ctx < shape.trained_ctx
+    return LaunchPlan(replace(launch, ctx=ctx if is_shrunk else None), shape, None, is_shrunk)
+
+
+def _engine_variable(name: str) -> int | None:
+    """A number that the user has set for llama-server itself."""
+    value = os.environ.get(name, "").strip()
+    return int(value) or None if value.isdecimal() else None
+
+
+def _examine(models: list[ModelFiles]) -> ModelShape:
+    """Checks that every file is whole, and returns the shape of the first model."""
+    shapes = [header.read_shape(files.parts[0]) for files in models]
+    for path in (path for files in models for path in files.paths[1:]):
+        header.read_fields(path)
+    return shapes[0]

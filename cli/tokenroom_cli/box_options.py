@@ -1,0 +1,35 @@
+"""The settings of a box, in the forms that the box agent takes."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from tokenroom_boxagent.builds.search import BuildOptions
+from tokenroom_boxagent.managed.launch_plan import EngineOptions
+from tokenroom_cli.settings import Settings
+
+
+def build_options(settings: Settings) -> BuildOptions:
+    releases = None if settings.llama_releases == "off" else settings.llama_releases
+    return BuildOptions(settings.cache.absolute(), settings.llama_server, releases)
+
+
+def engine_options(settings: Settings) -> EngineOptions:
+    return EngineOptions(
+        settings.model_folder,
+        ctx=settings.ctx,
+        slots=settings.slots,
+        threads=settings.threads,
+        cpu_cards=settings.cpu_cards,
+        allow_spill=settings.allow_spill,
+    )
+
+
+def state_folder(settings: Settings) -> Path:
+    """By name, so that boxes can share a home. Not by the host name, which may change."""
+    if "node" not in settings.model_fields_set:
+        return settings.home / "boxes" / "default"
+    plain = re.sub(r"[^a-z0-9_-]", "_", settings.node)[:40]
+    if plain != settings.node or plain == "default":
+        plain += "-" + hashlib.sha256(settings.node.encode()).hexdigest()[:8]
+    return settings.home / "boxes" / plain

@@ -1,0 +1,48 @@
+"""The commands that show and change a box's llama-server."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from tokenroom_cli.commands.flags import AsJson, TargetNode
+from tokenroom_cli.settings import Settings
+from tokenroom_protocol.errors import SetupError
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def engine(context: typer.Context, node: TargetNode = None, as_json: AsJson = False) -> None:
+    """Show or change the llama-server of each box."""
+    context.obj = node  # --node may also stand before `update` or `rollback`
+    if context.invoked_subcommand is None:
+        from tokenroom_cli import engine
+
+        engine.show(Settings.load(), node, as_json=as_json)
+
+
+@app.command()
+def update(
+    context: typer.Context,
+    tag: Annotated[
+        str | None, typer.Argument(help="A release of llama.cpp. Default: the newest.")
+    ] = None,
+    node: TargetNode = None,
+) -> None:
+    """Move a box to another release. If its models do not answer there, it goes back."""
+    from tokenroom_cli import engine
+    from tokenroom_protocol.commands import TAG_PATTERN, EngineOrder
+
+    if tag is not None and not re.fullmatch(TAG_PATTERN, tag):
+        raise SetupError("The release should be one of llama.cpp's build tags, such as b11669.")
+    engine.change(Settings.load(), node or context.obj, EngineOrder(action="update", tag=tag))
+
+
+@app.command()
+def rollback(context: typer.Context, node: TargetNode = None) -> None:
+    """Move a box back to the build that it had before its last update."""
+    from tokenroom_cli import engine
+    from tokenroom_protocol.commands import EngineOrder
+
+    engine.change(Settings.load(), node or context.obj, EngineOrder(action="rollback"))

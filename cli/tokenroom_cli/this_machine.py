@@ -1,0 +1,51 @@
+"""Looks at and changes this machine's llama-server while no box runs on it."""
+
+import contextlib
+
+from tokenroom_boxagent import locks
+from tokenroom_boxagent.builds.changes import change_build
+from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.hardware.survey import Sensors
+from tokenroom_boxagent.managed.fit_report import report_fit
+from tokenroom_boxagent.managed.places import Layout
+from tokenroom_boxagent.pins import Pin
+from tokenroom_cli.box_options import build_options, engine_options, state_folder
+from tokenroom_cli.settings import Settings
+from tokenroom_cli.terminal import tell
+from tokenroom_protocol.commands import CardFit, EngineOrder, Order
+from tokenroom_protocol.errors import BadRequestError
+
+
+class ThisMachine:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.sensors = Sensors(settings.limits.list_timeout_s)
+        self.builds = BuildSelector(
+            build_options(settings), state_folder(settings), self.sensors, settings.limits, tell
+        )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.sensors.latest, self.builds.current, self._settings.cpu_cards)
+
+    async def change_engine(self, order: EngineOrder, progress: Progress) -> str:
+        """No model can try the build now. If the first one fails on it, the box rolls back."""
+        with contextlib.ExitStack() as held:
+            if not locks.try_lock_state(state_folder(self._settings), held):
+                raise BadRequestError(
+                    "A box is running on this machine, but its room does not answer. "
+                    "Stop the box, or mend its connection."
+                )
+            await self.builds.open()
+            return await change_build(self.builds, order, self.builds.adopt, progress)
+
+    async def fit(self, order: Order, progress: Progress) -> list[CardFit]:
+        pin, folder = Pin.to_judge(order), self._settings.model_folder
+        source, *draft = (sources.from_command_line(source, folder) for source in pin.sources)
+        pin = pin.model_copy(update={"source": source, "draft": draft[0] if draft else None})
+        await self.builds.open()
+        build = (await self.builds.choose(progress)).build
+        options = engine_options(self._settings)
+        return await report_fit(pin, order.gpu, build, self.layout, options, progress)
