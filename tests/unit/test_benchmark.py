@@ -1,4 +1,4 @@
-"""The benchmark's client notices a wrong answer."""
+"""The benchmarks notice a wrong answer, unequal work and a missed target."""
 
 import contextlib
 
@@ -9,6 +9,9 @@ from aiohttp.test_utils import TestServer as Server
 
 from benchmarks.compare.card import Card, Spec, answer_to
 from benchmarks.compare.clients import Caller, WrongAnswerError
+from benchmarks.ollama import report
+from benchmarks.ollama.client import Answer, UnfairError
+from benchmarks.ollama.workloads import READING, REWRITING, WRITING, Sample, check
 from tests.support.peers import user
 
 WORD = answer_to(user("hi"), 3)[1].encode()
@@ -32,3 +35,39 @@ async def test_an_answer_must_be_whole(stream, lost):
     ):
         with pytest.raises(WrongAnswerError) if lost else contextlib.nullcontext():
             assert WORD.decode() in (await caller.ask(user("hi"), 3, stream)).text
+
+
+PROSE = " ".join(f"word{number}" for number in range(60))
+
+
+def sample(seconds, text=PROSE, prompt_tokens=30, tokens=80):
+    return Sample(tokens, seconds, seconds, [Answer(text, prompt_tokens, tokens, 0.1, seconds)])
+
+
+def equal_pairs():
+    """Samples of two servers that did the same work at the same speed."""
+    seconds = dict.fromkeys(report.TARGETS, 1) | {READING: 10}
+    return {row: [[sample(time), sample(time)]] for row, time in seconds.items()}
+
+
+@pytest.mark.parametrize(
+    ("row", "pair", "words"),
+    [
+        (WRITING, [sample(1, tokens=20), sample(1)], "wrote 20 and 80 tokens"),
+        (READING, [sample(10), sample(10, prompt_tokens=50)], "read 30 and 50 tokens"),
+        (READING, [sample(1.5), sample(10)], "a long prompt took 1.50 s"),
+        (READING, [sample(10), sample(1.5)], "a long prompt took 1.50 s"),
+        (WRITING, [sample(1, text="round and round it goes " * 12), sample(1)], "repeats"),
+    ],
+)
+def test_unequal_work_voids_the_comparison_with_ollama(row, pair, words):
+    check(equal_pairs())
+    with pytest.raises(UnfairError, match=words):
+        check(equal_pairs() | {row: [pair]})
+
+
+def test_a_target_is_judged_by_the_median_ratio():
+    assert report.missed(equal_pairs()) == [REWRITING]
+    faster = [[sample(seconds), sample(1)] for seconds in (0.8, 0.8, 5)]
+    slower = [[sample(seconds), sample(1)] for seconds in (1.1, 1.1, 0.1)]
+    assert report.missed(equal_pairs() | {REWRITING: faster, WRITING: slower}) == [WRITING]

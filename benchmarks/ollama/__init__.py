@@ -1,0 +1,1 @@
+"""tokenroom beside the real Ollama, with a real engine and model."""
