@@ -11,8 +11,8 @@ COPY . .
 RUN uv pip install --no-deps --prefix /opt/own .
 
 FROM python:3.13-slim-trixie
-# tini reaps the watchers that engines leave behind.
-RUN apt-get update && apt-get install --yes --no-install-recommends tini && \
+# tini reaps the watchers that engines leave behind. llama.cpp's releases need the two libraries.
+RUN apt-get update && apt-get install --yes --no-install-recommends tini libgomp1 libvulkan1 && \
     rm -rf /var/lib/apt/lists/* && \
     useradd --uid 10001 --user-group --home-dir /var/cache/tokenroom tokenroom && \
     install -d -o tokenroom -g tokenroom -m 700 /var/lib/tokenroom /var/cache/tokenroom
@@ -20,8 +20,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends tini && \
 COPY --from=build /opt/tokenroom /opt/tokenroom
 COPY --from=build /opt/own /opt/tokenroom
 COPY deploy/healthcheck.py /opt/healthcheck.py
-# No CUDA here: NVIDIA's runtime brings the driver, and conda-forge's llama-server the rest.
-ENV PATH=/opt/tokenroom/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# No CUDA here: NVIDIA's runtime brings the driver, and the box fetches the rest.
+ENV PATH=/opt/tokenroom/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
 ENV TOKENROOM_HOME=/var/lib/tokenroom TOKENROOM_CACHE=/var/cache/tokenroom
 USER 10001:10001
 WORKDIR /var/lib/tokenroom

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -10,11 +11,14 @@ import structlog
 from filelock import FileLock
 from hypothesis import settings
 
+from tests.support import debian
 from tests.support.cluster import Cluster
 from tests.support.commands import Commands
+from tests.support.ports import free_port
 from tests.support.real_engines import Embedder
 from tokenroom_boxagent.attached import ownership
 from tokenroom_boxagent.builds import conda
+from tokenroom_boxagent.builds.build import TESTED_TAG
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.engines import detect
 from tokenroom_boxagent.files import sources
@@ -26,8 +30,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 structlog.configure(logger_factory=structlog.stdlib.LoggerFactory())
 
-# The real engine and model are fetched once, into the cache that `tokenroom up` uses.
-CACHE = Path(os.environ.get("TOKENROOM_CACHE") or Settings(home=Path()).cache).absolute()
+# The real engines and model are fetched once. Not into the cache that `tokenroom up` uses,
+# where conda-forge's build would keep it from fetching the faster one.
+CACHE = Path(os.environ.get("TOKENROOM_CACHE") or Settings(home=Path()).cache).absolute() / "tests"
 
 FETCH = """
 import asyncio, os, sys, rattler
@@ -40,6 +45,26 @@ os._exit(0)  # rattler's threads can crash an interpreter that shuts down right 
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--build",
+        choices=["conda-forge", "debian"],
+        default="conda-forge",
+        help="The real llama-server. With debian, only the tests that start it are run.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def starts_llama_server(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+        return bool(names & {"real", "llama_server", "router"})
+
+    if config.option.build == "debian":
+        config.hook.pytest_deselected(items=[i for i in items if not starts_llama_server(i)])
+        items[:] = filter(starts_llama_server, items)
+
+
 def missing(what):
     if os.environ.get("CI"):
         pytest.fail(f"{what} is missing, and CI is set")
@@ -47,14 +72,16 @@ def missing(what):
 
 
 @pytest.fixture(autouse=True)
-def own_settings(monkeypatch, tmp_path):
-    """No test sees the settings of whoever runs it."""
+def own_settings(monkeypatch, tmp_path, pytestconfig):
+    """No test sees the settings of whoever runs it, or the real release list."""
     for name in list(os.environ):
         if name.startswith(("RVS_", "WRAPPER_", "TOKENROOM_", "LLAMA_", "GGML_", "OLLAMA_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TOKENROOM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TOKENROOM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("TOKENROOM_LLAMA_RELEASES", "off")
+    # Debian's build lies in the cache as a release, which `off` would pass over.
+    closed = f"http://127.0.0.1:{free_port()}" if pytestconfig.option.build == "debian" else "off"
+    monkeypatch.setenv("TOKENROOM_LLAMA_RELEASES", closed)
     monkeypatch.setattr(machine, "DRM_FOLDER", tmp_path / "drm")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ownership, "LOCK_FOLDER", tmp_path)
@@ -73,21 +100,33 @@ class Real:
     model: Path
 
 
-@pytest.fixture(scope="session")
-def real():
-    def quiet(*_):
-        pass
+def quiet(*_):
+    pass
 
+
+@pytest.fixture(scope="session")
+def starter():
     try:
-        program = conda.install(CACHE, Variant.CPU, quiet).program
-    except SetupError as error:
-        missing(f"llama-server ({error})")
-    try:
-        return Real(
-            CACHE, program, sources.obtain(sources.STARTER_SOURCE, CACHE / "models", quiet).parts[0]
-        )
+        return sources.obtain(sources.STARTER_SOURCE, CACHE / "models", quiet).parts[0]
     except SetupError as error:
         missing(f"the starter model ({error})")
+
+
+@pytest.fixture(scope="session")
+def real(pytestconfig, starter):
+    try:
+        if pytestconfig.option.build == "conda-forge":
+            return Real(CACHE, conda.install(CACHE, Variant.CPU, quiet).program, starter)
+        cache = CACHE / "with-debian"
+        program = cache / "engines" / f"{TESTED_TAG}-cpu" / "llama-server"
+        links = {program.parent: debian.unpacked(CACHE), cache / "models": CACHE / "models"}
+    except (SetupError, debian.UnavailableError) as error:
+        missing(f"llama-server ({error})")
+    for link, target in links.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(target)
+    return Real(cache, program, starter)
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ class Container:
             v["target"]: cache if "cache" in v["source"] else home for v in service["volumes"]
         }
         given = {"PATH": os.environ["PATH"], "TOKENROOM_THREADS": 1} | service["environment"]
-        given["TOKENROOM_LLAMA_RELEASES"] = "off"
+        given["TOKENROOM_LLAMA_RELEASES"] = os.environ["TOKENROOM_LLAMA_RELEASES"]
         self._shell = (*network.inside(machine), "env", "-i", "-C", home)
         self._shell += tuple(f"{k}={places.get(v, v)}" for k, v in given.items() if v is not None)
         assert {given["TOKENROOM_HOME"], given["TOKENROOM_CACHE"]} == places.keys()

@@ -76,8 +76,10 @@ async def test_load_swap_rollback_unload_remove_and_restart(commands, hub, real,
         assert await served() == {("steady", "cpu", 512), ("second", "cpu1", 768)}
         engines = box.engines()
         assert "not a GGUF model" in await operate("load bad junk.gguf --gpu cpu1", 1)
+        assert "blk.0.attn_q.weight" in await operate("load bad corrupt.gguf --gpu cpu1", 1)
         assert box.engines() == engines
-        refusal = await operate("load bad corrupt.gguf --gpu cpu1", 1)
+        # A draft's faults show only when the server starts.
+        refusal = await operate("load bad two.gguf --draft corrupt.gguf --gpu cpu1 --ctx 256", 1)
         assert "blk.0.attn_q.weight" in refusal
         assert "'second' is back" in refusal
         assert (await client.chat("Hi", model="second", max_tokens=1)).gpu == "cpu1"

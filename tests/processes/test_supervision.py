@@ -1,6 +1,5 @@
 """Engines that misbehave, played by shell scripts."""
 
-import asyncio
 import json
 import signal
 import subprocess
@@ -12,16 +11,12 @@ from tests.support import llama_server
 from tests.support.commands import is_alive
 from tests.support.gguf import write_gguf
 from tests.support.ports import free_port
-from tests.support.waiting import stop, until
-from tokenroom import Limits, storage
-from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_boxagent.managed.fit import Demand
+from tests.support.waiting import until
+from tokenroom import storage
 from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.supervisor import supervise
 
 STUBBORN = """#!/bin/sh
+[ "$1" = "${STUBBORN_AT:---model}" ] || exit 1
 trap '' TERM
 sleep 600 &
 echo "$$ $!" >> pids
@@ -43,21 +38,27 @@ async def family(tmp_path):
     return [psutil.Process(int(pid)) for pid in pids[:2]]
 
 
-async def test_an_engine_that_never_gets_ready_is_killed_with_its_children(stubborn, tmp_path):
-    limits = Limits(engine_start_s=1, engine_stop_s=0.1)
-    card = Box("b", limits).new_card("m", "cpu", "")
-    launch = Launch(stubborn, ModelFiles([stubborn]), Demand(0, 0, 0))
-    task = asyncio.create_task(supervise(card, launch, limits, Leftovers(tmp_path / "record")))
+async def test_an_engine_that_never_gets_ready_is_killed_with_its_children(
+    cluster, stubborn, tmp_path
+):
+    cluster.limit(engine_start_s=1, engine_stop_s=0.1)
+    write_gguf(tmp_path / "m.gguf")
+    await cluster.start(boxes=0)
+    engines = [(await cluster.engine()).url]  # without it, the box would end with the error
+    box = await cluster.own_box(llama_server=stubborn, models=["m=m.gguf"], engines=engines)
+    card = box.box.cards[0]
     processes = await family(tmp_path)
     await until(lambda: "engine_start_s" in card.fault)
     await until(lambda: not any(map(is_alive, processes)))
     await until(lambda: len((tmp_path / "pids").read_text().splitlines()) == 2)
-    await stop(task)
 
 
-@pytest.mark.parametrize("how", ["kill", "terminate"])
-async def test_no_process_outlives_the_agent(commands, stubborn, tmp_path, how):
+@pytest.mark.parametrize(
+    ("how", "question"), [("kill", "--model"), ("terminate", "--model"), ("kill", "--list-devices")]
+)
+async def test_no_process_outlives_the_agent(commands, stubborn, tmp_path, how, question):
     commands.environment |= {
+        "STUBBORN_AT": question,
         "TOKENROOM_LLAMA_SERVER": stubborn,
         "RVS_TOKEN": "t",
         "RVS_PORT": free_port(),

@@ -53,6 +53,40 @@ def write_encoder(path, ctx):
     return path
 
 
+def write_llama(path, ctx=4096, experts=0):
+    """A small decoder with random weights, which real engines load. It writes nonsense, quickly."""
+    width, wide, layers, words = 64, 1024, 8, ["<unk>", "<s>", "</s>"]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(ctx)
+    writer.add_block_count(layers)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(wide)
+    writer.add_head_count(1)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(words + [f"<0x{byte:02X}>" for byte in range(256)])
+    writer.add_token_types([gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.BYTE] * 256)
+    layer = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (width, width))
+    layer |= {"attn_norm": (width,), "ffn_norm": (width,)}
+    dense = {"ffn_gate": (wide, width), "ffn_up": (wide, width), "ffn_down": (width, wide)}
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
+        layer["ffn_gate_inp"] = (experts, width)
+        dense = {f"{name}_exps": (experts, *shape) for name, shape in dense.items()}
+    shapes = {"token_embd": (259, width), "output_norm": (width,), "output": (259, width)}
+    for number in range(layers):
+        shapes |= {f"blk.{number}.{name}": shape for name, shape in (layer | dense).items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        weights = random.standard_normal(shape, np.float32) / 8
+        if name == "output":
+            weights[3 + 127 :] = 0  # so that it writes whole characters
+        writer.add_tensor(f"{name}.weight", weights)
+    _write(writer)
+    return path
+
+
 def _write(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

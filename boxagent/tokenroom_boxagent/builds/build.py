@@ -1,5 +1,6 @@
 """One installed llama-server, and the questions that it answers without a model."""
 
+import contextlib
 import functools
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from tokenroom.hosts import plain_reason
 from tokenroom_boxagent.builds.failures import explain
 from tokenroom_boxagent.builds.variants import Variant
+from tokenroom_boxagent.guard import guarded
 from tokenroom_boxagent.hardware.gpus import ListedDevice, parse_listing
 from tokenroom_protocol.errors import SetupError
 
@@ -68,11 +70,13 @@ def environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
     """Runs a short-lived program, and returns its stdout and stderr. Raises if it fails."""
+    watched, kept_open = os.pipe()
     try:
         done = subprocess.run(
-            [program, *arguments],
+            guarded([str(program), *arguments]),
             env=environment(variables),
-            stdin=subprocess.DEVNULL,
+            stdin=watched,
+            start_new_session=True,
             capture_output=True,
             timeout=_ANSWER_S,
             check=False,
@@ -83,6 +87,9 @@ def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -
         raise SetupError(f"{program.name} did not answer within {_ANSWER_S} s") from None
     except OSError as error:
         raise SetupError(f"{program.name} cannot be run: {plain_reason(error)}") from None
+    finally:
+        os.close(watched)
+        os.close(kept_open)
     if done.returncode:
         raise explain((done.stderr + done.stdout).splitlines(), done.returncode)
     return done.stdout, done.stderr
@@ -95,11 +102,14 @@ def list_devices(program: Path, variables: Mapping[str, str]) -> Listing:
     return Listing(parse_listing(listed + logged), complaint)
 
 
-def read_tag(program: Path) -> str:
-    """Asks a build of unknown origin for its number. Some packagers leave that at 0 or 1."""
-    said = "".join(run(program, ["--version"], {}))
-    number = re.search(r"(?:\(build|version:) (\d{4,8})\b", said)
-    return f"b{number[1]}" if number else ""
+def examine_own(program: Path, variables: Mapping[str, str]) -> tuple[Build, list[ListedDevice]]:
+    """The user's program may be a wrapper that answers neither question, and still serves."""
+    devices, said = [], ""
+    with contextlib.suppress(SetupError):
+        devices = list_devices(program, variables).devices
+        said = "".join(run(program, ["--version"], {}))
+    number = re.search(r"(?:\(build|version:) (\d{4,8})\b", said)  # some packagers leave it at 1
+    return Build(OWN, None, program, f"b{number[1]}" if number else ""), devices
 
 
 @functools.lru_cache(maxsize=8)

@@ -11,7 +11,7 @@ from pathlib import Path
 import structlog
 
 from tokenroom_boxagent.builds import download, record
-from tokenroom_boxagent.builds.build import CONDA, OWN, TESTED_TAG, Build, list_devices, read_tag
+from tokenroom_boxagent.builds.build import CONDA, OWN, TESTED_TAG, Build, examine_own, list_devices
 from tokenroom_boxagent.builds.candidates import Candidate, candidates
 from tokenroom_boxagent.builds.failures import Blame, EngineFailure
 from tokenroom_boxagent.builds.record import Record
@@ -73,13 +73,13 @@ class BuildSelector:
     def new_search(self, progress: Progress) -> Search:
         return Search(self.options, self._sensors.latest, self._limits, progress)
 
-    async def open(self) -> None:
+    async def open(self, patience_s: float | None = None) -> None:
         """Finds the build if it is there already. Fetches nothing, and writes nothing."""
         self._saved = self._record = await off_loop(partial(record.read, self._path))
-        with contextlib.suppress(SetupError):  # `choose` will raise it, for whoever needs a build
-            self.current = await self.own_build() or await self._walk(
-                self.new_search(lambda *_: None), offline=True
-            )
+        with contextlib.suppress(SetupError, TimeoutError):  # `choose` will look again
+            async with asyncio.timeout(patience_s):
+                search = self.new_search(lambda *_: None)
+                self.current = await self.own_build() or await self._walk(search, offline=True)
 
     async def choose(self, progress: Progress) -> UsableBuild:
         """Returns the best build that works here, and fetches it if need be."""
@@ -95,10 +95,8 @@ class BuildSelector:
             raise SetupError(f"TOKENROOM_LLAMA_SERVER is {configured}, which is not a program.")
         self._forget_another_machine()
         if OWN not in self._usable:
-            program, visibility = Path.cwd() / found, self._sensors.latest.visibility
-            listing = await off_loop(partial(list_devices, program, visibility))
-            build = Build(OWN, None, program, await off_loop(partial(read_tag, program)))
-            self._usable[OWN] = UsableBuild(build, listing.devices)
+            examine = partial(examine_own, Path.cwd() / found, self._sensors.latest.visibility)
+            self._usable[OWN] = UsableBuild(*await off_loop(examine))
         return self._usable[OWN]
 
     async def refresh_devices(self) -> None:

@@ -53,7 +53,7 @@ class ManagedEngines:
     async def start(
         self, flags: list[tuple[str, str]], progress: Progress, *, is_starter: bool
     ) -> None:
-        await self.builds.open()
+        await self.builds.open(self._box.limits.list_timeout_s)  # a driver may hang
         self._listed_at = time.monotonic()
         usable = self.builds.current
         if (

@@ -12,6 +12,7 @@ from tokenroom_protocol.limits import MIB
 
 _ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
 _ENGINE_SLOTS = 4
+_TRIES_FOR_A_REASON = 3
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,8 @@ def estimate(launch: Launch) -> Estimate | None:
     """None if this build cannot tell. Raises EngineFailure if it cannot load the model. Blocks."""
     try:
         total = _ask(launch, launch.model.parts[0])
-    except EngineFailure as failure:
-        if failure.blame is Blame.MODEL:
-            raise
-        return None
     except SetupError:
+        _raise_if_unloadable(launch)
         return None
     if launch.model.projector:  # the program does not take one
         total += _by_file_size(launch, [launch.model.projector])
@@ -47,6 +45,21 @@ def estimate(launch: Launch) -> Estimate | None:
 def weights_only(launch: Launch) -> Estimate:
     """The least that a launch takes, for builds that cannot tell."""
     return _by_file_size(launch, launch.paths)
+
+
+def _raise_if_unloadable(launch: Launch) -> None:
+    """Asks for a fit instead. A failed estimate mostly aborts before its log is written."""
+    flags = ["--model", str(launch.model.parts[0]), "--verbosity", "1", *launch.memory_flags]
+    for _ in range(_TRIES_FOR_A_REASON):
+        try:
+            build.run(launch.build.fit_program, flags, launch.variables)
+        except EngineFailure as failure:
+            if failure.blame is Blame.MODEL:
+                raise
+        except SetupError:
+            return
+        else:
+            return
 
 
 def _by_file_size(launch: Launch, paths: list[Path]) -> Estimate:

@@ -6,15 +6,9 @@ import os
 import signal
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
+from tokenroom_boxagent.guard import guarded
 from tokenroom_boxagent.managed.leftovers import Leftovers
 
-# The shell leaves a watcher behind and becomes the engine. The watcher reads a pipe from the
-# agent; however the agent ends, the pipe closes and the watcher kills the whole group.
-_GUARD = """
-exec 3<&0 </dev/null
-/bin/sh -c 'trap "" TERM; read _; kill -s KILL 0' <&3 >/dev/null 2>&1 &
-exec "$@" 3<&-
-"""
 _LINE_BYTES = 1000
 
 
@@ -67,7 +61,7 @@ async def running(
     """Leaving the block ends the process and all that it started."""
     transport, process = await asyncio.get_running_loop().subprocess_exec(
         lambda: EngineProcess(on_line),
-        *("/bin/sh", "-c", _GUARD, "tokenroom-engine", *command),
+        *guarded(command),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

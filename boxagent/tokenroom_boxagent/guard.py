@@ -1,0 +1,16 @@
+"""Starts a program so that neither it nor its children can outlive the agent."""
+
+from collections.abc import Sequence
+
+# The shell leaves a watcher behind and becomes the engine. The watcher reads a pipe from the
+# agent; however the agent ends, the pipe closes and the watcher kills the whole group.
+_GUARD = """
+exec 3<&0 </dev/null
+/bin/sh -c 'trap "" TERM; read _; kill -s KILL 0' <&3 >/dev/null 2>&1 &
+exec "$@" 3<&-
+"""
+
+
+def guarded(command: Sequence[str]) -> list[str]:
+    """Start the result in a new session, with a pipe as its input, and keep that pipe open."""
+    return ["/bin/sh", "-c", _GUARD, "tokenroom-engine", *command]
