@@ -26,8 +26,8 @@ REWRITING = "rewriting a given text"
 _PROMPT_TOLERANCE = 0.01
 # The engines round differently, so their greedy answers can part ways and end at different points.
 _ANSWER_TOLERANCE = 0.05
-# A prompt that was read from a cache would be about as quick as its follow-up.
-_LEAST_COLD_FACTOR = 3
+# A long prompt that came from a cache would be no slower than its follow-up.
+_LEAST_COLD_FACTOR = 1.5
 # An answer that loops is easy to guess, which would favour n-gram speculation.
 _MOST_REPETITION = 0.1
 

@@ -55,8 +55,8 @@ def equal_pairs():
     [
         (WRITING, [sample(1, tokens=20), sample(1)], "wrote 20 and 80 tokens"),
         (READING, [sample(10), sample(10, prompt_tokens=50)], "read 30 and 50 tokens"),
-        (READING, [sample(1.5), sample(10)], "a long prompt took 1.50 s"),
-        (READING, [sample(10), sample(1.5)], "a long prompt took 1.50 s"),
+        (READING, [sample(1.2), sample(10)], "a long prompt took 1.20 s"),
+        (READING, [sample(10), sample(1.2)], "a long prompt took 1.20 s"),
         (WRITING, [sample(1, text="round and round it goes " * 12), sample(1)], "repeats"),
     ],
 )
