@@ -100,7 +100,7 @@ class Control:
         if order.engine:
             return {"message": await host.managed.upgrader.change(order.engine, progress)}
         if order.fit:
-            fits = await host.managed.fit(order, progress)
+            fits = await host.fit(order, progress)
             message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
             return {"message": message} | FitOutcome(fits=fits).to_payload()
         return {"message": await host.load(order, progress)}

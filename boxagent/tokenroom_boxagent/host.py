@@ -26,7 +26,7 @@ from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.managed.places import NoSuchCardError
 from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.commands import BoxDetail, NoticeKind, Order
+from tokenroom_protocol.commands import BoxDetail, CardFit, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
@@ -173,6 +173,14 @@ class Host:
             raise BadRequestError(
                 f"{error} Engines: {engines}." if engines else str(error)
             ) from None
+
+    async def fit(self, order: Order, progress: Progress) -> list[CardFit]:
+        if self._attachments and self.managed.builds.current is None:
+            raise BadRequestError(
+                "This box shares other engines, and has no llama-server to ask. "
+                "`tokenroom engine update` fetches one."
+            )
+        return await self.managed.fit(order, progress)
 
     async def unload(self, order: Order, progress: Progress) -> str:
         if order.drain is not None:

@@ -51,9 +51,12 @@ async def room_or_none(
     async with contextlib.AsyncExitStack() as held:
         room, boxes = None, []
         if node or settings.rvs_token:
-            with contextlib.suppress(*() if node else [UnreachableError]):
+            try:
                 room = await held.enter_async_context(operator.connected(settings))
                 boxes = await room.boxes()
+            except UnreachableError:
+                if node:
+                    raise
         if not boxes and not node:
             tell("No box answers, so this is about this machine alone.")
             room = None

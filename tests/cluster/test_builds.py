@@ -459,3 +459,64 @@ async def test_a_damaged_record_costs_only_a_new_choice(site):
     await site.start("a")
     assert await site.build_of() == f"{TESTED_TAG}-cpu"
     assert record.read_text().startswith("version = 1\n")
+
+
+async def test_a_bad_model_on_a_named_gpu_leaves_the_gpu_to_the_next_model(site, with_gpu):
+    site.publish_for_nvidia(programs(CUDA, "b.gguf"), programs(VULKAN, "b.gguf"))
+    await site.start()
+    with pytest.raises(ModelError, match=r"kernel image is invalid.*would run on the CPU"):
+        await site.cluster.order("load", model="b", source="b.gguf", gpu="0")
+    assert site.told[-1].endswith(f"Back to {TESTED_TAG} for cuda-12.")
+    assert "on card 0" in await site.cluster.order("load", model="a", source="a.gguf")
+    await site.start()
+    assert await site.build_of() == f"{TESTED_TAG}-cuda-12"
+
+
+@pytest.mark.parametrize("is_empty", [True, False])
+async def test_a_bad_model_does_not_undo_an_update(site, with_gpu, is_empty):
+    for tag in (TESTED_TAG, "b20000"):
+        site.publish_for_nvidia(programs(CUDA, "b.gguf"), programs(VULKAN), tag)
+    await site.start(cpu_cards=2)
+    await site.cluster.order("load", model="a", source="a.gguf", gpu="cpu")
+    if is_empty:
+        await site.cluster.order("unload", model="a")
+    await site.engine("update")
+    with pytest.raises(ModelError, match="did not load"):
+        await site.cluster.order("load", model="b", source="b.gguf", gpu="cpu1")
+    assert ((await site.detail()).tag, (await site.detail()).previous) == ("b20000", TESTED_TAG)
+
+
+async def test_a_start_without_driver_or_network_does_not_cost_the_release(site, monkeypatch):
+    nvml.install(monkeypatch, CARDS)
+    site.publish_for_nvidia(programs(CUDA), programs(VULKAN), "b20000")
+    await site.start()
+    await site.engine("update")
+    site.releases.rate_limited = True
+    for cards, build in ((None, "llama.cpp"), (CARDS, "b20000-cuda-12")):
+        nvml.install(monkeypatch, cards)
+        await site.start("a")
+        assert await site.build_of() == build
+
+
+async def test_updates_keep_the_last_build_that_served_and_other_boxes_builds(site):
+    for tag in (TESTED_TAG, "b20000", "b20001", "b20002"):
+        site.publish(programs(), tag=tag)
+    await site.start()
+    await site.cluster.order("load", model="a", source="a.gguf")
+    await site.cluster.order("unload", model="a")
+    await site.cluster.own_box("c", llama_releases=site.releases.url)
+    await site.cluster.order("engine", "c", engine={"action": "update", "tag": "b20001"})
+    for tag in ("b20000", "b20001", "b20002"):
+        await site.engine("update", tag)
+    assert site.fetched == [f"{TESTED_TAG}-cpu", "b20001-cpu", "b20002-cpu"]
+    assert (await site.detail()).previous == TESTED_TAG
+
+
+async def test_conda_forges_cuda_is_not_traded_for_the_releases_vulkan(site, monkeypatch):
+    nvml.install(monkeypatch, [gpu("GPU-0", capability=(9, 0))], driver="550.163")
+    llama_server.install_as_conda(site.cache / "llama.cpp", CUDA, "cuda129")
+    site.publish_for_nvidia(programs(CUDA), programs(VULKAN))
+    await site.start("a")
+    assert (await site.build_of(), site.told) == ("llama.cpp", [])
+    with pytest.raises(BadRequestError, match="need a newer NVIDIA driver"):
+        await site.engine("update")

@@ -11,6 +11,7 @@ from tests.support.hub import ScriptedHub
 from tests.support.nvml import gpu
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ForbiddenError, SetupError
+from tokenroom_boxagent.files import retry
 from tokenroom_cli import model_options
 
 MIB = 1 << 20
@@ -130,6 +131,8 @@ async def test_the_users_own_build_that_cannot_use_the_gpu_is_refused(cluster, b
     with pytest.raises(BadRequestError, match="would run on the CPU"):
         await cluster.order("load", model="a", source="a.gguf")
     assert "on card cpu" in await cluster.order("load", model="a", source="a.gguf", gpu="cpu")
+    llama_server.install(program.parent, nvml.listing([gpu("GPU-0")]))  # the user rebuilds it
+    assert "on card 0" in await cluster.order("load", model="b", source="a.gguf")
 
 
 async def test_fit_judges_every_card_from_a_remote_header(cluster, box_with, hub, tmp_path):
@@ -220,3 +223,27 @@ async def test_the_users_own_engine_variables_win_over_the_defaults(cluster, box
 def test_a_tuning_option_takes_only_its_own_values(flags, words):
     with pytest.raises(SetupError, match=words):
         model_options.from_flags(**flags)
+
+
+async def test_a_load_waits_out_a_rate_limit_while_it_reads_the_header(
+    cluster, box_with, hub, monkeypatch
+):
+    monkeypatch.setattr(retry, "FIRST_PAUSE_S", 0.01)
+    hub.refusals = [(429, {"Retry-After": "0.05"})]
+    await box_with()
+    assert "is ready" in await cluster.order("load", model="m", source="hf:org/repo")
+    assert hub.refusals == []
+
+
+async def test_a_model_that_is_killed_while_read_into_ram_is_mapped(cluster, box_with, tmp_path):
+    write_gguf(tmp_path / "models" / "heavy.gguf")
+    await box_with()
+    for source, mode in (("a.gguf", "none"), ("heavy.gguf", None)):
+        await cluster.order("load", model="m", source=source)
+        assert (await cluster.launch_of("m"))["variables"].get("LLAMA_ARG_LOAD_MODE") == mode
+
+
+async def test_fit_fetches_no_engine_for_a_box_that_only_shares_one(cluster, box_with):
+    await box_with(llama_server=None, engines=[(await cluster.engine()).url])
+    with pytest.raises(BadRequestError, match="no llama-server to ask"):
+        await cluster.fit(source="a.gguf")

@@ -122,6 +122,7 @@ async def test_a_download_of_the_first_release_is_removed_without_its_neighbours
     folder = models / "org" / "old" / "q8_0"
     for name in ("mmproj-F16.gguf", "m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"):
         write_gguf(folder / name)
+    await load_once(cluster, "old", "hf:org/old:Q8_0")  # which leaves no record in the folder
     (folder / ".m-Q8_0.gguf.0123456789ab.part").touch()
     for name in ("mine.gguf", "mmproj-mine.gguf"):
         await add_later(folder / name)
@@ -133,9 +134,17 @@ async def test_a_download_of_the_first_release_is_removed_without_its_neighbours
     assert names_in(folder) == {RECORD_FILE, "mine.gguf", "mmproj-mine.gguf"}
 
 
+async def test_a_users_file_in_a_folder_named_like_a_download_stays(cluster, models):
+    mine = write_gguf(models / "org" / "mine" / "q4_k_m" / "m-Q4_K_M.gguf")
+    with pytest.raises(BadRequestError, match=r"Nothing was deleted.*m-Q4_K_M\.gguf"):
+        await cluster.order("remove", model="hf:org/mine:Q4_K_M")
+    assert names_in(mine.parent) == {mine.name}
+
+
 @pytest.mark.parametrize("first", ["m.gguf", "m-Q4_K_M.gguf"])
 async def test_without_a_record_nothing_doubtful_is_deleted(cluster, models, first):
     folder = write_gguf(models / "org" / "old" / "default" / first).parent
+    await load_once(cluster, "old", "hf:org/old")
     await add_later(folder / "mine-Q4_K_M.gguf")
     with pytest.raises(BadRequestError, match="Nothing was deleted"):
         await cluster.order("remove", model="hf:org/old")

@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import os
+import signal
 import sys
 import tarfile
 from pathlib import Path
@@ -102,6 +103,8 @@ async def main():
     flags = dict(itertools.pairwise(sys.argv[1:]))
     if "faulty" in flags["--model"]:
         sys.exit("error loading model: the tensors are in a muddle")
+    if "heavy" in flags["--model"] and os.environ.get("LLAMA_ARG_LOAD_MODE") == "none":
+        os.kill(os.getpid(), signal.SIGKILL)  # as at a container's memory limit
     engine = Engine(ctx=int(flags.get("--ctx-size", 8192)), slots=int(flags.get("--parallel", 4)))
     engine.port, engine.api_key = int(flags["--port"]), os.environ["LLAMA_API_KEY"]
     engine.embedding = "--embeddings" in sys.argv

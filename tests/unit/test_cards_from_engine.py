@@ -54,6 +54,7 @@ def test_a_card_that_only_vulkan_knows_comes_before_the_integrated_gpu(
 
 def test_an_integrated_gpu_alone_leaves_the_cpu_as_the_first_card():
     assert [card.id for card in layout(Vulkan0=INTEL).cards] == ["cpu", "0"]
+    assert [card.id for card in layout(Vulkan0=INTEL).preferred] == ["cpu"]
 
 
 @pytest.mark.parametrize(
@@ -95,12 +96,14 @@ def test_vulkan_pairs_namesakes_in_order_and_leaves_hidden_cards_alone():
 
 
 def test_a_mac_has_the_memory_that_metal_may_use():
-    chip = Device(id="0", kind="apple", name="Apple M4", memory_total=32 * GIB)
+    chip = Device(
+        id="0", kind="apple", name="Apple M4", memory_total=32 * GIB, memory_used=28 * GIB
+    )
     cards = layout(
         [chip], MTL0="Apple M4 (21845 MiB, 21844 MiB free)", BLAS="Accelerate (0 MiB, 0 MiB free)"
     )
     assert [(card.id, card.memory_total) for card in cards.cards] == [("0", 21845 << 20)]
-    assert cards.named("0").labels == ("MTL0",)
+    assert (cards.named("0").labels, cards.cards[0].memory_free) == (("MTL0",), 4 * GIB)
 
 
 def test_a_gpu_that_the_engine_does_not_list_is_no_card():

@@ -15,6 +15,7 @@ memory: failed to create llama_context from model
 """
 TOO_NEW = "0.00.037.512 E llama_model_load: error loading model: unknown model architecture: 'x'"
 OUT_OF_MEMORY = "ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory"
+NO_CUDA_DEVICE = "0.00.010.000 E ggml_cuda_init: failed to initialize CUDA: no device is detected"
 NO_LIBRARY = "llama-server: error while loading shared libraries: libgomp.so.1: cannot open"
 
 
@@ -22,8 +23,8 @@ NO_LIBRARY = "llama-server: error while loading shared libraries: libgomp.so.1: 
     ("log", "words", "blame"),
     [
         (NO_FLASH_ATTENTION, "said: llama_init_from_model: V cache quantization", Blame.MODEL),
-        (TOO_NEW, "run `tokenroom engine update`", Blame.MODEL),
-        (OUT_OF_MEMORY, "smaller --ctx", Blame.MEMORY),
+        (f"{NO_CUDA_DEVICE}\n{TOO_NEW}", "run `tokenroom engine update`", Blame.MODEL),
+        (f"error: no session bus\n{OUT_OF_MEMORY}", "smaller --ctx", Blame.MEMORY),
         (CUDA_CRASH + "#0 in wait4 ()\n" * 500, "device kernel image is invalid", Blame.BUILD),
         (NO_LIBRARY, "libgomp.so.1", Blame.BUILD),
         ("0.00.001.000 E srv start: couldn't bind HTTP server socket", "bind", Blame.PORT),

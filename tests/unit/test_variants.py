@@ -80,22 +80,35 @@ def test_an_nvidia_card_without_cuda_is_told_why():
 
 
 @pytest.mark.parametrize(
-    ("variants", "tag", "kept", "expected"),
+    ("machine", "tag", "kept", "expected"),
     [
-        ("cpu", "b1", "", "b1 cpu, conda cpu"),
-        ("cpu", None, "", "conda cpu"),
-        ("cpu", "b1", "cuda-12 vulkan cpu", "conda cpu, b1 cpu"),
-        ("rocm vulkan cpu", "b1", "", "b1 rocm, b1 vulkan, conda vulkan, b1 cpu, conda cpu"),
+        (Machine(), "b1", "", "b1 cpu, conda cpu"),
+        (Machine(), None, "", "conda cpu"),
+        (Machine(), "b1", "cuda-12 vulkan cpu", "conda cpu, b1 cpu"),
         (
-            "cuda-12 vulkan cpu",
+            Machine(other_gpus=(INTEL_GRAPHICS,)),
+            "b1",
+            "vulkan cpu",
+            "conda vulkan, conda cpu, b1 vulkan, b1 cpu",
+        ),
+        (Machine(has_rocm=True), "b1", "", "b1 rocm, b1 vulkan, conda vulkan, b1 cpu, conda cpu"),
+        (
+            nvidia(550, "H100"),
+            "b1",
+            "",
+            "conda cuda-12, b1 vulkan, conda vulkan, b1 cpu, conda cpu",
+        ),
+        (nvidia(535, "RTX 3090"), "b1", "", "b1 vulkan, conda vulkan, b1 cpu, conda cpu"),
+        (
+            nvidia(580, "Tesla P40"),
             "b1",
             "cuda-13 cpu",
             "conda cuda-13, b1 cuda-12, conda cuda-12, b1 vulkan, conda vulkan, conda cpu, b1 cpu",
         ),
     ],
 )
-def test_a_release_comes_before_conda_forge_unless_the_box_runs_that(variants, tag, kept, expected):
-    order = candidates(list(map(Variant, variants.split())), tag, kept.split())
+def test_a_release_comes_before_conda_forge_unless_the_box_runs_that(machine, tag, kept, expected):
+    order = candidates(machine, tag, kept.split())
     assert ", ".join(c.key for c in order).replace("conda-forge", "conda") == expected
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenroom.hosts import plain_reason
-from tokenroom_boxagent.builds.failures import explain
+from tokenroom_boxagent.builds.failures import complaint_in, explain
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.guard import guarded
 from tokenroom_boxagent.hardware.gpus import ListedDevice, parse_listing
@@ -37,7 +37,7 @@ class Build:
 
     @property
     def key(self) -> str:
-        return f"{self.channel} {self.variant}"
+        return f"{self.channel} {self.variant}" if self.variant else self.channel
 
     @property
     def title(self) -> str:
@@ -97,9 +97,7 @@ def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -
 
 def list_devices(program: Path, variables: Mapping[str, str]) -> Listing:
     listed, logged = run(program, ["--list-devices"], variables)
-    complaints = [line for line in logged.splitlines() if re.search("fail|error|no ", line, re.I)]
-    complaint = explain(complaints, 0).message if complaints else ""
-    return Listing(parse_listing(listed + logged), complaint)
+    return Listing(parse_listing(listed + logged), complaint_in(logged))
 
 
 def examine_own(program: Path, variables: Mapping[str, str]) -> tuple[Build, list[ListedDevice]]:

@@ -1,17 +1,17 @@
 """The order in which a box tries builds. It does no I/O."""
 
-import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
 from tokenroom_boxagent.builds.build import CONDA
-from tokenroom_boxagent.builds.variants import Variant
+from tokenroom_boxagent.builds.variants import Variant, conda_variants_for, variants_for
+from tokenroom_boxagent.hardware.machine import Machine
 
 
 class Candidate(NamedTuple):
     channel: str
     variant: Variant
-    stands_for_backend: bool = True
+    rules_out_backend: bool = True
     """If it cannot use the GPU, the other builds with its backend are not worth a download."""
 
     @property
@@ -20,24 +20,25 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    variants: list[Variant], tag: str | None, kept_conda: Collection[Variant]
+    machine: Machine, tag: str | None, kept_conda: Collection[Variant]
 ) -> list[Candidate]:
     """For each backend, llama.cpp's release `tag` comes first and conda-forge's build second.
 
     `kept_conda` are the conda-forge builds of a box that already runs on them. It keeps them for
     as long as they work, even if they were not chosen for its cards.
     """
-    has_gpu = variants != [Variant.CPU]
-    order = [
-        Candidate(CONDA, variant, stands_for_backend=False)
+    from_conda = conda_variants_for(machine)
+    fresh = [Candidate(tag, variant) for variant in variants_for(machine) if tag]
+    fresh += [Candidate(CONDA, variant) for variant in from_conda]
+    fresh.sort(key=lambda candidate: -candidate.variant.rank)
+    kept = [
+        Candidate(CONDA, variant, rules_out_backend=False)
         for variant in Variant
-        if variant in kept_conda and variant is not Variant.CPU
-        if variant in variants or (has_gpu and variant.backend == "cuda")
+        if variant in kept_conda
+        if variant in from_conda or (machine.nvidia_cards and variant.backend == "cuda")
     ]
-    for backend, group in itertools.groupby(variants, lambda variant: variant.backend):
-        channels = [tag] if backend == "rocm" else [tag, CONDA]  # conda-forge has no ROCm build
-        if backend == "cpu" and kept_conda:
-            channels.reverse()
-        pairs = itertools.product(filter(None, channels), group)
-        order += [Candidate(*pair) for pair in pairs if pair not in [c[:2] for c in order]]
-    return order
+    # A build that cannot use the GPU gives way to one that can, but not to another for the CPU.
+    first = [c for c in kept if c.variant is not Variant.CPU or not machine.has_gpu_to_use]
+    order = first + [c for c in fresh if c.variant is not Variant.CPU] + kept + fresh
+    keys = [candidate.key for candidate in order]
+    return [candidate for n, candidate in enumerate(order) if candidate.key not in keys[:n]]

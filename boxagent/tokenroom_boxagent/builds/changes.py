@@ -34,7 +34,7 @@ async def change_build(
     except SetupError as error:
         raise BadRequestError(f"There is no update: {error.message}.{stays}") from None
     was_tried = False
-    async for usable in builds.offers(channel, search, fetch=is_update):
+    async for usable in builds.offers(channel, search, is_update=is_update):
         build = usable.build
         if build == before:
             return " ".join([f"The box already runs {build.title}.", *search.passed_over])
@@ -57,6 +57,8 @@ async def change_build(
 
 async def _channel_for(builds: BuildSelector, order: EngineOrder, search: Search) -> str:
     if order.action == "update":
+        if not builds.variants_for_update:
+            raise SetupError("llama.cpp's own CUDA builds need a newer NVIDIA driver")
         return order.tag or await search.newest_tag(builds.variants_for_update)
     if not builds.previous:
         raise BadRequestError("This box has no earlier build to go back to.")

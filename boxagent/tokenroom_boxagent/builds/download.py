@@ -8,6 +8,7 @@ import time
 from http import HTTPStatus
 from pathlib import Path
 
+from tokenroom.hosts import plain_reason
 from tokenroom_boxagent import locks
 from tokenroom_boxagent.builds import archive, build
 from tokenroom_boxagent.builds.build import Build
@@ -46,6 +47,8 @@ def install(
                         _check_that_it_starts(unpacking)
                 shutil.rmtree(folder, ignore_errors=True)
                 unpacking.rename(folder)
+            except OSError as error:
+                raise SetupError(f"cannot write to {cache}: {plain_reason(error)}") from None
             finally:
                 shutil.rmtree(unpacking, ignore_errors=True)
     return Build(tag, variant, folder / "llama-server", tag)
@@ -53,6 +56,8 @@ def install(
 
 def discard(cache: Path, tag: str) -> None:
     """Deletes the builds of a release, except those that a box on this machine is running."""
+    for unfinished in cache.glob(f"engines/.*llama-{tag}-bin-*.part"):
+        unfinished.unlink(missing_ok=True)
     for found in filter(None, (installed(cache, tag, variant) for variant in Variant)):
         with contextlib.ExitStack() as held:
             if locks.try_lock(found.program, held):
@@ -77,7 +82,7 @@ def _fetch(asset: Asset, folder: Path, stall_s: float, progress: Progress) -> No
     digest = re.fullmatch("sha256:([0-9a-f]{64})", (asset.digest or "").lower())
     if digest is None:
         raise SetupError(f"the release list gives no SHA-256 for {asset.name}")
-    partial = folder.with_name(f".{digest[1][:16]}.part")
+    partial = folder.with_name(f".{asset.name}.{digest[1][:12]}.part")
     _download(asset, partial, stall_s, progress)
     try:
         with partial.open("rb") as content:

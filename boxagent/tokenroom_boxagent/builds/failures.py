@@ -31,7 +31,8 @@ class EngineFailure(SetupError):
 
 _GPU_FAULT = r"(CUDA|ROCm|rocBLAS) error|vk::|ggml_(cuda|vulkan|metal)"
 _TOO_NEW = "the model is newer than this llama-server; run `tokenroom engine update`"
-# Every failed start exits with 1, so only the log tells them apart. The first match counts.
+# Every failed start exits with 1, so only the log tells them apart.
+# The first line to match counts.
 _CAUSES = [
     (re.compile(pattern, re.IGNORECASE), blame, meaning)
     for pattern, blame, meaning in (
@@ -55,6 +56,8 @@ _PREFIX = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} )?([DIWE]) ")
 _SOUNDS_BAD = re.compile("error|invalid|fail|not found|unknown|assert", re.IGNORECASE)
 # These come before the line with the cause, and hold none of their own.
 _ONLY_ANNOUNCES = re.compile(r"ggml_cuda_compute_forward|: (CUDA|ROCm) error$|^terminate called")
+# A backend says this at every start if it has no device, such as CUDA on a CPU card.
+_HARMLESS = re.compile(r"ggml_cuda_init: failed to initialize|XDG_RUNTIME_DIR|ggml_vulkan: No dev")
 
 
 def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
@@ -67,15 +70,24 @@ def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
         ending = f"exited with code {exit_code}"
         last = f"; its last line was: {_quote(lines[-1])}" if lines else " and no message"
         return EngineFailure(f"llama-server {ending}{last}")
-    first = next((line for line in errors if not _ONLY_ANNOUNCES.search(line)), errors[0])
-    for pattern, blame, meaning in _CAUSES:
-        if pattern.search(first):
-            said = f"llama-server said: {_quote(first)}"
-            return EngineFailure(f"{meaning} ({said})" if meaning else said, blame)
-    return EngineFailure(f"llama-server said: {_quote(first)}")
+    errors = [line for line in errors if not _ONLY_ANNOUNCES.search(line)] or errors
+    for line in errors:
+        for pattern, blame, meaning in _CAUSES:
+            if pattern.search(line):
+                said = f"llama-server said: {_quote(line)}"
+                return EngineFailure(f"{meaning} ({said})" if meaning else said, blame)
+    return EngineFailure(f"llama-server said: {_quote(errors[0])}")
+
+
+def complaint_in(log: str) -> str:
+    """Why a backend found no device, if the log says."""
+    lines = (line for line in log.splitlines() if re.search("fail|error|no dev", line, re.I))
+    return _quote(_PREFIX.sub("", next(lines, "").strip()))
 
 
 def _is_error(line: str) -> bool:
+    if _HARMLESS.search(line):
+        return False
     if level := _PREFIX.match(line):
         return level[1] == "E"
     return bool(_SOUNDS_BAD.search(line))

@@ -1,19 +1,21 @@
 """What a box remembers about its builds, kept on disk."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import structlog
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tokenroom import storage
-from tokenroom_boxagent.builds.build import CONDA
+from tokenroom_boxagent.builds.build import CONDA, Build
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_protocol.commands import TAG_PATTERN
 
 log = structlog.get_logger()
 
 RECORD_FILE, _VERSION = "build.toml", 1
+_KEPT_VERDICTS = 16
+_GPU = "on a GPU"
 
 Channel = Annotated[str, Field(pattern=f"^({TAG_PATTERN}|{CONDA}|)$")]
 
@@ -22,8 +24,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     channel: Channel = ""
-    """A tag or `conda-forge`. Empty until a build has been chosen."""
+    """Where the build in use comes from: a tag or `conda-forge`. Empty until there is one."""
     variant: Variant | None = None
+    tag: Channel = ""
+    """The release that the box uses where it can. Empty while it keeps conda-forge's build."""
     previous: Channel = ""
     on_trial: bool = False
     """Whether an update led here, and no model has answered on it yet."""
@@ -35,6 +39,39 @@ class Record(BaseModel):
     """The builds that failed their first tokens, with the engine's reason."""
     passed_over: list[str] = []
     """Why the better builds are not used, in words for the operator."""
+
+    @property
+    def channels(self) -> set[str]:
+        return {self.channel, self.tag, self.previous}
+
+    def has_answered(self, build: Build, *, on_gpu: bool) -> bool:
+        """An answer on the CPU proves nothing about a GPU, but one on a GPU proves both."""
+        return f"{build.key} {_GPU}" in self.answered or (not on_gpu and build.key in self.answered)
+
+    def with_answer(self, build: Build, *, on_gpu: bool) -> Self:
+        proof = f"{build.key} {_GPU}" if on_gpu else build.key
+        answered = list(dict.fromkeys([*self.answered, proof]))[-_KEPT_VERDICTS:]
+        on_trial = self.on_trial and build.channel != self.channel
+        return self.model_copy(update={"answered": answered, "on_trial": on_trial})
+
+    def with_failures(self, reasons: dict[str, str]) -> Self:
+        failed = dict([*(self.failed | reasons).items()][-_KEPT_VERDICTS:])
+        return self.model_copy(update={"failed": failed})
+
+    def with_choice(self, build: Build, passed_over: list[str]) -> Self:
+        """The box's own choice. A fallback to conda-forge leaves its release as it is."""
+        tag = self.tag if build.channel == CONDA else build.channel
+        changes = {"channel": build.channel, "variant": build.variant, "tag": tag}
+        return self.model_copy(update=changes | {"passed_over": passed_over})
+
+    def moved_to(self, channel: str, variant: Variant | None, previous: str) -> Self:
+        """After an update or a rollback."""
+        changes = {"channel": channel, "variant": variant, "previous": previous, "on_trial": False}
+        return self.model_copy(update=changes | {"tag": "" if channel == CONDA else channel})
+
+    def on_machine(self, digest: str) -> "Record":
+        kept = self.model_dump(include={"channel", "tag", "previous", "on_trial"})
+        return Record(machine=digest, **kept)
 
 
 def read(path: Path) -> Record:
@@ -48,3 +85,9 @@ def read(path: Path) -> Record:
 
 def write(path: Path, record: Record) -> None:
     storage.write_toml(path, _VERSION, record.model_dump(mode="json", exclude_defaults=True))
+
+
+def channels_in_use(own_path: Path) -> set[str]:
+    """Those of the other boxes in the same home, which share the cache."""
+    paths = own_path.parents[1].glob(f"*/{RECORD_FILE}")
+    return {channel for path in paths if path != own_path for channel in read(path).channels}

@@ -3,7 +3,7 @@
 from tokenroom_boxagent.builds.build import CONDA, OWN, TESTED_TAG, Build
 from tokenroom_boxagent.builds.record import Record
 from tokenroom_boxagent.builds.search import BuildOptions
-from tokenroom_boxagent.builds.variants import why_not_cuda
+from tokenroom_boxagent.builds.variants import variants_for, why_not_cuda
 from tokenroom_boxagent.hardware.machine import Machine
 from tokenroom_protocol.commands import BuildDetail
 
@@ -27,6 +27,8 @@ def describe(build: Build, record: Record, machine: Machine, options: BuildOptio
 
 def faster_build(build: Build, machine: Machine, options: BuildOptions) -> str | None:
     """Advice for a box that runs something else than the tested release, or a newer one."""
+    if build.variant and build.variant.rank > variants_for(machine)[0].rank:
+        return None  # no release is as fast on this machine
     fix = f"run `tokenroom engine update {TESTED_TAG}`"
     if options.releases is None:
         fix = f"unset TOKENROOM_LLAMA_RELEASES and {fix}"

@@ -1,12 +1,15 @@
 """Tries builds one after another, fetching them if need be, and notes why each one will not do."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tokenroom_boxagent.builds import conda, download
-from tokenroom_boxagent.builds.build import CONDA, Build, list_devices, title_of
+from tokenroom_boxagent.builds.build import CONDA, TESTED_TAG, Build, list_devices, title_of
+from tokenroom_boxagent.builds.candidates import Candidate, candidates
 from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.builds.record import Record
 from tokenroom_boxagent.builds.releases import Release, ReleaseList
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.files.work import Progress, in_thread, off_loop
@@ -34,11 +37,9 @@ class UsableBuild:
     build: Build
     devices: list[ListedDevice]
 
-
-def installed(cache: Path, channel: str, variant: Variant) -> Build | None:
-    if channel == CONDA:
-        return conda.installed(cache, variant)
-    return download.installed(cache, channel, variant)
+    @property
+    def serves(self) -> bool:
+        return bool(self.devices) or self.build.variant is Variant.CPU
 
 
 class Search:
@@ -67,7 +68,75 @@ class Search:
     async def newest_tag(self, variants: list[Variant]) -> str:
         return await self._release_list().newest(self._hardware.machine, variants)
 
-    async def fetch(self, channel: str, variant: Variant) -> Build | None:
+    async def best(
+        self, known: Record, examined: dict[str, UsableBuild], *, offline: bool
+    ) -> UsableBuild | None:
+        """The first candidate that serves. Offline, it stops at one that needs fetching."""
+        order = await off_loop(partial(self._candidates, known.tag, is_first=not known.channel))
+        # What was passed over before is tried again only if that needs no network.
+        first_to_fetch = 0
+        for position, candidate in enumerate(order):
+            is_recorded = (candidate.channel, candidate.variant) == (known.channel, known.variant)
+            if is_recorded and await self._installed(candidate):
+                first_to_fetch = position
+        ruled_out = set()
+        for position, candidate in enumerate(order):
+            channel, variant, rules_out_backend = candidate
+            if variant.backend in ruled_out:
+                continue
+            if reason := known.failed.get(candidate.key):
+                self.pass_over(channel, variant, reason)
+            else:
+                build = await self._installed(candidate)
+                if build is None and position >= first_to_fetch:
+                    if offline:
+                        return None
+                    build = await self._fetch(channel, variant)
+                if not build or not (
+                    usable := examined.get(build.key) or await self._examine(build)
+                ):
+                    continue
+                if usable.serves:
+                    examined[build.key] = usable
+                    return usable
+            if rules_out_backend and variant is not Variant.CPU:
+                ruled_out.add(variant.backend)
+        return None
+
+    async def offers(
+        self, channel: str, variants: list[Variant], failed: dict[str, str], *, fetch: bool
+    ) -> AsyncIterator[UsableBuild]:
+        """The builds of one channel that serve, the best first."""
+        tag = "" if channel == CONDA else channel
+        for candidate in await off_loop(partial(self._candidates, tag, is_first=False)):
+            if candidate.channel != channel or candidate.variant not in variants:
+                continue
+            if reason := failed.get(candidate.key):
+                self.pass_over(channel, candidate.variant, reason)
+                continue
+            build = await self._installed(candidate)
+            if build is None and fetch:
+                build = await self._fetch(channel, candidate.variant)
+            if build and (usable := await self._examine(build)) and usable.serves:
+                yield usable
+
+    def _candidates(self, tag: str, *, is_first: bool) -> list[Candidate]:
+        cache, machine = self._options.cache, self._hardware.machine
+        if tag:
+            return candidates(machine, tag, ())
+        tested = None if self._options.releases is None else TESTED_TAG
+        # Another box may have fetched the release into the cache.
+        if is_first and tested and any(download.installed(cache, tested, v) for v in Variant):
+            return candidates(machine, tested, ())
+        return candidates(machine, tested, [v for v in Variant if conda.installed(cache, v)])
+
+    async def _installed(self, candidate: Candidate) -> Build | None:
+        cache, (channel, variant, _) = self._options.cache, candidate
+        if channel == CONDA:
+            return await off_loop(partial(conda.installed, cache, variant))
+        return await off_loop(partial(download.installed, cache, channel, variant))
+
+    async def _fetch(self, channel: str, variant: Variant) -> Build | None:
         if channel in self._out_of_reach:
             return None
         try:
@@ -85,7 +154,7 @@ class Search:
             self.pass_over(channel, variant, error.message)
             return None
 
-    async def examine(self, build: Build) -> UsableBuild | None:
+    async def _examine(self, build: Build) -> UsableBuild | None:
         """None if it does not start. One for a GPU that lists none is noted, and has no devices."""
         assert build.variant is not None
         try:

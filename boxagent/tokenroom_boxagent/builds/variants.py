@@ -48,6 +48,17 @@ def variants_for(machine: Machine) -> list[Variant]:
     return [*own, Variant.VULKAN, Variant.CPU]
 
 
+def conda_variants_for(machine: Machine) -> list[Variant]:
+    """The same for conda-forge, whose CUDA 12 build has machine code for every card."""
+    variants: list[Variant] = [v for v in variants_for(machine) if v is not Variant.ROCM]
+    is_mixed = any(gpu.is_discrete for gpu in machine.other_gpus)
+    oldest = min(machine.nvidia_cards, default=(0, 0))
+    runs_12 = machine.nvidia_driver >= _DRIVER_FOR_12 and oldest >= _OLDEST_CARD_IN_12
+    if runs_12 and not is_mixed and Variant.CUDA_12 not in variants:
+        return [Variant.CUDA_12, *variants]
+    return variants
+
+
 def _cuda_variants(machine: Machine) -> list[Variant]:
     driver, cards = machine.nvidia_driver, set(machine.nvidia_cards)
     variants = []

@@ -67,8 +67,20 @@ def _look_up(repo: str, ask: Callable[[], T], progress: Progress) -> T:
                 progress(f"Downloading {repo} ({_WAITING})", 0, 0)
 
 
-def read_range(file: RemoteFile, start: int, length: int) -> bytes:
-    """Reads part of a file with one request. The result is shorter only at the file's end."""
+def read_range(
+    file: RemoteFile, start: int, length: int, progress: Progress = lambda *_: None
+) -> bytes:
+    """Reads part of a file. The result is shorter only at the file's end."""
+    retries = Retries()
+    while True:
+        try:
+            return _read_range_once(file, start, length)
+        except TemporaryError as error:
+            for _ in retries.wait(error):
+                progress(f"Downloading {file.repo} ({_WAITING})", 0, 0)
+
+
+def _read_range_once(file: RemoteFile, start: int, length: int) -> bytes:
     end = min(start + length, file.size)
     if start >= end:
         return b""

@@ -96,7 +96,8 @@ class Inventory:
             self._store.forget_files([source])
             name = shorten(order.model or source)
             raise BadRequestError(f"There is no model {name!r} in {self._models}.")
-        said = removal.remove(source, self._models, progress)
+        loaded = [known for sources_of in self._store.files.values() for known in sources_of]
+        said = removal.remove(source, loaded, self._models, progress)
         self._store.forget_files([source])
         return said
 

@@ -60,7 +60,7 @@ def _read_header(file: "RemoteFile", progress: Progress) -> bytes:
     start = b""
     while len(start) < min(file.size, _MOST_HEADER_BYTES):
         progress(f"Reading the header of {file.name}", 0, 0)
-        start += hub.read_range(file, len(start), max(len(start), _FIRST_READ_BYTES))
+        start += hub.read_range(file, len(start), max(len(start), _FIRST_READ_BYTES), progress)
         if header.holds_header(start, file.name):
             return start
     raise SetupError(f"{file.name} is damaged: its header has no end.")

@@ -44,11 +44,17 @@ def shares_files(source: str, others: list[str], models: Path) -> bool:
     return any(path in places or path.parent in places for path in theirs)
 
 
-def remove(source: str, models: Path, progress: Progress) -> str:
-    """Deletes a download's files, and returns what to tell the operator."""
+def remove(source: str, loaded: list[str], models: Path, progress: Progress) -> str:
+    """Deletes a download's files, and returns what to tell the operator.
+
+    `loaded` are the sources that the box remembers loading. Only those can be downloads of an
+    earlier release, which kept no record beside them.
+    """
     download = _download_of(source, models)
     if download is None:
-        raise BadRequestError(_not_a_download(models / source, models))
+        raise BadRequestError(_not_a_download(models / source, loaded, models))
+    if not download.has_record and not _was_loaded(source, loaded, models):
+        raise BadRequestError(f"Nothing was deleted. {_left_in(download)}")
     with exclusively(download.path, progress, _STOPPED_DOWNLOAD_S), contextlib.ExitStack() as held:
         paths = download.own_files()
         if not paths:
@@ -74,14 +80,20 @@ def _download_of(source: str, models: Path) -> DownloadFolder | None:
     return download if download.has_record and wanted in download.own_files() else None
 
 
-def _not_a_download(path: Path, models: Path) -> str:
+def _was_loaded(source: str, loaded: list[str], models: Path) -> bool:
+    downloads = (known for known in loaded if known.startswith("hf:"))
+    return sources.location(source, models) in {sources.location(s, models) for s in downloads}
+
+
+def _not_a_download(path: Path, loaded: list[str], models: Path) -> str:
     said = (
         f"tokenroom deletes only what it downloaded, so it left {path} alone. "
         "Delete that file yourself if you no longer want it."
     )
     if path.is_relative_to(models) and len(steps := path.relative_to(models).parts) == 4:
         source = f"hf:{steps[0]}/{steps[1]}:{steps[2]}".removesuffix(":default")
-        if not (path.parent / RECORD_FILE).exists() and is_removable(source, models):
+        is_old = not (path.parent / RECORD_FILE).exists() and is_removable(source, models)
+        if is_old and _was_loaded(source, loaded, models):
             said += f" If an earlier release downloaded it, remove {source}."
     return said
 

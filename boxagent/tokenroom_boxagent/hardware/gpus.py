@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenroom_protocol.commands import Device
 from tokenroom_protocol.limits import MIB
@@ -62,6 +62,8 @@ class Gpu:
     """Identifies it by its name and its place among its namesakes, for want of a UUID."""
     has_tool: bool
     """Whether a vendor's tool knows it too."""
+    has_listed_memory: bool = True
+    """Whether its memory in use comes from the engine's list, which is read seldom."""
 
     @property
     def is_dedicated(self) -> bool:
@@ -108,10 +110,13 @@ def combine(listed: list[ListedDevice], known: list[Device], hidden: list[Device
             gpus.append(Gpu(_with_memory(device, entry), entry, name_key, has_tool=False))
         elif partner not in hidden:
             # Where the GPU shares the RAM, only the engine knows how much of it the GPU may use.
-            shares_ram = partner.kind == "apple" or is_integrated(entry.make, entry.name)
-            if shares_ram or partner.memory_total is None:
+            from_list = partner.memory_total is None or is_integrated(entry.make, entry.name)
+            if from_list:
                 partner = _with_memory(partner, entry)
-            gpus.append(Gpu(partner, entry, name_key, has_tool=True))
+            elif partner.kind == "apple":  # Metal counts only the memory of the process that asks
+                free = min(partner.memory_free or 0, entry.memory_total)
+                partner = _with_memory(partner, replace(entry, memory_free=free))
+            gpus.append(Gpu(partner, entry, name_key, has_tool=True, has_listed_memory=from_list))
     return sorted(
         gpus,
         key=lambda gpu: (

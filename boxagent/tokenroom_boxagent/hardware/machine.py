@@ -32,6 +32,12 @@ class Machine:
     asks_for_vulkan: bool = False
     """Whether the user has set GGML_VK_VISIBLE_DEVICES."""
 
+    @property
+    def has_gpu_to_use(self) -> bool:
+        """False if it has no GPU, or only one that is part of a PC's processor."""
+        is_known = bool(self.nvidia_cards) or self.has_rocm or self.system == "Darwin"
+        return is_known or self.asks_for_vulkan or any(gpu.is_discrete for gpu in self.other_gpus)
+
 
 def kernel_gpus() -> list[KernelGpu]:
     gpus = []

@@ -66,7 +66,7 @@ class Assignment:
         layout, usable = self.layout, self._builds.current
         if gpu is not None:
             return layout.named(gpu)
-        cards = layout.cards
+        cards = layout.preferred or layout.cards
         if usable and usable.build.variant is None and not usable.devices:
             # Nobody has told the user that their own build finds no GPU. The refusal will.
             cards = layout.unusable or cards

@@ -76,7 +76,7 @@ class ManagedEngines:
         if layout.lacks_readings and time.monotonic() - self._listed_at > _LISTING_AGE_S:
             self._listed_at = time.monotonic()
             self._group.create_task(self.builds.refresh_devices())
-        return layout.cards
+        return layout.cards + layout.unusable
 
     def logs(self, gpu: str | None) -> list[CardLog]:
         wanted = gpu and self.assignment.card_name(gpu)

@@ -81,7 +81,9 @@ class LaunchPlanner:
         except _NoEstimateError:
             return _plan_by_guess(launch, shape, budget)
         taken = verdict.estimate.gpu_bytes if launch.on_gpu else verdict.estimate.ram_bytes
-        fits_ram = verdict.fits and not launch.on_gpu
+        # CPU cards that start together all see the same free RAM.
+        together = Estimate(ram_bytes=taken * max(self.cpu_cards, 1))
+        fits_ram = not launch.on_gpu and budget.excess(together) <= 0
         is_shrunk = launch.ctx is None and verdict.ctx < shape.trained_ctx
         return LaunchPlan(
             replace(launch, ctx=verdict.ctx, memory_bytes=taken, fits_ram=fits_ram),

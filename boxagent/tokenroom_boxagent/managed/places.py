@@ -70,8 +70,9 @@ class Layout:
         self.cpu_cards = cpu_cards
         shares = [hardware.cpu.model_copy(update={"id": f"cpu{n or ''}"}) for n in range(cpu_cards)]
         integrated = [gpu.device for gpu in self._gpus if not gpu.is_dedicated]
-        self.cards = [*dedicated, *shares, *integrated]
-        """In the order in which models that name no card take them."""
+        self.preferred = [*dedicated, *shares]
+        """The cards that a load takes without naming one. An integrated GPU may be slower."""
+        self.cards = [*self.preferred, *integrated]
         keys = set(map(key_of, self.cards))
         self.unusable = [gpu for gpu in hardware.gpus if key_of(gpu) not in keys]
         """The GPUs that the engine does not list. A pin may still name one."""
@@ -79,7 +80,7 @@ class Layout:
     @property
     def lacks_readings(self) -> bool:
         """Whether only the engine can say how full some card is."""
-        return any(not gpu.has_tool for gpu in self._gpus)
+        return any(gpu.has_listed_memory for gpu in self._gpus)
 
     def key_for(self, name: str) -> str:
         """One spelling for every name of a card. An unknown name stays as it is."""

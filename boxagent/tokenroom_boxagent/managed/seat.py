@@ -47,9 +47,11 @@ class Seat:
     names_card: bool = True
     """False if the box chose the card, and so may choose again when its cards change."""
     may_step_down: bool = True
-    """False while it tries an update, which has a way back of its own."""
+    """False once that has not helped, and during an update, which has its own way back."""
     launch: Launch | None = None
     task: asyncio.Task[None] | None = None
+    _stepped_down_for: str = ""
+    """The engine's reason, while the next build has yet to be tried."""
 
     @property
     def memory_bytes(self) -> int:
@@ -59,27 +61,35 @@ class Seat:
     async def keep(self, services: Services) -> None:
         try:
             while True:
-                await self._run(self.launch or await self._prepare(), services)
+                await self._run(self.launch or await self._prepare(services.builds), services)
                 self.launch = None
         except Exception:  # one card's trouble must not end the others
             log.exception("card_failed", model=self.pin.model)
             self.card.set_state(CardState.FAILED, "The box agent failed; its log says where.")
+        finally:
+            services.builds.withdraw(self)
 
     async def stop(self) -> None:
         if self.task is not None:
             self.task.cancel()
             await asyncio.wait([self.task])
 
-    async def _prepare(self) -> Launch:
+    async def _prepare(self, builds: BuildSelector) -> Launch:
         # After a power cut the disk, the network or the driver may come up later than we do.
         backoff = Backoff(first_s=2, longest_s=60, healthy_s=1)
         while True:
             try:
                 self.launch = await self.prepare(self)
             except TokenroomError as error:
-                if error.message != self.card.fault:
-                    log.warning("card_failed", model=self.pin.model, reason=error.message)
-                self.card.set_state(CardState.FAILED, error.message)
+                fault = error.message
+                if self._stepped_down_for:
+                    # Its next try is on the best build again, and must not start another round.
+                    fault = f"{self._stepped_down_for.rstrip('.')}. {fault}"
+                    self._stepped_down_for, self.may_step_down = "", False
+                    builds.withdraw(self)
+                if fault != self.card.fault:
+                    log.warning("card_failed", model=self.pin.model, reason=fault)
+                self.card.set_state(CardState.FAILED, fault)
                 await asyncio.sleep(backoff.after(0))
             else:
                 self.card.set_state(CardState.LOADING)
@@ -90,13 +100,19 @@ class Seat:
         builds, card = services.builds, self.card
 
         async def finds_another_build(failure: EngineFailure) -> bool:
-            return self.may_step_down and await builds.step_down(
-                launch.build, failure, self.progress, on_gpu=launch.on_gpu
-            )
+            if self.may_step_down and await builds.step_down(
+                self, launch.build, failure, self.progress, on_gpu=launch.on_gpu
+            ):
+                self._stepped_down_for = failure.message
+                return True
+            self.may_step_down = False
+            builds.withdraw(self)
+            return False
 
+        self._stepped_down_for = ""
         log.info("card_loading", model=card.model, gpu=card.gpu)
         card.file_identity = launch.identity
-        on_answer = partial(builds.note_answer, launch.build, on_gpu=launch.on_gpu)
+        on_answer = partial(builds.note_answer, self, launch.build, on_gpu=launch.on_gpu)
         engine_log = services.log_of(card.gpu)
         with await off_loop(partial(_hold, [*launch.paths, launch.build.program])):
             await Supervisor(

@@ -110,7 +110,7 @@ class Seats:
     async def start_over(self, seat: Seat, progress: Progress) -> None:
         """Lets a seat that does not serve prepare itself again, and does not wait for that."""
         await self._stop(seat, seat.card.state, progress)
-        seat.launch = None
+        seat.launch, seat.may_step_down = None, True
         seat.card.set_state(CardState.LOADING)
         seat.card.close_as(None)
         self._run(seat)

@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -50,6 +50,10 @@ class Supervisor:
             failed_starts = 0 if ready_s else failed_starts + 1
             self.engine_log.engine_ends(failure.message)
             log.warning("engine_down", model=card.model, gpu=card.gpu, reason=failure.message)
+            if self.launch.fits_ram and failure.blame is Blame.MEMORY:
+                # The free RAM hides a container's limit, so it gets a try with a mapped file.
+                self.launch = replace(self.launch, fits_ram=False)
+                continue
             # A model that has never loaded fails at once, unless another program took its port.
             hopeless = card.is_loading and failure.blame is not Blame.PORT
             if hopeless and await self.finds_another_build(failure):
@@ -83,7 +87,8 @@ class Supervisor:
                     await self.on_answer()
                     fault = await _until_it_ends(card, child)
                     card.set_state(CardState.RESTARTING, fault)
-                    return max(time.monotonic() - since, _POLL_S), EngineFailure(fault)
+                    blame = Blame.MEMORY if child.exit_code == -signal.SIGKILL else Blame.BUILD
+                    return max(time.monotonic() - since, _POLL_S), EngineFailure(fault, blame)
         except TimeoutError:
             late = f"not ready in time (limit engine_start_s: {limits.engine_start_s:g})"
             # A slow disk can delay the load, but not the first tokens after it.

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from functools import partial
 
-from tokenroom_boxagent.builds.changes import change_build
+from tokenroom_boxagent.builds.changes import BusyError, change_build
 from tokenroom_boxagent.builds.search import Search, UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.files.work import Progress
@@ -27,6 +27,8 @@ class Upgrader:
 
     async def change(self, order: EngineOrder, progress: Progress) -> str:
         with self.seats.claim(["the engine"], "the engine"):
+            if self.seats.changing - {"the engine"}:  # better now than after the download
+                raise BusyError("a card")
             move = partial(self._move_all, progress=progress)
             return await change_build(self.builds, order, move, progress)
 

@@ -129,7 +129,7 @@ def fit(
     experts_in_ram: ExpertsInRam = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show for each card whether a model fits, and with what context. Downloads only its header."""
+    """Show for each card whether a model fits, and with what context, before its download."""
     from tokenroom_cli import fit
     from tokenroom_protocol.commands import Order
 
