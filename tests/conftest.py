@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from tokenroom_protocol.errors import SetupError
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 structlog.configure(logger_factory=structlog.stdlib.LoggerFactory())
+# A shell's background jobs ignore SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The real engines and model are fetched once. Not into the cache that `tokenroom up` uses,
 # where conda-forge's build would keep it from fetching the faster one.

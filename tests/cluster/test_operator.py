@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import llama_server, nvml
-from tests.support.gguf import write_gguf
+from tests.support.gguf import write_download, write_gguf
 from tests.support.hub import ScriptedHub
 from tests.support.nvml import GB, gpu
 from tests.support.waiting import stop, until
@@ -146,7 +146,7 @@ async def test_a_download_shows_progress_can_be_stopped_and_removed(
 async def test_files_in_use_by_any_name_or_any_box_are_not_removed(cluster, yard, tmp_path):
     await cluster.own_box(**yard)
     await cluster.own_box("neighbour", **yard)
-    write_gguf(tmp_path / "models" / "org" / "a" / "default" / "a.gguf")
+    write_download(tmp_path / "models" / "org" / "a" / "default" / "a.gguf")
     await cluster.order("load", model="m", source="hf:org/a", draft="b.gguf")
     before = set(tmp_path.rglob("*.gguf"))
     (tmp_path / "models" / "notes.txt").touch()
@@ -206,10 +206,10 @@ async def test_only_a_fresh_command_signed_for_this_box_is_obeyed(
         return await program.ask(kind, "llm_response", payload)
 
     first = signed("first")
-    write_gguf(download)
+    write_download(download)
     assert (await send(first))["ok"]
     await until(lambda: not download.parent.exists())
-    write_gguf(download)
+    write_download(download)
     before = state_of(tmp_path)
 
     harmless = signed("1", "hf:org/z")

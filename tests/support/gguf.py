@@ -1,6 +1,8 @@
 import gguf
 import numpy as np
 
+from tokenroom_boxagent.files.downloads import DownloadFolder
+
 WIDTH = 32
 
 
@@ -18,6 +20,11 @@ def write_gguf(path, architecture="llama", **fields):
         writer.add_tensor(name, np.ones(1024, np.float32))
     _write(writer)
     return path
+
+
+def write_download(path):
+    """Writes a model together with the record that says that tokenroom downloaded it."""
+    DownloadFolder(path.parent, None).keep(write_gguf(path.with_suffix(".new")), path)
 
 
 def write_encoder(path, ctx):
