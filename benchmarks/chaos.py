@@ -16,7 +16,7 @@ import aiohttp
 
 from benchmarks.engine import TOKEN_S
 from benchmarks.load import Load
-from benchmarks.yard import Yard
+from benchmarks.process_cluster import Yard
 from tests.support.waiting import until
 
 PARTS = ["box", "engine", "bridge", "relay", "nats"]

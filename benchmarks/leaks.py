@@ -15,7 +15,7 @@ import aiohttp
 import psutil
 
 from benchmarks.load import Load
-from benchmarks.yard import Yard
+from benchmarks.process_cluster import Yard
 from tests.support.waiting import until
 
 WORKERS = 16

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from benchmarks.compare.clients import WrongAnswerError
 from benchmarks.compare.subjects import cpu_s, started
-from benchmarks.yard import TOKEN, TOKENROOM, Member
+from benchmarks.process_cluster import TOKEN, TOKENROOM, Member
 from tests.support.ports import free_ports
 from tests.support.waiting import until
 from tokenroom import AsyncClient, TokenroomError
-from tokenroom.link import WebSocketLink
-from tokenroom.room import RoomBackend
-from tokenroom.settings import RoomSettings
+from tokenroom._room_backend import RoomBackend
+from tokenroom_common.link import WebSocketLink
+from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol.cards import AgentInfo, BoxReport, CardReport
 from tokenroom_protocol.frames import Frame, Role, Type
 

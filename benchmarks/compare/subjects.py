@@ -16,7 +16,7 @@ import psutil
 from uv import find_uv_bin
 
 from benchmarks.compare.clients import Caller
-from benchmarks.yard import TOKENROOM, Member
+from benchmarks.process_cluster import TOKENROOM, Member
 from tests.support.ports import free_ports
 from tests.support.waiting import until
 

@@ -11,7 +11,7 @@ import psutil
 from benchmarks.compare.subjects import cpu_s, started
 from benchmarks.ollama.client import MODEL
 from benchmarks.ollama.workloads import USERS
-from benchmarks.yard import TOKENROOM, Member
+from benchmarks.process_cluster import TOKENROOM, Member
 from tests.support.ports import free_port, free_ports
 from tests.support.waiting import until
 

@@ -3,11 +3,11 @@
 from tokenroom_bridge.jobs import Attempt, Job, cancel_frame, digest
 from tokenroom_bridge.roster import Box, Card, Roster
 from tokenroom_bridge.scheduler import Scheduler
+from tokenroom_common.transcript import Transcript
 from tokenroom_protocol.cards import CardReport
 from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.jobs import BridgeBeat, HeldJob
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.replay import Transcript
 from tokenroom_protocol.work import read_work
 
 _COPIES_PER_BEAT = 256

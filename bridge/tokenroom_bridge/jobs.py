@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tokenroom_bridge.pace import Habits
 from tokenroom_bridge.prefixes import Marks, marks_of
 from tokenroom_bridge.roster import Card, Run
+from tokenroom_common.transcript import Transcript
 from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult, Result
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import OverloadedError, RequestTimeoutError, TokenroomError
@@ -13,7 +14,6 @@ from tokenroom_protocol.frames import Frame, Payload, Type
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, TextSum, needs_to_continue
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.replay import Transcript
 from tokenroom_protocol.request import (
     BYTES_PER_TOKEN,
     ChatRequest,

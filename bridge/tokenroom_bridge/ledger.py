@@ -5,8 +5,8 @@ from collections import Counter
 from tokenroom_bridge.jobs import Attempt, Job, JobKey, Requester, digest
 from tokenroom_bridge.roster import Run
 from tokenroom_bridge.waiting import Queue
+from tokenroom_common.transcript import FinishedJobs
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.replay import FinishedJobs
 
 
 class Ledger:

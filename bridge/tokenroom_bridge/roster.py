@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from tokenroom_bridge.pace import Habits, Pace
-from tokenroom_protocol import cards, embedding_names, errors
+from tokenroom_common import embedding_names
+from tokenroom_protocol import cards, errors
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardReport, CardState, ModelInfo
 from tokenroom_protocol.frames import Payload, Role
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity

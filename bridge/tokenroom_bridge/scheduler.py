@@ -14,6 +14,7 @@ from tokenroom_bridge.jobs import (
 from tokenroom_bridge.ledger import Ledger
 from tokenroom_bridge.quarantine import Quarantine
 from tokenroom_bridge.roster import Box, Card, Roster
+from tokenroom_common.transcript import Transcript
 from tokenroom_protocol import batch, errors
 from tokenroom_protocol.answer import Delta, EmbedResult, Result, read_response
 from tokenroom_protocol.errors import (
@@ -24,9 +25,7 @@ from tokenroom_protocol.errors import (
     TokenroomError,
 )
 from tokenroom_protocol.frames import Frame, Payload
-from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.replay import Transcript
-from tokenroom_protocol.transport import PIECE_BYTES
+from tokenroom_protocol.limits import PIECE_BYTES, Limits
 
 # The box never started on the job, so these cost no attempt.
 _REFUSALS = (ModelNotLoadedError, NoModelLoadedError, OverloadedError)

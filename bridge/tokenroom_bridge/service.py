@@ -5,9 +5,9 @@ import time
 
 import structlog
 
-from tokenroom.request_log import RequestLog
 from tokenroom_bridge.core import Bridge
 from tokenroom_bridge.events import Event, Note, RequestNote, Tick
+from tokenroom_common.request_log import RequestLog
 from tokenroom_protocol.errors import BadRequestError, ModelError
 from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.interfaces import Link

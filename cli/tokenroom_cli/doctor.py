@@ -3,9 +3,6 @@
 import asyncio
 
 from tokenroom import Client, ForbiddenError, TokenroomError
-from tokenroom.dial import display_url
-from tokenroom.relaycheck import unjoined_relays
-from tokenroom.signing import OperatorKey
 from tokenroom_boxagent.attached.connect import connect
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines.detect import look_around
@@ -16,6 +13,9 @@ from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import memory_of
 from tokenroom_cli.terminal import command_name, print_json
 from tokenroom_cli.this_machine import ThisMachine
+from tokenroom_common.dial import display_url
+from tokenroom_common.relay_check import unjoined_relays
+from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.text import printable
 
 

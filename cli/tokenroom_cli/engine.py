@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tokenroom import operator
+from tokenroom import _operator
 from tokenroom_cli.operating import carry_out, room_or_none
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings
@@ -47,7 +47,7 @@ def change(settings: Settings, node: str | None, order: EngineOrder) -> None:
 
 def logs(settings: Settings, node: str | None, gpu: str | None) -> None:
     async def work() -> None:
-        async with operator.connected(settings) as room:
+        async with _operator.connected(settings) as room:
             logs = await room.logs(choose_box(await room.boxes(), node), gpu)
         for log in logs:
             heading = [f"== card {log.gpu} =="] if len(logs) > 1 else []

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from tokenroom.operator import Operator, RemoteBox
+from tokenroom._operator import Operator, RemoteBox
 from tokenroom_cli.operating import follow, room_or_none
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings

@@ -8,14 +8,15 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
-from tokenroom import Client, UnreachableError, signing, sources, storage
-from tokenroom.dial import display_url
-from tokenroom.hosts import is_local, is_loopback
-from tokenroom.settings import Line, RelayUrl, RoomSettings
-from tokenroom.signing import OperatorKey
+from tokenroom import Client, UnreachableError
 from tokenroom_cli import room_file
 from tokenroom_cli.settings import PublicKey, Settings
 from tokenroom_cli.terminal import at_terminal, command_name, read_input, tell
+from tokenroom_common import setting_sources, signing, storage
+from tokenroom_common.dial import display_url
+from tokenroom_common.hosts import is_local, is_loopback
+from tokenroom_common.settings import Line, RelayUrl, RoomSettings
+from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
 
 _PREFIX = "tokenroom1:"
@@ -115,4 +116,4 @@ def _save(home: Path, invitation: _Invitation) -> None:
     room["operator_keys"] = invitation.keys
     if invitation.operator:
         OperatorKey(invitation.operator).save(home)
-    storage.write_toml(home / sources.JOINED_FILE, sources.ROOM_VERSION, room)
+    storage.write_toml(home / setting_sources.JOINED_FILE, setting_sources.ROOM_VERSION, room)

@@ -3,8 +3,8 @@
 import errno
 import socket
 
-from tokenroom.hosts import host_and_port, is_loopback, plain_reason
 from tokenroom_cli.settings import Settings
+from tokenroom_common.hosts import host_and_port, is_loopback, plain_reason
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.errors import SetupError
 

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from tokenroom import operator
-from tokenroom.operator import Operator, RemoteBox
+from tokenroom import _operator
+from tokenroom._operator import Operator, RemoteBox
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import choose_box, notice_line
@@ -18,7 +18,7 @@ from tokenroom_protocol.text import printable
 
 def give_order(settings: Settings, node: str | None, kind: Type, order: Order) -> None:
     async def give() -> Payload:
-        async with operator.connected(settings) as room:
+        async with _operator.connected(settings) as room:
             return await carry_out(room, choose_box(await room.boxes(), node), kind, order)
 
     print(printable(str(asyncio.run(give()).get("message"))))
@@ -52,7 +52,7 @@ async def room_or_none(
         room, boxes = None, []
         if node or settings.rvs_token:
             try:
-                room = await held.enter_async_context(operator.connected(settings))
+                room = await held.enter_async_context(_operator.connected(settings))
                 boxes = await room.boxes()
             except UnreachableError:
                 if node:

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from tokenroom import sources, storage
-from tokenroom.hosts import plain_reason
-from tokenroom.signing import OperatorKey
 from tokenroom_cli.settings import Settings
+from tokenroom_common import setting_sources, storage
+from tokenroom_common.hosts import plain_reason
+from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
 
 _LOCK_WAIT_S = 10
@@ -36,7 +36,7 @@ def exclusive_home(home: Path) -> Iterator[None]:
 def read_room(home: Path) -> dict[str, Any]:
     """The saved room. A damaged file counts as empty: loading the settings reports that."""
     try:
-        return sources.read_room(home)
+        return setting_sources.read_room(home)
     except storage.DamagedFileError:
         return {}
 
@@ -60,14 +60,16 @@ def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> lis
             raise
     try:
         with exclusive_home(settings.home):
-            room = sources.read_room(settings.home)
+            room = setting_sources.read_room(settings.home)
             if not _another_relay_runs(room.get("rvs_url"), local_url):
                 room |= {"rvs_url": [local_url], "public_urls": public_urls}
             if not settings.rvs_token:
                 room.setdefault("rvs_token", secrets.token_urlsafe(24))
             if "rvs_token" in room:
-                room = {sources.HAS_TOKEN: True} | room
-            storage.write_toml(settings.home / sources.ROOM_FILE, sources.ROOM_VERSION, room)
+                room = {setting_sources.HAS_TOKEN: True} | room
+            storage.write_toml(
+                settings.home / setting_sources.ROOM_FILE, setting_sources.ROOM_VERSION, room
+            )
     except SetupError:
         if not settings.rvs_token:  # with a token, a read-only or damaged home loses nothing
             raise

@@ -8,7 +8,9 @@ from typing import Annotated, ClassVar, Literal, cast
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tokenroom.settings import (
+from tokenroom_cli.model_options import from_tables
+from tokenroom_common.aliases import Aliases
+from tokenroom_common.settings import (
     RELAY_PORT,
     CommaSeparated,
     Host,
@@ -18,10 +20,8 @@ from tokenroom.settings import (
     UserPath,
     Whole,
 )
-from tokenroom_cli.model_options import from_tables
-from tokenroom_protocol.aliases import Aliases
+from tokenroom_gateway.monitoring.prices import Price, Prices
 from tokenroom_protocol.options import ModelOptions
-from tokenroom_protocol.prices import Price, Prices
 from tokenroom_protocol.wire import NAME_CHARS
 
 GATEWAY_PORT = 8099

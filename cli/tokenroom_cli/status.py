@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tokenroom import operator
-from tokenroom.name_clashes import clash_warnings
-from tokenroom.operator import Operator, RemoteBox
+from tokenroom import _operator
+from tokenroom._name_clashes import clash_warnings
+from tokenroom._operator import Operator, RemoteBox
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.terminal import command_name, print_json, table_lines
 from tokenroom_protocol.commands import BoxDetail, BoxStatus, Device, Notice
@@ -64,7 +64,7 @@ class _Status:
 
 def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
     async def look_once() -> _Status:
-        async with operator.connected(settings) as room:
+        async with _operator.connected(settings) as room:
             return await _look(room, node)
 
     status = asyncio.run(look_once())
@@ -78,7 +78,7 @@ def watch(settings: Settings, node: str | None, *, as_json: bool) -> None:
     async def follow(draw: Callable[[_Status], None]) -> None:
         while True:
             try:
-                async with operator.connected(settings) as room:
+                async with _operator.connected(settings) as room:
                     while True:  # a look takes a heartbeat, which sets the pace
                         try:
                             draw(await _look(room, node))

@@ -2,15 +2,15 @@
 
 import contextlib
 
-from tokenroom_boxagent import locks
 from tokenroom_boxagent.builds.changes import change_build
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.files.work import Progress
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.managed.fit_report import report_fit
 from tokenroom_boxagent.managed.places import Layout
-from tokenroom_boxagent.pins import Pin
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_cli.box_options import build_options, engine_options, state_folder
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.terminal import tell

@@ -2,9 +2,9 @@
 
 import logging
 
-from tokenroom.client import AsyncClient, ChatOptions
-from tokenroom.streams import AsyncStream
-from tokenroom.sync import Client, Stream
+from tokenroom._async_client import AsyncClient, ChatOptions
+from tokenroom._async_stream import AsyncStream
+from tokenroom._sync_client import Client, Stream
 from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult, Usage
 from tokenroom_protocol.cards import CardInfo, ModelInfo
 from tokenroom_protocol.errors import (

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenroom_common.aliases import Aliases
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
@@ -18,7 +19,6 @@ from tokenroom_gateway.dialects.routes import ROUTES, error_response
 from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.monitoring.monitor import Monitor
-from tokenroom_protocol.aliases import Aliases
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits

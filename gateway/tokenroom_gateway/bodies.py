@@ -8,7 +8,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 
 from tokenroom_gateway.failures import HttpError
-from tokenroom_protocol import errors, jsontext
+from tokenroom_protocol import errors, json_text
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
@@ -27,14 +27,14 @@ class BodyReader:
         data = await self._read(request)
         data = (self._gunzip(data) if encoding == "gzip" else data).removeprefix(codecs.BOM_UTF8)
         try:
-            body = jsontext.parse(data)
+            body = json_text.parse(data)
         except ValueError as error:
             raise BadRequestError(
                 f"The body is not JSON in UTF-8: {shorten(str(error))}."
             ) from None
         if not isinstance(body, dict):
             raise BadRequestError("The body must be a JSON object.")
-        jsontext.check_depth(body, data, self._limits.json_depth)
+        json_text.check_depth(body, data, self._limits.json_depth)
         return body
 
     async def _read(self, request: Request) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 
-from tokenroom_protocol.aliases import Aliases
+from tokenroom_common.aliases import Aliases
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend

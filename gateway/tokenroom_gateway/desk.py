@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenroom.request_log import RequestLog
+from tokenroom_common.aliases import matches
+from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.catalogue import Catalogue
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.monitoring.meter import Meter
 from tokenroom_protocol import errors, frames
-from tokenroom_protocol.aliases import matches
 from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import OverloadedError, RequestCancelledError, TokenroomError

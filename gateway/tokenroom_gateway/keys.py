@@ -9,7 +9,7 @@ from typing import Annotated
 import structlog
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from tokenroom import storage
+from tokenroom_common import storage
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.text import first_fault, shorten
 from tokenroom_protocol.wire import Name

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from tokenroom_protocol import jsontext
+from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
 
@@ -116,7 +116,7 @@ def encode(frame: Frame, sender: str | None, limits: Limits) -> bytes:
 
 def decode(data: bytes, limits: Limits) -> Frame:
     try:
-        envelope = jsontext.parse(data)
+        envelope = json_text.parse(data)
     except ValueError as error:
         raise JunkFrameError("not JSON") from error
     if not isinstance(envelope, dict):
@@ -133,7 +133,7 @@ def decode(data: bytes, limits: Limits) -> Frame:
         raise JunkFrameError("`from` is not one peer's address")
     frame = Frame(_TYPES[name], payload, to, sender)
     try:
-        jsontext.check_depth(envelope, data, limits.json_depth)
+        json_text.check_depth(envelope, data, limits.json_depth)
     except BadRequestError as refusal:
         raise TooDeepError(frame, refusal) from None
     return frame

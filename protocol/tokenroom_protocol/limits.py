@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 KIB = 1024
 MIB = 1024 * KIB
 
+PIECE_BYTES = 32 * KIB
+"""A larger frame travels in pieces of this size, so that other frames can pass it."""
+
 _YEAR_S = 365 * 24 * 3600
 
 Count = Annotated[int, Field(gt=0, lt=2**50)]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field, field_validator
 
-from tokenroom_protocol import jsontext
+from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
@@ -211,7 +211,7 @@ def weigh(payload: Mapping[str, Any], limits: Limits) -> int:
             f"The request has {len(data)} bytes but only {limits.payload_bytes} fit "
             "(limit frame_bytes, less envelope_bytes). Send less at once."
         )
-    jsontext.check_depth([payload], data + b"[", limits.json_depth)  # the frame is one level more
+    json_text.check_depth([payload], data + b"[", limits.json_depth)  # the frame is one level more
     return len(data) + _BOOKKEEPING_BYTES
 
 

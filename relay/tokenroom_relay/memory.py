@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import structlog
 
+from tokenroom_common.transport import Outbox
 from tokenroom_protocol import frames
 from tokenroom_protocol.frames import Frame, Role
 from tokenroom_protocol.interfaces import LinkDown, LinkEvent, LinkUp
-from tokenroom_protocol.transport import Outbox
 from tokenroom_relay.rooms import CloseCode, Peer, Room, Rooms
 
 log = structlog.get_logger()

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
+from tokenroom_common.transport import Outbox
 from tokenroom_protocol import frames
 from tokenroom_protocol.errors import ForbiddenError, OverloadedError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.transport import Outbox
 
 _RESPONSE_TO = {Type.CLUSTER_REQUEST: Type.CLUSTER_RESPONSE, Type.REQUEST: Type.RESPONSE}
 _ADDRESSES_PER_PEER = 64

@@ -15,7 +15,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 from websockets.protocol import State
 
-from tokenroom_protocol import transport
+from tokenroom_common import transport
+from tokenroom_common.transport import FrameTooLargeError, Inbox, Outbox
 from tokenroom_protocol.errors import (
     BadRequestError,
     ForbiddenError,
@@ -23,7 +24,6 @@ from tokenroom_protocol.errors import (
     TokenroomError,
 )
 from tokenroom_protocol.frames import ROLES, Role, is_address
-from tokenroom_protocol.transport import FrameTooLargeError, Inbox, Outbox
 from tokenroom_relay.rooms import CloseCode, Peer, Room, Rooms
 
 log = structlog.get_logger()

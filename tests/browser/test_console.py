@@ -13,7 +13,7 @@ from tests.support.gguf import write_gguf
 from tests.support.hub import ScriptedHub
 from tests.support.peers import user
 from tests.support.waiting import stop, until
-from tokenroom.signing import OperatorKey
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.commands import NoticeKind
 

@@ -13,14 +13,14 @@ from tests.support import llama_server
 from tests.support.gguf import write_gguf
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, SetupError
-from tokenroom.link import WebSocketLink
-from tokenroom.signing import OperatorKey
 from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.planner import Owned
+from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_boxagent.files.sources import STARTER_NAME, STARTER_REPO
 from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.pins import PinStore
 from tokenroom_cli.roles.box import BoxRole
+from tokenroom_common.link import WebSocketLink
+from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.commands import Order
 from tokenroom_protocol.frames import Role, Type
 

@@ -12,9 +12,9 @@ from tests.support.console import login_link
 from tests.support.peers import user
 from tests.support.waiting import stop, until
 from tokenroom import SetupError
-from tokenroom.operator import Operator
-from tokenroom.room import RoomBackend
-from tokenroom.signing import OperatorKey
+from tokenroom._operator import Operator
+from tokenroom._room_backend import RoomBackend
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import codes
 from tokenroom_gateway.keys import KeyStore
 

@@ -5,14 +5,14 @@ import subprocess
 import nats
 import pytest
 
-from benchmarks.yard import nats_server
+from benchmarks.process_cluster import nats_server
 from tests.conftest import missing
 from tests.support.cluster import TOKEN
 from tests.support.peers import Program
 from tests.support.ports import free_port
 from tests.support.waiting import until
-from tokenroom.relaycheck import unjoined_relays
 from tokenroom_cli.roles.relay import RelayRole
+from tokenroom_common.relay_check import unjoined_relays
 
 
 @pytest.fixture

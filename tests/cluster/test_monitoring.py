@@ -14,9 +14,9 @@ from structlog.testing import capture_logs
 
 from tests.support.cluster import TOKEN
 from tests.support.waiting import stop, until
-from tokenroom.request_log import RequestLog
-from tokenroom.room import RoomBackend
+from tokenroom._room_backend import RoomBackend
 from tokenroom_cli.settings import Settings
+from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_gateway.monitoring.channels import Channel
 from tokenroom_protocol.errors import SetupError
@@ -169,7 +169,7 @@ def test_failures_do_not_flood_the_log(monkeypatch):
         for number in range(100):
             requests.ended(str(number), "ok")
             requests.ended(str(number), "timeout")
-        monkeypatch.setattr("tokenroom.request_log._MINUTE_S", 0)
+        monkeypatch.setattr("tokenroom_common.request_log._MINUTE_S", 0)
         requests.ended("later", "timeout")
     assert [line.get("request") for line in lines] == ["0", "1", None, "later"]
     assert lines[-1]["skipped_before"] == 98

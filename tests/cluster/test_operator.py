@@ -14,8 +14,8 @@ from tests.support.hub import ScriptedHub
 from tests.support.nvml import GB, gpu
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ForbiddenError, ModelError, RequestCancelledError, SetupError
-from tokenroom.signing import OperatorKey
-from tokenroom_boxagent.pins import PinStore
+from tokenroom_boxagent.cards.pins import PinStore
+from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.commands import Order
 from tokenroom_protocol.frames import Type
 

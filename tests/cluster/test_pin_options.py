@@ -11,9 +11,9 @@ from tests.support.gguf import write_gguf
 from tests.support.kinds import SCRIPTED
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, SetupError
+from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files.header import read_shape
 from tokenroom_boxagent.managed.embedding import Embedding
-from tokenroom_boxagent.pins import Pin, PinStore
 from tokenroom_cli import commands, operating
 from tokenroom_cli.model_options import from_flags
 from tokenroom_cli.settings import Settings

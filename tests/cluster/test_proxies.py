@@ -17,7 +17,7 @@ from tests.support.cluster import TOKEN
 from tests.support.dialects import CHAT, DIALECTS, events_of, serve
 from tests.support.ports import free_port
 from tests.support.waiting import stop, until
-from tokenroom.signing import OperatorKey
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import codes
 from tokenroom_gateway.console.routes import PREFIX
 

@@ -13,12 +13,12 @@ from tokenroom_cli.commands import app
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_gateway.monitoring.meter import Meter
+from tokenroom_gateway.monitoring.prices import ASSUMED, Price
 from tokenroom_gateway.monitoring.usage import UsageBook
 from tokenroom_gateway.monitoring.usage_file import UsageFile
 from tokenroom_protocol.answer import ChatResult, Usage
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.prices import ASSUMED, Price
 
 ANSWER = ChatResult(model="m", usage=Usage(prompt_tokens=7, completion_tokens=3, cached_tokens=2))
 

@@ -11,8 +11,8 @@ from tests.support.gguf import write_gguf
 from tests.support.kinds import LMStudio
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, BoxOfflineError
-from tokenroom.name_clashes import clash_warnings
-from tokenroom_boxagent.card import Card
+from tokenroom._name_clashes import clash_warnings
+from tokenroom_boxagent.cards.card import Card
 from tokenroom_cli import status
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo

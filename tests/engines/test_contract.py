@@ -10,11 +10,11 @@ from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom import ContextExceededError, Limits, ModelNotLoadedError, SetupError
-from tokenroom.link import WebSocketLink
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines import detect
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_cli.roles.box import BoxRole
+from tokenroom_common.link import WebSocketLink
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
 from tokenroom_protocol.request import ChatRequest

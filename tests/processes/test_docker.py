@@ -20,8 +20,8 @@ from tests.support.commands import TOKENROOM
 from tests.support.network import SERVER
 from tests.support.peers import user
 from tests.support.waiting import until
-from tokenroom.sources import variable_name
 from tokenroom_cli.settings import Settings
+from tokenroom_common.setting_sources import variable_name
 from tokenroom_gateway.console.routes import PREFIX
 from tokenroom_protocol.limits import Limits
 

@@ -12,8 +12,8 @@ from tests.support.commands import is_alive
 from tests.support.gguf import write_gguf
 from tests.support.ports import free_port
 from tests.support.waiting import until
-from tokenroom import storage
 from tokenroom_boxagent.managed.leftovers import Leftovers
+from tokenroom_common import storage
 
 STUBBORN = """#!/bin/sh
 [ "$1" = "${STUBBORN_AT:---model}" ] || exit 1

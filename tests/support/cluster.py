@@ -11,16 +11,16 @@ from tests.support.engine import ScriptedEngine
 from tests.support.line import Line
 from tests.support.peers import Program, plain_relay
 from tests.support.waiting import stop, until
-from tokenroom import AsyncClient, Limits, UnreachableError, operator
-from tokenroom.link import WebSocketLink
-from tokenroom.room import RoomBackend
-from tokenroom.signing import OperatorKey
-from tokenroom_boxagent.box import Box
+from tokenroom import AsyncClient, Limits, UnreachableError, _operator
+from tokenroom._room_backend import RoomBackend
+from tokenroom_boxagent.cards.box import Box
 from tokenroom_bridge.service import serve_bridge
 from tokenroom_cli import listen
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.settings import Settings
+from tokenroom_common.link import WebSocketLink
+from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.commands import FitOutcome, Order
 from tokenroom_protocol.frames import Role, Type
 from tokenroom_relay.rooms import Rooms
@@ -134,7 +134,7 @@ class Cluster:
         return RunningBox(role.box, None, task, role.url, None, role)
 
     async def operator(self, node="b"):
-        room = await self.exits.enter_async_context(operator.connected(self.settings()))
+        room = await self.exits.enter_async_context(_operator.connected(self.settings()))
 
         async def found():
             return [box for box in await room.boxes() if box.status.node == node]

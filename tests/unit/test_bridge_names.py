@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.peers import user
 from tests.support.rig import Rig
-from tokenroom.name_clashes import clash_warnings
+from tokenroom._name_clashes import clash_warnings
 from tokenroom_protocol.answer import pack_vector
 from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Frame, Type

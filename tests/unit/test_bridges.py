@@ -1,7 +1,7 @@
 """Several bridges in one room."""
 
 from tests.support.rig import STEP_S, Rig
-from tokenroom.exchange import Exchange
+from tokenroom._pending_request import Exchange
 from tokenroom_bridge.events import Tick
 from tokenroom_protocol.answer import ChatResult
 from tokenroom_protocol.frames import Frame, Type

@@ -9,7 +9,7 @@ from tests.support.peers import user
 from tokenroom import ContextExceededError, Limits, ModelError
 from tokenroom_boxagent.engines import faults
 from tokenroom_boxagent.engines.sse import Events
-from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.request import ChatRequest
 
 lines = st.text(st.characters(exclude_characters="\r\n", exclude_categories=["Cs"]), max_size=8)
@@ -38,7 +38,7 @@ def test_an_endless_event_is_refused(endless):
 
 
 def result_of(pieces, finish_reason="stop"):
-    draft = Draft(lambda _: None, Limits())
+    draft = PartialAnswer(lambda _: None, Limits())
     for piece in pieces:
         draft.add_call(*piece)
     draft.finish_reason = finish_reason

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenroom_common.backoff import Backoff
+from tokenroom_common.transcript import FinishedJobs, Transcript
+from tokenroom_common.transport import FrameTooLargeError, Inbox, Outbox
 from tokenroom_protocol import frames
-from tokenroom_protocol.backoff import Backoff
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
-from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.replay import FinishedJobs, Transcript
-from tokenroom_protocol.transport import PIECE_BYTES, FrameTooLargeError, Inbox, Outbox
+from tokenroom_protocol.limits import PIECE_BYTES, Limits
 
 LIMITS = Limits()
 

@@ -8,11 +8,11 @@ from tests.support import nvml
 from tests.support.gguf import write_gguf
 from tests.support.nvml import GB, gpu
 from tokenroom import Limits, SetupError
+from tokenroom_boxagent.cards.speed_monitor import SpeedMonitor
 from tokenroom_boxagent.files import header
 from tokenroom_boxagent.hardware import tools
 from tokenroom_boxagent.hardware.survey import Hardware, survey
 from tokenroom_boxagent.managed.places import Layout
-from tokenroom_boxagent.watchdog import Watchdog
 from tokenroom_protocol.commands import Device
 
 
@@ -162,7 +162,7 @@ def test_a_file_that_is_no_whole_model_is_refused_wherever_it_ends(tmp_path):
 
 
 def test_the_watchdog_speaks_once_after_30_s_under_2_tokens_a_second():
-    watchdog = Watchdog(Limits())
+    watchdog = SpeedMonitor(Limits())
     assert [n for n in range(1, 91) if watchdog.add(1, 1)] == [30]
     assert watchdog.degraded
     assert [n for n in range(1, 91) if watchdog.add(1, 2)] == [30]

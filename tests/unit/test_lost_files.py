@@ -2,11 +2,12 @@
 
 import pytest
 
-from tokenroom import SetupError, storage
-from tokenroom.signing import OperatorKey
-from tokenroom_boxagent.pins import PinStore
+from tokenroom import SetupError
+from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_cli import room_file
 from tokenroom_cli.settings import Settings
+from tokenroom_common import storage
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.keys import KeyStore
 
 URL = "ws://127.0.0.1:1"

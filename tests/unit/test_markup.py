@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests.support.peers import user
 from tokenroom import Limits, ModelError
 from tokenroom_boxagent.output import markers
-from tokenroom_boxagent.output.draft import Draft
 from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.request import ChatRequest
 
@@ -25,7 +25,9 @@ ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 def begin(opens=False, **fields):
     request = ChatRequest.from_payload({"messages": user("x"), **fields})
     deltas = []
-    return Draft(deltas.append, Limits(), Expectation.of(request, opens_thinking=opens)), deltas
+    return PartialAnswer(
+        deltas.append, Limits(), Expectation.of(request, opens_thinking=opens)
+    ), deltas
 
 
 def read(pieces, finish_reason="stop", **fields):

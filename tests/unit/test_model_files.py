@@ -17,7 +17,7 @@ from tokenroom import SetupError
 from tokenroom_boxagent.files import hub as hub_client
 from tokenroom_boxagent.files import retry, sources
 from tokenroom_boxagent.files.sources import HubSource
-from tokenroom_boxagent.files.work import in_thread
+from tokenroom_boxagent.system.threads import in_thread
 
 NAMES = [
     "README.md",

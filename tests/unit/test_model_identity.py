@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.gguf import write_gguf
 from tokenroom import ModelError
-from tokenroom.embedding import in_batches
+from tokenroom._embedding_batches import in_batches
 from tokenroom_boxagent.files.identity import identify
 from tokenroom_boxagent.files.local import ModelFiles
 from tokenroom_protocol.answer import EmbedResult, pack_vector

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenroom_boxagent.engines.nearby import Answer, BrokenAnswerError, Poster, Whole
+from tokenroom_boxagent.engines.local_http import Answer, BrokenAnswerError, Poster, Whole
 from tokenroom_protocol.limits import Limits
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"

@@ -3,7 +3,7 @@ import pytest
 from tests.support.peers import user
 from tokenroom import BadRequestError, Limits
 from tokenroom_boxagent.engines import ollama_chat
-from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.request import ChatRequest
 
 
@@ -38,7 +38,7 @@ def test_images_and_tool_turns_take_ollamas_form():
 
 
 def test_whole_tool_calls_that_finish_with_stop_become_ours():
-    draft = Draft(lambda _: None, Limits())
+    draft = PartialAnswer(lambda _: None, Limits())
     for city in ("Paris", "Rome"):
         call = {"function": {"name": "f", "arguments": {"city": city}}}
         ollama_chat.take_line({"message": {"thinking": "hm", "tool_calls": [call]}}, draft)

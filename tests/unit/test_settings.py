@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.ports import free_port
 from tokenroom import Limits, SetupError
-from tokenroom.hosts import is_local
-from tokenroom.settings import RoomSettings
-from tokenroom.sources import Given, variable_name
 from tokenroom_cli import room_file
 from tokenroom_cli.settings import Settings
+from tokenroom_common.hosts import is_local
+from tokenroom_common.setting_sources import Given, variable_name
+from tokenroom_common.settings import RoomSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
 

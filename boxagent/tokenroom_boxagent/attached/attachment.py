@@ -14,14 +14,14 @@ from tokenroom_boxagent.attached.mirror import Mirror
 from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.residency import Residency
 from tokenroom_boxagent.attached.spec import EngineSpec
-from tokenroom_boxagent.box import Box
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.name_check import check_load
+from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.engines.base import SharedEngine
 from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
-from tokenroom_boxagent.names import check_load
-from tokenroom_boxagent.pins import Pin, PinStore
-from tokenroom_protocol.backoff import Backoff
+from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import EngineDetail, NoticeKind
 from tokenroom_protocol.errors import BadRequestError, ModelError, SetupError, TokenroomError

@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from tokenroom.hosts import is_local
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines import thinking
 from tokenroom_boxagent.engines.base import Engine, EngineDownError
 from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.json_path import text
 from tokenroom_boxagent.engines.kinds import KINDS, NEWER_LIMIT_NAME, Kind
 from tokenroom_boxagent.engines.llamacpp import LlamaRouter, LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
-from tokenroom_boxagent.engines.loose import text
 from tokenroom_boxagent.engines.ollama import Ollama
 from tokenroom_boxagent.engines.openai import OpenAIEngine
+from tokenroom_common.hosts import is_local
 from tokenroom_protocol.errors import SetupError
 
 _ANY = KINDS["openai"]

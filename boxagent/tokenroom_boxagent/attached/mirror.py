@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import Engine, EngineModel
-from tokenroom_boxagent.pins import Pin
-from tokenroom_protocol.backoff import Backoff
+from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
 

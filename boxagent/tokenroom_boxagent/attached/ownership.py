@@ -10,9 +10,9 @@ from pathlib import Path
 import structlog
 from pydantic import TypeAdapter, ValidationError
 
-from tokenroom import storage
-from tokenroom_boxagent import locks
 from tokenroom_boxagent.attached.planner import Owned
+from tokenroom_boxagent.system import locks
+from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
 
 log = structlog.get_logger()

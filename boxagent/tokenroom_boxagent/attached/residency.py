@@ -6,16 +6,16 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from tokenroom.hosts import is_loopback
 from tokenroom_boxagent.attached import planner
 from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.planner import Facts, Load, Owned, Unload, Wait, Wanted, WillNotFit
 from tokenroom_boxagent.attached.spec import EngineSpec
-from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import Resident, SharedEngine, Survey
 from tokenroom_boxagent.hardware.survey import Sensors, free_memory
-from tokenroom_boxagent.pins import Pin
+from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import BadRequestError, ModelError, TokenroomError

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenroom.hosts import plain_reason
 from tokenroom_boxagent.builds.failures import complaint_in, explain
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.guard import guarded
 from tokenroom_boxagent.hardware.gpus import ListedDevice, parse_listing
+from tokenroom_boxagent.system.process_guard import guarded
+from tokenroom_common.hosts import plain_reason
 from tokenroom_protocol.errors import SetupError
 
 TESTED_TAG = "b11669"

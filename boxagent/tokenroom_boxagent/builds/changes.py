@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from tokenroom_boxagent.builds.search import Search, UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import BadRequestError, ModelError, SetupError, TokenroomError
 

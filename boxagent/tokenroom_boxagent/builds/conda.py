@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenroom_boxagent.builds.build import CONDA, Build
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.files.work import Progress, exclusively
+from tokenroom_boxagent.system.threads import Progress, exclusively
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 

@@ -8,14 +8,14 @@ import time
 from http import HTTPStatus
 from pathlib import Path
 
-from tokenroom.hosts import plain_reason
-from tokenroom_boxagent import locks
 from tokenroom_boxagent.builds import archive, build
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.builds.releases import NETWORK_ERRORS, Asset, network_reason, open_url
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.files.work import Progress, exclusively
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress, exclusively
+from tokenroom_common.hosts import plain_reason
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB
 

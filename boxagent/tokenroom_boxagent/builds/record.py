@@ -6,9 +6,9 @@ from typing import Annotated, Self
 import structlog
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tokenroom import storage
 from tokenroom_boxagent.builds.build import CONDA, Build
 from tokenroom_boxagent.builds.variants import Variant
+from tokenroom_common import storage
 from tokenroom_protocol.commands import TAG_PATTERN
 
 log = structlog.get_logger()

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
-from tokenroom.dial import display_url
-from tokenroom.hosts import is_local, plain_reason
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.files.work import in_thread
 from tokenroom_boxagent.hardware.machine import Machine
+from tokenroom_boxagent.system.threads import in_thread
+from tokenroom_common.dial import display_url
+from tokenroom_common.hosts import is_local, plain_reason
 from tokenroom_protocol.commands import TAG_PATTERN
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import MIB

@@ -12,9 +12,9 @@ from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.builds.record import Record
 from tokenroom_boxagent.builds.releases import Release, ReleaseList
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.files.work import Progress, in_thread, off_loop
 from tokenroom_boxagent.hardware.gpus import ListedDevice
 from tokenroom_boxagent.hardware.survey import Hardware
+from tokenroom_boxagent.system.threads import Progress, in_thread, off_loop
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 

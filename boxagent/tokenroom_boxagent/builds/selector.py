@@ -18,8 +18,8 @@ from tokenroom_boxagent.builds.record import Record
 from tokenroom_boxagent.builds.remarks import describe, faster_build
 from tokenroom_boxagent.builds.search import BuildOptions, Search, UsableBuild
 from tokenroom_boxagent.builds.variants import Variant, conda_variants_for, variants_for
-from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
+from tokenroom_boxagent.system.threads import Progress, off_loop
 from tokenroom_protocol.commands import BuildDetail
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits

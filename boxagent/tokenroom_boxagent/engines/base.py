@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.errors import (
     BoxOfflineError,
     ModelError,
@@ -84,7 +84,7 @@ class Engine(Protocol):
     async def models(self) -> list[EngineModel]:
         """What it can serve now. Asking never loads a model."""
 
-    async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
+    async def chat(self, model: EngineModel, request: ChatRequest, draft: PartialAnswer) -> None:
         """Writes the answer into `draft`, or raises a TokenroomError."""
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenroom_boxagent.engines.base import EngineDownError
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.json_path import at, items, text
 from tokenroom_boxagent.engines.kinds import KINDS, Kind
-from tokenroom_boxagent.engines.loose import at, items, text
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.limits import Limits
 

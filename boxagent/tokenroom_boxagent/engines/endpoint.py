@@ -9,12 +9,12 @@ from urllib.parse import quote, urlencode, urlsplit
 import aiohttp
 import orjson
 
-from tokenroom.hosts import is_local, plain_reason
-from tokenroom_boxagent.engines import faults, nearby
+from tokenroom_boxagent.engines import faults, local_http
 from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError
 from tokenroom_boxagent.engines.kinds import Kind
-from tokenroom_boxagent.engines.nearby import Take, Whole
-from tokenroom_protocol import jsontext
+from tokenroom_boxagent.engines.local_http import Take, Whole
+from tokenroom_common.hosts import is_local, plain_reason
+from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
@@ -27,7 +27,7 @@ class Endpoint:
     def __init__(self, url: str, api_key: str | None, limits: Limits) -> None:
         parts = urlsplit(url)
         self.limits = limits
-        self._poster: nearby.Poster | None = None
+        self._poster: local_http.Poster | None = None
         self.point_at(url)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
@@ -49,7 +49,7 @@ class Endpoint:
         if self._poster is not None:
             self._poster.close()
         if parts.scheme == "http" and is_local(host := parts.hostname or ""):
-            self._poster = nearby.Poster(host, parts.port or 80, self.limits)
+            self._poster = local_http.Poster(host, parts.port or 80, self.limits)
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,10 +94,10 @@ class Endpoint:
                 return await self._poster.post(request, take, reuse=kind.keeps_connections)
             except OSError as error:
                 raise EngineDownError(self._no_answer(plain_reason(error))) from error
-            except nearby.BrokenAnswerError:
+            except local_http.BrokenAnswerError:
                 raise EngineCrashError(self._no_answer("the connection broke")) from None
         async with self.request("POST", path, body, params=query, headers=kind.headers) as response:
-            if not nearby.is_stream(response.status, response.content_type):
+            if not local_http.is_stream(response.status, response.content_type):
                 return Whole(response.status, await self.read(response))
             async for data in response.content.iter_any():
                 if take(data):
@@ -146,6 +146,6 @@ class Endpoint:
 
 def _json(data: bytes) -> Any:
     try:
-        return jsontext.parse(data)
+        return json_text.parse(data)
     except ValueError:
         return None

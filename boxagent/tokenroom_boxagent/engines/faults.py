@@ -10,7 +10,7 @@ from tokenroom_boxagent.engines.base import (
     OutputLimitError,
     PoolFullError,
 )
-from tokenroom_protocol import errors, jsontext
+from tokenroom_protocol import errors, json_text
 from tokenroom_protocol.errors import (
     ContextExceededError,
     ModelError,
@@ -122,7 +122,7 @@ def _message(fields: dict[str, Any], status: int) -> str:
 
 def _error_fields(body: bytes) -> dict[str, Any]:
     try:
-        fields = jsontext.parse(body)
+        fields = json_text.parse(body)
     except ValueError:
         fields = body.decode(errors="replace").strip()
     if isinstance(fields, list) and fields:  # Gemini

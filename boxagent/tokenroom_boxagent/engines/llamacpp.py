@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenroom_boxagent.engines.base import EngineModel, Resident, Survey, Vectors, leaves_open
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.engines.kinds import KINDS
-from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine, listed_context
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError

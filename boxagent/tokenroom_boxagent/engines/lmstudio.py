@@ -4,8 +4,8 @@ from typing import Any
 
 from tokenroom_boxagent.engines.base import EMBEDS, EngineDownError, EngineModel, Resident, Survey
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.engines.kinds import KINDS
-from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.options import EFFORTS

@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tokenroom.hosts import is_loopback
 from tokenroom_boxagent.engines import faults, ollama_chat
 from tokenroom_boxagent.engines.base import (
     EMBEDDING_CTX,
@@ -24,12 +23,13 @@ from tokenroom_boxagent.engines.base import (
     not_resident,
 )
 from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.engines.loose import at, count, event, items, text
+from tokenroom_boxagent.engines.json_path import at, count, event, items, text
 from tokenroom_boxagent.engines.sse import Lines
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_boxagent.files.header import ModelShape, shape_of
 from tokenroom_boxagent.files.identity import sizes_in
-from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.options import EFFORTS
@@ -71,7 +71,7 @@ class Ollama:
                 found.append(replace(model, capabilities=EMBEDS))
         return found
 
-    async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
+    async def chat(self, model: EngineModel, request: ChatRequest, draft: PartialAnswer) -> None:
         entry = (await self._running()).get(model.name)
         if entry is None:
             raise not_resident(model)

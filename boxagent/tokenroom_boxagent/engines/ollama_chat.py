@@ -4,9 +4,9 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines.loose import at, count, items, text
-from tokenroom_boxagent.output.draft import Draft
-from tokenroom_protocol import jsontext
+from tokenroom_boxagent.engines.json_path import at, count, items, text
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_protocol import json_text
 from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, Message, ToolCall
@@ -53,7 +53,7 @@ def _message(turn: Message, tool_names: dict[str, str]) -> dict[str, Any]:
 
 def _call(call: ToolCall) -> dict[str, Any]:
     try:
-        arguments = jsontext.parse(call.function.arguments.encode() or b"{}")
+        arguments = json_text.parse(call.function.arguments.encode() or b"{}")
     except ValueError:
         arguments = None
     if not isinstance(arguments, dict):
@@ -62,7 +62,7 @@ def _call(call: ToolCall) -> dict[str, Any]:
     return {"function": {"name": call.function.name, "arguments": arguments}}
 
 
-def take_line(line: Any, draft: Draft) -> None:
+def take_line(line: Any, draft: PartialAnswer) -> None:
     draft.add_text(text(line, "message", "content"), text(line, "message", "thinking"))
     for call in items(line, "message", "tool_calls"):
         arguments = orjson.dumps(at(call, "function", "arguments") or {}).decode()

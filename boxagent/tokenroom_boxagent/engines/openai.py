@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines import faults, loose
+from tokenroom_boxagent.engines import faults, json_path
 from tokenroom_boxagent.engines.base import (
     EMBEDS,
     GREETING,
@@ -14,10 +14,10 @@ from tokenroom_boxagent.engines.base import (
     not_resident,
 )
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.engines.kinds import Kind, Listing
-from tokenroom_boxagent.engines.loose import at, count, items, text
 from tokenroom_boxagent.engines.sse import Events
-from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.jobs import Continues
@@ -137,7 +137,7 @@ class OpenAIEngine:
             "POST", route, body, params=self._query, headers=headers
         ) as response:
             whole = await self._endpoint.read(response)
-        if response.status != 200 or at(answer := loose.event(whole), "error"):
+        if response.status != 200 or at(answer := json_path.event(whole), "error"):
             raise faults.classify(response.status, whole, texts, model.ctx)
         entries = sorted(items(answer, "data"), key=lambda entry: count(entry, "index"))
         rows = [at(entry, "embedding") for entry in entries]
@@ -175,7 +175,7 @@ class OpenAIEngine:
             body |= self._kind.continue_flags or {}
         return body
 
-    async def chat(self, model: EngineModel, request: ChatRequest, draft: Draft) -> None:
+    async def chat(self, model: EngineModel, request: ChatRequest, draft: PartialAnswer) -> None:
         if (name := await self._name_if_loaded(model)) is None:
             raise not_resident(model)
         body = self._body(model, request) | {"model": name}
@@ -219,9 +219,9 @@ def _plain_token(event: Any) -> str | None:
     return word if field == "content" and isinstance(word, str) else None
 
 
-def _take(data: bytes, holder: str, draft: Draft) -> bool:
+def _take(data: bytes, holder: str, draft: PartialAnswer) -> bool:
     """Adds a chunk, or a whole completion, to the draft. False if it is an error instead."""
-    event = loose.event(data)
+    event = json_path.event(data)
     if word := _plain_token(event):
         draft.add_text(word, "")
         return True

@@ -4,9 +4,9 @@ import contextlib
 import re
 from pathlib import Path
 
-from tokenroom import storage
 from tokenroom_boxagent.files import choice, local
 from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
 
 RECORD_FILE, _VERSION = ".tokenroom-download.toml", 1

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from tokenroom_boxagent.files.retry import Retries, TemporaryError, asked_wait_s
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
 
+from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import removal, sources
-from tokenroom_boxagent.files.work import CachedRead, Progress, in_thread, off_loop
-from tokenroom_boxagent.pins import Pin, PinStore
+from tokenroom_boxagent.system.threads import CachedRead, Progress, in_thread, off_loop
 from tokenroom_protocol.commands import Order, StoredModel
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.text import shorten

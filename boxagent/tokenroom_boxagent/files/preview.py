@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tokenroom_boxagent.files import header, local, sources
 from tokenroom_boxagent.files.local import ModelFiles
 from tokenroom_boxagent.files.sources import HubSource
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB, MIB
 

@@ -5,11 +5,11 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from tokenroom_boxagent import locks
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.downloads import RECORD_FILE, DownloadFolder
 from tokenroom_boxagent.files.sources import HubSource
-from tokenroom_boxagent.files.work import Progress, exclusively
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress, exclusively
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.text import shorten
 

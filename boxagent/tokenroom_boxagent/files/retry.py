@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 
-from tokenroom_protocol.backoff import Backoff
+from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.errors import SetupError
 
 PATIENCE_S = 600.0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tokenroom_boxagent.files import choice, local
 from tokenroom_boxagent.files.downloads import DownloadFolder
 from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_boxagent.files.work import Progress, exclusively
+from tokenroom_boxagent.system.threads import Progress, exclusively
 from tokenroom_protocol.errors import ForbiddenError, SetupError
 from tokenroom_protocol.text import shorten
 

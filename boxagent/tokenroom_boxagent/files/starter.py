@@ -17,7 +17,7 @@ from tokenroom_boxagent.files.downloads import (
     STARTER_PARTIAL,
     DownloadFolder,
 )
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.system.threads import Progress
 
 _TASK = "Writing the starter model as GGUF"
 _QUANT = gguf.GGMLQuantizationType.Q8_0

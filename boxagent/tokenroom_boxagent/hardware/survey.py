@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from tokenroom_boxagent.files.work import in_thread
 from tokenroom_boxagent.hardware import nvidia, tools
 from tokenroom_boxagent.hardware.machine import Machine, kernel_gpus
+from tokenroom_boxagent.system.threads import in_thread
 from tokenroom_protocol.commands import Device
 
 _FRESH_S = 2

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from tokenroom_boxagent.builds.changes import BusyError
 from tokenroom_boxagent.builds.search import UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.managed.places import Layout, NoSuchCardError, Place, key_of
 from tokenroom_boxagent.managed.seat import Seat
 from tokenroom_boxagent.managed.seats import Seats
-from tokenroom_boxagent.pins import Pin
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
 

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenroom_boxagent.box import Box
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.name_check import check_load
+from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.inventory import Inventory
-from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.managed.assignment import Assignment
 from tokenroom_boxagent.managed.launcher import Launcher
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.places import Place
 from tokenroom_boxagent.managed.seat import Seat
 from tokenroom_boxagent.managed.seats import Seats
-from tokenroom_boxagent.names import check_load
-from tokenroom_boxagent.pins import Pin, PinStore
+from tokenroom_boxagent.system.threads import Progress, off_loop
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import RequestCancelledError, SetupError

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import EMBEDDING_CTX
 from tokenroom_boxagent.files.header import ModelShape
-from tokenroom_boxagent.pins import Pin
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import ModelOptions
 

@@ -5,11 +5,11 @@ import math
 import time
 from functools import partial
 
-from tokenroom_boxagent.box import Box
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.inventory import Inventory
-from tokenroom_boxagent.files.work import Progress, off_loop
 from tokenroom_boxagent.hardware.survey import Sensors
 from tokenroom_boxagent.managed.assignment import Assignment
 from tokenroom_boxagent.managed.cards import ManagedCards
@@ -20,7 +20,7 @@ from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.managed.places import Place
 from tokenroom_boxagent.managed.seats import Seats
 from tokenroom_boxagent.managed.upgrade import Upgrader
-from tokenroom_boxagent.pins import Pin, PinStore
+from tokenroom_boxagent.system.threads import Progress, off_loop
 from tokenroom_protocol.commands import CardFit, CardLog, Device, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten

@@ -5,12 +5,12 @@ from functools import partial
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import preview
 from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_boxagent.files.work import Progress, in_thread
 from tokenroom_boxagent.managed.launch_plan import EngineOptions, LaunchPlanner
 from tokenroom_boxagent.managed.places import Layout, Place
-from tokenroom_boxagent.pins import Pin
+from tokenroom_boxagent.system.threads import Progress, in_thread
 from tokenroom_protocol.commands import CardFit
 from tokenroom_protocol.errors import BadRequestError
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from tokenroom_boxagent.builds.build import Build, list_devices, mixes_speculation
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import header
 from tokenroom_boxagent.files.header import ModelShape
 from tokenroom_boxagent.files.local import ModelFiles
@@ -17,7 +18,6 @@ from tokenroom_boxagent.managed.estimate import Estimate, estimate, weights_only
 from tokenroom_boxagent.managed.fit import Budget, Fit, Room
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.places import Place
-from tokenroom_boxagent.pins import Pin
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.limits import MIB
 from tokenroom_protocol.options import ModelOptions

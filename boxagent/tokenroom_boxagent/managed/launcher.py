@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tokenroom_boxagent.box import Box
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import local, preview, sources
 from tokenroom_boxagent.files.identity import identify
 from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_boxagent.files.work import Progress, in_thread, off_loop
 from tokenroom_boxagent.managed.launch_plan import EngineOptions, LaunchPlan, LaunchPlanner
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.places import Layout, Place
-from tokenroom_boxagent.pins import Pin
+from tokenroom_boxagent.system.threads import Progress, in_thread, off_loop
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import BadRequestError
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import structlog
 
-from tokenroom import storage
+from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
 
 log = structlog.get_logger()

@@ -6,8 +6,8 @@ import os
 import signal
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
-from tokenroom_boxagent.guard import guarded
 from tokenroom_boxagent.managed.leftovers import Leftovers
+from tokenroom_boxagent.system.process_guard import guarded
 
 _LINE_BYTES = 1000
 

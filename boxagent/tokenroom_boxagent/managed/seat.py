@@ -9,17 +9,17 @@ from pathlib import Path
 
 import structlog
 
-from tokenroom_boxagent import locks
 from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.builds.selector import BuildSelector
-from tokenroom_boxagent.card import Card
-from tokenroom_boxagent.files.work import Progress, off_loop
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.log import EngineLog
 from tokenroom_boxagent.managed.supervisor import Supervisor
-from tokenroom_boxagent.pins import Pin
-from tokenroom_protocol.backoff import Backoff
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
 

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from tokenroom_boxagent.box import Box
 from tokenroom_boxagent.builds.changes import BusyError
 from tokenroom_boxagent.builds.selector import BuildSelector
-from tokenroom_boxagent.files.work import Progress
+from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.log import EngineLog
 from tokenroom_boxagent.managed.seat import Seat, Services
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import ModelError

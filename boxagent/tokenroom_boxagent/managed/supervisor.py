@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import structlog
 
 from tokenroom_boxagent.builds.failures import Blame, EngineFailure, explain
-from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.managed import process
@@ -19,7 +19,7 @@ from tokenroom_boxagent.managed.leftovers import Leftovers
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.log import EngineLog
 from tokenroom_boxagent.managed.process import EngineProcess
-from tokenroom_protocol.backoff import Backoff
+from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 

@@ -7,13 +7,13 @@ from functools import partial
 from tokenroom_boxagent.builds.changes import BusyError, change_build
 from tokenroom_boxagent.builds.search import Search, UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
-from tokenroom_boxagent.files.work import Progress
 from tokenroom_boxagent.managed.assignment import Assignment
 from tokenroom_boxagent.managed.launcher import Launcher
 from tokenroom_boxagent.managed.llama import Launch
 from tokenroom_boxagent.managed.places import key_of
 from tokenroom_boxagent.managed.seat import Seat
 from tokenroom_boxagent.managed.seats import Seats
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import ModelError, TokenroomError
 

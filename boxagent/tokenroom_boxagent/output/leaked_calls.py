@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines.loose import at, text
+from tokenroom_boxagent.engines.json_path import at, text
 from tokenroom_boxagent.output import markers
 
 Tools = dict[str, dict[str, Any]]

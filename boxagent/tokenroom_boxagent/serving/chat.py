@@ -3,15 +3,15 @@
 import time
 from dataclasses import replace
 
-from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_boxagent.cards.pool_gate import Claim
+from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.engines.base import OutputLimitError, PoolFullError
-from tokenroom_boxagent.output.draft import Draft
 from tokenroom_boxagent.output.expectation import Expectation
-from tokenroom_boxagent.quirks import Quirks
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.serving import continuation
 from tokenroom_boxagent.serving.count import count_exactly
 from tokenroom_boxagent.serving.prepare import prepare
-from tokenroom_boxagent.turns import Claim
 from tokenroom_protocol.answer import ChatResult, Delta
 from tokenroom_protocol.errors import BoxOfflineError, ModelError
 from tokenroom_protocol.interfaces import OnDelta
@@ -69,7 +69,7 @@ class _Answer:
             return prepared
         return continuation.rest_of(prepared, job.continues, job.first_seq)
 
-    async def _reworded_until_taken(self, prepared: ChatRequest) -> Draft:
+    async def _reworded_until_taken(self, prepared: ChatRequest) -> PartialAnswer:
         """No route tells what a template or a hosted API will refuse, but its refusal does."""
         card, quirks = self._card, self._card.quirks
         limit = await _clamped(card, prepared)
@@ -92,7 +92,7 @@ class _Answer:
             card.quirks = quirks
         return draft
 
-    async def _take_turn(self, request: ChatRequest) -> Draft:
+    async def _take_turn(self, request: ChatRequest) -> PartialAnswer:
         card, turns = self._card, self._card.traffic.turns
         try:
             async with turns.together(_claim(card, request), card.pool):
@@ -104,10 +104,10 @@ class _Answer:
         async with turns.alone():
             return await self._generate(request)
 
-    async def _generate(self, request: ChatRequest) -> Draft:
+    async def _generate(self, request: ChatRequest) -> PartialAnswer:
         card = self._card
         expected = Expectation.of(request, opens_thinking=_opens_thinking(card, request))
-        draft = Draft(self._pass_on, card.limits, expected)
+        draft = PartialAnswer(self._pass_on, card.limits, expected)
         async with card.attempt(draft) as engine:
             await engine.chat(card.facts, request, draft)
             draft.check_finished()

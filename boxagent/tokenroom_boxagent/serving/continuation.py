@@ -1,6 +1,6 @@
 """Goes on with an answer that another card began. Each chunk so far counts as one token."""
 
-from tokenroom_boxagent.output.draft import share_of
+from tokenroom_boxagent.output.partial_answer import share_of
 from tokenroom_protocol.answer import ChatResult, Usage
 from tokenroom_protocol.jobs import Continuation
 from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, Message

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.serving.prepare import prepare
 from tokenroom_protocol.answer import CountResult, Usage
 from tokenroom_protocol.cards import CardState

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 
-from tokenroom_boxagent.card import Card
+from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.base import EngineDownError, PoolFullError, Vectors
-from tokenroom_boxagent.output.draft import Draft
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.answer import EmbedResult, Usage, pack_vector
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.identity import ModelIdentity
@@ -95,7 +95,7 @@ async def _embed_one(card: Card, text: str, truncate: bool) -> Vectors:
 
 
 async def _ask(card: Card, texts: list[str], truncate: bool) -> Vectors:
-    progress = Draft(lambda _: None, card.limits)  # so that a hung engine is noticed
+    progress = PartialAnswer(lambda _: None, card.limits)  # so that a hung engine is noticed
     async with card.attempt(progress) as engine:
         found = await engine.embed(card.facts, texts, truncate=truncate)
         progress.last_piece_at = time.monotonic()

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokenroom_boxagent.card import Card
-from tokenroom_boxagent.quirks import Quirks
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.serving import history
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import EFFORTS, effort_named

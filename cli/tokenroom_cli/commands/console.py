@@ -25,8 +25,8 @@ def console(
     ] = None,
 ) -> None:
     """Print a link that logs a browser in to the dashboard as the operator."""
-    from tokenroom.signing import OperatorKey
     from tokenroom_cli.listen import address_for_locals
+    from tokenroom_common.signing import OperatorKey
     from tokenroom_gateway.console import codes
 
     settings = Settings.load()

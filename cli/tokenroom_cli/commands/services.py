@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenroom.sources import Given
 from tokenroom_cli.commands.flags import AllowSpill, Ctx, Slots, option
 from tokenroom_cli.settings import Settings
+from tokenroom_common.setting_sources import Given
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link
 
@@ -79,7 +79,7 @@ def _start(context: typer.Context, listener: str = "") -> Settings:
 
 
 def _link(settings: Settings, role: Role) -> Link:
-    from tokenroom.link import WebSocketLink
+    from tokenroom_common.link import WebSocketLink
 
     return WebSocketLink(settings, role)
 
@@ -195,7 +195,7 @@ def gateway(
     log_format: LogFormat = None,
 ) -> None:
     """Run the gateway, an OpenAI-compatible door to the room."""
-    from tokenroom.room import RoomBackend
+    from tokenroom._room_backend import RoomBackend
     from tokenroom_cli.roles.gateway import GatewayRole
 
     settings = _start(context, "gateway")

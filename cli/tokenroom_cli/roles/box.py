@@ -5,23 +5,23 @@ from pathlib import Path
 
 import structlog
 
-from tokenroom import storage
-from tokenroom_boxagent.agent import Agent
 from tokenroom_boxagent.attached.spec import EngineSpec
-from tokenroom_boxagent.box import Box
-from tokenroom_boxagent.control import Control
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.health import watch_health
+from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_boxagent.engines.detect import look_around
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.health import watch_health
-from tokenroom_boxagent.host import PINS_FILE, Host, HostOptions, running_host
-from tokenroom_boxagent.pins import PinStore
-from tokenroom_boxagent.trust import Trust
+from tokenroom_boxagent.operator.commands import CommandRunner
+from tokenroom_boxagent.operator.host import PINS_FILE, Host, HostOptions, running_host
+from tokenroom_boxagent.operator.verifier import CommandVerifier
+from tokenroom_boxagent.room.agent import Agent
 from tokenroom_cli import listen
 from tokenroom_cli.box_options import build_options, engine_options, state_folder
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import BOX_PORT, Settings
 from tokenroom_cli.terminal import command_name, tell
+from tokenroom_common import storage
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.interfaces import Link
@@ -67,7 +67,9 @@ class BoxRole:
 
     async def run(self, link: Link) -> None:
         settings = self._settings
-        trust = Trust(link.address, self._keys, settings.limits, trust_room=settings.trust_room)
+        trust = CommandVerifier(
+            link.address, self._keys, settings.limits, trust_room=settings.trust_room
+        )
         with ProgressDisplay() as progress:
             async with (
                 running_host(self.box, self._options, progress) as host,
@@ -75,7 +77,7 @@ class BoxRole:
             ):
                 self._host = host
                 group.create_task(trust.follow_keys())
-                group.create_task(Agent(self.box, link, Control(host, trust)).run())
+                group.create_task(Agent(self.box, link, CommandRunner(host, trust)).run())
                 group.create_task(self.box.watch_speed())
                 group.create_task(watch_health(self.box))
                 if self._listener is not None:
@@ -93,7 +95,7 @@ class BoxRole:
 
     def _keys(self) -> list[str]:
         """The operators' public keys. The relay on this machine may make one at any time."""
-        from tokenroom.signing import OperatorKey
+        from tokenroom_common.signing import OperatorKey
 
         if self._settings.operator_keys:
             return self._settings.operator_keys

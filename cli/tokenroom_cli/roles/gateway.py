@@ -1,10 +1,10 @@
 import asyncio
 
-from tokenroom.link import WebSocketLink
-from tokenroom.room import RoomBackend
+from tokenroom._room_backend import RoomBackend
 from tokenroom_cli import listen
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import Settings
+from tokenroom_common.link import WebSocketLink
 from tokenroom_gateway.console.logins import Logins
 from tokenroom_gateway.console.routes import RoomConsole
 from tokenroom_gateway.console.watch import Watch

@@ -3,9 +3,9 @@ import socket
 
 import structlog
 
-from tokenroom.hosts import is_loopback
 from tokenroom_cli import listen
 from tokenroom_cli.settings import Settings
+from tokenroom_common.hosts import is_loopback
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.app import create_app
 from tokenroom_gateway.console.routes import RoomConsole

@@ -2,11 +2,11 @@ import asyncio
 
 import structlog
 
-from tokenroom import sources
-from tokenroom.hosts import host_and_port, is_loopback
 from tokenroom_cli import certificate, listen, room_file
 from tokenroom_cli.certificate import Certificate
 from tokenroom_cli.settings import Settings
+from tokenroom_common import setting_sources
+from tokenroom_common.hosts import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
 from tokenroom_relay.mesh import NatsMesh
 from tokenroom_relay.rooms import Rooms
@@ -31,7 +31,7 @@ class RelayRole:
         self._mesh = NatsMesh(self.rooms, settings.nats) if settings.nats else None
         self.rooms.mesh = self._mesh
         if not settings.rvs_token:
-            log.info("room_token_made", kept_in=str(settings.home / sources.ROOM_FILE))
+            log.info("room_token_made", kept_in=str(settings.home / setting_sources.ROOM_FILE))
 
     async def run(self) -> None:
         log.info("relay_listening", url=self.url)

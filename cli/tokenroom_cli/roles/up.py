@@ -5,11 +5,9 @@ import contextlib
 import shlex
 from functools import partial
 
-from tokenroom import sources as setting_sources
-from tokenroom.hosts import is_loopback
-from tokenroom.room import RoomBackend
+from tokenroom._room_backend import RoomBackend
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.files.work import off_loop
+from tokenroom_boxagent.system.threads import off_loop
 from tokenroom_bridge.core import Bridge
 from tokenroom_bridge.service import serve_bridge
 from tokenroom_cli.roles.box import BoxRole
@@ -19,6 +17,8 @@ from tokenroom_cli.room_file import read_room
 from tokenroom_cli.runner import run_until_stopped
 from tokenroom_cli.settings import GATEWAY_PORT, Settings
 from tokenroom_cli.terminal import command_name
+from tokenroom_common import setting_sources
+from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.cards import CardState, ModelInfo
 from tokenroom_protocol.errors import SetupError, UnreachableError
 from tokenroom_protocol.frames import Role

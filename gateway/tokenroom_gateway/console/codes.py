@@ -4,8 +4,8 @@ import hmac
 import secrets
 import struct
 
-from tokenroom import signing
-from tokenroom.signing import OperatorKey
+from tokenroom_common import signing
+from tokenroom_common.signing import OperatorKey
 
 _PURPOSE = b"tokenroom console login 1\n"
 _CLAIM = struct.Struct(">d6s")  # when it was made, and a nonce

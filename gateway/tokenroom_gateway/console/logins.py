@@ -14,7 +14,7 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenroom.signing import OperatorKey
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.access import is_own_page, scheme_of
 from tokenroom_gateway.console import codes
 from tokenroom_gateway.dialects.writing import json_response

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import orjson
 
-from tokenroom.operator import Operator, RemoteBox
-from tokenroom.room import RoomBackend
-from tokenroom.signing import OperatorKey
+from tokenroom._operator import Operator, RemoteBox
+from tokenroom._room_backend import RoomBackend
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import picture
 from tokenroom_gateway.console.shared import Shared
 from tokenroom_gateway.dialects.reading import Json

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from tokenroom_gateway import failures
 from tokenroom_gateway.dialects.reading import Json
-from tokenroom_protocol import jsontext
+from tokenroom_protocol import json_text
 from tokenroom_protocol.answer import ChatResult
 from tokenroom_protocol.errors import (
     BadRequestError,
@@ -68,8 +68,8 @@ def arguments_of(call: ToolCall) -> Json:
     """Our boxes have checked them; one that knows only the base protocol has not."""
     data = call.function.arguments.encode() or b"{}"
     try:
-        arguments = jsontext.parse(data)
-        jsontext.check_depth(arguments, data, _ARGUMENTS_DEPTH)
+        arguments = json_text.parse(data)
+        json_text.check_depth(arguments, data, _ARGUMENTS_DEPTH)
     except (ValueError, BadRequestError):
         arguments = None
     if not isinstance(arguments, dict):

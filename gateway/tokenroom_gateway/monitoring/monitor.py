@@ -10,17 +10,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom.room import RoomBackend
+from tokenroom._room_backend import RoomBackend
 from tokenroom_gateway.desk import refuse_limited_key
 from tokenroom_gateway.monitoring.alerts import Alerts
 from tokenroom_gateway.monitoring.channel_routes import channel_routes
 from tokenroom_gateway.monitoring.channels import Channel
 from tokenroom_gateway.monitoring.meter import Meter
+from tokenroom_gateway.monitoring.prices import Prices
 from tokenroom_gateway.monitoring.survey import survey
 from tokenroom_gateway.monitoring.usage import UsageBook
 from tokenroom_gateway.monitoring.usage_routes import usage_routes
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.prices import Prices
 
 log = structlog.get_logger()
 

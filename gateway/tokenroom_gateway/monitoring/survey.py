@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenroom.room import RoomBackend
+from tokenroom._room_backend import RoomBackend
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview

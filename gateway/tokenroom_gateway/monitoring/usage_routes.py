@@ -10,11 +10,11 @@ from starlette.routing import Route
 
 from tokenroom_gateway.desk import limited_key
 from tokenroom_gateway.dialects.writing import json_response
+from tokenroom_gateway.monitoring.prices import Prices
 from tokenroom_gateway.monitoring.usage import UsageBook
 from tokenroom_gateway.monitoring.usage_file import COUNTS
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.prices import Prices
 
 _USUAL_DAYS = 30
 _ASSUMED_NOTE = (

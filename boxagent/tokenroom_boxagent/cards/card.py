@@ -1,0 +1,220 @@
+"""One model on one card: its state, and whose fault it is when a request fails."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+
+from tokenroom_boxagent.cards import warm_up
+from tokenroom_boxagent.cards.quirks import Quirks
+from tokenroom_boxagent.cards.traffic import Traffic
+from tokenroom_boxagent.engines.base import (
+    Engine,
+    EngineCrashError,
+    EngineDownError,
+    EngineModel,
+    PoolFullError,
+)
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_protocol.cards import CardReport, CardState
+from tokenroom_protocol.commands import CardDetail
+from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
+from tokenroom_protocol.identity import ModelIdentity
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.options import ModelOptions
+
+
+class Card:
+    def __init__(
+        self,
+        model: str,
+        gpu: str,
+        gpu_name: str,
+        source: str,
+        limits: Limits,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.model = model
+        self.gpu = gpu
+        self.gpu_name = gpu_name
+        self.source = source
+        self.limits = limits
+        self.fault = ""
+        """Why it is not ready."""
+        self.listed = EngineModel(model)
+        """The model as its engine lists it."""
+        self.facts = self.listed
+        """The same, with what the warm-up found out."""
+        self.file_identity: ModelIdentity | None = None
+        """What its files say. Only a managed card has this, from before its engine starts."""
+        self.left_out = ""
+        """Why it may not serve: its name stands for another card's embedding model."""
+        self.options = ModelOptions()
+        self.quirks = Quirks()
+        self.traffic = Traffic(limits)
+        self.failures = 0
+        """Requests in a row that failed through the engine's fault."""
+        self.shares_context = False
+        """Known of our own engines. No route of another's tells, but a full pool does."""
+        self.crashed = False
+        self.hung = asyncio.Event()
+        self._engine: Engine | None = None
+        self._on_change = on_change
+        self._state = CardState.LOADING
+        self._closed_as: CardState | None = None
+        self._cooled_as: CardState | None = None
+        self._failed_at = 0.0
+        self._embeds_since_ms: int | None = None
+
+    @property
+    def identity(self) -> ModelIdentity | None:
+        """Which model it holds, from its files and from what its engine has shown."""
+        from_file, from_engine = self.file_identity, self.facts.identity
+        if from_file is None or from_engine is None:
+            return from_file or from_engine
+        measured = {"dimensions": from_engine.dimensions, "sample": from_engine.sample}
+        return from_file.model_copy(update=measured)
+
+    @property
+    def state(self) -> CardState:
+        return self._closed_as or self._cooled_as or self._state
+
+    @property
+    def warm(self) -> bool:
+        """Whether its engine serves, even if the card is closed."""
+        return self._state == CardState.READY
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether its engine has yet to serve or to fail, even if the card is closed."""
+        return self._state == CardState.LOADING
+
+    @property
+    def closed(self) -> bool:
+        return self._closed_as is not None
+
+    @property
+    def in_flight(self) -> int:
+        return self.traffic.in_flight
+
+    @property
+    def pool(self) -> int | None:
+        """The tokens that its running requests must fit together."""
+        return self.facts.ctx if self.shares_context and self.facts.ctx else None
+
+    @property
+    def busy(self) -> bool:
+        """Our own warm-ups and probes count: after an unload they would load the model again."""
+        return bool(self.in_flight or self.traffic.own_requests)
+
+    @property
+    def engine(self) -> Engine:
+        """There is one from the first warm-up on."""
+        assert self._engine is not None
+        return self._engine
+
+    def take_over_from(self, earlier: "Card") -> None:
+        """The same model under a new name. Its running requests still count, and are watched."""
+        self.traffic, self._engine = earlier.traffic, earlier._engine
+
+    def set_state(self, state: CardState, fault: str = "") -> None:
+        if (state, fault) != (self._state, self.fault):
+            self._state, self.fault = state, fault
+            self._on_change()
+
+    def close_as(self, state: CardState | None) -> None:
+        """Takes no new requests and shows this state, whatever the engine does. None reopens."""
+        if state != self._closed_as:
+            self._closed_as = state
+            self._on_change()
+
+    def cool_as(self, state: CardState | None) -> None:
+        self._cooled_as = state
+        self._on_change()
+
+    def give_up_on_engine(self, fault: str) -> None:
+        """Its requests go elsewhere, and whoever keeps the card starts or warms it again."""
+        self.set_state(CardState.RESTARTING, fault)
+        self.hung.set()
+        self.traffic.hand_over()
+
+    def detail(self) -> CardDetail:
+        return CardDetail(
+            model=self.model,
+            gpu=self.gpu,
+            source=self.source,
+            in_flight=self.in_flight,
+            fault=self.fault or self.left_out,
+            options=self.options.describe(),
+            tokens_per_s=list(self.traffic.tokens_per_s),
+        )
+
+    def report(self) -> CardReport:
+        able = self.facts.capabilities
+        return CardReport(
+            model=self.model,
+            gpu=self.gpu,
+            gpu_name=self.gpu_name,
+            ctx=self.facts.ctx,
+            state=self.state,
+            slots=self.facts.slots,
+            pool=self.pool,
+            direct=len(self.traffic.direct) or None,
+            direct_tokens=sum(self.traffic.direct) or None,
+            capabilities=None if able is None else list(able),
+            continues=sorted(self.facts.continues),
+            crashed=self.crashed or None,
+            degraded=self.traffic.watchdog.degraded or None,
+            identity=self.identity,
+            since=self._embeds_since_ms,
+        )
+
+    async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:
+        """An engine that answers its health check may still fail its first token."""
+        before = self.facts.identity
+        with self.traffic.own_request():
+            self.facts = await warm_up.warm_up(engine, listed, embedding, self.limits)
+        if (found := self.facts.identity) and (before is None or before.differs_from(found)):
+            self._embeds_since_ms = time.time_ns() // 1_000_000 if found.embeds else None
+        self._engine, self.listed, self.failures, self.crashed = engine, listed, 0, False
+        self._cooled_as, self.quirks = None, Quirks()
+        self.hung.clear()
+        self._state, self.fault = CardState.READY, ""
+        self._on_change()
+
+    async def probe(self) -> bool:
+        """Whether the engine can make a token at all. One that is too busy to say can."""
+        try:
+            async with asyncio.timeout(self.limits.list_timeout_s):
+                with self.traffic.own_request():
+                    return await warm_up.can_greet(self.engine, self.facts, self.limits)
+        except TimeoutError:
+            return bool(self.traffic.at_engine)
+
+    @contextlib.asynccontextmanager
+    async def attempt(self, draft: PartialAnswer) -> AsyncIterator[Engine]:
+        """One call to the engine. What fails through the card's fault becomes EngineDownError."""
+        began_at = time.monotonic()
+        try:
+            try:
+                async with self.traffic.writing(draft):
+                    yield self.engine
+            except TimeoutError:
+                kind = EngineCrashError if self.hung.is_set() else EngineDownError
+                raise kind(self.fault or "The card was drained.") from None
+        except (BoxOfflineError, ModelError) as error:
+            if not await self._is_to_blame(error):
+                raise
+            if began_at >= self._failed_at:  # one crash fails many requests but counts once
+                self.failures += 1
+            self._failed_at = time.monotonic()
+            # What crashes an engine mostly does so while it is being read.
+            suspect = isinstance(error, EngineCrashError) and not draft.pieces
+            raise EngineDownError(error.message, {"suspect": True} if suspect else {}) from None
+        self.failures = 0
+
+    async def _is_to_blame(self, error: TokenroomError) -> bool:
+        """A 500 can be the caller's fault. It is the card's if it cannot even say hello."""
+        if isinstance(error, ModelError):
+            return error.engine_status >= 500 and not await self.probe()
+        return not isinstance(error, PoolFullError)

@@ -1,0 +1,73 @@
+"""Watches the cards for engines that hang, and lets cards that keep failing cool down."""
+
+import asyncio
+import time
+
+import structlog
+
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_common.backoff import Backoff
+from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.errors import TokenroomError
+
+log = structlog.get_logger()
+
+_CHECKS_PER_HEARTBEAT = 4
+
+
+async def watch_health(box: Box) -> None:
+    """Runs until cancelled."""
+    tending: dict[Card, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as group:
+        while True:
+            for card in tending.keys() - set(box.cards):
+                tending.pop(card).cancel()
+            for card in set(box.cards) - tending.keys():
+                tending[card] = group.create_task(_tend(box, card))
+            await box.changed.wait()
+
+
+async def _tend(box: Box, card: Card) -> None:
+    limits = box.limits
+    step_s = limits.heartbeat_s
+    backoff = Backoff(first_s=2 * step_s, longest_s=60 * step_s, healthy_s=60 * step_s)
+    cooled_at = time.monotonic()
+    while True:
+        await asyncio.sleep(step_s / _CHECKS_PER_HEARTBEAT)
+        if card.warm and card.failures >= limits.card_failures:
+            await _cool_down(box, card, backoff, time.monotonic() - cooled_at)
+            cooled_at = time.monotonic()
+        elif card.traffic.silent_s >= step_s and (fault := await _hang(box, card)):
+            log.warning("engine_hung", model=card.model, gpu=card.gpu, reason=fault)
+            card.give_up_on_engine(fault)
+
+
+async def _hang(box: Box, card: Card) -> str | None:
+    """Reading a prompt can be silent for minutes, but a live engine still answers questions."""
+    limits = box.limits
+    if card.traffic.silent_s >= limits.engine_silence_s and card.traffic.only_generates:
+        return f"The engine fell silent (limit engine_silence_s: {limits.engine_silence_s:g})."
+    try:
+        async with asyncio.timeout(limits.box_silence_s):
+            await card.engine.ping()
+    except TimeoutError:
+        if card.traffic.silent_s >= limits.box_silence_s:
+            return "The engine hangs: it neither writes nor answers."
+    except TokenroomError:
+        pass  # its requests will fail by themselves
+    await asyncio.sleep(limits.heartbeat_s)
+    return None
+
+
+async def _cool_down(box: Box, card: Card, backoff: Backoff, healthy_s: float) -> None:
+    log.warning("card_cooling", model=card.model, gpu=card.gpu)
+    since = time.monotonic()
+    while card.failures and card.warm:
+        given_up = time.monotonic() - since >= box.limits.box_grace_s
+        card.cool_as(CardState.FAILED if given_up else CardState.COOLING)
+        await asyncio.sleep(backoff.after(healthy_s))
+        healthy_s = 0
+        if await card.probe():
+            card.failures = 0
+    card.cool_as(None)

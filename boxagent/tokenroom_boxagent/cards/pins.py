@@ -1,0 +1,143 @@
+"""The operator's pins, kept on disk."""
+
+import threading
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
+
+from tokenroom_common import storage
+from tokenroom_protocol.commands import Order
+from tokenroom_protocol.errors import BadRequestError, SetupError
+from tokenroom_protocol.options import ModelOptions
+from tokenroom_protocol.text import first_fault, shorten
+from tokenroom_protocol.wire import Name
+
+_OLDEST_VERSION, _NEWEST_VERSION = 1, 3
+_IF_LOST = "Restore it, or delete it and load the models again. Their files are still there."
+
+
+class Pin(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Name
+    source: str
+    devices: tuple[Name, ...] = ()
+    """GPUs by UUID, because their numbers change; CPU cards by name."""
+    engine: str | None = None
+    """Instead of devices: the address of an attached engine."""
+    ctx: PositiveInt | None = None
+    slots: PositiveInt | None = None
+    draft: str | None = None
+    options: ModelOptions = ModelOptions()
+    allow_spill: bool | None = None
+    """On a GPU. A pin from a release that did not record it may spill, as it could then."""
+    replaces: str | None = None
+    """The --model flag that the operator overruled. It stays overruled until it changes."""
+
+    @classmethod
+    def ordered(cls, model: str, source: str, order: Order) -> "Pin":
+        """The pin that an order asks for. It has no place yet."""
+        options = order.options or ModelOptions()
+        return cls(
+            model=model,
+            source=source,
+            draft=order.draft,
+            options=options,
+            ctx=order.ctx,
+            slots=order.slots,
+        )
+
+    @classmethod
+    def to_judge(cls, order: Order) -> "Pin":
+        """For `fit`, whose order names no model."""
+        if order.source is None:
+            raise BadRequestError("Say which model with a source, such as hf:org/repo.")
+        return cls.ordered(shorten(order.source), order.source, order)
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source, self.draft] if self.draft else [self.source]
+
+    def starts_like(self, other: "Pin") -> bool:
+        """Whether the engine that runs the one can serve the other as it is."""
+        same: dict[str, object] = {"options": other.options, "replaces": other.replaces}
+        if self.allow_spill is False:  # it fits, so it makes no difference
+            same["allow_spill"] = other.allow_spill
+        mine, theirs = ((o.embedding, o.pooling, o.tuning) for o in (self.options, other.options))
+        return mine == theirs and self.model_copy(update=same) == other
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of the pins file that can hold it."""
+        if self.allow_spill is not None or self.options.tuning.is_set:
+            return 3
+        return 2 if self.options != ModelOptions() else 1
+
+
+class _Saved(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    pin: list[Pin] = []
+    files: dict[str, list[str]] = {}
+
+    @field_validator("pin")
+    @classmethod
+    def _placed(cls, pins: list[Pin]) -> list[Pin]:
+        for pin in pins:
+            if bool(pin.devices) == bool(pin.engine):
+                raise ValueError(f"{pin.model!r} needs either `devices` or `engine`")
+        return pins
+
+
+class PinStore:
+    """Opening and changing it wait for the disk, so call those through `off_loop`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._changing = threading.Lock()
+        self._saved = self._read()
+
+    def _read(self) -> _Saved:
+        path = self._path
+        try:
+            saved = storage.read_toml(path, _NEWEST_VERSION, _OLDEST_VERSION, if_lost=_IF_LOST)
+            return _Saved.model_validate(saved)
+        except ValidationError as error:
+            field, reason = first_fault(error)
+            raise SetupError(f"Bad {field} in {path}: {reason}. Mend or delete it.") from None
+
+    @property
+    def pins(self) -> list[Pin]:
+        return self._saved.pin
+
+    @property
+    def files(self) -> dict[str, list[str]]:
+        return self._saved.files
+
+    def sources_of(self, model: str) -> list[str]:
+        """What was last loaded under this name, so that `remove` can take the name."""
+        return self._saved.files.get(model, [])
+
+    def change(self, *, drop: list[Pin], add: Pin | None = None) -> None:
+        with self._changing:
+            self._saved = self._read()  # someone may have edited it
+            pins = [pin for pin in self.pins if pin not in drop]
+            self._write(_Saved(pin=[*pins, add] if add else pins, files=self.files))
+
+    def remember_files(self, model: str, source: str) -> None:
+        with self._changing:
+            self._saved = self._read()
+            self._write(_Saved(pin=self.pins, files=self.files | {model: [source]}))
+
+    def forget_files(self, sources: list[str]) -> None:
+        with self._changing:
+            self._saved = self._read()
+            left = {m: [s for s in known if s not in sources] for m, known in self.files.items()}
+            self._write(_Saved(pin=self.pins, files={m: kept for m, kept in left.items() if kept}))
+
+    def _write(self, saved: _Saved) -> None:
+        if saved != self._saved:
+            # An earlier release can go on reading the file for as long as it knows every field.
+            version = max((pin.format_version for pin in saved.pin), default=_OLDEST_VERSION)
+            storage.write_toml(self._path, version, saved.model_dump(exclude_defaults=True))
+            self._saved = saved

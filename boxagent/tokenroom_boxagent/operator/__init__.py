@@ -1,0 +1,1 @@
+"""The operator's commands: checking their signature, and carrying them out."""

@@ -1,0 +1,114 @@
+"""An answer while an engine writes it."""
+
+import time
+
+import orjson
+
+from tokenroom_boxagent.output.calls import Calls
+from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.output.markup_parser import MarkupParser
+from tokenroom_protocol.answer import ChatResult, Delta, Usage
+from tokenroom_protocol.errors import BoxOfflineError, ModelError
+from tokenroom_protocol.interfaces import OnDelta
+from tokenroom_protocol.limits import Limits
+
+_CALL_BYTES = 128
+_NO_END = (None, "abort", "error", "load", "unload")
+
+
+class PartialAnswer:
+    def __init__(
+        self, on_delta: OnDelta, limits: Limits, expected: Expectation | None = None
+    ) -> None:
+        self.finish_reason: str | None = None
+        self.usage: Usage | None = None
+        self.pieces = 0
+        self.first_piece_at: float | None = None
+        self.last_piece_at = 0.0
+        self.got_content = False
+        """Whether the engine called any of it content."""
+        self._on_delta = on_delta
+        self._expected = expected or Expectation()
+        self._sieve = MarkupParser(self._expected)
+        self._most_bytes = limits.payload_bytes
+        self._bytes = 0
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls = Calls()
+
+    def add_text(self, content: str, reasoning: str) -> None:
+        if not content and not reasoning:
+            return
+        self._count(content + reasoning)
+        if reasoning:
+            self._sieve.note_reasoning()
+            if not self._reasoning and not self._expected.has_thought:
+                reasoning = reasoning.lstrip()
+        if content and (not self._sieve.clear or "<" in content or "`" in content):
+            self.got_content = True
+            known = len(self._sieve.calls)
+            content, thought = self._sieve.feed(content)
+            reasoning += thought
+            self._bytes += _CALL_BYTES * (len(self._sieve.calls) - known)
+        self._pass_on(content, reasoning)
+
+    def add_call(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
+        self._count(call_id + name + arguments)
+        known = len(self._calls)
+        self._calls.add(index, call_id, name, arguments)
+        self._bytes += _CALL_BYTES * (len(self._calls) - known)
+
+    def check_finished(self) -> None:
+        """An answer that the engine did not end itself is a failed attempt, never a `stop`."""
+        if self.finish_reason in _NO_END:
+            raise BoxOfflineError("The engine's stream ended before the answer did.")
+
+    def result(self) -> ChatResult:
+        """Ends the answer, and first passes on whatever was held back."""
+        cut_off = self.finish_reason == "length"
+        self._pass_on(*self._sieve.finish(cut_off=cut_off))
+        calls = self._calls.finished(self._sieve.calls, self._expected, cut_off=cut_off)
+        if cut_off or self.finish_reason == "content_filter":
+            finish_reason = self.finish_reason
+        else:
+            finish_reason = "tool_calls" if calls else "stop"
+        content, reasoning = "".join(self._content), "".join(self._reasoning)
+        usage = self.usage or Usage()
+        completion = usage.completion_tokens or self.pieces
+        rest = content + "".join(call.function.name + call.function.arguments for call in calls)
+        counts = {
+            "completion_tokens": completion,
+            "total_tokens": usage.prompt_tokens + completion,
+            "reasoning_tokens": usage.reasoning_tokens or share_of(completion, reasoning, rest),
+        }
+        return ChatResult(
+            content=content,
+            reasoning=reasoning or None,
+            tool_calls=calls,
+            finish_reason=finish_reason,
+            usage=usage.model_copy(update=counts),
+        )
+
+    def _pass_on(self, content: str, reasoning: str) -> None:
+        if content:
+            self._content.append(content)
+        if reasoning:
+            self._reasoning.append(reasoning)
+        if content or reasoning:
+            self._on_delta(Delta(content, reasoning))
+
+    def _count(self, text: str) -> None:
+        self.pieces += 1
+        self.last_piece_at = time.monotonic()
+        self.first_piece_at = self.first_piece_at or self.last_piece_at
+        self._bytes += len(orjson.dumps(text))
+        if self._bytes > self._most_bytes:
+            raise ModelError(
+                f"The answer outgrew {self._most_bytes} bytes (limit frame_bytes). Set max_tokens."
+            )
+
+
+def share_of(tokens: int, reasoning: str, rest: str) -> int | None:
+    """How many of an answer's tokens were reasoning, judged by length."""
+    size = len(reasoning.encode())
+    return max(round(tokens * size / (size + len(rest.encode()))), 1) if size else None

@@ -1,0 +1,1 @@
+"""Helpers for the operating system: file locks, child processes and threads."""

@@ -1,0 +1,138 @@
+"""The blocking client: the asyncio one, run on a thread of its own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+from tokenroom._async_client import AsyncClient, ChatOptions, Messages
+from tokenroom._async_stream import AsyncStream
+from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult
+from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.limits import Limits
+
+T = TypeVar("T")
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="tokenroom", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def stopped(self) -> bool:
+        return self._loop.is_closed()
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        if self.stopped:
+            work.close()
+            raise RuntimeError("This client is closed.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            if not self.stopped:
+                future.cancel()  # after Ctrl-C, this stops the engine too
+
+    def stop(self) -> None:
+        self.call(self._let_callers_return())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    @staticmethod
+    async def _let_callers_return() -> None:
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=1)
+
+
+class Stream:
+    """The deltas of one answer. Leaving the `with` block early cancels the request."""
+
+    def __init__(self, thread: _LoopThread, stream: AsyncStream) -> None:
+        self._thread = thread
+        self._stream = stream
+        self._entered = False
+
+    def __enter__(self) -> Self:
+        self._thread.call(self._stream.__aenter__())
+        self._entered = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._thread.stopped:
+            self._thread.call(self._stream.__aexit__())
+
+    def __iter__(self) -> Iterator[Delta]:
+        if not self._entered:
+            raise RuntimeError("Open the stream first: `with client.stream(...) as stream`.")
+        while (delta := self._thread.call(self._next())) is not None:
+            yield delta
+
+    def result(self) -> ChatResult:
+        """The whole answer, with its tool calls and usage, once it is complete."""
+        return self._thread.call(self._stream.result())
+
+    async def _next(self) -> Delta | None:
+        return await anext(self._stream, None)
+
+
+class Client:
+    """One connection to a room, shared by any number of threads. It connects at once.
+
+    An argument left out comes from the settings, so beside `tokenroom up` none is needed.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        token: str | None = None,
+        *,
+        ca_file: str | os.PathLike[str] | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self._client = AsyncClient(url, token, ca_file=ca_file, limits=limits)
+        self._thread = _LoopThread()
+        try:
+            self._thread.call(self._client.__aenter__())
+        except BaseException:
+            self._thread.stop()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the requests that are still running, and disconnects."""
+        if not self._thread.stopped:
+            self._thread.call(self._client.close())
+            self._thread.stop()
+
+    def models(self) -> list[ModelInfo]:
+        """The loaded models, each with its context size and its cards."""
+        return self._thread.call(self._client.models())
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatResult:
+        """The whole answer to a prompt, or to messages in OpenAI's format."""
+        return self._thread.call(self._client.chat(messages, **options))
+
+    def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
+        """Like `chat`, piece by piece: `with client.stream(...) as stream`."""
+        return Stream(self._thread, self._client.stream(messages, **options))
+
+    def embed(
+        self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
+    ) -> EmbedResult:
+        """One vector for each text, from a card that holds an embedding model."""
+        return self._thread.call(self._client.embed(texts, model=model, dimensions=dimensions))
+
+    def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
+        """How many tokens `chat` would send, without waiting for a free slot."""
+        return self._thread.call(self._client.count_tokens(messages, **options))

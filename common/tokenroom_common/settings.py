@@ -1,0 +1,153 @@
+"""The settings that every peer needs: which room, through which relays, under which limits."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import parse_qs, urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
+
+from tokenroom_common import setting_sources
+from tokenroom_common.hosts import host_and_port, is_loopback, plain_reason
+from tokenroom_common.setting_sources import Layer
+from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.text import first_fault
+
+RELAY_PORT = 8444
+_PIN = re.compile("sha256=[0-9a-fA-F]{64}")
+
+
+def _split(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _one_line(value: str) -> str:
+    if not value.isprintable():
+        raise ValueError("should have no control characters or line breaks")
+    return value
+
+
+def _relay_url(url: str) -> str:
+    url = url.replace("http", "ws", 1) if url.startswith(("http://", "https://")) else url
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("ws", "wss") and parts.port != 0
+        valid = valid and bool((parts.hostname or "").encode("idna")) and " " not in url
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("should look like wss://HOST:PORT or ws://127.0.0.1:8444")
+    if parts.fragment and not (parts.scheme == "wss" and _PIN.fullmatch(parts.fragment)):
+        raise ValueError("may end only in #sha256= and a certificate's fingerprint, with wss")
+    return url
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _host(host: str) -> str:
+    if any(char in host for char in "/ @?#") or host.count(":") == 1:
+        raise ValueError("should be only a host name or an IP address, without scheme or port")
+    return host.strip("[]")
+
+
+CommaSeparated = BeforeValidator(_split)
+Line = Annotated[str, Field(min_length=1), AfterValidator(_one_line)]
+Host = Annotated[Line, AfterValidator(_host)]
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Port = Annotated[Whole, Field(ge=0, le=65535)]
+RelayUrl = Annotated[Line, AfterValidator(_relay_url)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class RoomSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    # A library shares `.env` and `config.toml` with settings that it does not know.
+    refuses_unknown_names: ClassVar[bool] = False
+
+    home: Path
+    rvs_url: Annotated[list[RelayUrl], CommaSeparated] = Field(default=[], repr=False)
+    rvs_host: Host | None = None
+    rvs_port: Port | None = None
+    rvs_tls: bool | None = None
+    rvs_token: Annotated[list[Line], CommaSeparated] = Field(default=[], repr=False)
+    rvs_ca_file: UserPath | None = None
+    limits: Limits = Limits()
+
+    @field_validator("rvs_token", mode="before")
+    @classmethod
+    def _digits_are_a_token(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value
+
+    @classmethod
+    def load(cls, overrides: Layer | None = None) -> Self:
+        names = [name for name in cls.model_fields if name != "limits"]
+        home, layers = setting_sources.read_layers(names, strict=cls.refuses_unknown_names)
+        given: Layer = {}
+        for layer in reversed([overrides or {}, *layers]):
+            if "rvs_host" in layer or "rvs_port" in layer:
+                given.pop("rvs_url", None)  # the stronger layer decides, in whichever form
+            given |= layer
+        values: dict[str, Any] = {"limits": {}}
+        for name, setting in given.items():
+            group, _, limit = name.partition(".")
+            if limit:
+                values[group][limit] = setting.value
+            else:
+                values[name] = setting.value
+        try:
+            return cls.model_validate(values | {"home": home})
+        except ValidationError as error:
+            path, reason = first_fault(error)
+            culprit = given.get(path) or given.get(path.partition("[")[0].partition(".")[0])
+            raise SetupError(f"Bad {culprit.origin if culprit else path}: {reason}.") from None
+
+    @property
+    def relay_urls(self) -> list[str]:
+        if self.rvs_url:
+            return self.rvs_url
+        host = self.rvs_host or "127.0.0.1"
+        tls = not is_loopback(host) if self.rvs_tls is None else self.rvs_tls
+        return [f"{'wss' if tls else 'ws'}://{host_and_port(host, self.rvs_port or RELAY_PORT)}"]
+
+    @property
+    def token(self) -> str:
+        """The one room that a peer joins. A token pasted as part of the address counts too."""
+        in_url = parse_qs(urlsplit(self.relay_urls[0]).query.replace("+", "%2B")).get("token")
+        tokens = in_url or self.rvs_token
+        if not tokens:
+            raise SetupError(
+                "No room token is set. Set RVS_TOKEN to the relay's token, "
+                "join a room with `tokenroom join`, or start one here with `tokenroom up`."
+            )
+        if len(tokens) > 1:
+            raise SetupError("RVS_TOKEN lists several rooms, which only a relay takes. Give one.")
+        return tokens[0]
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        if self.rvs_ca_file:
+            try:
+                context.load_verify_locations(self.rvs_ca_file)
+            except OSError as error:
+                raise SetupError(
+                    f"RVS_CA_FILE {self.rvs_ca_file} is not a readable PEM certificate: "
+                    f"{plain_reason(error)}."
+                ) from None
+        return context

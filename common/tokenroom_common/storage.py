@@ -1,0 +1,98 @@
+"""Reads the text files that people edit, and writes ours atomically and with a version."""
+
+import codecs
+import contextlib
+import os
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tokenroom_common.hosts import plain_reason
+from tokenroom_protocol.errors import SetupError
+
+
+class DamagedFileError(SetupError):
+    """A file is there, but does not hold what was written to it."""
+
+
+class EmptyFileError(DamagedFileError):
+    pass
+
+
+def read_text(path: Path) -> str | None:
+    """None if there is no such file. Takes any byte order mark and any line ending."""
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, IsADirectoryError):  # `.env` is also a common virtualenv name
+        return None
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {plain_reason(error)}.") from None
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DamagedFileError(
+            f"{path} is not UTF-8 text (line {line}). Save it as UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(
+    path: Path, version: int, oldest: int | None = None, *, if_lost: str | None = None
+) -> dict[str, Any]:
+    """The file's keys, less `version`. A missing file is empty; one from the future is refused.
+
+    Give `if_lost` for a file that cannot be rebuilt. It tells the user the way back, and makes
+    an empty file an error: a crash or a full disk can leave one behind.
+    """
+    way_back = f" {if_lost}" if if_lost else ""
+    try:
+        text = read_text(path)
+        if text and not text.strip("\0"):
+            raise DamagedFileError(f"{path} holds only zero bytes.")
+        content = tomllib.loads(text or "")
+    except tomllib.TOMLDecodeError as error:
+        raise DamagedFileError(f"{path} is not valid TOML: {error}.{way_back}") from None
+    except DamagedFileError as error:
+        raise DamagedFileError(error.message + way_back) from None
+    if if_lost and text is not None and not content:
+        raise EmptyFileError(f"{path} is empty.{way_back}")
+    found = content.pop("version", version)
+    if str(found) not in map(str, range(oldest or version, version + 1)):
+        raise SetupError(
+            f"{path} has format version {found!r} but this release reads {version}. "
+            "Upgrade tokenroom."
+        )
+    return content
+
+
+def write_toml(path: Path, version: int, content: dict[str, Any], *, mode: int = 0o600) -> None:
+    _write_atomically(path, tomli_w.dumps({"version": version, **content}).encode(), mode)
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Writes a file that only its owner can read."""
+    _write_atomically(path, data, 0o600)
+
+
+def _write_atomically(path: Path, data: bytes, mode: int) -> None:
+    """After a power cut there is either the old file or the new one."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                Path(name).chmod(mode)
+            Path(name).replace(path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {plain_reason(error)}.") from None
