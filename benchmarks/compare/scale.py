@@ -20,8 +20,10 @@ from tokenroom import AsyncClient, TokenroomError
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.link import WebSocketLink
 from tokenroom_common.settings import RoomSettings
+from tokenroom_protocol import messages
 from tokenroom_protocol.cards import AgentInfo, BoxReport, CardReport
-from tokenroom_protocol.frames import Frame, Role, Type
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.payloads import Raw, RawOutcome
 
 ROOMS = {"10 boxes": (10, 0), "200 boxes, 1,000 gateways": (200, 1000)}
 REQUESTS_PER_S = 200
@@ -33,19 +35,26 @@ async def scripted_box(settings, node):
     card = CardReport(model="m", ctx=32768, slots=4, capabilities=["tools"], continues=["text"])
     report = BoxReport(instance_id=f"llm@{node}", node=node, models=[card], agent=AgentInfo())
 
-    def handle(frame):
-        if isinstance(frame, Frame) and frame.type is Type.REQUEST:
-            answer = {"ok": True, "content": frame.payload["messages"][0]["content"]}
+    def handle(event):
+        if isinstance(event, messages.BoxRequest):
+            answer = {"ok": True, "content": event.work.fields["messages"][0]["content"]}
             answer["usage"] = {"prompt_tokens": 8, "completion_tokens": 8, "total_tokens": 16}
             answer |= {"elapsedMs": 50, "firstTokenMs": 10}
-            loop.call_later(0.05, link.send, frame.reply(Type.RESPONSE, answer))
-        elif isinstance(frame, Frame) and frame.type is Type.MODELS_REQUEST:
-            link.send(frame.reply(Type.RESPONSE, {"held": None}))
+            response = messages.BoxResponse(
+                request_id=event.request_id, to=event.sender, outcome=RawOutcome(answer)
+            )
+            loop.call_later(0.05, link.send, response)
+        elif isinstance(event, messages.ListJobs):
+            link.send(messages.EndOfJobs(request_id=event.request_id, to=event.sender))
 
     async with asyncio.TaskGroup() as group:
         group.create_task(link.run(handle))
         while True:
-            link.send(Frame(Type.MODELS, report.to_payload() | {"requestId": ""}, Role.BRIDGES))
+            link.send(
+                messages.CardsReply(
+                    to=Role.BRIDGES, instance_id=report.instance_id, report=Raw.of(report)
+                )
+            )
             await asyncio.sleep(1)
 
 
@@ -82,7 +91,7 @@ async def measure(boxes, gateways, seconds):
         peers = [lambda n=n: scripted_box(settings, f"box{n}") for n in range(boxes)]
         with started([relay, bridge]):
             await bridge.ready()
-            crowd = asyncio.gather(*map(join_later, peers + [room.run for room in idle]))
+            crowd = asyncio.gather(*map(join_later, peers + [room.stay_connected for room in idle]))
             try:
                 async with AsyncClient(url, TOKEN) as client:
 

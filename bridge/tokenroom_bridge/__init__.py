@@ -1,1 +1,1 @@
-"""Decides which card serves which request."""
+"""The bridge: sends each request to a card, and to another one if that card fails."""

@@ -1,209 +1,242 @@
-"""The bridge as a pure function of events: `handle(event, now) -> actions`."""
+"""The bridge without any I/O: `Bridge.handle(event, now)` returns the actions that follow."""
 
-import contextlib
 from collections import deque
+from typing import Any
 
-from tokenroom_bridge import handover
-from tokenroom_bridge.boxwatch import BoxWatch
-from tokenroom_bridge.election import Election
-from tokenroom_bridge.events import Action, Event, Note, Tick
-from tokenroom_bridge.history import load_of
-from tokenroom_bridge.intake import Intake
-from tokenroom_bridge.jobs import digest, milliseconds
-from tokenroom_bridge.placer import Placer
-from tokenroom_bridge.policies import POLICIES
-from tokenroom_bridge.roster import Roster
-from tokenroom_bridge.scheduler import Scheduler
-from tokenroom_protocol.cards import BoxReport, ModelList
-from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.frames import Frame, Role, Type
+from tokenroom_bridge.boxes.roster import Roster
+from tokenroom_bridge.events import Action, Clock, Event, LogEntry, RequestEnded, Tick
+from tokenroom_bridge.failover.adoption import Adoption
+from tokenroom_bridge.failover.box_monitor import BoxMonitor
+from tokenroom_bridge.failover.election import Election
+from tokenroom_bridge.failover.retries import Retries
+from tokenroom_bridge.failover.standby import Standby
+from tokenroom_bridge.jobs import responses
+from tokenroom_bridge.jobs.dispatcher import Dispatcher
+from tokenroom_bridge.jobs.intake import Intake
+from tokenroom_bridge.jobs.job import milliseconds
+from tokenroom_bridge.jobs.quarantine import Quarantine
+from tokenroom_bridge.jobs.request import RequestKey
+from tokenroom_bridge.jobs.table import JobTable
+from tokenroom_bridge.placement.placer import Placer
+from tokenroom_bridge.placement.policies import POLICIES
+from tokenroom_protocol import messages
+from tokenroom_protocol.cards import BoxReport
+from tokenroom_protocol.errors import TokenroomError
+from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import LinkDown, LinkUp
-from tokenroom_protocol.jobs import BridgeBeat
+from tokenroom_protocol.jobs import BridgeStatus
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.overview import ModelListing, Overview
+from tokenroom_protocol.payloads import Raw
+from tokenroom_protocol.work.base import Result
+
+_Reply = messages.ListModels | tuple[RequestKey, TokenroomError]
+"""A reply that needs no job: to a request for the model list, or a refusal."""
 
 
 class Bridge:
+    """Passes each event to the part that handles it, and then places the waiting jobs."""
+
     def __init__(self, address: str, limits: Limits, policy: str = "least-in-flight") -> None:
-        self.roster = Roster()
-        self.scheduler = Scheduler(self.roster, limits, address)
-        self._address = address
-        self._policy = policy
-        self._placer = Placer(self.scheduler, self.roster, POLICIES[policy], limits)
+        self.roster = roster = Roster()
+        self.jobs = jobs = JobTable(limits)
         self.election = Election(address, limits)
-        self.intake = Intake(self.scheduler, self.roster, limits)
-        self._boxes = BoxWatch(address, self.scheduler, self.roster, limits)
-        self._limits = limits
+        self._dispatcher = dispatcher = Dispatcher(address, jobs, roster, limits)
+        quarantine = Quarantine(limits)
+        self.intake = Intake(jobs, dispatcher, roster, quarantine, limits)
+        self._placer = Placer(jobs, dispatcher, roster, POLICIES[policy], limits)
+        self._retries = Retries(jobs, dispatcher, roster, quarantine, limits)
+        self._adoption = Adoption(jobs, dispatcher, roster, limits)
+        self._monitor = BoxMonitor(jobs, dispatcher, roster, self._retries, self._adoption, limits)
+        self._standby = Standby(jobs, limits)
+        self._address, self._policy, self._limits = address, policy, limits
         self._connected = False
-        # Liveness runs on this clock, which stands still while nobody could have been heard.
-        self._listened_s = 0.0
+        self._clock = Clock(0, 0)
         self._ticked_at: float | None = None
-        self._beaten_s = 0.0
-        self._unanswered: deque[Frame] = deque(maxlen=limits.room_peers)
-        """List requests and refusals that a standby owes if the active bridge turns out dead."""
+        self._heartbeat_at = 0.0
+        self._withheld: deque[_Reply] = deque(maxlen=limits.room_peers)
+        """The replies that a standby sends if the active bridge turns out to be dead."""
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        scheduler = self.scheduler
-        stood_still, scheduler.now = now - scheduler.now >= self._limits.bridge_silence_s, now
-        if stood_still and self.election.peers:  # a standby has taken over by now
-            self.election.step_down(self._listened_s)
-            self.election.reconnected(self._listened_s)
+        was_frozen = now - self._clock.now >= self._limits.bridge_silence_s
+        self._clock, actions = Clock(now, self._clock.listened), []
+        if was_frozen and self.election.peers:
+            self.election.was_frozen(self._clock.listened)
             self._ticked_at = None
-            self._follow_election()
+            actions = self._follow_election()
         match event:
-            case Frame(type=Type.CHUNK):  # one for every token, and it frees no slot
-                scheduler.take_chunks(event)
-                return self._take_actions()
-            case Frame(type=Type.MODELS) if self._boxes.is_repeat(event, self._listened_s):
-                return self._take_actions()
-            case Frame():
-                with contextlib.suppress(BadRequestError):  # a malformed report or beat
-                    self._take(event)
+            # These two are the most frequent by far, and neither lets a waiting job start.
+            case messages.BoxChunks():
+                return actions + self._dispatcher.take_chunks(event, now)
+            case messages.CardsReply() if self._monitor.take_repeat(event, self._clock):
+                return actions
+            case messages.Message():
+                self.intake.heard_from(event.sender)
+                try:
+                    actions += self._take_message(event)
+                except TokenroomError as error:  # other malformed messages are ignored
+                    if isinstance(event, messages.ClusterRequest):
+                        actions += self._reply((RequestKey(event.sender, event.request_id), error))
             case Tick():
-                self._tick(event, now)
+                actions += self._tick(event)
             case LinkUp():
-                self._link_up(event)
+                actions += self._link_up(event)
             case LinkDown():
                 self._connected = False
-        self._follow_election()
-        if scheduler.active and self._connected and self._boxes.have_told_jobs(self._listened_s):
+        actions += self._follow_election()
+        if self.election.active and self._connected and self._adoption.is_complete(self._clock):
             # After a restart of relay and bridge together, boxes may still be waiting to redial.
-            self._placer.place(expect_boxes=self._listened_s < self._limits.box_silence_s)
-        for key in scheduler.ended if self.election.peers else ():
-            self._beat(key[1], done=[digest(key)])
-        scheduler.ended = []
-        return self._take_actions()
+            is_new = self._clock.listened < self._limits.box_silence_s
+            actions += self._placer.place(now, expect_boxes=is_new)
+        return actions + self._tell_standbys(actions)
 
-    def _take_actions(self) -> list[Action]:
-        actions, self.scheduler.actions = self.scheduler.actions, []
+    def _take_message(self, message: messages.Message) -> list[Action]:
+        clock, now = self._clock, self._clock.now
+        match message:
+            case messages.ClusterRequest():
+                return self.intake.take_request(message, now)
+            case messages.BoxResponse():
+                return self._take_response(message)
+            case messages.BoxProgress():
+                return self._dispatcher.take_progress(message, now)
+            case messages.ClusterCancel():
+                return self.intake.take_cancel(message, now)
+            case messages.ListModels():
+                return self._reply(message)
+            case messages.CardsReply():
+                report = message.report.read(BoxReport)
+                self.election.hear_of_term(report.agent.term if report.agent else 0, clock.listened)
+                return self._follow_election() + self._monitor.take_report(message, report, clock)
+            case messages.HeldJob() if self.election.active:
+                return self._adoption.take_held_job(message, now)
+            case messages.EndOfJobs() if self.election.active:
+                self._adoption.take_end_of_jobs(message)
+            case messages.BridgeHeartbeat(sender=str(sender)):
+                return self._take_heartbeat(sender, message.status)
+            case messages.RequestCopy():
+                return self.intake.take_copy(message, now)
+            case messages.PeerLeft():
+                self.election.peer_left(message.address)
+                self.intake.peer_left(message.address, clock)
+                return self._monitor.peer_left(message.address, clock)
+        return []
+
+    def _take_response(self, response: messages.BoxResponse) -> list[Action]:
+        dispatcher, now = self._dispatcher, self._clock.now
+        job = self.jobs.running.get(response.request_id)
+        if job is None or (attempt := job.attempt) is None:
+            if dispatcher.active and response.sender and dispatcher.is_ours(response.request_id):
+                return [dispatcher.drop(response.request_id, response.sender)]  # we have moved on
+            return []
+        outcome = dispatcher.read_outcome(job, attempt.card, response.outcome)
+        if isinstance(outcome, Result):
+            actions = dispatcher.succeed(job, attempt, outcome, now)
+        else:
+            actions = self._retries.take_error(job, attempt, outcome, now)
+        # The box may forget the job only after its response has left for the client.
+        return actions + dispatcher.acknowledge(job, attempt, now)
+
+    def _tick(self, tick: Tick) -> list[Action]:
+        (now, listened), heartbeat_s = self._clock, self._limits.heartbeat_s
+        if tick.hearing and self._connected and self._ticked_at is not None:
+            # A long gap means that we stood still ourselves, with heartbeats still unread.
+            listened += min(now - self._ticked_at, heartbeat_s)
+        self._ticked_at, self._clock = now, Clock(now, listened)
+        if listened >= heartbeat_s:
+            self.roster.note_all_heard()
+        actions: list[Action] = []
+        if now - self._heartbeat_at >= heartbeat_s:
+            self._heartbeat_at, has_standby = now, self.election.active and self.election.peers
+            actions = [self._heartbeat(holds=list(self.jobs.by_digest) if has_standby else None)]
+        actions += self._monitor.tick(self._clock) + self.intake.tick(self._clock)
+        # Jobs inherited from another bridge have stale deadlines until the boxes have reported.
+        if self.election.active and self._adoption.is_complete(self._clock):
+            actions += self._dispatcher.expire(now)
         return actions
 
-    def _emit(self, *actions: Action) -> None:
-        self.scheduler.actions += actions
+    def _link_up(self, event: LinkUp) -> list[Action]:
+        self._connected, self._dispatcher.relay_passes_chunks = True, event.extensions
+        self.election.link_up(self._clock.listened)
+        actions = [*self._monitor.link_up(self._clock), self._heartbeat()]
+        if self.election.active:
+            actions += self._announce() + self._dispatcher.send_again(self._clock.now)
+        return actions
 
-    def _link_up(self, event: LinkUp) -> None:
-        self._connected = True
-        self.scheduler.can_stream = event.extensions
-        self.election.reconnected(self._listened_s)
-        self._boxes.reconnected(self._listened_s)
-        self._beat()
-        if self.scheduler.active:
-            self._announce()
-            self.scheduler.send_again()
+    def _follow_election(self) -> list[Action]:
+        """Become a standby or take over, if the election says so."""
+        election, dispatcher, actions = self.election, self._dispatcher, list[Action]()
+        if dispatcher.active and not election.active:
+            dispatcher.active = False
+            self._standby.begin(self._clock.now)
+            actions.append(LogEntry("bridge_standby"))
+        if self._connected and election.take_over_if_due(self._clock.listened):
+            dispatcher.active, dispatcher.term = True, election.term
+            if election.term > 1:
+                self._standby.end(self._clock.now)
+            actions += [LogEntry("bridge_active", {"term": election.term}), self._heartbeat()]
+            actions += self._announce()
+            while self._withheld:
+                actions += self._reply(self._withheld.popleft())
+        return actions
 
-    def _announce(self) -> None:
-        """Boxes tell their jobs, and our clients send their open requests again."""
-        self._boxes.ask_for_jobs(self._listened_s)
-        self._emit(Frame(Type.CLUSTER_MODELS, self._model_list() | {"requestId": ""}, Role.CLIENTS))
+    def _announce(self) -> list[Action]:
+        """Ask the boxes for their jobs, and the clients to send their open requests again."""
+        announcement = messages.BridgeAnnouncement(to=Role.CLIENTS, listing=self._listing())
+        return [*self._adoption.ask_all(self._clock), announcement]
 
-    def _follow_election(self) -> None:
-        election, scheduler = self.election, self.scheduler
-        if scheduler.active and not election.active:
-            self._emit(Note("bridge_standby"))
-            scheduler.stand_by()
-        if self._connected and election.take_over_if_due(self._listened_s):
-            self._emit(Note("bridge_active", {"term": election.term}))
-            scheduler.take_over(election.term, from_another=election.term > 1)
-            self._beat()
-            self._announce()
-            while self._unanswered:
-                self._answer(self._unanswered.popleft())
+    def _take_heartbeat(self, sender: str, status: BridgeStatus) -> list[Action]:
+        is_new = sender not in self.election.peers
+        self.election.hear(sender, status, self._clock.listened)
+        actions = self._follow_election()
+        if self.election.active:
+            actions += self._standby.copies_for(sender, status.lacks)
+        elif status.active and status.term == self.election.term:
+            self._withheld.clear()
+            lacks = self._standby.follow(status, self._clock.now)
+            if status.holds is not None:
+                actions.append(self._heartbeat(holds=[], lacks=lacks))
+        if is_new and sender in self.election.peers:
+            actions.append(self._heartbeat())
+        return actions
 
-    def _take(self, frame: Frame) -> None:
-        self.intake.heard_from(frame.sender)
-        match frame.type:
-            case Type.RESPONSE if self.scheduler.active and "held" in frame.payload:
-                self._boxes.take_held_job(frame)
-            case Type.RESPONSE:
-                self.scheduler.take_response(frame)
-            case Type.MODELS:
-                report = BoxReport.from_payload(frame.payload)
-                self.election.hear_of_term(
-                    report.agent.term if report.agent else 0, self._listened_s
-                )
-                self._follow_election()
-                self._boxes.take_report(frame, report, self._listened_s)
-            case Type.CLUSTER_MODELS if frame.to == Role.BRIDGES and frame.sender:
-                self._take_beat(
-                    frame.sender, BridgeBeat.from_payload(frame.payload.get("bridge", {}))
-                )
-            case Type.CLUSTER_REQUEST:
-                if refusal := self.intake.take_request(frame):
-                    self._answer(refusal)
-            case Type.CLUSTER_MODELS_REQUEST:
-                asked = frame.without_payload()
-                asked.payload["detail"] = frame.sender and frame.payload.get("detail") is True
-                self._answer(asked)
-            case Type.CLUSTER_CANCEL:
-                self.intake.cancel(frame)
-            case Type.PEER_LEFT if isinstance(address := frame.payload.get("address"), str):
-                self.election.peers.pop(address, None)
-                self._boxes.peer_left(address, self._listened_s)
-                self.intake.peer_left(address, self._listened_s)
+    def _tell_standbys(self, actions: list[Action]) -> list[Action]:
+        """Return a heartbeat for each request that has ended, so that standbys drop their copy."""
+        return [
+            self._heartbeat(a.request_id, done=[RequestKey(a.client, a.request_id).digest()])
+            for a in (actions if self.election.peers else ())
+            if isinstance(a, RequestEnded)
+        ]
 
-    def _answer(self, owed: Frame) -> None:
-        """`owed` is a list request, or a refusal that is ready to send."""
-        if not self.scheduler.active:
-            if len(owed.request_id) <= self._limits.request_id_bytes:
-                self._unanswered.append(owed)
-        elif owed.type is Type.CLUSTER_MODELS_REQUEST:
-            detail = {"overview": self._overview().to_payload()} if owed.payload["detail"] else {}
-            self._emit(owed.reply(Type.CLUSTER_MODELS, self._model_list() | detail))
-        else:
-            self.scheduler.respond(owed)
+    def _heartbeat(self, follows: str | None = None, **digests: Any) -> Action:
+        status = BridgeStatus(active=self.election.active, term=self.election.term, **digests)
+        return messages.BridgeHeartbeat(to=Role.BRIDGES, status=status, follows=follows)
 
-    def _model_list(self) -> dict[str, object]:
-        deadline_ms = milliseconds(self._limits.deadline_s)
-        return ModelList(models=self.roster.listing(), deadline_ms=deadline_ms).to_payload()
+    def _reply(self, reply: _Reply) -> list[Action]:
+        request_id = reply[0].request_id if isinstance(reply, tuple) else reply.request_id
+        if not self.election.active:
+            if len(request_id) <= self._limits.request_id_bytes:
+                self._withheld.append(reply)
+            return []
+        if isinstance(reply, tuple):
+            return responses.refuse(*reply)
+        listing = self._listing(with_overview=reply.with_overview)
+        return [messages.ModelsReply(request_id=request_id, to=reply.sender, listing=listing)]
+
+    def _listing(self, *, with_overview: bool = False) -> Raw:
+        models, deadline_ms = self.roster.listing(), milliseconds(self._limits.deadline_s)
+        overview = self._overview() if with_overview else None
+        return Raw.of(ModelListing(models=models, deadline_ms=deadline_ms, overview=overview))
 
     def _overview(self) -> Overview:
-        scheduler, history = self.scheduler, self.scheduler.history
         return Overview(
             bridge=self._address,
             term=self.election.term,
             policy=self._policy,
             standbys=len(self.election.peers),
-            boxes=[load_of(box) for box in self.roster.boxes.values()],
-            gone=self._boxes.gone(self._listened_s),
-            waiting={model: len(queue) for model, queue in scheduler.waiting.items()},
-            outcomes=history.outcomes,
-            failovers=history.failovers,
-            recent=history.recent(scheduler.now),
+            boxes=[box.describe() for box in self.roster.boxes.values()],
+            gone=self._monitor.recently_gone(self._clock),
+            waiting={model: len(queue) for model, queue in self.jobs.waiting.items()},
+            outcomes=self._dispatcher.history.outcomes,
+            failovers=self._retries.failovers,
+            recent=self._dispatcher.history.recent(self._clock.now),
         )
-
-    def _beat(self, follows: str | None = None, **fields: list[str]) -> None:
-        beat = BridgeBeat(active=self.election.active, term=self.election.term, **fields)
-        payload = {"requestId": "", "models": [], "bridge": beat.to_payload()}
-        self._emit(Frame(Type.CLUSTER_MODELS, payload, to=Role.BRIDGES, follows=follows))
-
-    def _take_beat(self, sender: str, beat: BridgeBeat) -> None:
-        is_new = sender not in self.election.peers
-        self.election.hear(sender, beat, self._listened_s)
-        self._follow_election()
-        if self.scheduler.active:
-            if beat.holds is not None and not beat.active and sender in self.election.peers:
-                self.election.peers[sender].has_all_requests = not beat.lacks
-            self._emit(*handover.copies(self.scheduler, beat.lacks, sender, self._limits))
-        elif beat.active and beat.term == self.election.term:
-            self._unanswered.clear()
-            lacks = handover.follow(self.scheduler, beat, self._limits)
-            if beat.holds is not None:
-                self._beat(holds=[], lacks=lacks)  # `holds` marks it as the reply to the list
-        if is_new and sender in self.election.peers:
-            self._beat()
-
-    def _tick(self, tick: Tick, now: float) -> None:
-        if tick.hearing and self._connected and self._ticked_at is not None:
-            # After a long gap it was we who stood still, and their reports are yet to be read.
-            self._listened_s += min(now - self._ticked_at, self._limits.heartbeat_s)
-        self._ticked_at = now
-        self.roster.has_heard_boxes = self._listened_s >= self._limits.heartbeat_s
-        if now - self._beaten_s >= self._limits.heartbeat_s:
-            self._beaten_s = now
-            has_standby = self.scheduler.active and self.election.peers
-            self._beat(None, **({"holds": list(self.scheduler.by_digest)} if has_standby else {}))
-        self._boxes.tick(self._listened_s)
-        self.intake.tick(self._listened_s)
-        # A copy's deadline knows of no chunks, so it counts only once the boxes have spoken.
-        if self.scheduler.active and self._boxes.have_told_jobs(self._listened_s):
-            self.scheduler.expire()

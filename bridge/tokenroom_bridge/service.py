@@ -1,4 +1,4 @@
-"""Runs the bridge's core on a link and a clock."""
+"""Runs the bridge's core: feeds it a link's messages and the time, and carries out its actions."""
 
 import asyncio
 import time
@@ -6,66 +6,63 @@ import time
 import structlog
 
 from tokenroom_bridge.core import Bridge
-from tokenroom_bridge.events import Event, Note, RequestNote, Tick
+from tokenroom_bridge.events import Event, FailedOver, LogEntry, RequestEnded, Tick
 from tokenroom_common.request_log import RequestLog
 from tokenroom_protocol.errors import BadRequestError, ModelError
-from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.interfaces import Link
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import BoxRequest, BoxResponse, ClusterResponse, Message
+from tokenroom_protocol.payloads import RawOutcome
 
 log = structlog.get_logger()
 
 _TICKS_PER_HEARTBEAT = 4
 
 
-async def finish_jobs(bridge: Bridge, limits: Limits) -> None:
-    """Before a planned stop. A standby that has all the requests can adopt them instead."""
-    while (
-        bridge.scheduler.active
-        and bridge.scheduler.by_key
-        and not bridge.election.has_ready_standby
-    ):
-        bridge.intake.closed = not bridge.election.peers
-        await asyncio.sleep(limits.heartbeat_s / _TICKS_PER_HEARTBEAT)
+class BridgeService:
+    def __init__(self, link: Link, limits: Limits, policy: str = "least-in-flight") -> None:
+        self._link = link
+        self._tick_s = limits.heartbeat_s / _TICKS_PER_HEARTBEAT
+        self._bridge = Bridge(link.address, limits, policy)
+        self._request_log = RequestLog("bridge", limits)
 
+    async def run(self) -> None:
+        """Serve until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._link.run(self._handle))
+            while True:
+                self._handle(Tick(self._link.hearing))
+                await asyncio.sleep(self._tick_s)
 
-def _write(note: Note, requests: RequestLog) -> None:
-    if not isinstance(note, RequestNote):
-        (log.warning if note.warning else log.info)(note.event, **note.fields)
-    elif note.event == "failover":
-        requests.trouble(note.event, note.request_id, **note.fields)
-    else:
-        requests.ended(note.request_id, note.event, **note.fields)
+    async def finish(self) -> None:
+        """Before a planned stop, wait until the jobs have ended or a standby can adopt them."""
+        bridge, election = self._bridge, self._bridge.election
+        while election.active and bridge.jobs.by_key and not election.has_ready_standby:
+            bridge.intake.closed = not election.peers
+            await asyncio.sleep(self._tick_s)
 
+    def _handle(self, event: Event) -> None:
+        for action in self._bridge.handle(event, time.monotonic()):
+            match action:
+                case Message():
+                    self._send(action)
+                case RequestEnded():
+                    fields = {"model": action.model, "node": action.node, "ms": action.elapsed_ms}
+                    self._request_log.ended(action.request_id, action.outcome, **fields)
+                case FailedOver():
+                    self._request_log.trouble("failover", action.request_id, node=action.node)
+                case LogEntry():
+                    (log.warning if action.warning else log.info)(action.event, **action.fields)
 
-async def serve_bridge(link: Link, limits: Limits, bridge: Bridge | None = None) -> None:
-    """Serves until cancelled."""
-    bridge = bridge or Bridge(link.address, limits)
-    requests = RequestLog("bridge", limits)
-    bridge.scheduler.notes_successes = requests.verbose
-
-    def send(frame: Frame) -> None:
+    def _send(self, message: Message) -> None:
         try:
-            link.send(frame)
+            self._link.send(message)
         except BadRequestError as too_large:
-            log.warning("frame_too_large", type=frame.type.value)
-            if frame.type is Type.CLUSTER_RESPONSE and frame.payload["ok"]:
-                error = ModelError(f"The answer could not be sent. {too_large.message}")
-                payload = error.to_payload() | {"requestId": frame.request_id}
-                send(Frame(frame.type, payload, frame.to))
-            elif frame.type is Type.REQUEST:  # the text to continue has made it too large
-                error = ModelError(f"The answer could not be continued. {too_large.message}")
-                handle(Frame(Type.RESPONSE, error.to_payload() | {"requestId": frame.request_id}))
-
-    def handle(event: Event) -> None:
-        for action in bridge.handle(event, time.monotonic()):
-            if isinstance(action, Note):
-                _write(action, requests)
-            else:
-                send(action)
-
-    async with asyncio.TaskGroup() as group:
-        group.create_task(link.run(handle))
-        while True:
-            handle(Tick(link.hearing))
-            await asyncio.sleep(limits.heartbeat_s / _TICKS_PER_HEARTBEAT)
+            log.warning("frame_too_large", type=type(message).__name__)
+            request_id = message.request_id
+            if isinstance(message, ClusterResponse) and message.outcome.ok:
+                error = RawOutcome.of(ModelError(f"The answer could not be sent. {too_large}"))
+                self._send(ClusterResponse(request_id=request_id, to=message.to, outcome=error))
+            elif isinstance(message, BoxRequest):  # the text to continue has made it too large
+                error = RawOutcome.of(ModelError(f"The answer could not be continued. {too_large}"))
+                self._handle(BoxResponse(request_id=request_id, outcome=error))

@@ -52,7 +52,6 @@ def chat(
         prompt = read_input(settings.limits.frame_bytes)
     if prompt is not None and not prompt.strip():
         raise BadRequestError('The prompt is empty. Give one, as in: chat "Hello!"')
-    options["model"] = settings.model_aliases.exact(options.get("model"))
     with _client(settings) as client:
         if prompt is None:
             _converse(client, history, stream, options)

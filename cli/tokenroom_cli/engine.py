@@ -2,14 +2,13 @@
 
 import asyncio
 
-from tokenroom import _operator
+from tokenroom._operator import connect_operator
 from tokenroom_cli.operating import carry_out, room_or_none
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import choose_box
 from tokenroom_cli.terminal import print_json, print_table
-from tokenroom_protocol.commands import BuildDetail, EngineOrder, Order
-from tokenroom_protocol.frames import Type
+from tokenroom_protocol.commands import BuildDetail, CommandType, EngineOrder, Order
 from tokenroom_protocol.text import printable
 
 _HEADER = ["NODE", "BUILD", "VARIANT", "FROM", "PREVIOUS"]
@@ -35,8 +34,8 @@ def change(settings: Settings, node: str | None, order: EngineOrder) -> None:
         async with room_or_none(settings, node) as (room, boxes):
             if room is not None:
                 box = choose_box(boxes, node)
-                outcome = await carry_out(room, box, Type.PROVISION_MODEL, Order(engine=order))
-                return str(outcome.get("message"))
+                outcome = await carry_out(room, box, CommandType.LOAD, Order(engine=order))
+                return outcome.message
         from tokenroom_cli.this_machine import ThisMachine
 
         with ProgressDisplay() as progress:
@@ -47,7 +46,7 @@ def change(settings: Settings, node: str | None, order: EngineOrder) -> None:
 
 def logs(settings: Settings, node: str | None, gpu: str | None) -> None:
     async def work() -> None:
-        async with _operator.connected(settings) as room:
+        async with connect_operator(settings) as room:
             logs = await room.logs(choose_box(await room.boxes(), node), gpu)
         for log in logs:
             heading = [f"== card {log.gpu} =="] if len(logs) > 1 else []

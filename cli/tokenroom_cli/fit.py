@@ -9,9 +9,8 @@ from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import choose_box
 from tokenroom_cli.terminal import print_json, print_table
-from tokenroom_protocol.commands import CardFit, FitOutcome, Order
+from tokenroom_protocol.commands import CardFit, CommandType, Order
 from tokenroom_protocol.errors import TokenroomError
-from tokenroom_protocol.frames import Type
 from tokenroom_protocol.text import printable
 
 _HEADER = ["NODE", "CARD", "HARDWARE", "FITS", "CONTEXT", "LARGEST", "NEEDS", "FREE"]
@@ -55,8 +54,8 @@ async def _ask_all(
 
 async def _ask(room: Operator, box: RemoteBox, order: Order, progress: ProgressDisplay) -> _Answer:
     try:
-        outcome = await follow(room, box, Type.PROVISION_MODEL, order, progress)
-        return _Answer(box.status.node, FitOutcome.from_payload(outcome).fits)
+        outcome = await follow(room, box, CommandType.LOAD, order, progress)
+        return _Answer(box.status.node, outcome.fits or [])
     except TokenroomError as error:
         return _Answer(box.status.node, error=error)
 

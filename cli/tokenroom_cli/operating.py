@@ -4,27 +4,27 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from tokenroom import _operator
-from tokenroom._operator import Operator, RemoteBox
+from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.progress import ProgressDisplay
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.status import choose_box, notice_line
 from tokenroom_cli.terminal import command_name, tell
-from tokenroom_protocol.commands import Operation, Order
+from tokenroom_protocol.commands import CommandResult, CommandType, Operation, Order
 from tokenroom_protocol.errors import UnreachableError
-from tokenroom_protocol.frames import Payload, Type
 from tokenroom_protocol.text import printable
 
 
-def give_order(settings: Settings, node: str | None, kind: Type, order: Order) -> None:
-    async def give() -> Payload:
-        async with _operator.connected(settings) as room:
+def give_order(settings: Settings, node: str | None, kind: CommandType, order: Order) -> None:
+    async def give() -> CommandResult:
+        async with connect_operator(settings) as room:
             return await carry_out(room, choose_box(await room.boxes(), node), kind, order)
 
-    print(printable(str(asyncio.run(give()).get("message"))))
+    print(printable(asyncio.run(give()).message))
 
 
-async def carry_out(room: Operator, box: RemoteBox, kind: Type, order: Order) -> Payload:
+async def carry_out(
+    room: Operator, box: RemoteBox, kind: CommandType, order: Order
+) -> CommandResult:
     with ProgressDisplay() as progress:
         try:
             return await follow(room, box, kind, order, progress)
@@ -34,13 +34,13 @@ async def carry_out(room: Operator, box: RemoteBox, kind: Type, order: Order) ->
 
 
 async def follow(
-    room: Operator, box: RemoteBox, kind: Type, order: Order, progress: ProgressDisplay
-) -> Payload:
+    room: Operator, box: RemoteBox, kind: CommandType, order: Order, progress: ProgressDisplay
+) -> CommandResult:
     def show(operation: Operation) -> None:
         if operation.task:
             progress(operation.task, operation.done, operation.total)
 
-    return await room.outcome_of(box, kind, order, show, lambda notice: tell(notice_line(notice)))
+    return await room.command(box, kind, order, show, lambda notice: tell(notice_line(notice)))
 
 
 @contextlib.asynccontextmanager
@@ -52,7 +52,7 @@ async def room_or_none(
         room, boxes = None, []
         if node or settings.rvs_token:
             try:
-                room = await held.enter_async_context(_operator.connected(settings))
+                room = await held.enter_async_context(connect_operator(settings))
                 boxes = await room.boxes()
             except UnreachableError:
                 if node:

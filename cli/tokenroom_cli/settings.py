@@ -3,13 +3,12 @@
 import re
 import socket
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, cast
+from typing import Annotated, ClassVar, Literal
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tokenroom_cli.model_options import from_tables
-from tokenroom_common.aliases import Aliases
 from tokenroom_common.settings import (
     RELAY_PORT,
     CommaSeparated,
@@ -19,6 +18,7 @@ from tokenroom_common.settings import (
     RoomSettings,
     UserPath,
     Whole,
+    table_as_entries,
 )
 from tokenroom_gateway.monitoring.prices import Price, Prices
 from tokenroom_protocol.options import ModelOptions
@@ -34,13 +34,6 @@ def _named_source(entry: str) -> str:
     if not name or not source or len(name) > NAME_CHARS:
         raise ValueError("should be NAME=SOURCE, such as qwen=hf:Qwen/Qwen3-8B-GGUF:Q4_K_M")
     return f"{name}={source}"
-
-
-def _alias(entry: str) -> str:
-    name, _, model = (part.strip() for part in entry.partition("="))
-    if not (0 < len(name) <= NAME_CHARS and 0 < len(model) <= NAME_CHARS):
-        raise ValueError("should be NAME=MODEL, such as gpt-4o=qwen3-8b")
-    return f"{name}={model}"
 
 
 def _price(entry: str) -> str:
@@ -64,7 +57,7 @@ def _channel_entries(value: object) -> object:
     """A URL may have commas of its own, so one splits only before the next name."""
     if isinstance(value, str):
         return re.split(r",\s*(?=(?:[\w.@ -]+=\s*)?\w[\w+-]*://)", value.strip(", "))
-    return _table_as_entries(value)
+    return table_as_entries(value)
 
 
 def _distinct_names(entries: list[str]) -> list[str]:
@@ -95,14 +88,6 @@ def _public_key(key: str) -> str:
     return key
 
 
-def _table_as_entries(value: object, path: str = "") -> object:
-    """TOML reads an unquoted name such as qwen2.5 as a table within the table."""
-    if not isinstance(value, dict):
-        return [f"{path[:-1]}={value}"] if path else value
-    entries = (_table_as_entries(inner, f"{path}{name}.") for name, inner in value.items())
-    return [entry for group in entries for entry in cast(list[str], group)]
-
-
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Positive = Annotated[Whole, Field(gt=0, lt=2**31)]
 PublicKey = Annotated[str, AfterValidator(_public_key)]
@@ -131,7 +116,7 @@ class Settings(RoomSettings):
     models: Annotated[
         list[Annotated[Line, AfterValidator(_named_source)]],
         CommaSeparated,
-        BeforeValidator(lambda value: _table_as_entries(value)),
+        BeforeValidator(lambda value: table_as_entries(value)),
     ] = []
     model_options: Annotated[
         dict[str, ModelOptions], BeforeValidator(lambda value: from_tables(value))
@@ -160,17 +145,11 @@ class Settings(RoomSettings):
     allowed_hosts: Annotated[list[Host], CommaSeparated] = []
     check_host: bool = False
     allowed_origins: Annotated[list[Line], CommaSeparated] = []
-    default_model: Annotated[Line, Field(max_length=NAME_CHARS)] | None = None
-    aliases: Annotated[
-        list[Annotated[Line, AfterValidator(_alias)]],
-        CommaSeparated,
-        BeforeValidator(lambda value: _table_as_entries(value)),
-    ] = []
 
     prices: Annotated[
         list[Annotated[Line, AfterValidator(_price)]],
         CommaSeparated,
-        BeforeValidator(lambda value: _table_as_entries(value)),
+        BeforeValidator(lambda value: table_as_entries(value)),
     ] = []
     currency: Annotated[Line, Field(max_length=16)] = "USD"
     channels: Annotated[
@@ -190,11 +169,6 @@ class Settings(RoomSettings):
             for_input, for_output = map(float, figures.split("/"))
             by_name[name] = Price(for_input, for_output)
         return Prices(by_name, self.currency)
-
-    @property
-    def model_aliases(self) -> Aliases:
-        pairs = (entry.partition("=") for entry in self.aliases)
-        return Aliases({name: model for name, _, model in pairs}, self.default_model)
 
     @property
     def named_sources(self) -> list[tuple[str, str]]:

@@ -7,12 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tokenroom import _operator
 from tokenroom._name_clashes import clash_warnings
-from tokenroom._operator import Operator, RemoteBox
+from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.settings import Settings
 from tokenroom_cli.terminal import command_name, print_json, table_lines
-from tokenroom_protocol.commands import BoxDetail, BoxStatus, Device, Notice
+from tokenroom_protocol.commands import (
+    BoxDetail,
+    BoxStatus,
+    Device,
+    Notice,
+)
 from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, UnreachableError
 from tokenroom_protocol.overview import Overview
 from tokenroom_protocol.text import printable
@@ -64,7 +68,7 @@ class _Status:
 
 def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
     async def look_once() -> _Status:
-        async with _operator.connected(settings) as room:
+        async with connect_operator(settings) as room:
             return await _look(room, node)
 
     status = asyncio.run(look_once())
@@ -78,7 +82,7 @@ def watch(settings: Settings, node: str | None, *, as_json: bool) -> None:
     async def follow(draw: Callable[[_Status], None]) -> None:
         while True:
             try:
-                async with _operator.connected(settings) as room:
+                async with connect_operator(settings) as room:
                     while True:  # a look takes a heartbeat, which sets the pace
                         try:
                             draw(await _look(room, node))
@@ -115,11 +119,10 @@ async def _look(room: Operator, node: str | None) -> _Status:
         raise UnreachableError(room.down.reason)
     if node and boxes:
         boxes = [choose_box(boxes, node)]
-    overview = (listing or {}).get("overview")
     return _Status(
         [box.status for box in boxes],
         has_bridge=listing is not None,
-        overview=Overview.from_payload(overview) if isinstance(overview, dict) else None,
+        overview=listing.overview if listing else None,
     )
 
 

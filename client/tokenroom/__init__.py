@@ -5,7 +5,6 @@ import logging
 from tokenroom._async_client import AsyncClient, ChatOptions
 from tokenroom._async_stream import AsyncStream
 from tokenroom._sync_client import Client, Stream
-from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult, Usage
 from tokenroom_protocol.cards import CardInfo, ModelInfo
 from tokenroom_protocol.errors import (
     BadRequestError,
@@ -24,7 +23,10 @@ from tokenroom_protocol.errors import (
     UnreachableError,
 )
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ToolCall
+from tokenroom_protocol.work.base import Delta, Usage
+from tokenroom_protocol.work.chat import ChatResult, ToolCall
+from tokenroom_protocol.work.count import CountResult
+from tokenroom_protocol.work.embed import EmbedResult
 
 __all__ = [
     "AsyncClient",

@@ -10,13 +10,13 @@ from tokenroom._room_backend import RoomBackend
 from tokenroom_common.link import WebSocketLink
 from tokenroom_common.setting_sources import Given
 from tokenroom_common.settings import RoomSettings
-from tokenroom_protocol.answer import ChatResult, CountResult, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import UnreachableError
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ChatRequest
-from tokenroom_protocol.work import CountRequest, EmbedRequest
+from tokenroom_protocol.work.chat import ChatRequest, ChatResult
+from tokenroom_protocol.work.count import CountRequest, CountResult
+from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -45,7 +45,8 @@ class ChatOptions(TypedDict, total=False):
 class AsyncClient:
     """One connection to a room, for any number of requests at once. Open it with `async with`.
 
-    An argument left out comes from the settings, so beside `tokenroom up` none is needed.
+    An argument left out comes from the settings, so beside `tokenroom up` none is needed. The
+    settings' aliases and default model apply too.
     """
 
     def __init__(
@@ -63,13 +64,17 @@ class AsyncClient:
             "limits": Given(limits, "argument `limits`"),
         }
         self._settings = RoomSettings.load({k: v for k, v in arguments.items() if v.value})
+        self._aliases = self._settings.model_aliases
         self._open: tuple[RoomBackend, asyncio.Task[None]] | None = None
 
     async def __aenter__(self) -> Self:
         if self._open is not None:
             raise RuntimeError("This client is already open.")
         room = RoomBackend(WebSocketLink(self._settings, Role.CLIENTS), self._settings.limits)
-        running, tried = asyncio.create_task(room.run()), asyncio.create_task(room.tried.wait())
+        running, tried = (
+            asyncio.create_task(room.stay_connected()),
+            asyncio.create_task(room.tried.wait()),
+        )
         self._open = (room, running)
         try:
             await asyncio.wait([running, tried], return_when=asyncio.FIRST_COMPLETED)
@@ -100,35 +105,35 @@ class AsyncClient:
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatResult:
         """The whole answer to a prompt, or to messages in OpenAI's format."""
-        return await self._room().chat(_request(messages, options, stream=False), lambda _: None)
+        return await self._room().run(self._chat(messages, options, stream=False))
 
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncStream:
         """Like `chat`, piece by piece: `async with client.stream(...) as stream`."""
-        return AsyncStream(self._room(), _request(messages, options, stream=True))
+        return AsyncStream(self._room(), self._chat(messages, options, stream=True))
 
     async def embed(
         self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
     ) -> EmbedResult:
         """One vector for each text, from a card that holds an embedding model."""
-        fields = {"model": model, "dimensions": dimensions}
+        fields = {"model": model and self._aliases.exact(model), "dimensions": dimensions}
         request = EmbedRequest.from_payload(
             fields | {"embed": [texts] if isinstance(texts, str) else list(texts)}
         )
-        return await self._room().embed(request)
+        return await self._room().run(request)
 
     async def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
         """How many tokens `chat` would send, without waiting for a free slot."""
-        chat = _request(messages, options, stream=False)
-        return await self._room().count_tokens(CountRequest(model=chat.model, count=chat))
+        chat = self._chat(messages, options, stream=False)
+        return await self._room().run(CountRequest(count=chat))
 
     def _room(self) -> RoomBackend:
         if self._open is None:
             raise RuntimeError("This client is not open: use `async with AsyncClient() as client`.")
         return self._open[0]
 
-
-def _request(messages: Messages, options: ChatOptions, *, stream: bool) -> ChatRequest:
-    if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
-        raise TypeError(f"Unknown option {unknown[0]!r}; tokenroom.ChatOptions lists them.")
-    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    return ChatRequest.from_payload({**options, "messages": turns, "stream": stream})
+    def _chat(self, messages: Messages, options: ChatOptions, *, stream: bool) -> ChatRequest:
+        if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
+            raise TypeError(f"Unknown option {unknown[0]!r}; tokenroom.ChatOptions lists them.")
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        request = ChatRequest.from_payload({**options, "messages": turns, "stream": stream})
+        return request.model_copy(update={"model": self._aliases.exact(request.model)})

@@ -4,9 +4,9 @@ import asyncio
 from collections import deque
 from typing import Self
 
-from tokenroom_protocol.answer import ChatResult, Delta
 from tokenroom_protocol.interfaces import Backend
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.base import Delta
+from tokenroom_protocol.work.chat import ChatRequest, ChatResult
 
 
 class AsyncStream:
@@ -21,7 +21,7 @@ class AsyncStream:
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._backend.chat(self._request, self._add))
+        self._task = asyncio.create_task(self._backend.run(self._request, self._add))
         self._task.add_done_callback(lambda _: self._changed.set())
         return self
 

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 
-from tokenroom_protocol.answer import EmbedResult, Usage
 from tokenroom_protocol.errors import ModelError
-from tokenroom_protocol.work import EmbedRequest
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
 _BATCH_TEXTS = 64
 

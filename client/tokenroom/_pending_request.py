@@ -1,83 +1,94 @@
-"""One request as its sender follows it: which chunks came, and what to send again."""
+"""Follows one request from the client's side: which chunks have come, and what to send again."""
 
 import asyncio
 import io
 import time
-from typing import Generic
+from dataclasses import replace
+from typing import Any
 
-from tokenroom_protocol.answer import AnyResult, ChatResult, Delta, read_response
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
-from tokenroom_protocol.frames import Frame, Payload, Role, Type
-from tokenroom_protocol.interfaces import OnDelta
-from tokenroom_protocol.jobs import TextSum
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.jobs import TextChecksum
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import Chunk, ClusterRequest
+from tokenroom_protocol.payloads import RawOutcome, RawWork
+from tokenroom_protocol.work.base import Delta, OnDelta, Result, Work
+from tokenroom_protocol.work.kinds import kind_of
+
+_FIELD_NAME_BYTES = 128  # of `requestId`, `resumeFrom` and the like
 
 
-class Exchange(Generic[AnyResult]):
+class PendingRequest:
     def __init__(
-        self, payload: Payload, size: int, kind: type[AnyResult], on_delta: OnDelta
+        self, request_id: str, work: Work[Any], on_delta: OnDelta | None, limits: Limits
     ) -> None:
-        self.size = size
-        self.outcome: asyncio.Future[AnyResult | TokenroomError] = asyncio.Future()
-        self._kind = kind
+        self._message = ClusterRequest(
+            request_id=request_id,
+            to=Role.BRIDGES,
+            work=RawWork.of(work),
+            requester=work.requester,
+            takes_batches=True,
+            takes_progress=True,
+        )
+        own_fields = len(f"{request_id}{work.requester}".encode()) + _FIELD_NAME_BYTES
+        self.size = self._message.work.size(limits, spare_bytes=own_fields)
+        self.outcome: asyncio.Future[Result | TokenroomError] = asyncio.Future()
         self.sent = False
         self.answered = False
         self.started_at = self.progress_at = time.monotonic()
-        self.unheard_s = 0.0
-        """For how long no bridge has said anything."""
-        self._payload = payload
-        self._on_delta = on_delta
-        self._chunks = 0
+        self.bridge_silent_s = 0.0
+        self._result_type = kind_of(work).result
+        self._on_delta = on_delta if work.streams else None
+        self._next_seq = 0
         self._content, self._reasoning = io.StringIO(), io.StringIO()
-        self._sum = TextSum()
-        self._asked_from: int | None = None
+        self._checksum = TextChecksum()
+        self._asked_again_from: int | None = None
 
-    def request_frame(self) -> Frame:
-        # Also the first time: a frozen relay may deliver the original after its repeat.
-        payload = self._payload | {"resumeFrom": self._chunks}
+    def message(self) -> ClusterRequest:
+        """Return the message that starts the request, or resumes it."""
         self.sent = True
-        return Frame(Type.CLUSTER_REQUEST, payload, to=Role.BRIDGES)
+        # Even the first one resumes: a frozen relay may deliver it after its own repeat.
+        return replace(self._message, resume_from=self._next_seq)
 
-    def take_chunk(self, payload: Payload) -> Frame | None:
-        """Returns the request to send again if chunks went missing."""
-        seq, expected = payload.get("seq"), self._chunks
-        if not isinstance(seq, int) or seq < expected:
-            return None
-        if seq > expected:
-            asked, self._asked_from = self._asked_from, expected
-            return self.request_frame() if asked != expected else None
-        if payload.get("after") != self._sum.value:  # it belongs to another run of the model
-            return None
-        self.progress_at = time.monotonic()
-        self._deliver(Delta.from_payload(payload))
+    def take_chunk(self, chunk: Chunk) -> ClusterRequest | None:
+        """Deliver the chunk if it is the next. Return the message to send if some are missing."""
+        expected = self._next_seq
+        if chunk.seq > expected and self._asked_again_from != expected:
+            self._asked_again_from = expected
+            return self.message()
+        # Another checksum means that the chunk belongs to another run of the model.
+        if chunk.seq == expected and chunk.after == self._checksum.value:
+            self.progress_at = time.monotonic()
+            self._deliver(chunk.delta)
         return None
 
-    def take_response(self, payload: Payload) -> None:
+    def take_response(self, raw: RawOutcome) -> None:
         self.answered = True
-        outcome = read_response(payload, self._kind)
-        broken = None
-        if isinstance(outcome, ChatResult) and self._payload.get("stream"):
-            broken = self._finish_stream(outcome)
-        self.end(broken or outcome)
+        outcome = raw.read(self._result_type)
+        if isinstance(outcome, Result) and self._on_delta:
+            outcome = self._finish_stream(outcome)
+        self.end(outcome)
 
-    def end(self, outcome: AnyResult | TokenroomError) -> None:
+    def end(self, outcome: Result | TokenroomError) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
 
-    def _finish_stream(self, result: ChatResult) -> TokenroomError | None:
-        """Delivers what no chunk brought: through a plain relay, everything."""
+    def _finish_stream(self, result: Result) -> Result | TokenroomError:
+        """Deliver the text that no chunk brought. Through a plain relay, that is all of it."""
         content, reasoning = self._content.getvalue(), self._reasoning.getvalue()
-        whole_reasoning = result.reasoning or ""
-        if not (result.content.startswith(content) and whole_reasoning.startswith(reasoning)):
+        whole = result.as_delta()
+        if not (whole.content.startswith(content) and whole.reasoning.startswith(reasoning)):
             return BoxOfflineError("The answer broke off and could not be continued.")
-        rest = (result.content[len(content) :], whole_reasoning[len(reasoning) :])
+        rest = (whole.content[len(content) :], whole.reasoning[len(reasoning) :])
         if any(rest):
             self._deliver(Delta(*rest, result.model, result.node, result.gpu))
-        return None
+        return result
 
     def _deliver(self, delta: Delta) -> None:
-        self._chunks += 1
+        self._next_seq += 1
         self._content.write(delta.content)
         if delta.reasoning:
             self._reasoning.write(delta.reasoning)
-        self._sum.add(delta)
-        self._on_delta(delta)
+        self._checksum.add(delta)
+        if self._on_delta:
+            self._on_delta(delta)

@@ -1,260 +1,257 @@
-"""A room as a Backend: many requests over one link, sent again whenever contact was lost."""
+"""Sends requests to a room's bridge over one link, and sends them again after lost contact."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from collections import deque
-from typing import Any
+from typing import cast
 
 from tokenroom._embedding_batches import in_batches
-from tokenroom._pending_request import Exchange
-from tokenroom_protocol import batch, errors, frames
-from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult, Usage
-from tokenroom_protocol.cards import ModelInfo, ModelList
+from tokenroom._pending_request import PendingRequest
+from tokenroom_protocol import errors, frames, messages
+from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import BadRequestError, TokenroomError, UnreachableError
-from tokenroom_protocol.frames import Frame, Payload, Role, Type
-from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp, OnDelta
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import Overview
-from tokenroom_protocol.request import ChatRequest, estimate_tokens, weigh
-from tokenroom_protocol.work import CountRequest, EmbedRequest, Work
+from tokenroom_protocol.overview import ModelListing, Overview
+from tokenroom_protocol.work.base import AnyResult, OnDelta, Usage, Work
+from tokenroom_protocol.work.chat import estimate_tokens
+from tokenroom_protocol.work.count import CountRequest, CountResult
+from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
-# The bridge ends a request at its deadline; ours is only for an answer that got lost.
+# The bridge ends a request at its deadline. Our own, later one is for a response that got lost.
 _DEADLINE_MARGIN = 1.1
+
+_FROM_A_BRIDGE = (
+    messages.ClusterChunks,
+    messages.ClusterProgress,
+    messages.ClusterResponse,
+    messages.ModelsReply,
+)
+_ListingFuture = asyncio.Future[ModelListing | TokenroomError]
 
 
 class RoomBackend:
+    """A room as a `Backend`. It works while `stay_connected` runs."""
+
     def __init__(self, link: Link, limits: Limits) -> None:
-        self._link = link
-        self._limits = limits
-        self._id_prefix = frames.new_id("r")
-        self._ids = itertools.count()
-        self._lists: dict[str, asyncio.Future[Payload | TokenroomError]] = {}
-        self._wants_detail: set[str] = set()
-        self._exchanges: dict[str, Exchange[Any]] = {}
-        self._unsent: dict[str, Exchange[Any]] = {}
-        self._held_bytes = 0
-        self._sent_bytes = 0
-        self._owed_cancels: deque[str] = deque(maxlen=limits.waiting_per_model)
-        self._busy = asyncio.Event()
-        self._bridge_heard_at = 0.0
-        self._deadline_s = limits.deadline_s
         self.down: LinkDown | None = LinkDown("Not connected to the relay yet.")
         self.tried = asyncio.Event()
         """Set once the first try to connect has ended, either way."""
+        self._link = link
+        self._limits = limits
+        self._ids = map(f"{frames.new_id('r')}-{{}}".format, itertools.count())
+        self._listings: dict[str, tuple[messages.ListModels, _ListingFuture]] = {}
+        self._pending: dict[str, PendingRequest] = {}
+        self._unsent: dict[str, PendingRequest] = {}
+        self._pending_bytes = 0
+        self._sent_bytes = 0
+        self._unsent_cancels: deque[str] = deque(maxlen=limits.waiting_per_model)
+        self._has_pending = asyncio.Event()
+        self._bridge_heard_at = 0.0
+        self._deadline_s = limits.deadline_s
 
-    async def run(self) -> None:
-        watch = asyncio.create_task(self._watch())
+    async def stay_connected(self) -> None:
+        """Run the link until cancelled."""
+        watch = asyncio.create_task(self._watch_bridge())
         try:
             await self._link.run(self._handle)
         finally:
             watch.cancel()
 
     def close(self) -> None:
-        """Ends what is running here and at the engines. Call it before cancelling `run`."""
+        """End all requests, here and at the engines. Call it while the link still runs."""
         closed = UnreachableError("The client was closed.")
-        for request_id, exchange in self._exchanges.items():
-            exchange.end(closed)
+        for request_id, request in self._pending.items():
+            request.end(closed)
             self._cancel(request_id)
-        for answer in self._lists.values():
-            if not answer.done():
-                answer.set_result(closed)
+        for _, reply in self._listings.values():
+            if not reply.done():
+                reply.set_result(closed)
 
     async def models(self) -> list[ModelInfo]:
-        return ModelList.from_payload(await self._list(detail=False)).models
+        return (await self._list(with_overview=False)).models
 
     async def overview(self) -> Overview | None:
-        """None from a bridge of an earlier release."""
-        overview = (await self._list(detail=True)).get("overview")
-        return Overview.from_payload(overview) if isinstance(overview, dict) else None
+        """Return the bridge's view of the cluster, or None if the bridge is too old to have one."""
+        return (await self._list(with_overview=True)).overview
 
-    async def _list(self, *, detail: bool) -> Payload:
-        if self.down and self.tried.is_set():
-            raise UnreachableError(self.down.reason)
-        request_id = self._new_id()
-        answer = self._lists[request_id] = asyncio.Future()
-        if detail:
-            self._wants_detail.add(request_id)
+    async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
+        if isinstance(work, EmbedRequest):
+            return cast(AnyResult, await self._embed(work))
+        if isinstance(work, CountRequest):
+            return cast(AnyResult, await self._count(work))
+        return await self._request(work, on_delta)
+
+    async def _embed(self, request: EmbedRequest) -> EmbedResult:
         try:
-            self._ask_for_models(request_id)
-            async with asyncio.timeout(self._limits.list_timeout_s):
-                outcome = await answer
-        except TimeoutError:
-            raise self._unreachable() from None
-        finally:
-            del self._lists[request_id]
-            self._wants_detail.discard(request_id)
-        if isinstance(outcome, TokenroomError):
-            raise outcome
-        return outcome
-
-    async def chat(self, request: ChatRequest, on_delta: OnDelta) -> ChatResult:
-        return await self._ask(request, ChatResult, on_delta)
-
-    async def embed(self, request: EmbedRequest) -> EmbedResult:
-        try:
-            return await in_batches(request, lambda part: self._ask(part, EmbedResult))
+            return await in_batches(request, self._request)
         except BadRequestError as error:
-            if _is_from_older_release(error):
+            if _knows_only_chat(error):
                 raise BadRequestError(
                     "The bridge or the box is too old for embeddings. Upgrade tokenroom there."
                 ) from None
             raise
 
-    async def count_tokens(self, request: CountRequest) -> CountResult:
+    async def _count(self, request: CountRequest) -> CountResult:
+        """Return the engine's count, or an estimate if none can be had soon."""
         try:
             async with asyncio.timeout(self._limits.list_timeout_s):
-                return await self._ask(request, CountResult)
+                return await self._request(request)
         except BadRequestError as error:
-            if not _is_from_older_release(error):
+            if not _knows_only_chat(error):
                 raise
         except TimeoutError:
-            pass  # its cards are still starting
+            pass  # the model's cards are still starting
         tokens = estimate_tokens(request.chat)
         usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
         return CountResult(model=request.model or "", usage=usage, estimated=True)
 
-    async def _ask(
-        self, request: Work, kind: type[AnyResult], on_delta: OnDelta = lambda _: None
-    ) -> AnyResult:
-        request_id = request.trace_id or self._new_id()
-        payload = request.to_payload() | {"requestId": request_id, "batches": True}
-        if request.requester:
-            payload["requester"] = request.requester
-        # Weighed as it would be sent again, so that resuming is never what makes it too large.
-        size = weigh(payload | {"resumeFrom": 2**31}, self._limits)
-        if self._held_bytes + size > self._limits.waiting_bytes:
+    async def _request(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
+        request_id = work.trace_id or next(self._ids)
+        request = PendingRequest(request_id, work, on_delta, self._limits)
+        if self._pending_bytes + request.size > self._limits.waiting_bytes:
             raise errors.overloaded("waiting_bytes", self._limits.waiting_bytes)
-        exchange = Exchange(payload, size, kind, on_delta)
-        self._exchanges[request_id] = self._unsent[request_id] = exchange
-        self._held_bytes += size
-        self._busy.set()
+        self._pending[request_id] = self._unsent[request_id] = request
+        self._pending_bytes += request.size
+        self._has_pending.set()
         try:
             self._send_unsent()
-            outcome = await exchange.outcome
+            outcome = await request.outcome
         finally:
-            self._retire(request_id, exchange)
+            self._remove(request_id, request)
+        if isinstance(outcome, TokenroomError):
+            raise outcome
+        return cast(AnyResult, outcome)
+
+    async def _list(self, *, with_overview: bool) -> ModelListing:
+        if self.down and self.tried.is_set():
+            raise UnreachableError(self.down.reason)
+        question, reply = self._list_models(with_overview=with_overview), _ListingFuture()
+        self._listings[question.request_id] = (question, reply)
+        try:
+            self._link.send(question)
+            async with asyncio.timeout(self._limits.list_timeout_s):
+                outcome = await reply
+        except TimeoutError:
+            raise self._unreachable() from None
+        finally:
+            del self._listings[question.request_id]
         if isinstance(outcome, TokenroomError):
             raise outcome
         return outcome
 
-    def _new_id(self) -> str:
-        return f"{self._id_prefix}-{next(self._ids)}"
-
-    def _ask_for_models(self, request_id: str) -> None:
-        payload = {"requestId": request_id, "detail": request_id in self._wants_detail}
-        self._link.send(Frame(Type.CLUSTER_MODELS_REQUEST, payload, Role.BRIDGES))
+    def _list_models(self, *, with_overview: bool = False) -> messages.ListModels:
+        return messages.ListModels(
+            request_id=next(self._ids), to=Role.BRIDGES, with_overview=with_overview
+        )
 
     def _cancel(self, request_id: str) -> None:
         if self.down:
-            self._owed_cancels.append(request_id)
+            self._unsent_cancels.append(request_id)
         else:
-            self._link.send(Frame(Type.CLUSTER_CANCEL, {"requestId": request_id}, Role.BRIDGES))
+            self._link.send(messages.ClusterCancel(request_id=request_id, to=Role.BRIDGES))
 
     def _send_unsent(self) -> None:
-        """A small request may pass large ones that wait for the window."""
+        """Send the requests that fit the window. A small one may pass large ones."""
         if self.down:
             return
-        for request_id, exchange in list(self._unsent.items()):
-            if self._limits.window_admits(self._sent_bytes, exchange.size):
+        for request_id, request in list(self._unsent.items()):
+            if self._limits.window_admits(self._sent_bytes, request.size):
                 del self._unsent[request_id]
-                self._sent_bytes += exchange.size
-                self._link.send(exchange.request_frame())
+                self._sent_bytes += request.size
+                self._link.send(request.message())
 
-    def _retire(self, request_id: str, exchange: Exchange[Any]) -> None:
-        del self._exchanges[request_id]
+    def _send_again(self) -> None:
+        while self._unsent_cancels:
+            self._cancel(self._unsent_cancels.popleft())
+        for question, _ in self._listings.values():
+            self._link.send(question)
+        for request in self._pending.values():
+            if request.sent and not request.outcome.done():
+                self._link.send(request.message())
+        self._send_unsent()
+
+    def _remove(self, request_id: str, request: PendingRequest) -> None:
+        del self._pending[request_id]
         self._unsent.pop(request_id, None)
-        self._held_bytes -= exchange.size
-        if exchange.sent:
-            self._sent_bytes -= exchange.size
-            if not exchange.answered:
+        self._pending_bytes -= request.size
+        if request.sent:
+            self._sent_bytes -= request.size
+            if not request.answered:
                 self._cancel(request_id)
             self._send_unsent()
 
     def _handle(self, event: LinkEvent) -> None:
-        if isinstance(event, Frame):
-            self._take(event)
-            return
-        self.tried.set()
-        if isinstance(event, LinkUp):
-            self.down = None
-            self._send_again()
-        else:
-            self.down = event
+        match event:
+            case messages.ClusterChunks():
+                for chunk in event.chunks:
+                    request = self._unfinished(chunk.request_id)
+                    if request and (again := request.take_chunk(chunk)):
+                        self._link.send(again)
+            case messages.ClusterResponse() if request := self._unfinished(event.request_id):
+                request.take_response(event.outcome)
+            case messages.ClusterProgress() if request := self._unfinished(event.request_id):
+                request.progress_at = time.monotonic()
+            case messages.ModelsReply():
+                with contextlib.suppress(BadRequestError):
+                    self._take_listing(event)
+            case LinkUp():
+                self.down = None
+                self.tried.set()
+                self._send_again()
+            case LinkDown():
+                self.down = event
+                self.tried.set()
+        if isinstance(event, _FROM_A_BRIDGE):
+            self._bridge_heard_at = time.monotonic()
 
-    def _send_again(self) -> None:
-        while self._owed_cancels:
-            self._cancel(self._owed_cancels.popleft())
-        for request_id in self._lists:
-            self._ask_for_models(request_id)
-        for exchange in self._exchanges.values():
-            if exchange.sent and not exchange.outcome.done():
-                self._link.send(exchange.request_frame())
-        self._send_unsent()
+    def _unfinished(self, request_id: str) -> PendingRequest | None:
+        request = self._pending.get(request_id)
+        return None if request is None or request.outcome.done() else request
 
-    def _take(self, frame: Frame) -> None:
-        if frame.type not in (Type.CLUSTER_CHUNK, Type.CLUSTER_RESPONSE, Type.CLUSTER_MODELS):
-            return
-        self._bridge_heard_at = time.monotonic()
-        if frame.type is Type.CLUSTER_MODELS:
-            self._take_models(frame)
-            return
-        is_response = frame.type is Type.CLUSTER_RESPONSE
-        for payload in batch.unpack(frame):
-            exchange = self._exchanges.get(payload["requestId"])
-            if exchange is None or exchange.outcome.done():
-                continue
-            if is_response:
-                exchange.take_response(payload)
-            elif again := exchange.take_chunk(payload):
-                self._link.send(again)
-
-    def _take_models(self, frame: Frame) -> None:
-        try:
-            listing = ModelList.from_payload(frame.payload)
-        except BadRequestError:
-            return
-        if listing.deadline_ms and frame.to is not None:
+    def _take_listing(self, message: messages.ModelsReply) -> None:
+        if message.to is None and message.request_id not in self._listings:
+            return  # the answer to another program
+        listing = message.listing.read(ModelListing)
+        if listing.deadline_ms and message.to is not None:
             self._deadline_s = listing.deadline_ms / 1000
-        if frame.to == Role.CLIENTS:  # a bridge has just connected, and may have missed requests
+        if isinstance(message, messages.BridgeAnnouncement):
             self._send_again()
-        answer = self._lists.get(frame.request_id)
-        if answer is not None and not answer.done():
-            answer.set_result(frame.payload)
+        elif (asked := self._listings.get(message.request_id)) and not asked[1].done():
+            asked[1].set_result(listing)
 
-    async def _watch(self) -> None:
-        """Asks for a sign of life while requests wait in silence. An idle client sends nothing."""
-        step_s = self._limits.heartbeat_s
+    async def _watch_bridge(self) -> None:
+        """Ask the bridge for a sign of life while requests wait. An idle client sends nothing."""
         asked_at = 0.0
         while True:
-            await self._busy.wait()
+            await self._has_pending.wait()
             before = time.monotonic()
-            await asyncio.sleep(step_s)
+            await asyncio.sleep(self._limits.heartbeat_s)
             heard = self._bridge_heard_at >= before
-            if not self._exchanges:
-                self._busy.clear()
-            # Now and then in any case: a relay that we have left may wrongly report us gone.
+            if not self._pending:
+                self._has_pending.clear()
+            # Also now and then while we hear it: a relay that we have left may report us gone.
             elif not heard or before - asked_at > self._limits.resume_s / 3:
                 asked_at = before
-                self._ask_for_models(self._new_id())
-            self._count_silence(before, heard=heard)
+                self._link.send(self._list_models())
+            for request in self._pending.values():
+                if heard:
+                    request.bridge_silent_s = 0.0
+                elif request.started_at <= before and (self.down or self._link.hearing):
+                    request.bridge_silent_s += self._limits.heartbeat_s
+                self._give_up_if_due(request)
 
-    def _count_silence(self, since: float, *, heard: bool) -> None:
-        for exchange in self._exchanges.values():
-            if heard:
-                exchange.unheard_s = 0.0
-            elif exchange.started_at <= since and (self.down or self._link.hearing):
-                exchange.unheard_s += self._limits.heartbeat_s
-            self._give_up_if_due(exchange)
-
-    def _give_up_if_due(self, exchange: Exchange[Any]) -> None:
-        # Once a bridge may hold the job, it is worth waiting for as long as the bridge would.
-        under_way = self._bridge_heard_at >= exchange.started_at - self._limits.list_timeout_s
-        patience_s = self._limits.resume_s if under_way else self._limits.list_timeout_s
-        if exchange.unheard_s >= patience_s:
-            exchange.end(self._unreachable())
-        elif time.monotonic() - exchange.progress_at > self._deadline_s * _DEADLINE_MARGIN:
-            exchange.end(errors.timed_out(self._deadline_s))
+    def _give_up_if_due(self, request: PendingRequest) -> None:
+        # Once a bridge may hold the request, wait as long as that bridge would wait for us.
+        may_be_held = self._bridge_heard_at >= request.started_at - self._limits.list_timeout_s
+        timeout_s = self._limits.resume_s if may_be_held else self._limits.list_timeout_s
+        if request.bridge_silent_s >= timeout_s:
+            request.end(self._unreachable())
+        elif time.monotonic() - request.progress_at > self._deadline_s * _DEADLINE_MARGIN:
+            request.end(errors.timed_out(self._deadline_s))
 
     def _unreachable(self) -> UnreachableError:
         if self.down:
@@ -265,6 +262,6 @@ class RoomBackend:
         )
 
 
-def _is_from_older_release(error: BadRequestError) -> bool:
-    """One that knows only chats misses the messages."""
-    return error.message == "Invalid `messages`: Field required."
+def _knows_only_chat(error: BadRequestError) -> bool:
+    """Return whether the refusal came from an old release, which takes every request for a chat."""
+    return error.message.startswith("Invalid `messages`")

@@ -8,9 +8,12 @@ from typing import Any, Self, TypeVar, Unpack
 
 from tokenroom._async_client import AsyncClient, ChatOptions, Messages
 from tokenroom._async_stream import AsyncStream
-from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.base import Delta
+from tokenroom_protocol.work.chat import ChatResult
+from tokenroom_protocol.work.count import CountResult
+from tokenroom_protocol.work.embed import EmbedResult
 
 T = TypeVar("T")
 

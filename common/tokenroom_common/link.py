@@ -16,11 +16,12 @@ from tokenroom_common.dial import Connection, Dialer, display_url
 from tokenroom_common.relay_check import unjoined_relays
 from tokenroom_common.settings import RoomSettings
 from tokenroom_common.transport import FrameTooLargeError, Inbox, Outbox
-from tokenroom_protocol import frames
+from tokenroom_protocol import codec, frames
 from tokenroom_protocol.errors import TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role
 from tokenroom_protocol.interfaces import LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import Message
 from tokenroom_protocol.text import printable
 
 # Not structlog: inside someone's program, the program decides what is printed.
@@ -46,8 +47,9 @@ class WebSocketLink:
     def hearing(self) -> bool:
         return self._session is not None and self._session.hearing
 
-    def send(self, frame: Frame) -> None:
+    def send(self, message: Message) -> None:
         if self._session is not None:
+            frame = codec.to_frame(message)
             self._session.send(frame, frames.encode(frame, self.address, self._limits))
 
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
@@ -112,7 +114,7 @@ class WebSocketLink:
         def deliver(frame: Frame) -> None:
             # A plain relay broadcasts everything.
             if frame.to is None or frame.to in (self.address, self._role):
-                handle(frame)
+                handle(codec.to_message(frame))
 
         self._session = _Session(connection, self._limits)
         try:

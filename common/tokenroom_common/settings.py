@@ -3,7 +3,7 @@
 import re
 import ssl
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, cast
 from urllib.parse import parse_qs, urlsplit
 
 from pydantic import (
@@ -17,11 +17,13 @@ from pydantic import (
 )
 
 from tokenroom_common import setting_sources
+from tokenroom_common.aliases import Aliases
 from tokenroom_common.hosts import host_and_port, is_loopback, plain_reason
 from tokenroom_common.setting_sources import Layer
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import first_fault
+from tokenroom_protocol.wire import NAME_CHARS
 
 RELAY_PORT = 8444
 _PIN = re.compile("sha256=[0-9a-fA-F]{64}")
@@ -60,6 +62,24 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _alias(entry: str) -> str:
+    name, _, model = (part.strip() for part in entry.partition("="))
+    if not (0 < len(name) <= NAME_CHARS and 0 < len(model) <= NAME_CHARS):
+        raise ValueError("should be NAME=MODEL, such as gpt-4o=qwen3-8b")
+    return f"{name}={model}"
+
+
+def table_as_entries(value: object, path: str = "") -> object:
+    """Turn a TOML table into `NAME=VALUE` entries, as a variable would list them.
+
+    TOML reads an unquoted name such as qwen2.5 as a table within the table.
+    """
+    if not isinstance(value, dict):
+        return [f"{path[:-1]}={value}"] if path else value
+    entries = (table_as_entries(inner, f"{path}{name}.") for name, inner in value.items())
+    return [entry for group in entries for entry in cast(list[str], group)]
+
+
 def _host(host: str) -> str:
     if any(char in host for char in "/ @?#") or host.count(":") == 1:
         raise ValueError("should be only a host name or an IP address, without scheme or port")
@@ -89,6 +109,12 @@ class RoomSettings(BaseModel):
     rvs_token: Annotated[list[Line], CommaSeparated] = Field(default=[], repr=False)
     rvs_ca_file: UserPath | None = None
     limits: Limits = Limits()
+    default_model: Annotated[Line, Field(max_length=NAME_CHARS)] | None = None
+    aliases: Annotated[
+        list[Annotated[Line, AfterValidator(_alias)]],
+        CommaSeparated,
+        BeforeValidator(lambda value: table_as_entries(value)),
+    ] = []
 
     @field_validator("rvs_token", mode="before")
     @classmethod
@@ -139,6 +165,11 @@ class RoomSettings(BaseModel):
         if len(tokens) > 1:
             raise SetupError("RVS_TOKEN lists several rooms, which only a relay takes. Give one.")
         return tokens[0]
+
+    @property
+    def model_aliases(self) -> Aliases:
+        pairs = (entry.partition("=") for entry in self.aliases)
+        return Aliases({name: model for name, _, model in pairs}, self.default_model)
 
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context()

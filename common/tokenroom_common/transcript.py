@@ -1,54 +1,61 @@
-"""Output that is kept for a while, because recovery is resending."""
+"""Keeps what was sent for a request, so that it can be sent again after a lost connection."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
 import orjson
 
-from tokenroom_protocol.frames import Frame, Payload, Type
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import Chunk
+from tokenroom_protocol.payloads import RawOutcome
+from tokenroom_protocol.work.base import Delta
 
-# Roughly what Python spends on a kept job beyond its text.
-_JOB_BYTES = 1024
+# Roughly what Python spends on a transcript beyond its text.
+_OVERHEAD_BYTES = 1024
 
 
 class Transcript:
-    """What was sent for one job so far."""
+    """The chunks of one request so far, and at the end its outcome."""
 
-    __slots__ = ("first_seq", "lines", "next_seq", "response", "response_bytes")
+    __slots__ = ("_lines", "first_seq", "next_seq", "outcome", "outcome_bytes", "request_id")
 
-    def __init__(self, first_seq: int = 0) -> None:
+    def __init__(self, request_id: str, first_seq: int = 0) -> None:
+        self.request_id = request_id
         self.first_seq = self.next_seq = first_seq
-        self.lines = bytearray()
-        """The chunks as JSON. Keeping each as an object would cost more than passing it on."""
-        self.response: Frame | None = None
-        self.response_bytes = 0
-        """Known once it is kept as finished."""
+        self.outcome: RawOutcome | None = None
+        self.outcome_bytes = 0
+        # One line of JSON for each chunk. Objects would take far more memory and time.
+        self._lines = bytearray()
 
-    def add(self, chunk: Payload, request_id: str) -> None:
-        """Keeps the chunk, and then completes it for sending."""
-        self.lines += orjson.dumps(chunk, option=orjson.OPT_APPEND_NEWLINE)
-        chunk["requestId"], chunk["seq"] = request_id, self.next_seq
+    @property
+    def size(self) -> int:
+        return len(self._lines) + self.outcome_bytes + _OVERHEAD_BYTES
+
+    def add(self, delta: Delta, attempt: int | None = None, after: int | None = None) -> Chunk:
+        """Keep the delta, and return it as the next chunk."""
+        row = (attempt, after, delta.content, delta.reasoning, delta.model, delta.node, delta.gpu)
+        self._lines += orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         self.next_seq += 1
+        return Chunk(self.request_id, self.next_seq - 1, delta, attempt, after)
 
-    def chunks(self, seq: int = 0) -> list[Payload]:
-        seq = max(seq, self.first_seq)
-        lines = self.lines.splitlines()[seq - self.first_seq :]
-        return [orjson.loads(line) | {"seq": number} for number, line in enumerate(lines, seq)]
+    def finish(self, outcome: RawOutcome) -> None:
+        self.outcome, self.outcome_bytes = outcome, outcome.size()
 
-    def since(self, seq: int, kind: Type, request_id: str, to: str | None) -> list[Frame]:
-        frames = [Frame(kind, chunk | {"requestId": request_id}, to) for chunk in self.chunks(seq)]
-        if self.response:
-            frames.append(Frame(self.response.type, self.response.payload, to))
-        return frames
+    def chunks(self, from_seq: int = 0) -> list[Chunk]:
+        from_seq = max(from_seq, self.first_seq)
+        rows = map(orjson.loads, self._lines.splitlines()[from_seq - self.first_seq :])
+        return [
+            Chunk(self.request_id, seq, Delta(*delta), attempt, after)
+            for seq, (attempt, after, *delta) in enumerate(rows, from_seq)
+        ]
 
 
-class FinishedJobs:
-    """Transcripts of finished jobs, bounded by age and by size. The oldest go first."""
+class FinishedTranscripts:
+    """The transcripts of finished requests, bounded by age and by size. The oldest go first."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._kept: OrderedDict[Hashable, tuple[Transcript, float, int]] = OrderedDict()
+        self._kept: OrderedDict[Hashable, tuple[Transcript, float]] = OrderedDict()
         self._bytes = 0
 
     def get(self, key: Hashable) -> Transcript | None:
@@ -57,20 +64,17 @@ class FinishedJobs:
 
     def keep(self, key: Hashable, transcript: Transcript, now: float) -> None:
         self.forget(key)
-        text_bytes = len(orjson.dumps(transcript.response.payload)) if transcript.response else 0
-        transcript.response_bytes = text_bytes
-        size = text_bytes + len(transcript.lines) + _JOB_BYTES
-        self._kept[key] = (transcript, now + self._limits.resume_s, size)
-        self._bytes += size
+        self._kept[key] = (transcript, now + self._limits.resume_s)
+        self._bytes += transcript.size
         self.expire(now)
 
     def forget(self, key: Hashable) -> None:
         if entry := self._kept.pop(key, None):
-            self._bytes -= entry[2]
+            self._bytes -= entry[0].size
 
     def expire(self, now: float) -> None:
         while self._kept:
-            key, (_, until, _) = next(iter(self._kept.items()))
+            key, (_, until) = next(iter(self._kept.items()))
             if until > now and self._bytes <= self._limits.resume_bytes:
                 return
             self.forget(key)

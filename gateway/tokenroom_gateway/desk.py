@@ -5,9 +5,9 @@ import hashlib
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,19 +20,16 @@ from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.monitoring.meter import Meter
 from tokenroom_protocol import errors, frames
-from tokenroom_protocol.answer import AnyResult, ChatResult, CountResult, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import OverloadedError, RequestCancelledError, TokenroomError
-from tokenroom_protocol.interfaces import Backend, OnDelta
+from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ChatRequest
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work import CountRequest, EmbedRequest
+from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
+from tokenroom_protocol.work.kinds import WorkKind, kind_of
 
 _TELLING_HEADERS = (b"authorization", b"x-api-key", b"user-agent", b"x-openwebui-user-id")
 _SALT = secrets.token_bytes(16)
-
-_Work = TypeVar("_Work", ChatRequest, EmbedRequest, CountRequest)
 
 
 @dataclass
@@ -80,26 +77,16 @@ class Caller:
             raise errors.model_unavailable(target, filter(self._may_use, loaded))
         return loaded[target].model_copy(update={"model": name})
 
-    async def chat(self, request: ChatRequest, on_delta: OnDelta) -> ChatResult:
-        return await self._serve(request, lambda named: self._desk.backend.chat(named, on_delta))
-
-    async def embed(self, request: EmbedRequest) -> EmbedResult:
-        return await self._serve(request, self._desk.backend.embed)
-
-    async def count_tokens(self, request: CountRequest) -> CountResult:
-        request = request.model_copy(update={"model": request.model or request.chat.model})
-        return await self._desk.backend.count_tokens(await self._named(request))
-
-    async def _serve(
-        self, request: _Work, ask: Callable[[_Work], Awaitable[AnyResult]]
-    ) -> AnyResult:
+    async def run(self, request: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
+        if not kind_of(request).takes_slot:  # so it is neither metered nor held to a key's limit
+            return await self._desk.backend.run(await self._named(request))
         desk, name = self._desk, self._key.name if self._key else None
         self._scope["counted"] = True
         try:
             self._take_turn()
             try:
                 request = await self._named(request)
-                result = await ask(request)
+                result = await desk.backend.run(request, on_delta)
             finally:
                 if name:
                     desk.running[name] -= 1
@@ -124,20 +111,21 @@ class Caller:
                 desk.meter.learn([model])
             desk.meter.failed(key_name, model, code)
 
-    async def _named(self, request: _Work) -> _Work:
-        name = request.model or await self._default(embeds=isinstance(request, EmbedRequest))
+    async def _named(self, request: Work[AnyResult]) -> Work[AnyResult]:
+        name = request.model or await self._default(kind_of(request))
         model = name and await self._resolve(name)
         return request.model_copy(update={"model": model, **self._marks})
 
-    async def _default(self, *, embeds: bool) -> str | None:
+    async def _default(self, kind: WorkKind) -> str | None:
         """None leaves it to the backend, which knows best what is loaded."""
         catalogue = self._desk.catalogue
-        default = None if embeds else catalogue.aliases.default
+        default = None if kind.capability else catalogue.aliases.default
         if default and self._may_use(default, catalogue.aliases.exact(default) or default):
             return default
         if self._key is None or not self._key.models:
             return None
-        names = [model.model for model in await catalogue.models() if self._may_use(model.model)]
+        allowed = [model for model in await catalogue.models() if self._may_use(model.model)]
+        names = kind.likely_models({model.model: model.capabilities for model in allowed})
         if len(names) > 1:
             raise errors.model_required(names)
         return names[0] if names else self._key.models[0]

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenroom_gateway.pace import Pace
-from tokenroom_protocol.answer import ChatResult, Delta, Result
 from tokenroom_protocol.errors import RequestCancelledError, TokenroomError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.base import Delta, Result
+from tokenroom_protocol.work.chat import ChatRequest, ChatResult
 
 _HEADER_SAFE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 _Outcome = TypeVar("_Outcome")
@@ -60,7 +60,7 @@ class ChatReply(Response):
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.create_task(self._backend.chat(self._request, self._add))
+        answer = asyncio.create_task(self._backend.run(self._request, self._add))
         answer.add_done_callback(lambda _: self._news.set())
         leaving = asyncio.create_task(_until_disconnect(receive))
         leaving.add_done_callback(lambda _: answer.cancel())

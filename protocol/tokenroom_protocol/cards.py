@@ -129,14 +129,6 @@ class ModelInfo(CamelWire):
     """What at least one of its cards can do; None if none of them says."""
 
 
-class ModelList(CamelWire):
-    """The payload of `llm_cluster_models`."""
-
-    models: list[ModelInfo]
-    deadline_ms: Natural | None = None
-    """The bridge's deadline, so that a client does not give up before it."""
-
-
 def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
     """Each loaded model once. A model that is only just loading is not among them."""
     holders: dict[str, list[tuple[BoxReport, CardReport]]] = {}

@@ -1,17 +1,16 @@
 """The operator's commands to a box, and the status in which a box reports on them."""
 
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from tokenroom_protocol.cards import BoxReport
-from tokenroom_protocol.frames import Type
+from tokenroom_protocol.frames import Payload, Type
 from tokenroom_protocol.identity import MOST_HOLDERS, Holder
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import CamelWire, Flag, Integer, Name, Natural, Text
 
-COMMAND_TYPES = (Type.PROVISION_MODEL, Type.UNLOAD_MODEL, Type.REMOVE_MODEL)
 KEPT_SAMPLES = 300
 """Of a card's speed: one for each heartbeat."""
 
@@ -19,6 +18,14 @@ Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]
 Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
 TAG_PATTERN = "b[0-9]{1,8}"
 """Names one of llama.cpp's releases, such as b11669."""
+
+
+class CommandType(StrEnum):
+    """The three frame types that carry commands. `Order` says which other commands use them."""
+
+    LOAD = Type.PROVISION_MODEL.value
+    UNLOAD = Type.UNLOAD_MODEL.value
+    REMOVE = Type.REMOVE_MODEL.value
 
 
 class EngineOrder(CamelWire):
@@ -78,8 +85,11 @@ class CardFit(CamelWire):
     reason: str = ""
 
 
-class FitOutcome(CamelWire):
-    fits: list[CardFit] = []
+class CommandResult(CamelWire):
+    """What a box says about a command that it has carried out."""
+
+    message: str = ""
+    fits: list[CardFit] | None = None
 
 
 class CardLog(CamelWire):
@@ -89,8 +99,11 @@ class CardLog(CamelWire):
     lines: list[str] = []
 
 
-class LogsReceipt(CamelWire):
-    logs: list[CardLog] = []
+class Receipt(CamelWire):
+    """A box's immediate answer to a command that it accepts."""
+
+    nonce: str | None = None
+    logs: list[CardLog] | None = None
 
 
 class Command(CamelWire):
@@ -126,8 +139,8 @@ class Operation(CamelWire):
     task: str = ""
     done: Natural = 0
     total: Natural = 0
-    outcome: dict[str, Any] | None = None
-    """At the end: `ok` and a `message`, or an error's fields."""
+    outcome: Payload | None = None
+    """Once it has ended: the fields of a `RawOutcome` with a `CommandResult`."""
 
 
 class NoticeKind(StrEnum):

@@ -78,6 +78,16 @@ class BoxOfflineError(TokenroomError):
 
     code = "box_offline"
 
+    @property
+    def may_have_crashed_engine(self) -> bool:
+        """Whether the engine crashed while it was reading this request."""
+        return bool(self.details.get("suspect"))
+
+    @property
+    def pool_was_full(self) -> bool:
+        """Whether the context that the request shared with others ran out."""
+        return self.details.get("poolFull") is True
+
 
 class ContextExceededError(TokenroomError):
     """The prompt does not fit the model's context."""

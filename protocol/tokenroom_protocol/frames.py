@@ -68,10 +68,6 @@ class Frame:
     def is_heartbeat(self) -> bool:
         return self.type is Type.MODELS and self.to == Role.BRIDGES
 
-    def without_payload(self) -> "Frame":
-        """Just enough to reply to later."""
-        return Frame(self.type, {"requestId": self.request_id}, self.to, self.sender)
-
     def reply(self, kind: Type, payload: Payload) -> "Frame":
         """Addressed only if this frame named its sender."""
         return Frame(kind, {**payload, "requestId": self.request_id}, to=self.sender)
@@ -96,6 +92,14 @@ def new_id(kind: str) -> str:
 
 def is_address(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= _ADDRESS_CHARS
+
+
+def check_request_id(request_id: str, limits: Limits) -> None:
+    if len(orjson.dumps(request_id)) > limits.request_id_bytes:
+        raise BadRequestError(
+            f"`requestId` is too long (limit request_id_bytes: {limits.request_id_bytes}).",
+            {"param": "requestId"},
+        )
 
 
 def encode(frame: Frame, sender: str | None, limits: Limits) -> bytes:

@@ -1,19 +1,17 @@
-"""The two seams between roles: a link to a room, and a backend that answers requests."""
+"""The two interfaces between roles: a link to a room, and a backend that answers requests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenroom_protocol.answer import ChatResult, CountResult, Delta, EmbedResult
 from tokenroom_protocol.cards import ModelInfo
-from tokenroom_protocol.frames import Frame
-from tokenroom_protocol.request import ChatRequest
-from tokenroom_protocol.work import CountRequest, EmbedRequest
+from tokenroom_protocol.messages import Message
+from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 
 
 @dataclass(frozen=True, slots=True)
 class LinkUp:
-    """Connected, perhaps again. Whatever was sent or due before this may be lost."""
+    """The link has connected, perhaps again. Earlier messages, either way, may have been lost."""
 
     extensions: bool
     """Whether the relay is ours, and so passes chunks and cancels."""
@@ -21,42 +19,41 @@ class LinkUp:
 
 @dataclass(frozen=True, slots=True)
 class LinkDown:
+    """The link has lost its relay, or cannot reach one."""
+
     reason: str
 
 
-LinkEvent = Frame | LinkUp | LinkDown
-OnDelta = Callable[[Delta], None]
+LinkEvent = Message | LinkUp | LinkDown
 
 
 class Link(Protocol):
-    """A place in a room, over a WebSocket or in memory."""
+    """A peer's connection to a room, over a WebSocket or in memory. It reconnects by itself."""
 
     @property
     def address(self) -> str: ...
 
     @property
     def hearing(self) -> bool:
-        """False while down or held up by one large frame: others' silence then means nothing."""
+        """Whether messages can arrive now. If not, another peer's silence means nothing."""
 
-    def send(self, frame: Frame) -> None:
-        """Queues a frame, from this address. Never waits, and drops it while the link is down."""
+    def send(self, message: Message) -> None:
+        """Queue a message without waiting. It is dropped while the link is down.
+
+        Raises BadRequestError if the message is too large for a frame.
+        """
 
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
-        """Stays connected until cancelled, and hands over each frame meant for this peer."""
+        """Stay connected until cancelled, and pass each message for this peer to `handle`."""
 
 
 class Backend(Protocol):
-    """What the HTTP app and the Python client are written against: a room, or one box."""
+    """Answers requests. A room is a backend, and so is a single box."""
 
     async def models(self) -> list[ModelInfo]: ...
 
-    async def chat(self, request: ChatRequest, on_delta: OnDelta) -> ChatResult:
-        """Answers, or raises a TokenroomError. Cancelling the call stops the engine.
+    async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
+        """Return the result, or raise a TokenroomError. Cancelling the call stops the engine.
 
         If the request streams, the deltas add up to exactly the result's text.
         """
-
-    async def embed(self, request: EmbedRequest) -> EmbedResult: ...
-
-    async def count_tokens(self, request: CountRequest) -> CountResult:
-        """Waits for no slot."""

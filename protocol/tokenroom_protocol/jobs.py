@@ -1,18 +1,18 @@
-"""What bridges and boxes tell each other about jobs."""
+"""What bridges and boxes tell each other about jobs, the requests that a bridge has accepted."""
 
 import zlib
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from tokenroom_protocol.answer import Delta
 from tokenroom_protocol.identity import ModelIdentity
-from tokenroom_protocol.wire import CamelWire, Flag, Name, Natural, Text
+from tokenroom_protocol.wire import CamelWire, Name, Natural, Text
+from tokenroom_protocol.work.base import Delta
 
 
 class Continues(StrEnum):
-    """The kinds of half-written answer that a card can go on with."""
+    """The kinds of half-written answer that a card can continue."""
 
     TEXT = "text"
     REASONING = "reasoning"
@@ -20,20 +20,20 @@ class Continues(StrEnum):
 
 
 class Continuation(CamelWire):
-    """The text that the reader already has."""
+    """The text that the client already has, which another card is to continue."""
 
     content: Text = ""
     reasoning: Text = ""
 
 
-def needs_to_continue(has_reasoning: bool, response_type: str | None) -> set[str]:
-    needs = {Continues.TEXT: True, Continues.REASONING: has_reasoning}
-    needs[Continues.JSON] = response_type not in (None, "text")
+def needed_to_continue(*, has_reasoning: bool, wants_json: bool) -> set[Continues]:
+    """Return what a card must be able to continue for such an answer."""
+    needs = {Continues.TEXT: True, Continues.REASONING: has_reasoning, Continues.JSON: wants_json}
     return {kind for kind in needs if needs[kind]}
 
 
-class TextSum:
-    """A checksum of an answer so far. A chunk fits only after the text whose sum it names."""
+class TextChecksum:
+    """A running checksum of an answer. Each chunk carries that of the text before it."""
 
     __slots__ = ("_content", "_reasoning")
 
@@ -51,50 +51,42 @@ class TextSum:
 
 
 class JobInfo(CamelWire):
-    """Kept by the box: with the request, it is all that another bridge needs to adopt the job."""
+    """What a box keeps about a job. With the request, it lets another bridge adopt the job."""
 
     reply_to: Name | None = None
     request_id: Text
     attempt: Natural
     deadline_ms: Natural
-    """What is left of the deadline."""
+    """The time left until the deadline."""
     chunk_deadline_ms: Natural
-    """What the deadline is set to by each chunk."""
+    """The time left again after any progress of a stream."""
     first_seq: Natural = 0
     continues: Continuation | None = None
     written_by: ModelIdentity | None = None
-    """The model that wrote `continues`. A different one must not go on with it."""
+    """The model that wrote `continues`. A different model must not continue it."""
 
 
 class Dispatch(CamelWire):
-    """The fields of an `llm_request` beside the chat request itself."""
+    """What a bridge adds to a request when it sends it to a box."""
 
-    target_instance: Text | None = None
     gpu: Text | None = None
     job: JobInfo | None = None
     term: Natural = 0
-    batches: Flag | None = None
-    """Whether the sender reads several chunks from one frame."""
     done: Annotated[list[Text], Field(fail_fast=True)] | None = None
-    """Earlier attempts whose responses have arrived."""
-
-
-class HeldJob(CamelWire):
-    """A job that a box holds and whose end no bridge has acknowledged."""
-
-    request: dict[str, Any]
-    gpu: Text
-    job: JobInfo
+    """Acknowledges the responses of these earlier attempts."""
 
 
 Digests = Annotated[list[Name], Field(fail_fast=True)]
 
 
-class BridgeBeat(CamelWire):
-    """What bridges tell each other. Requests are named by a digest of their key."""
+class BridgeStatus(CamelWire):
+    """What a bridge tells the others in its heartbeat. The lists name jobs by a digest."""
 
     active: bool
     term: Natural
     holds: Digests | None = None
+    """From the active bridge: all its jobs. From a standby: empty, to mark its reply to that."""
     done: Digests = []
+    """From the active bridge: the jobs that have just ended."""
     lacks: Digests = []
+    """From a standby: the jobs in `holds` of which it has no copy."""

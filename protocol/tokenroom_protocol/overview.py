@@ -1,6 +1,6 @@
-"""What the active bridge tells about the cluster when a list request has `detail: true`."""
+"""What the active bridge tells about the cluster: its models and, on request, its load."""
 
-from tokenroom_protocol.cards import CardReport
+from tokenroom_protocol.cards import CardReport, ModelInfo
 from tokenroom_protocol.wire import CamelWire, Natural
 
 MOST_GONE_BOXES = 32
@@ -41,7 +41,7 @@ class Finished(CamelWire):
     request_id: str
     model: str
     kind: str
-    """`chat` or `embed`."""
+    """The name of its kind of work."""
     outcome: str
     age_ms: Natural = 0
     elapsed_ms: Natural
@@ -67,3 +67,12 @@ class Overview(CamelWire):
     failovers: Natural = 0
     recent: list[Finished] = []
     """The newest first."""
+
+
+class ModelListing(CamelWire):
+    """The bridge's answer to `ListModels`."""
+
+    models: list[ModelInfo]
+    deadline_ms: Natural | None = None
+    """The bridge's deadline, so that a client does not give up before it."""
+    overview: Overview | None = None

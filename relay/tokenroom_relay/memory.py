@@ -6,9 +6,10 @@ from collections.abc import Callable
 import structlog
 
 from tokenroom_common.transport import Outbox
-from tokenroom_protocol import frames
-from tokenroom_protocol.frames import Frame, Role
+from tokenroom_protocol import codec, frames
+from tokenroom_protocol.frames import JunkFrameError, Role
 from tokenroom_protocol.interfaces import LinkDown, LinkEvent, LinkUp
+from tokenroom_protocol.messages import Message
 from tokenroom_relay.rooms import CloseCode, Peer, Room, Rooms
 
 log = structlog.get_logger()
@@ -30,8 +31,9 @@ class MemoryLink:
     def hearing(self) -> bool:
         return self._seat is not None
 
-    def send(self, frame: Frame) -> None:
+    def send(self, message: Message) -> None:
         if self._seat is not None:
+            frame = codec.to_frame(message)
             room, peer = self._seat
             room.route(peer, frame, frames.encode(frame, self.address, self._rooms.limits))
 
@@ -54,7 +56,9 @@ class MemoryLink:
                 for message, _ in outbox.drain():
                     data = message if isinstance(message, bytes) else b"".join(message)
                     try:
-                        handle(frames.decode(data, limits))
+                        handle(codec.to_message(frames.decode(data, limits)))
+                    except JunkFrameError:
+                        pass
                     except Exception:  # one frame's bug must not end the other requests
                         log.exception("frame_failed")
         finally:

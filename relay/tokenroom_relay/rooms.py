@@ -8,10 +8,11 @@ from enum import IntEnum
 from typing import Protocol
 
 from tokenroom_common.transport import Outbox
-from tokenroom_protocol import frames
+from tokenroom_protocol import codec, frames
 from tokenroom_protocol.errors import ForbiddenError, OverloadedError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import PeerLeft
 
 _RESPONSE_TO = {Type.CLUSTER_REQUEST: Type.CLUSTER_RESPONSE, Type.REQUEST: Type.RESPONSE}
 _ADDRESSES_PER_PEER = 64
@@ -157,7 +158,7 @@ class Room:
         self._by_address.pop(address).addresses.remove(address)
         if not self.tells_departures:
             return
-        notice = Frame(Type.PEER_LEFT, {"address": address}, to=Role.BRIDGES)
+        notice = codec.to_frame(PeerLeft(address=address, to=Role.BRIDGES))
         self._say(notice, list(self._by_role[Role.BRIDGES]))
         if self._mesh is not None:
             self._mesh.forward(self._key, frames.encode(notice, None, self._limits))

@@ -168,3 +168,18 @@ async def test_a_burst_of_large_requests_does_not_get_a_slow_bridge_dropped(clus
     results = await asyncio.gather(*(cluster.ask.chat(padded) for _ in range(20)))
     assert {result.content for result in results} == {"hi"}
     assert "peer_dropped" not in caplog.text
+
+
+async def test_aliases_and_the_default_model_apply_as_in_the_chat_command(cluster, monkeypatch):
+    await cluster.start(models=["m", "other"])
+    await cluster.box("e", models=["vectors"], embedding=True)
+    await cluster.serving(1, "vectors")
+    monkeypatch.setenv("TOKENROOM_HOME", str(cluster.home))
+    aliases = '[aliases]\n"gpt-4o" = "other"\nother = "m"\nsmall = "vectors"\n'
+    (cluster.home / "config.toml").write_text(f'default_model = "gpt-4o"\n{aliases}')
+    client = await cluster.client()
+    async with client.stream("hi", model="gpt-4o") as stream:
+        results = [await stream.result(), await client.chat("hi"), await client.count_tokens("hi")]
+    assert [result.model for result in results] == ["other"] * 3  # an alias is followed once
+    assert (await client.chat("hi", model="m")).model == "m"
+    assert (await client.embed("hi", model="small")).model == "vectors"

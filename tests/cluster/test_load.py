@@ -10,7 +10,7 @@ from tests.support.peers import user
 from tests.support.waiting import until
 from tokenroom import ContextExceededError
 from tokenroom_boxagent.engines import endpoint
-from tokenroom_protocol.request import Message
+from tokenroom_protocol.work.chat import ChatMessage
 
 CHAT = "/v1/chat/completions"
 
@@ -91,7 +91,7 @@ async def test_a_full_pool_is_learnt_and_then_avoided(cluster):
     (card,) = box.box.cards
 
     async def other_waits():
-        return card.traffic.turns._door.locked() or (await load_of(cluster.ask._room()))[1]
+        return card.traffic.pool_gate._door.locked() or (await load_of(cluster.ask._room()))[1]
 
     await until(other_waits)
     assert (card.report().pool, box.engine.paused) == (100, 1)
@@ -162,7 +162,7 @@ async def test_an_answered_prompt_is_freed_without_the_garbage_collector(cluster
         await (await http.post(CHAT, json=body)).read()
 
     def is_freed():
-        turns = (one for one in gc.get_objects() if type(one) is Message)
+        turns = (one for one in gc.get_objects() if type(one) is ChatMessage)
         return all(turn.content != "a prompt to forget" for turn in turns)
 
     await until(is_freed, 10)

@@ -16,8 +16,8 @@ from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ForbiddenError, ModelError, RequestCancelledError, SetupError
 from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_common.signing import OperatorKey
-from tokenroom_protocol.commands import Order
-from tokenroom_protocol.frames import Type
+from tokenroom_protocol.codec import to_frame
+from tokenroom_protocol.commands import CommandType, Order
 
 
 @pytest.fixture
@@ -200,7 +200,7 @@ async def test_only_a_fresh_command_signed_for_this_box_is_obeyed(
     (room, remote), program = await cluster.operator(), await cluster.program()
 
     def signed(nonce, model="hf:org/a"):
-        return room.signed_frame(remote, Type.REMOVE_MODEL, Order(model=model), nonce).payload
+        return to_frame(room.sign(remote, CommandType.REMOVE, Order(model=model), nonce)).payload
 
     async def send(payload, kind="llm_remove_model"):
         return await program.ask(kind, "llm_response", payload)
@@ -272,7 +272,7 @@ async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster):
     await until(lambda: engine.paused)
     async with cluster.ask.stream("one PAUSE two", model="m") as stream:
         await until(lambda: box.notices)
-        judged = box.cards[0].traffic.watchdog
+        judged = box.cards[0].traffic.speed_monitor
         judged.tokens_per_s = None
         await until(lambda: judged.tokens_per_s is not None)  # a second verdict has passed
         (notice,) = box.notices

@@ -7,6 +7,7 @@ import tomllib
 import pytest
 
 from tests.support import llama_server
+from tests.support.cluster import run_on
 from tests.support.gguf import write_gguf
 from tests.support.kinds import SCRIPTED
 from tests.support.waiting import stop, until
@@ -20,7 +21,7 @@ from tokenroom_cli.settings import Settings
 from tokenroom_protocol.commands import Order
 from tokenroom_protocol.frames import Type
 from tokenroom_protocol.options import ModelOptions
-from tokenroom_protocol.work import EmbedRequest
+from tokenroom_protocol.work.embed import EmbedRequest
 
 RELEASED_PINS = """\
 version = 1
@@ -157,7 +158,7 @@ async def test_options_change_without_a_reload_and_outlast_a_restart(cluster, tm
         await cluster.order("load", model="r", source="r.gguf")
     assert "context of 512" in await cluster.order("load", model="e", source="e.gguf", ctx=4096)
     assert box.report().models[0].capabilities == ["embedding"]
-    assert len((await box.embed(EmbedRequest(texts=["a"]))).vectors[0]) == 8
+    assert len((await run_on(box, EmbedRequest(texts=["a"]))).vectors[0]) == 8
 
 
 async def test_a_pin_on_a_shared_engine_has_options_too_and_an_older_box_is_refused(cluster):
@@ -177,4 +178,4 @@ async def test_a_pin_on_a_shared_engine_has_options_too_and_an_older_box_is_refu
     older = dataclasses.replace(box, status=box.status.model_copy(update={"agent": agent}))
     order = Order(**pin, options={"thinking": "none"})
     with pytest.raises(BadRequestError, match=r"would ignore the options \(thinking none\)"):
-        await room.command(older, Type.PROVISION_MODEL, order, print, print)
+        await room.command(older, Type.PROVISION_MODEL, order)

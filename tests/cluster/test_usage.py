@@ -16,9 +16,10 @@ from tokenroom_gateway.monitoring.meter import Meter
 from tokenroom_gateway.monitoring.prices import ASSUMED, Price
 from tokenroom_gateway.monitoring.usage import UsageBook
 from tokenroom_gateway.monitoring.usage_file import UsageFile
-from tokenroom_protocol.answer import ChatResult, Usage
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import ChatResult
 
 ANSWER = ChatResult(model="m", usage=Usage(prompt_tokens=7, completion_tokens=3, cached_tokens=2))
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support import llama_server
+from tests.support.cluster import run_on
 from tests.support.engine import vector_of
 from tests.support.gguf import write_gguf
 from tests.support.kinds import LMStudio
@@ -17,7 +18,7 @@ from tokenroom_cli import status
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
 from tokenroom_protocol.overview import Overview
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 TEXTS = [f"text {number}" for number in range(300)]
 
@@ -155,9 +156,9 @@ async def test_a_box_refuses_to_continue_the_answer_of_another_model(cluster):
         begun = {"first_seq": 1, "continues": Continuation(content="a"), "written_by": identity}
         return Dispatch(job=JobInfo(request_id="r", attempt=2, **times, **begun))
 
-    assert (await box.chat(request, print, begun_by(ModelIdentity(layers=2)))).content == "a b"
+    assert (await run_on(box, request, begun_by(ModelIdentity(layers=2)))).content == "a b"
     with pytest.raises(BoxOfflineError, match="different model"):
-        await box.chat(request, print, begun_by(ModelIdentity(layers=3)))
+        await run_on(box, request, begun_by(ModelIdentity(layers=3)))
 
 
 async def test_a_second_embedding_model_is_refused_unless_it_replaces_the_only_one(

@@ -12,9 +12,10 @@ from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom import BadRequestError, ContextExceededError, ModelError
 from tokenroom_boxagent.engines import thinking
+from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
-from tokenroom_protocol.request import ChatRequest, estimate_tokens
-from tokenroom_protocol.work import CountRequest
+from tokenroom_protocol.work.chat import ChatRequest, estimate_tokens
+from tokenroom_protocol.work.count import CountRequest
 
 THINKER = {"chat_template_caps": {"supports_tools": True}, "chat_template": "{{ enable_thinking }}"}
 PLAIN = {"chat_template_caps": {"supports_tools": False}, "chat_template": "{{ messages }}"}
@@ -39,14 +40,14 @@ def refusal(message, status=400):
 
 
 class Asked:
-    def __init__(self, box, engine):
-        self.box, self.engine = box, engine
+    def __init__(self, backend, engine):
+        self.backend, self.box, self.engine = backend, backend.box, engine
 
     async def chat(self, *messages, **fields):
-        return await self.box.chat(request(*messages, **fields), lambda _: None)
+        return await self.backend.run(request(*messages, **fields))
 
     async def count(self, *messages, **fields):
-        result = await self.box.count_tokens(CountRequest(chat=request(*messages, **fields)))
+        result = await self.backend.run(CountRequest(chat=request(*messages, **fields)))
         return result.usage.prompt_tokens, result.estimated
 
     async def sent(self, *messages, **fields):
@@ -64,9 +65,9 @@ def serve(cluster, monkeypatch):
         engine = engine or await cluster.engine(*[SCRIPTED[kind]] if kind else [], **fields)
         address = engine.url + getattr(engine, "options", "")
         settings = {"engines": [address], "model_options": {"m": options or {}}}
-        box = (await cluster.own_box(f"b{engine.port}", **settings)).box
-        await until(lambda: box.cards and box.cards[0].warm)
-        return Asked(box, engine)
+        backend = (await cluster.own_box(f"b{engine.port}", **settings)).role.backend
+        await until(lambda: backend.box.cards and backend.box.cards[0].warm)
+        return Asked(backend, engine)
 
     return serve
 
@@ -191,7 +192,8 @@ async def test_a_continued_answer_keeps_its_tags_and_counts_its_reasoning(serve)
     times = {"deadline_ms": 9000, "chunk_deadline_ms": 9000}
     job = JobInfo(request_id="r", attempt=2, first_seq=4, continues=begun, **times)
     deltas = []
-    result = await card.box.chat(request(stream=True), deltas.append, Dispatch(job=job))
+    run = Run(request(stream=True), card.box, Dispatch(job=job), deltas.append)
+    result = await card.backend.execute(run)
     assert [delta.content for delta in deltas] == ["<think> tag"]
     assert (result.content, result.usage.reasoning_tokens) == ("The <think> tag", 2)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.support.cluster import run_on
 from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
 from tests.support.ports import free_port
 from tests.support.waiting import until
@@ -17,7 +18,7 @@ from tokenroom_cli.roles.box import BoxRole
 from tokenroom_common.link import WebSocketLink
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 REAL = {"llama_server": "m", "router": "theirs", "ollama": "theirs:latest"}
 
@@ -103,7 +104,7 @@ async def test_a_model_that_has_just_gone_is_not_loaded_again_for_a_client(clust
     await until(lambda: box.cards and box.cards[0].warm)
     server.models.clear()
     with pytest.raises(ModelNotLoadedError):
-        await box.chat(ChatRequest(messages=[{"role": "user", "content": "x"}]), print)
+        await run_on(box, ChatRequest(messages=[{"role": "user", "content": "x"}]))
     assert server.loaded_for_chat == []
 
 
@@ -188,5 +189,5 @@ async def test_the_real_llama_server_continues_half_a_json_object(cluster, llama
         first_seq=5,
         continues=begun,
     )
-    result = await box.chat(request, print, Dispatch(job=job))
+    result = await run_on(box, request, Dispatch(job=job))
     assert json.loads(result.content).keys() == fields.keys()

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
+from tests.support.cluster import run_on
 from tests.support.engine import ScriptedEngine
 from tests.support.kinds import CTX, LMStudio
 from tests.support.waiting import stop, until
@@ -16,7 +17,7 @@ from tokenroom_boxagent.engines import ollama as ollama_adapter
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.llamacpp import LlamaRouter
 from tokenroom_boxagent.engines.lmstudio import LMStudio as LMStudioAdapter
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 
 @pytest.fixture(params=["router", "ollama"])
@@ -86,7 +87,7 @@ async def test_a_client_cannot_bring_back_a_model_that_has_just_gone(cluster, sh
     await until(lambda: box.cards and box.cards[0].warm)
     shared.unload("theirs")
     with pytest.raises(ModelNotLoadedError):
-        await box.chat(ChatRequest(messages=[{"role": "user", "content": "x"}]), print)
+        await run_on(box, ChatRequest(messages=[{"role": "user", "content": "x"}]))
     assert shared.resident() == {}
 
 

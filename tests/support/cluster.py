@@ -11,24 +11,32 @@ from tests.support.engine import ScriptedEngine
 from tests.support.line import Line
 from tests.support.peers import Program, plain_relay
 from tests.support.waiting import stop, until
-from tokenroom import AsyncClient, Limits, UnreachableError, _operator
+from tokenroom import AsyncClient, Limits, UnreachableError
+from tokenroom._operator import connect_operator
 from tokenroom._room_backend import RoomBackend
 from tokenroom_boxagent.cards.box import Box
-from tokenroom_bridge.service import serve_bridge
+from tokenroom_boxagent.serving.backend import BoxBackend
+from tokenroom_boxagent.serving.run import Run
+from tokenroom_bridge.service import BridgeService
 from tokenroom_cli import listen
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.settings import Settings
 from tokenroom_common.link import WebSocketLink
 from tokenroom_common.signing import OperatorKey
-from tokenroom_protocol.commands import FitOutcome, Order
-from tokenroom_protocol.frames import Role, Type
+from tokenroom_protocol.commands import CommandType, Order
+from tokenroom_protocol.frames import Role
 from tokenroom_relay.rooms import Rooms
 from tokenroom_relay.server import serve_relay
 
 TOKEN = "the-room-token"
 QUICK = {"heartbeat_s": 0.05, "box_silence_s": 1, "box_grace_s": 1, "legacy_poll_s": 0.1}
 QUICK["bridge_silence_s"] = 1
+
+
+async def run_on(box, work, dispatch=None):
+    """Gives work straight to a box, past the room."""
+    return await BoxBackend(box).execute(Run(work, box, dispatch))
 
 
 @dataclass
@@ -101,7 +109,7 @@ class Cluster:
 
     async def bridge(self, **changes):
         link = WebSocketLink(self.settings(**changes), Role.BRIDGES)
-        self.bridge_task = self.run(serve_bridge(link, self.limits))
+        self.bridge_task = self.run(BridgeService(link, self.limits).run())
         return self.bridge_task
 
     async def engine(self, kind=ScriptedEngine, **options):
@@ -134,7 +142,7 @@ class Cluster:
         return RunningBox(role.box, None, task, role.url, None, role)
 
     async def operator(self, node="b"):
-        room = await self.exits.enter_async_context(_operator.connected(self.settings()))
+        room = await self.exits.enter_async_context(connect_operator(self.settings()))
 
         async def found():
             return [box for box in await room.boxes() if box.status.node == node]
@@ -143,17 +151,17 @@ class Cluster:
 
     async def order(self, kind, node="b", on_progress=lambda _: None, **fields):
         room, box = await self.operator(node)
-        kind = {"unload": Type.UNLOAD_MODEL, "remove": Type.REMOVE_MODEL}.get(
-            kind, Type.PROVISION_MODEL
+        kind = {"unload": CommandType.UNLOAD, "remove": CommandType.REMOVE}.get(
+            kind, CommandType.LOAD
         )
-        return await room.command(box, kind, Order(**fields), on_progress, lambda _: None)
+        return (await room.command(box, kind, Order(**fields), on_progress, lambda _: None)).message
 
     async def fit(self, node="b", **fields):
         """What `fit` says, by card."""
         room, box = await self.operator(node)
         order, ignore = Order(fit=True, **fields), lambda _: None
-        outcome = await room.outcome_of(box, Type.PROVISION_MODEL, order, ignore, ignore)
-        return {fit.gpu: fit for fit in FitOutcome.from_payload(outcome).fits}
+        outcome = await room.command(box, CommandType.LOAD, order, ignore, ignore)
+        return {fit.gpu: fit for fit in outcome.fits}
 
     async def launch_of(self, model):
         """How the scripted llama-server of a model was started."""

@@ -42,8 +42,8 @@ def vector_of(text):
 class ScriptedEngine:
     """Echoes the prompt word by word, and waits at the word PAUSE until `go` is set.
 
-    A prompt that is a key of `scripts` gets that instead: stream bytes, (status, JSON), or a
-    function of the request body that returns one of the two.
+    A prompt that is a key of `scripts` gets that instead: stream bytes, an async iterator of them,
+    (status, JSON), or a function of the request body that returns one of these.
 
     With `embedding` it makes vectors of 8 numbers instead, and also waits at the word PAUSE.
     """
@@ -161,8 +161,11 @@ class ScriptedEngine:
             await response.prepare(request)
             if script is None:
                 await self.echo(body, response)
-            else:
+            elif isinstance(script, bytes):
                 await response.write(script)
+            else:
+                async for piece in script:
+                    await response.write(piece)
         except (asyncio.CancelledError, ConnectionError):
             self.aborted += 1
             raise

@@ -3,9 +3,11 @@
 from tests.support.peers import user
 from tokenroom_bridge.core import Bridge
 from tokenroom_bridge.events import Tick
+from tokenroom_protocol.codec import to_frame, to_message
 from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.interfaces import LinkUp
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import Message
 
 STEP_S = 0.25
 
@@ -23,7 +25,9 @@ class Rig:
             self.wait(limits.get("box_silence_s", 4))
 
     def feed(self, event):
-        frames = [a for a in self.bridge.handle(event, self.now) if isinstance(a, Frame)]
+        event = to_message(event) if isinstance(event, Frame) else event
+        actions = self.bridge.handle(event, self.now)
+        frames = [to_frame(action) for action in actions if isinstance(action, Message)]
         self.sent += frames
         for poll in [f for f in frames if f.type is Type.MODELS_REQUEST and "term" in f.payload]:
             for box in [address for address in self.beating if poll.to in (address, "boxes")]:

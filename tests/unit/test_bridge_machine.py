@@ -9,10 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.peers import user
 from tests.support.rig import Rig
-from tokenroom_bridge.policies import POLICIES
-from tokenroom_protocol.answer import Usage
+from tokenroom_bridge.placement.policies import POLICIES
 from tokenroom_protocol.frames import Type
 from tokenroom_protocol.interfaces import LinkDown, LinkUp
+from tokenroom_protocol.work.base import Usage
 
 LIMITS = {"deadline_s": 12, "waiting_per_model": 3, "box_grace_s": 3, "resume_s": 5}
 boxes = st.sampled_from(["a", "b", "c", "twin of a"])
@@ -40,7 +40,7 @@ class BridgeMachine(RuleBasedStateMachine):
     @initialize(settle=st.booleans(), policy=st.sampled_from(list(POLICIES)))
     def start(self, settle, policy):
         self.rig = Rig(settle=settle, policy=policy, **LIMITS)
-        self.scheduler = self.rig.bridge.scheduler
+        self.jobs = self.rig.bridge.jobs
         self.rig.box("a", slots=2)
         self.rig.box("b", slots=2, continues=["text"])
 
@@ -91,14 +91,14 @@ class BridgeMachine(RuleBasedStateMachine):
     @rule(sender=senders, request_id=request_ids)
     def cancel(self, sender, request_id):
         self.rig.cancel(request_id, sender)
-        assert not self.scheduler.active or (sender, request_id) not in self.scheduler.by_key
+        assert not self.rig.bridge.election.active or (sender, request_id) not in self.jobs.by_key
 
-    @precondition(lambda self: self.scheduler.by_key)
+    @precondition(lambda self: self.jobs.by_key)
     @rule(seq=st.integers(0, 2))
     def resuming_only_repeats(self, seq):
-        sender, request_id = next(iter(self.scheduler.by_key))
-        earlier, job = list(self.rig.sent), self.scheduler.by_key[sender, request_id][-1]
-        seq = seq if job.attempts else 0  # or it would claim another bridge's chunks
+        sender, request_id = next(iter(self.jobs.by_key))
+        earlier, job = list(self.rig.sent), self.jobs.by_key[sender, request_id][-1]
+        seq = seq if job.attempts.count else 0  # or it would claim another bridge's chunks
         assert all(frame in earlier for frame in self.rig.ask(request_id, sender, resumeFrom=seq))
         self.rig.sent = earlier
 
@@ -135,35 +135,37 @@ class BridgeMachine(RuleBasedStateMachine):
 
     @invariant()
     def each_request_is_held_or_was_answered_once(self):
-        owed = Counter((f.to, f.request_id) for f in self.rig.bridge._unanswered)
-        held = Counter(job.key for job in self.scheduler.jobs())
+        owed = Counter(key for key, _ in self.rig.bridge._withheld)
+        held = Counter(job.request.key for job in self.jobs.all())
         assert self.answered() + held + owed == self.asked
 
     @invariant()
     def each_job_is_waiting_or_running_and_counted_once(self):
-        jobs, running = self.scheduler.jobs(), list(self.scheduler.running.values())
-        waiting = [job for queue in self.scheduler.waiting.values() for job in queue]
+        jobs, running = self.jobs.all(), list(self.jobs.running.values())
+        waiting = [job for queue in self.jobs.waiting.values() for job in queue]
         assert Counter(jobs) == Counter(running + waiting)
-        assert self.scheduler.held_bytes == sum(job.size for job in jobs)
+        assert self.jobs.held_bytes == sum(job.request.size for job in jobs)
         self.cards |= {job.attempt.card for job in running}
         seated = [job for job in running if job.takes_slot]
         for card in self.cards:
             ours = card.load - (card.report.direct or 0)
-            assert ours == len(card.runs) == sum(job.attempt.card is card for job in seated) <= 2
+            assert (
+                ours == len(card.slot_uses) == sum(job.attempt.card is card for job in seated) <= 2
+            )
             assert 0 <= card.usual_s < math.inf
-        assert sum(shares.total() for shares in self.scheduler.shares.values()) == len(seated)
+        assert sum(shares.total() for shares in self.jobs.slots_used.values()) == len(seated)
 
     @invariant()
     def a_reader_follows_one_chain_without_gaps(self):
-        for job in self.scheduler.jobs():
-            pieces = [chunk["content"].split("/") for chunk in job.transcript.chunks()]
+        for job in self.jobs.all():
+            pieces = [chunk.delta.content.split("/") for chunk in job.text.transcript.chunks()]
             assert [int(seq) for _, seq in pieces] == list(range(len(pieces)))
             if job.attempt and job.attempt.first_seq:
-                before = job.transcript.chunks()[: job.attempt.first_seq]
-                assert job.attempt.continues.content == "".join(c["content"] for c in before)
+                before = job.text.transcript.chunks()[: job.attempt.first_seq]
+                assert job.attempt.continues.content == "".join(c.delta.content for c in before)
             else:
                 assert not job.attempt or {attempt for attempt, _ in pieces} <= {job.attempt.id}
-            assert job.attempts <= 3
+            assert job.attempts.count <= 3
 
     def teardown(self):
         if not hasattr(self, "rig"):
@@ -171,9 +173,9 @@ class BridgeMachine(RuleBasedStateMachine):
         self.rig.feed(LinkUp(True))
         self.rig.wait(LIMITS["deadline_s"] + 1)
         assert self.answered() == self.asked
-        assert not any(c.runs or c.box.in_flight_bytes or c.box.receipts for c in self.cards)
-        scheduler = self.scheduler
-        assert not (scheduler.held_bytes or scheduler.by_key or scheduler.waiting)
+        assert not any(c.slot_uses or c.box.in_flight_bytes for c in self.cards)
+        assert not self.rig.bridge._dispatcher._unacknowledged
+        assert not (self.jobs.held_bytes or self.jobs.by_key or self.jobs.waiting)
 
 
 TestBridgeMachine = BridgeMachine.TestCase

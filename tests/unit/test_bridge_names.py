@@ -5,10 +5,10 @@ import pytest
 from tests.support.peers import user
 from tests.support.rig import Rig
 from tokenroom._name_clashes import clash_warnings
-from tokenroom_protocol.answer import pack_vector
 from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Frame, Type
 from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.work.embed import pack_vector
 
 SMALL = {"label": "small.gguf", "sha256": "1" * 64, "dimensions": 4}
 LARGE = {"label": "large.gguf", "sha256": "2" * 64, "dimensions": 6}

@@ -1,10 +1,13 @@
 """Several bridges in one room."""
 
+from tests.support.peers import user
 from tests.support.rig import STEP_S, Rig
-from tokenroom._pending_request import Exchange
+from tokenroom._pending_request import PendingRequest
 from tokenroom_bridge.events import Tick
-from tokenroom_protocol.answer import ChatResult
+from tokenroom_protocol.codec import to_message
 from tokenroom_protocol.frames import Frame, Type
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.chat import ChatRequest
 
 
 class Pair:
@@ -27,7 +30,7 @@ class Pair:
                         )
 
     def active(self):
-        return [rig.bridge.scheduler.active for rig in self.rigs]
+        return [rig.bridge.election.active for rig in self.rigs]
 
 
 def test_one_is_active_the_other_takes_over_in_time_and_the_old_one_yields():
@@ -79,9 +82,10 @@ async def test_a_reader_follows_one_run_when_two_bridges_stream_at_once():
         (dispatch,) = rig.ask("r", stream=True)
         runs.append([rig.chunk(dispatch, seq, word)[0] for seq, word in enumerate(words)])
     seen = []
-    exchange = Exchange({"stream": True}, 0, ChatResult, lambda delta: seen.append(delta.content))
+    chat = ChatRequest(messages=user("hi"), stream=True)
+    request = PendingRequest("r", chat, lambda delta: seen.append(delta.content), Limits())
     for run, seq in [(0, 0), (1, 0), (1, 1), (0, 1), (1, 2), (0, 2)]:
-        exchange.take_chunk(runs[run][seq].payload)
+        request.take_chunk(*to_message(runs[run][seq]).chunks)
     assert seen == ["It", " is", " so"]
 
 
@@ -90,7 +94,7 @@ def test_a_new_active_bridge_starts_and_expires_nothing_that_a_quiet_box_may_hol
     standby = pair.rigs[1]
     for rig in pair.rigs:
         rig.ask("r", stream=True)
-    standby.bridge.scheduler.jobs()[0].deadline = standby.now
+    standby.bridge.jobs.all()[0].deadline = standby.now
     standby.freeze("a")
     standby.kill("p")
     standby.wait(3)

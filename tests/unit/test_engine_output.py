@@ -10,7 +10,7 @@ from tokenroom import ContextExceededError, Limits, ModelError
 from tokenroom_boxagent.engines import faults
 from tokenroom_boxagent.engines.sse import Events
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 lines = st.text(st.characters(exclude_characters="\r\n", exclude_categories=["Cs"]), max_size=8)
 

@@ -5,12 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenroom_common.backoff import Backoff
-from tokenroom_common.transcript import FinishedJobs, Transcript
+from tokenroom_common.transcript import FinishedTranscripts, Transcript
 from tokenroom_common.transport import FrameTooLargeError, Inbox, Outbox
 from tokenroom_protocol import frames
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
 from tokenroom_protocol.limits import PIECE_BYTES, Limits
+from tokenroom_protocol.payloads import RawOutcome
+from tokenroom_protocol.work.base import Delta
 
 LIMITS = Limits()
 
@@ -101,10 +103,10 @@ def test_pieces_cannot_add_up_past_the_frame_limit():
 
 
 def test_finished_jobs_are_bounded_by_age_and_size():
-    jobs = FinishedJobs(Limits(resume_s=30, resume_bytes=7000))
-    transcript = Transcript()
-    transcript.add({"content": "x" * 1000}, "r")
-    transcript.response = Frame(Type.RESPONSE, {"content": "x" * 1000})
+    jobs = FinishedTranscripts(Limits(resume_s=30, resume_bytes=7000))
+    transcript = Transcript("r")
+    transcript.add(Delta("x" * 1000))
+    transcript.finish(RawOutcome({"content": "x" * 1000}))
     for now, key in enumerate("abc"):
         jobs.keep(key, transcript, now)
     assert [key for key in "abc" if jobs.get(key)] == ["b", "c"]

@@ -12,8 +12,8 @@ from tokenroom import Limits, ModelError
 from tokenroom_boxagent.output import markers
 from tokenroom_boxagent.output.expectation import Expectation
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.answer import Usage
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import ChatRequest
 
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = {"tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}

@@ -11,9 +11,8 @@ from tokenroom import ModelError
 from tokenroom._embedding_batches import in_batches
 from tokenroom_boxagent.files.identity import identify
 from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_protocol.answer import EmbedResult, pack_vector
 from tokenroom_protocol.identity import UNKNOWN, ModelIdentity, sample_of
-from tokenroom_protocol.work import EmbedRequest
+from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult, pack_vector
 
 Q8_0, F16 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.F16
 

@@ -4,7 +4,7 @@ from tests.support.peers import user
 from tokenroom import BadRequestError, Limits
 from tokenroom_boxagent.engines import ollama_chat
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 
 def body(**fields):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.peers import user
 from tests.support.rig import Rig
-from tokenroom_bridge.prefixes import Prefixes
+from tokenroom_bridge.placement.prefix_cache import PrefixCache
 from tokenroom_protocol.frames import Frame, Type
 
 POLICIES = ["least-in-flight", "earliest-finish"]
@@ -118,7 +118,7 @@ def test_dense_prompts_teach_the_estimate_and_a_full_pool_means_a_turn_alone():
 
 
 def test_prefixes_that_no_card_can_still_have_are_not_kept():
-    rig, prefixes = Rig(), Prefixes()
+    rig, prefixes = Rig(), PrefixCache()
     rig.box("a")
     (box,) = rig.bridge.roster.boxes.values()
     (card,) = box.cards.values()

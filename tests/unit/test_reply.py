@@ -4,14 +4,14 @@ from tests.support.peers import user
 from tokenroom_gateway.dialects.openai.request import read_request
 from tokenroom_gateway.dialects.reading import Given
 from tokenroom_gateway.reply import ChatReply
-from tokenroom_protocol.answer import Delta
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.base import Delta
 
 
 class EndlessAnswer:
     cancelled = False
 
-    async def chat(self, request, on_delta):
+    async def run(self, request, on_delta):
         on_delta(Delta("one"))
         try:
             await asyncio.Event().wait()

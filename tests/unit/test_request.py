@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 import tokenroom
 from tests.support.peers import user
 from tokenroom_protocol.errors import BadRequestError, TokenroomError
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 
 def read(**fields):

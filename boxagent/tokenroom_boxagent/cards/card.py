@@ -95,7 +95,7 @@ class Card:
 
     @property
     def in_flight(self) -> int:
-        return self.traffic.in_flight
+        return len(self.traffic.runs)
 
     @property
     def pool(self) -> int | None:
@@ -136,7 +136,7 @@ class Card:
         """Its requests go elsewhere, and whoever keeps the card starts or warms it again."""
         self.set_state(CardState.RESTARTING, fault)
         self.hung.set()
-        self.traffic.hand_over()
+        self.traffic.abort_all(fault)
 
     def detail(self) -> CardDetail:
         return CardDetail(
@@ -150,7 +150,7 @@ class Card:
         )
 
     def report(self) -> CardReport:
-        able = self.facts.capabilities
+        able, direct = self.facts.capabilities, self.traffic.direct_tokens
         return CardReport(
             model=self.model,
             gpu=self.gpu,
@@ -159,12 +159,12 @@ class Card:
             state=self.state,
             slots=self.facts.slots,
             pool=self.pool,
-            direct=len(self.traffic.direct) or None,
-            direct_tokens=sum(self.traffic.direct) or None,
+            direct=len(direct) or None,
+            direct_tokens=sum(direct) or None,
             capabilities=None if able is None else list(able),
             continues=sorted(self.facts.continues),
             crashed=self.crashed or None,
-            degraded=self.traffic.watchdog.degraded or None,
+            degraded=self.traffic.speed_monitor.degraded or None,
             identity=self.identity,
             since=self._embeds_since_ms,
         )
@@ -192,16 +192,12 @@ class Card:
             return bool(self.traffic.at_engine)
 
     @contextlib.asynccontextmanager
-    async def attempt(self, draft: PartialAnswer) -> AsyncIterator[Engine]:
-        """One call to the engine. What fails through the card's fault becomes EngineDownError."""
+    async def calling_engine(self, answer: PartialAnswer) -> AsyncIterator[Engine]:
+        """Wrap one call to the engine. If the card is at fault, raise EngineDownError."""
         began_at = time.monotonic()
         try:
-            try:
-                async with self.traffic.writing(draft):
-                    yield self.engine
-            except TimeoutError:
-                kind = EngineCrashError if self.hung.is_set() else EngineDownError
-                raise kind(self.fault or "The card was drained.") from None
+            with self.traffic.writing(answer):
+                yield self.engine
         except (BoxOfflineError, ModelError) as error:
             if not await self._is_to_blame(error):
                 raise
@@ -209,7 +205,7 @@ class Card:
                 self.failures += 1
             self._failed_at = time.monotonic()
             # What crashes an engine mostly does so while it is being read.
-            suspect = isinstance(error, EngineCrashError) and not draft.pieces
+            suspect = isinstance(error, EngineCrashError) and not answer.pieces
             raise EngineDownError(error.message, {"suspect": True} if suspect else {}) from None
         self.failures = 0
 

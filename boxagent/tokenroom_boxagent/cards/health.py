@@ -46,7 +46,7 @@ async def _tend(box: Box, card: Card) -> None:
 async def _hang(box: Box, card: Card) -> str | None:
     """Reading a prompt can be silent for minutes, but a live engine still answers questions."""
     limits = box.limits
-    if card.traffic.silent_s >= limits.engine_silence_s and card.traffic.only_generates:
+    if card.traffic.silent_s >= limits.engine_silence_s and card.traffic.has_read_all_prompts:
         return f"The engine fell silent (limit engine_silence_s: {limits.engine_silence_s:g})."
     try:
         async with asyncio.timeout(limits.box_silence_s):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 _EFFORT = re.compile(r"reasoning[_ .]effort|\bthink|_thinking", re.IGNORECASE)
 _CALL_ID = re.compile(r"tool[_ ](call|use)s?(\[\d+\])?[_ .]ids?\b", re.IGNORECASE)

@@ -12,7 +12,7 @@ from tokenroom_protocol.errors import (
 )
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continues
-from tokenroom_protocol.request import ChatRequest, Message
+from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
 EMBEDS = ("embedding",)
 # The most that an embedding model gets unasked: its batch must hold a whole text, and costs memory.
@@ -106,13 +106,13 @@ class Engine(Protocol):
         """Asks something that it answers at once however busy it is, if there is such a thing."""
 
 
-GREETING = ChatRequest(messages=[Message(role="user", content="Hi")], max_tokens=1)
+GREETING = ChatRequest(messages=[ChatMessage(role="user", content="Hi")], max_tokens=1)
 
 
 async def leaves_open(engine: Engine, model: EngineModel, field_name: str) -> bool:
     """Whether the template lets the model go on with that field of the assistant's last turn."""
     word = "Gladly"
-    turn = Message.model_validate({"role": "assistant", field_name: word})
+    turn = ChatMessage.model_validate({"role": "assistant", field_name: word})
     request = GREETING.model_copy(update={"messages": [*GREETING.messages, turn]})
     return (await engine.render(model, request)).endswith(word)
 

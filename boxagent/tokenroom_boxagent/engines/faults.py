@@ -17,13 +17,9 @@ from tokenroom_protocol.errors import (
     ModelNotLoadedError,
     TokenroomError,
 )
-from tokenroom_protocol.request import (
-    BYTES_PER_TOKEN,
-    REST_OF_CONTEXT,
-    ChatRequest,
-    estimate_tokens,
-)
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.base import BYTES_PER_TOKEN
+from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest, estimate_tokens
 
 _PASSING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 

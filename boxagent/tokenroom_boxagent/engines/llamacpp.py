@@ -15,8 +15,8 @@ from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
 from tokenroom_protocol.jobs import Continues
-from tokenroom_protocol.request import ChatRequest
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.chat import ChatRequest
 
 _RESIDENT = ("loaded", "sleeping")
 _POLL_S = 0.1

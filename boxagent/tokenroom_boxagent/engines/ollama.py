@@ -33,8 +33,8 @@ from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.options import EFFORTS
-from tokenroom_protocol.request import ChatRequest
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.chat import ChatRequest
 
 # `keep_alive: -1` lasts 292 years. Ours lasts 150, which tells our pins from the server's own.
 _OUR_KEEP_ALIVE = f"{150 * 365 * 24}h"

@@ -7,9 +7,9 @@ import orjson
 from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol import json_text
-from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, Message, ToolCall
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatMessage, ChatRequest, ToolCall
 
 _SAME_OPTIONS = {"temperature", "stop", "top_p", "top_k", "min_p", "seed"} | {
     f"{kind}_penalty" for kind in ("presence", "frequency", "repeat")
@@ -38,7 +38,7 @@ def body_for(request: ChatRequest, ctx: int, levels: tuple[str, ...] = ()) -> di
     return body
 
 
-def _message(turn: Message, tool_names: dict[str, str]) -> dict[str, Any]:
+def _message(turn: ChatMessage, tool_names: dict[str, str]) -> dict[str, Any]:
     parts: list[dict[str, Any]]
     parts = turn.content if isinstance(turn.content, list) else [{"text": turn.content}]
     optional = {

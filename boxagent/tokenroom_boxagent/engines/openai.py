@@ -18,11 +18,11 @@ from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.engines.kinds import Kind, Listing
 from tokenroom_boxagent.engines.sse import Events
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.answer import Usage
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.jobs import Continues
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, estimate_tokens
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest, estimate_tokens
 
 _SERVED = (None, "llm", "embedding")
 _ASSUMED_CTX = 32768

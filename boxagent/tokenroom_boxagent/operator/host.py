@@ -223,7 +223,8 @@ class Host:
                 return f"{box.node!r} is drained."
             if time.monotonic() >= give_up_at:
                 for card in box.cards:
-                    card.traffic.hand_over()
+                    card.traffic.abort_all()
+                await box.idle()
                 return f"{box.node!r} is drained. Its last requests were handed to other cards."
             await asyncio.sleep(box.limits.heartbeat_s / 4)
         raise RequestCancelledError("A later `drain` has taken this one's place.")

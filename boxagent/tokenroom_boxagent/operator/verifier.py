@@ -8,8 +8,8 @@ from tokenroom_boxagent.system.threads import CachedRead
 from tokenroom_protocol import json_text
 from tokenroom_protocol.commands import Command, SignedCommand
 from tokenroom_protocol.errors import BadRequestError, ForbiddenError, OverloadedError, SetupError
-from tokenroom_protocol.frames import Frame
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import OperatorCommand
 
 _MOST_NONCES = 4096
 _NOT_READ_YET = "The box is waiting for its disk, to read the operator's key. Retry soon."
@@ -28,7 +28,7 @@ class CommandVerifier:
         self._latest_now = 0.0
 
     async def refresh_keys(self) -> None:
-        """Reads the keys again, so that `admit` never has to wait for the disk."""
+        """Reads the keys again, so that `verify` never has to wait for the disk."""
         if not self._trust_room:
             await self._keys.refresh()
 
@@ -38,16 +38,16 @@ class CommandVerifier:
             await self.refresh_keys()
             await asyncio.sleep(self._heartbeat_s)
 
-    def admit(self, frame: Frame, now: float) -> Command:
-        """`now` is the wall clock."""
+    def verify(self, message: OperatorCommand, now: float) -> Command:
+        """Return the command, or raise why it is refused. `now` is the wall clock."""
         if not self._trust_room:
-            self._check_signature(frame)
+            self._check_signature(message)
         try:
-            fields = json_text.parse(SignedCommand.from_payload(frame.payload).command.encode())
+            fields = json_text.parse(message.signed.read(SignedCommand).command.encode())
         except ValueError:
             raise BadRequestError("`command` should be JSON text.", {"param": "command"}) from None
         command = Command.from_payload(fields)
-        if command.type != frame.type or command.box != self._address:
+        if command.type != message.type or command.box != self._address:
             raise ForbiddenError("The command was made for another box, run or purpose.")
         # A clock that is set back must not make a forgotten nonce good again.
         self._latest_now = max(self._latest_now, now)
@@ -65,7 +65,7 @@ class CommandVerifier:
         self._nonces[command.nonce] = sent_at
         return command
 
-    def _check_signature(self, frame: Frame) -> None:
+    def _check_signature(self, message: OperatorCommand) -> None:
         from tokenroom_common import signing
 
         if isinstance(keys := self._keys.latest, str):
@@ -76,7 +76,7 @@ class CommandVerifier:
                 "or start it with --trust-room."
             )
         try:
-            signed = SignedCommand.from_payload(frame.payload)
+            signed = message.signed.read(SignedCommand)
         except BadRequestError:
             signed = SignedCommand(command="")
         if not signed.signature:

@@ -10,9 +10,9 @@ import orjson
 
 from tokenroom_boxagent.output.expectation import Expectation
 from tokenroom_protocol.errors import ModelError
-from tokenroom_protocol.request import FunctionCall, ToolCall
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
+from tokenroom_protocol.work.chat import FunctionCall, ToolCall
 
 ID_CHARS = 9  # the one form that every chat template takes
 

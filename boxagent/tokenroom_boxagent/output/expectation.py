@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenroom_boxagent.output import markers
-from tokenroom_protocol.request import ChatRequest, Message
+from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Expectation:
     has_thought: bool = False
     in_json: bool = False
     """Whether the answer is JSON, which has room for a marker only inside a string."""
-    messages: list[Message] = field(default_factory=list)
+    messages: list[ChatMessage] = field(default_factory=list)
     _quoted: dict[str, bool] = field(default_factory=dict)
 
     @classmethod

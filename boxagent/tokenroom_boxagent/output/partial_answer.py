@@ -1,16 +1,17 @@
 """An answer while an engine writes it."""
 
 import time
+from collections.abc import Callable
 
 import orjson
 
 from tokenroom_boxagent.output.calls import Calls
 from tokenroom_boxagent.output.expectation import Expectation
 from tokenroom_boxagent.output.markup_parser import MarkupParser
-from tokenroom_protocol.answer import ChatResult, Delta, Usage
 from tokenroom_protocol.errors import BoxOfflineError, ModelError
-from tokenroom_protocol.interfaces import OnDelta
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.base import Delta, OnDelta, Usage
+from tokenroom_protocol.work.chat import ChatResult
 
 _CALL_BYTES = 128
 _NO_END = (None, "abort", "error", "load", "unload")
@@ -18,8 +19,13 @@ _NO_END = (None, "abort", "error", "load", "unload")
 
 class PartialAnswer:
     def __init__(
-        self, on_delta: OnDelta, limits: Limits, expected: Expectation | None = None
+        self,
+        on_delta: OnDelta,
+        limits: Limits,
+        expected: Expectation | None = None,
+        on_held_piece: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_held_piece` is called for each piece that gives no delta, such as a tool call's."""
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
         self.pieces = 0
@@ -28,6 +34,7 @@ class PartialAnswer:
         self.got_content = False
         """Whether the engine called any of it content."""
         self._on_delta = on_delta
+        self._on_held_piece = on_held_piece
         self._expected = expected or Expectation()
         self._sieve = MarkupParser(self._expected)
         self._most_bytes = limits.payload_bytes
@@ -50,6 +57,8 @@ class PartialAnswer:
             content, thought = self._sieve.feed(content)
             reasoning += thought
             self._bytes += _CALL_BYTES * (len(self._sieve.calls) - known)
+        if not content and not reasoning:
+            self._on_held_piece()
         self._pass_on(content, reasoning)
 
     def add_call(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
@@ -57,6 +66,7 @@ class PartialAnswer:
         known = len(self._calls)
         self._calls.add(index, call_id, name, arguments)
         self._bytes += _CALL_BYTES * (len(self._calls) - known)
+        self._on_held_piece()
 
     def check_finished(self) -> None:
         """An answer that the engine did not end itself is a failed attempt, never a `stop`."""

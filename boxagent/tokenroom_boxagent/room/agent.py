@@ -1,4 +1,4 @@
-"""The box in its room: heartbeats, and answers to the direct messages."""
+"""The box as a peer in its room: sends heartbeats, and passes each message to its handler."""
 
 import asyncio
 import contextlib
@@ -7,115 +7,123 @@ import time
 
 import structlog
 
-from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.operator.commands import CommandRunner
-from tokenroom_boxagent.room.requests import Jobs
-from tokenroom_protocol import cards
+from tokenroom_boxagent.room.requests import RoomRequests
+from tokenroom_boxagent.serving.backend import BoxBackend
+from tokenroom_protocol import cards, messages
 from tokenroom_protocol.cards import AgentInfo
-from tokenroom_protocol.commands import COMMAND_TYPES
+from tokenroom_protocol.commands import BoxDetail, BoxStatus
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.frames import Frame, Payload, Role, Type
+from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link, LinkEvent, LinkUp
+from tokenroom_protocol.payloads import Raw, RawOutcome
 from tokenroom_protocol.text import shorten
 
 log = structlog.get_logger()
 
 
 class Agent:
-    def __init__(self, box: Box, link: Link, control: CommandRunner) -> None:
-        self._box = box
-        self._control = control
-        self._tasks = asyncio.TaskGroup()
-        self._detail_asks: asyncio.Queue[Frame] = asyncio.Queue(box.limits.waiting_per_model)
+    def __init__(self, backend: BoxBackend, link: Link, commands: CommandRunner) -> None:
+        self._box, self._limits = backend.box, backend.box.limits
+        self._admission = backend.admission
         self._link = link
-        self._limits = box.limits
-        self._instance_id = cards.instance_id(box.node)
-        self._jobs = Jobs(box, link)
+        self._commands = commands
+        self._requests = RoomRequests(backend, link)
+        self._tasks = asyncio.TaskGroup()
+        self._want_details = asyncio.Queue[tuple[str, str | None]](self._limits.waiting_per_model)
+        """The request ids and senders of those who have asked for the box's details."""
+        self._instance_id = cards.instance_id(self._box.node)
         self._connections = 0
         self._refused_at = -math.inf
 
     async def run(self) -> None:
-        """Serves until cancelled."""
+        """Serve until cancelled."""
         try:
             async with self._tasks as group:
                 group.create_task(self._link.run(self._handle))
-                group.create_task(self._beat())
-                group.create_task(self._tell_details())
+                group.create_task(self._send_heartbeats())
+                group.create_task(self._send_details())
         finally:
-            await self._jobs.cancel_all()
+            await self._requests.cancel_all()
+
+    def _handle(self, event: LinkEvent) -> None:
+        match event:
+            case messages.BoxRequest() if self._is_for_us(event):
+                self._requests.take_request(event)
+            case messages.DropAttempt() if event.to == self._link.address:
+                self._requests.take_drop(event)
+            case messages.ListJobs() if self._may_answer(event):
+                self._send_report()  # first, so that the bridge knows the cards of the jobs
+                self._requests.list_jobs(event)
+            case messages.ListCards(with_detail=False) if self._may_answer(event):
+                self._send_report(event.request_id, event.sender)
+            case messages.ListCards() if self._may_answer(event):
+                if len(event.request_id) <= self._limits.request_id_bytes:
+                    with contextlib.suppress(asyncio.QueueFull):
+                        self._want_details.put_nowait((event.request_id, event.sender))
+            case messages.RefuseBox() if event.to == self._link.address:
+                if not self._is_refused:
+                    log.warning("box_refused", reason=shorten(event.reason, 1000))
+                self._refused_at = time.monotonic()
+            case messages.OperatorCommand() if self._is_for_us(event):
+                receipt = self._commands.take(event, self._tasks)
+                outcome = RawOutcome.of(receipt, instanceId=self._instance_id)
+                self._reply(
+                    messages.BoxResponse(
+                        request_id=event.request_id, to=event.sender, outcome=outcome
+                    )
+                )
+            case LinkUp():
+                self._connections += 1
+                self._box.announces_load = event.extensions
+                self._send_report()
 
     @property
-    def _refused(self) -> bool:
-        """A bridge repeats its refusal at every heartbeat, for as long as it holds."""
+    def _is_refused(self) -> bool:
+        # A bridge repeats its refusal after every heartbeat, for as long as it holds.
         return time.monotonic() - self._refused_at < 2 * self._limits.heartbeat_s
 
-    async def _beat(self) -> None:
+    def _may_answer(self, message: messages.Message) -> bool:
+        """A refused box may have another's name, so it answers only at its own address."""
+        return message.to == self._link.address or not self._is_refused
+
+    def _is_for_us(self, message: messages.BoxRequest | messages.OperatorCommand) -> bool:
+        if message.to == self._link.address:
+            return True
+        if self._is_refused or message.target not in (None, self._instance_id):
+            return False
+        if message.target or isinstance(message, messages.OperatorCommand):
+            return True
+        return len(self._admission.models_meant(message.work.kind, message.work.model)) == 1
+
+    async def _send_heartbeats(self) -> None:
+        """Send one at every interval, and one whenever a card changes."""
         while True:
-            self._send_heartbeat()
-            self._jobs.expire()
+            self._send_report()
+            self._requests.expire()
             changed = self._box.changed
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._limits.heartbeat_s):
                     await changed.wait()
 
-    def _report(self) -> Payload:
-        agent = AgentInfo(connection=self._connections, term=self._jobs.term)
-        return self._box.report().model_copy(update={"agent": agent}).to_payload()
-
-    def _send_heartbeat(self) -> None:
-        self._link.send(Frame(Type.MODELS, self._report() | {"requestId": ""}, to=Role.BRIDGES))
-
-    def _handle(self, event: LinkEvent) -> None:
-        if isinstance(event, LinkUp):
-            self._connections += 1
-            self._box.hurries_load_news = event.extensions
-            self._send_heartbeat()
-        elif isinstance(event, Frame):
-            match event.type:
-                case Type.MODELS_REQUEST:
-                    self._take_poll(event)
-                case Type.REQUEST if self._is_for_us(
-                    event, self._box.serves(event.payload.get("model"))
-                ):
-                    self._jobs.take(event)
-                case Type.RESPONSE if event.to == self._link.address and "cancel" in event.payload:
-                    self._jobs.cancel(event)
-                case kind if kind in COMMAND_TYPES and self._is_for_us(event, unnamed=True):
-                    receipt = self._control.take(event, self._tasks)
-                    self._reply(event, Type.RESPONSE, receipt | {"instanceId": self._instance_id})
-
-    def _take_poll(self, frame: Frame) -> None:
-        refusal = frame.payload.get("refusal")
-        if isinstance(refusal, str) and frame.to == self._link.address:
-            if not self._refused:
-                log.warning("box_refused", reason=shorten(refusal, 1000))
-            self._refused_at = time.monotonic()
-        elif self._refused and frame.to != self._link.address:
-            return
-        elif "term" in frame.payload and frame.sender is not None:
-            self._send_heartbeat()  # first, so that the bridge knows the cards of the jobs
-            self._jobs.tell(frame)
-        elif frame.payload.get("detail") is not True:
-            self._reply(frame, Type.MODELS, self._report())
-        elif (
-            not self._detail_asks.full() and len(frame.request_id) <= self._limits.request_id_bytes
-        ):
-            self._detail_asks.put_nowait(frame.without_payload())
-
-    async def _tell_details(self) -> None:
-        """Apart from the rest, because reading the hardware takes a moment."""
+    async def _send_details(self) -> None:
+        """Answer in a task of its own, because reading the hardware takes a moment."""
         while True:
-            asked = await self._detail_asks.get()
-            detail = await self._control.detail()
-            self._reply(asked, Type.MODELS, self._report() | {"detail": detail.to_payload()})
+            request_id, sender = await self._want_details.get()
+            self._send_report(request_id, sender, await self._commands.detail())
 
-    def _reply(self, asked: Frame, kind: Type, payload: Payload) -> None:
-        with contextlib.suppress(BadRequestError):  # a requestId that fills the whole frame
-            self._link.send(asked.reply(kind, payload))
+    def _send_report(
+        self, request_id: str = "", to: str | None = Role.BRIDGES, detail: BoxDetail | None = None
+    ) -> None:
+        """Describe the box. Without arguments, this is a heartbeat."""
+        agent = AgentInfo(connection=self._connections, term=self._requests.term)
+        status = Raw.of(BoxStatus(**dict(self._box.report(agent)), detail=detail))
+        self._reply(
+            messages.CardsReply(
+                request_id=request_id, to=to, instance_id=self._instance_id, report=status
+            )
+        )
 
-    def _is_for_us(self, frame: Frame, unnamed: bool) -> bool:
-        """`unnamed` is the answer for a frame that names no box."""
-        if frame.to == self._link.address:
-            return True
-        target = frame.payload.get("targetInstance")
-        return not self._refused and (bool(target == self._instance_id) if target else unnamed)
+    def _reply(self, message: messages.Message) -> None:
+        with contextlib.suppress(BadRequestError):  # a request id that fills the whole frame
+            self._link.send(message)

@@ -1,207 +1,200 @@
-"""Runs `llm_request`s, and keeps their output for whoever lost contact and asks again."""
+"""Answers the requests that come from the room, and keeps their output for resuming."""
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import structlog
 
-from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.room.batching import Batcher
+from tokenroom_boxagent.serving.backend import BoxBackend
+from tokenroom_boxagent.serving.run import Run
 from tokenroom_common.request_log import RequestLog
-from tokenroom_common.transcript import FinishedJobs, Transcript
-from tokenroom_protocol import cards
-from tokenroom_protocol.answer import Delta, Result
-from tokenroom_protocol.errors import (
-    BadRequestError,
-    BoxOfflineError,
-    ModelError,
-    TokenroomError,
-)
-from tokenroom_protocol.frames import Frame, Payload, Type
-from tokenroom_protocol.interfaces import Link, OnDelta
-from tokenroom_protocol.jobs import Dispatch, HeldJob
-from tokenroom_protocol.request import Resume, check_request_id
+from tokenroom_common.transcript import FinishedTranscripts, Transcript
+from tokenroom_protocol import cards, messages
+from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
+from tokenroom_protocol.frames import check_request_id
+from tokenroom_protocol.interfaces import Link
+from tokenroom_protocol.payloads import RawOutcome, RawWork
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work import CountRequest, EmbedRequest, Work, read_work
+from tokenroom_protocol.work.base import Delta, Result
 
 log = structlog.get_logger()
 
 _Key = tuple[str | None, str]
-_ANY_BRIDGE = ""  # a dispatch is keyed by its id alone, so that another bridge can rejoin it
+"""The sender's address and the request's id."""
+_ANY_BRIDGE = ""  # stands for the sender of an attempt, so that another bridge can resume it
 
 
 @dataclass(eq=False)
-class _Job:
+class _Request:
     key: _Key
-    reply_to: str | None
-    request: Work
-    dispatch: Dispatch
     transcript: Transcript
-    progress_at: float
-    batches: bool
-    wanted: bool = True
-
-    @property
-    def request_id(self) -> str:
-        """As its requester knows it."""
-        return self.dispatch.job.request_id if self.dispatch.job else self.key[1]
+    reply_to: str | None
+    takes_batches: bool
+    takes_progress: bool
+    dropped: bool = False
+    run: Run[Any] = field(init=False)
 
 
-class Jobs:
-    def __init__(self, box: Box, link: Link) -> None:
+class RoomRequests:
+    def __init__(self, backend: BoxBackend, link: Link) -> None:
         self.term = 0
-        """The highest that a bridge has shown. Whoever shows a lower one has been replaced."""
-        self._box = box
-        self._log = RequestLog("box", box.limits)
-        self._link = Batcher(link, box.limits.batch_s)
-        self._running: dict[_Key, dict[_Job, asyncio.Task[Payload]]] = {}
-        self._finished = FinishedJobs(box.limits)
-        self._unacknowledged: dict[_Key, _Job] = {}
+        """The highest term that a bridge has shown. A bridge with a lower one has been replaced."""
+        self._backend = backend
+        self._node, self._limits = backend.box.node, backend.box.limits
+        self._log = RequestLog("box", self._limits)
+        self._batcher = Batcher(link, self._limits.batch_s)
+        self._running: dict[_Key, dict[_Request, asyncio.Task[Result | TokenroomError]]] = {}
+        self._finished = FinishedTranscripts(self._limits)
+        self._unacknowledged: dict[_Key, _Request] = {}
 
-    def take(self, frame: Frame) -> None:
+    def take_request(self, message: messages.BoxRequest) -> None:
+        """Start a request, or resume it if it is known."""
+        job, seq = message.dispatch.job, message.resume_from
         try:
-            check_request_id(frame.request_id, self._box.limits)
-            # Only our own peers say who they are; a program's `job` or `gpu` means something else.
-            dispatch = Dispatch.from_payload(frame.payload) if frame.sender else Dispatch()
-            if dispatch.job and not self._obeys(dispatch.term):
+            check_request_id(message.request_id, self._limits)
+            if message.error:
+                raise message.error
+            if job and not self._accept_term(message.dispatch.term):
                 return
-            for attempt_id in dispatch.done or ():
-                self._forget(attempt_id)
-            key = (_ANY_BRIDGE if dispatch.job else frame.sender, frame.request_id)
-            seq = Resume.seq_in(frame.payload)
-            if dispatch.job:  # a frozen relay may deliver the original after its repeat
-                seq = seq or 0
-            if seq is None or not self._rejoin(key, frame.sender, dispatch, seq):
-                self._start(key, frame, dispatch, seq)
+            for attempt_id in message.dispatch.done or ():
+                self._drop(attempt_id)
+            key = (_ANY_BRIDGE if job else message.sender, message.request_id)
+            # An attempt always resumes: a frozen relay may deliver it after its own repeat.
+            if (seq is None and not job) or not self._resume(key, message):
+                self._start(key, message)
         except TokenroomError as error:
-            if len(frame.request_id) <= self._box.limits.payload_bytes // 6:  # else it cannot fit
-                self._link.send(frame.reply(Type.RESPONSE, self._signed(error.to_payload())))
+            if len(message.request_id) <= self._limits.payload_bytes // 6:  # else no reply can fit
+                self._respond(message.request_id, message.sender, self._outcome(error))
 
-    def cancel(self, frame: Frame) -> None:
-        """Also the acknowledgement of a finished job."""
-        if self._obeys(frame.payload.get("term")):
-            self._forget(frame.request_id)
+    def take_drop(self, message: messages.DropAttempt) -> None:
+        if self._accept_term(message.term):
+            self._drop(message.request_id)
 
-    def _forget(self, attempt_id: str) -> None:
-        key = (_ANY_BRIDGE, attempt_id)
-        self._unacknowledged.pop(key, None)
-        self._finished.forget(key)
-        for job, task in self._running.get(key, {}).items():
-            job.wanted = False
-            task.cancel()
-
-    def tell(self, asked: Frame) -> None:
-        """Lists, for a bridge, the dispatches that it may have to adopt or stop."""
-        if not self._obeys(asked.payload.get("term")):
+    def list_jobs(self, asked: messages.ListJobs) -> None:
+        """Send a bridge the attempts that it may have to adopt or drop."""
+        if not self._accept_term(asked.term):
             return
-        running = [job for jobs in self._running.values() for job in jobs if job.wanted]
-        for job in [*self._unacknowledged.values(), *running]:
-            if info := job.dispatch.job:
-                allowed_ms = info.chunk_deadline_ms if job.transcript.lines else info.deadline_ms
-                left_ms = allowed_ms - round((time.monotonic() - job.progress_at) * 1000)
-                held = HeldJob(
-                    request=job.request.to_payload(),
-                    gpu=job.dispatch.gpu or "",
-                    job=info.model_copy(update={"deadline_ms": max(left_ms, 0)}),
+        running = [r for requests in self._running.values() for r in requests if not r.dropped]
+        for request in [*self._unacknowledged.values(), *running]:
+            run = request.run
+            if job := run.dispatch.job:
+                held = messages.HeldJob(
+                    request_id=request.key[1],
+                    to=asked.sender,
+                    work=RawWork.of(run.work),
+                    gpu=run.dispatch.gpu or "",
+                    job=job.model_copy(update={"deadline_ms": round(run.seconds_left * 1000)}),
                 )
-                payload = {"requestId": job.key[1], "held": held.to_payload()}
-                self._link.send(Frame(Type.RESPONSE, payload, to=asked.sender))
-        self._link.send(asked.reply(Type.RESPONSE, {"held": None}))
+                self._batcher.send(held)
+        self._batcher.send(messages.EndOfJobs(request_id=asked.request_id, to=asked.sender))
+
+    def expire(self) -> None:
+        self._finished.expire(time.monotonic())
+        kept = self._unacknowledged.items()
+        self._unacknowledged = {key: request for key, request in kept if self._finished.get(key)}
 
     async def cancel_all(self) -> None:
-        tasks = [task for jobs in self._running.values() for task in jobs.values()]
+        tasks = [task for requests in self._running.values() for task in requests.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def expire(self) -> None:
-        self._finished.expire(time.monotonic())
-        self._unacknowledged = {
-            k: j for k, j in self._unacknowledged.items() if self._finished.get(k)
-        }
+    def _accept_term(self, term: int) -> bool:
+        self.term = max(self.term, term)
+        return term == self.term
 
-    def _obeys(self, term: object) -> bool:
-        if not isinstance(term, int) or not self.term <= term < 2**52:
+    def _drop(self, attempt_id: str) -> None:
+        key = (_ANY_BRIDGE, attempt_id)
+        self._unacknowledged.pop(key, None)
+        self._finished.forget(key)
+        for request, task in self._running.get(key, {}).items():
+            request.dropped = True
+            task.cancel()
+
+    def _resume(self, key: _Key, message: messages.BoxRequest) -> bool:
+        """Send what the sender lacks. Return False if we do not hold the request."""
+        transcript, sender = self._finished.get(key), message.sender
+        if requests := self._running.get(key):
+            request = next(reversed(requests))
+            request.reply_to, request.takes_batches = sender, message.takes_batches
+            transcript, request.takes_progress = request.transcript, message.takes_progress
+        if transcript is None:
             return False
-        self.term = term
+        for chunk in transcript.chunks(message.resume_from or 0):
+            self._batcher.send(messages.BoxChunks(to=sender, chunks=[chunk]))
+        if transcript.outcome:
+            self._respond(key[1], sender, transcript.outcome)
         return True
 
-    def _rejoin(self, key: _Key, sender: str | None, dispatch: Dispatch, seq: int) -> bool:
-        transcript = self._finished.get(key)
-        if jobs := self._running.get(key):
-            job = next(reversed(jobs))
-            job.reply_to, job.batches, transcript = sender, bool(dispatch.batches), job.transcript
-        for earlier in transcript.since(seq, Type.CHUNK, key[1], sender) if transcript else ():
-            self._link.send(earlier)
-        return transcript is not None
-
-    def _start(self, key: _Key, frame: Frame, dispatch: Dispatch, resume_from: int | None) -> None:
-        first_seq = dispatch.job.first_seq if dispatch.job else 0
-        if resume_from is not None and resume_from > first_seq:
-            raise BoxOfflineError(f"The box {self._box.node!r} no longer holds this job.")
-        request = read_work(frame.payload)
-        transcript, batches = Transcript(first_seq), bool(dispatch.batches)
-        job = _Job(key, frame.sender, request, dispatch, transcript, time.monotonic(), batches)
-        task = asyncio.create_task(self._run(job))
-        self._running.setdefault(key, {})[job] = task
-        # Not a `finally` in the task: one cancelled before its first step would never reach it.
-        task.add_done_callback(lambda _: self._finish(job, task))
-
-    async def _run(self, job: _Job) -> Payload:
-        kind, transcript = Type.CHUNK, job.transcript
+    def _start(self, key: _Key, message: messages.BoxRequest) -> None:
+        first_seq = message.dispatch.job.first_seq if message.dispatch.job else 0
+        if (message.resume_from or 0) > first_seq:
+            raise BoxOfflineError(f"The box {self._node!r} no longer holds this job.")
+        transcript = Transcript(message.request_id, first_seq)
+        request = _Request(
+            key, transcript, message.sender, message.takes_batches, message.takes_progress
+        )
 
         def send_chunk(delta: Delta) -> None:
-            may_wait = job.batches and bool(transcript.lines)  # a first token never does
-            transcript.add(payload := delta.to_payload(), job.key[1])
-            chunk, job.progress_at = Frame(kind, payload, job.reply_to), time.monotonic()
-            if may_wait:
-                self._link.hold(chunk, len(delta.content) + len(delta.reasoning))
+            chunk = transcript.add(delta)
+            if request.takes_batches and chunk.seq > first_seq:  # a first token never waits
+                self._batcher.hold(chunk, request.reply_to)
             else:
-                self._link.send(chunk)
+                self._batcher.send(messages.BoxChunks(to=request.reply_to, chunks=[chunk]))
 
+        def send_progress() -> None:
+            if request.takes_progress:
+                self._batcher.send(messages.BoxProgress(request_id=key[1], to=request.reply_to))
+
+        work, box = message.work.read(), self._backend.box
+        request.run = Run(work, box, message.dispatch, send_chunk, send_progress)
+        task = asyncio.create_task(self._execute(request))
+        self._running.setdefault(key, {})[request] = task
+        # A `finally` in the task would not run if it were cancelled before its first step.
+        task.add_done_callback(lambda _: self._finish(request, task))
+
+    async def _execute(self, request: _Request) -> Result | TokenroomError:
         try:
-            result = await self._answer(job, send_chunk)
+            result: Result = await self._backend.execute(request.run)
+            result.check_size(self._limits)
         except TokenroomError as error:
-            return error.to_payload()
+            return error
         except Exception:
-            log.exception("job_failed", request=shorten(job.request_id, 80))
-            return ModelError("The box agent failed; its log says where.").to_payload()
-        return result.to_payload() | {"ok": True}
-
-    async def _answer(self, job: _Job, on_delta: OnDelta) -> Result:
-        if isinstance(job.request, CountRequest):
-            return await self._box.count_tokens(job.request, job.dispatch)
-        if not isinstance(job.request, EmbedRequest):
-            return await self._box.chat(job.request, on_delta, job.dispatch)
-        result = await self._box.embed(job.request, job.dispatch)
-        fitting = self._box.limits.payload_bytes // (max(map(len, result.embeddings)) + len('"",'))
-        if len(result.embeddings) > fitting:
-            raise BadRequestError(
-                f"Only {fitting} of these vectors fit one answer (limit frame_bytes). "
-                "Send fewer texts at once.",
-                {"param": "embed"},
-            )
+            log.exception("job_failed", request=shorten(_client_id(request), 80))
+            return ModelError("The box agent failed; its log says where.")
         return result
 
-    def _finish(self, job: _Job, task: asyncio.Task[Payload]) -> None:
-        del self._running[job.key][job]
-        if not self._running[job.key]:
-            del self._running[job.key]
-        if not job.wanted:
-            self._log.ended(job.request_id, "cancelled", model=job.request.model)
+    def _finish(self, request: _Request, task: asyncio.Task[Result | TokenroomError]) -> None:
+        key, model = request.key, request.run.work.model
+        del self._running[key][request]
+        if not self._running[key]:
+            del self._running[key]
+        if request.dropped:
+            self._log.ended(_client_id(request), "cancelled", model=model)
             return
-        stopping = BoxOfflineError(f"The box {self._box.node!r} is stopping.")
-        payload = stopping.to_payload() if task.cancelled() else task.result()
-        if self._log.verbose or not payload["ok"]:
-            fields = {"model": job.request.model, "ms": payload.get("elapsedMs")}
-            self._log.ended(job.request_id, payload.get("errorCode", "ok"), **fields)
-        payload = self._signed(payload) | {"requestId": job.key[1]}
-        job.transcript.response = Frame(Type.RESPONSE, payload, to=job.reply_to)
-        self._finished.keep(job.key, job.transcript, time.monotonic())
-        if job.dispatch.job:
-            self._unacknowledged[job.key] = job
-        self._link.send(job.transcript.response)
+        stopping = BoxOfflineError(f"The box {self._node!r} is stopping.")
+        ending = stopping if task.cancelled() else task.result()
+        if isinstance(ending, Result):
+            self._log.ended(_client_id(request), "ok", model=model, ms=ending.elapsed_ms)
+        else:
+            self._log.ended(_client_id(request), ending.code, model=model)
+        request.transcript.finish(outcome := self._outcome(ending))
+        self._finished.keep(key, request.transcript, time.monotonic())
+        if request.run.dispatch.job:
+            self._unacknowledged[key] = request
+        self._respond(key[1], request.reply_to, outcome)
 
-    def _signed(self, payload: Payload) -> Payload:
-        return payload | {"instanceId": cards.instance_id(self._box.node), "node": self._box.node}
+    def _outcome(self, ending: Result | TokenroomError) -> RawOutcome:
+        return RawOutcome.of(ending, instanceId=cards.instance_id(self._node), node=self._node)
+
+    def _respond(self, request_id: str, to: str | None, outcome: RawOutcome) -> None:
+        self._batcher.send(messages.BoxResponse(request_id=request_id, to=to, outcome=outcome))
+
+
+def _client_id(request: _Request) -> str:
+    """Return the id by which the client knows the request. All roles log that one."""
+    job = request.run.dispatch.job
+    return job.request_id if job else request.key[1]

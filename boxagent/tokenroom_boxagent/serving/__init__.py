@@ -1,1 +1,1 @@
-"""What a card does with each kind of request."""
+"""Runs one request on one of the box's cards. Each kind of work has a module of its name."""

@@ -1,9 +1,21 @@
 """Goes on with an answer that another card began. Each chunk so far counts as one token."""
 
+from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.output.partial_answer import share_of
-from tokenroom_protocol.answer import ChatResult, Usage
-from tokenroom_protocol.jobs import Continuation
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest, Message
+from tokenroom_protocol.errors import BoxOfflineError
+from tokenroom_protocol.jobs import Continuation, JobInfo, needed_to_continue
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatMessage, ChatRequest, ChatResult
+
+
+def check(card: Card, request: ChatRequest, job: JobInfo) -> None:
+    """Refuse a continuation that the bridge sent here on the strength of an outdated report."""
+    has_reasoning = bool(job.continues and job.continues.reasoning)
+    needed = needed_to_continue(has_reasoning=has_reasoning, wants_json=request.wants_json)
+    if not needed <= card.facts.continues:
+        raise BoxOfflineError("This card cannot continue such an answer.")
+    if job.written_by and card.identity and job.written_by.differs_from(card.identity):
+        raise BoxOfflineError("This card holds a different model than the one that began.")
 
 
 def rest_of(request: ChatRequest, begun: Continuation, tokens: int) -> ChatRequest | None:
@@ -13,10 +25,10 @@ def rest_of(request: ChatRequest, begun: Continuation, tokens: int) -> ChatReque
         return None
     *turns, last = request.messages
     if last.role != "assistant" or not isinstance(last.content, str):  # else the caller prefilled
-        turns, last = request.messages, Message(role="assistant")
+        turns, last = request.messages, ChatMessage(role="assistant")
     reasoning = (last.reasoning_content or "") + begun.reasoning
     content = f"{last.content}{begun.content}"
-    answer = Message(role="assistant", content=content, reasoning_content=reasoning or None)
+    answer = ChatMessage(role="assistant", content=content, reasoning_content=reasoning or None)
     return request.model_copy(update={"messages": [*turns, answer], "max_tokens": budget})
 
 

@@ -5,16 +5,18 @@ import contextlib
 
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.serving.prepare import prepare
-from tokenroom_protocol.answer import CountResult, Usage
+from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
-from tokenroom_protocol.request import ChatRequest, estimate_tokens
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import ChatRequest, estimate_tokens
+from tokenroom_protocol.work.count import CountRequest, CountResult
 
 
-async def count(card: Card, request: ChatRequest) -> CountResult:
-    request = prepare(request, card, card.quirks)
-    exact = await count_exactly(card, request)
-    tokens = exact or estimate_tokens(request)
+async def serve(run: Run[CountResult], request: CountRequest) -> CountResult:
+    chat = prepare(request.chat, run.card, run.card.quirks)
+    exact = await count_exactly(run.card, chat)
+    tokens = exact or estimate_tokens(chat)
     return CountResult(usage=Usage(prompt_tokens=tokens, total_tokens=tokens), estimated=not exact)
 
 

@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.base import EngineDownError, PoolFullError, Vectors
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.answer import EmbedResult, Usage, pack_vector
+from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.identity import ModelIdentity
-from tokenroom_protocol.request import BYTES_PER_TOKEN
-from tokenroom_protocol.work import EmbedRequest
+from tokenroom_protocol.work.base import BYTES_PER_TOKEN, Usage
+from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult, pack_vector
 
 # The engine's JSON for one batch must fit a frame, and other requests get a turn in between.
 _BATCH_TEXTS = 32
@@ -22,7 +22,8 @@ _MOST_CUTS = 12
 _CUT_MARGIN = 0.95
 
 
-async def embed(card: Card, request: EmbedRequest) -> EmbedResult:
+async def serve(run: Run[EmbedResult], request: EmbedRequest) -> EmbedResult:
+    card = run.card
     if card.facts.lacks("embedding"):
         raise BadRequestError(
             f"The model {card.model!r} is a chat model and makes no embeddings. "
@@ -36,12 +37,11 @@ async def embed(card: Card, request: EmbedRequest) -> EmbedResult:
         )
     packed: list[str] = []
     tokens, identity = 0, card.identity
-    with card.traffic.request():
-        for texts in _batches(request.texts):
-            for found in await _embed_batch(card, texts, request.truncate):
-                packed += [pack_vector(_unit(row, request.dimensions)) for row in found.rows]
-                tokens += found.tokens
-                _check_same_model(card, identity, found)
+    for texts in _batches(request.texts):
+        for found in await _embed_batch(run, texts, request.truncate):
+            packed += [pack_vector(_unit(row, request.dimensions)) for row in found.rows]
+            tokens += found.tokens
+            _check_same_model(card, identity, found)
     tokens = tokens or sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in request.texts)
     usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
     return EmbedResult(embeddings=packed, usage=usage, identity=identity)
@@ -69,35 +69,35 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
     yield batch
 
 
-async def _embed_batch(card: Card, texts: list[str], truncate: bool) -> list[Vectors]:
-    turn: Callable[[], AbstractAsyncContextManager[None]] = card.traffic.turns.together
+async def _embed_batch(run: Run[EmbedResult], texts: list[str], truncate: bool) -> list[Vectors]:
+    turn: Callable[[], AbstractAsyncContextManager[None]] = run.card.traffic.pool_gate.together
     try:
         async with turn():
-            return [await _ask(card, texts, truncate)]
+            return [await _ask(run, texts, truncate)]
     except PoolFullError:
-        turn = card.traffic.turns.alone
+        turn = run.card.traffic.pool_gate.alone
     except ContextExceededError:
         if not truncate:
             raise
     async with turn():
-        return [await _embed_one(card, text, truncate) for text in texts]
+        return [await _embed_one(run, text, truncate) for text in texts]
 
 
-async def _embed_one(card: Card, text: str, truncate: bool) -> Vectors:
+async def _embed_one(run: Run[EmbedResult], text: str, truncate: bool) -> Vectors:
     """An engine that cannot cut a text itself gets ever shorter ones."""
     for cuts in range(_MOST_CUTS if truncate else 0):
         try:
-            return await _ask(card, [text], truncate)
+            return await _ask(run, [text], truncate)
         except ContextExceededError as error:
             share = error.ctx / max(error.prompt_tokens, 1) if error.ctx else 0.5
             text = text[: max(int(len(text) * min(share, 1) * _CUT_MARGIN ** (cuts + 1)), 1)]
-    return await _ask(card, [text], truncate)
+    return await _ask(run, [text], truncate)
 
 
-async def _ask(card: Card, texts: list[str], truncate: bool) -> Vectors:
-    progress = PartialAnswer(lambda _: None, card.limits)  # so that a hung engine is noticed
-    async with card.attempt(progress) as engine:
-        found = await engine.embed(card.facts, texts, truncate=truncate)
+async def _ask(run: Run[EmbedResult], texts: list[str], truncate: bool) -> Vectors:
+    progress = PartialAnswer(lambda _: None, run.card.limits)  # so that a hung engine is noticed
+    async with run.calling_engine(progress) as engine:
+        found = await engine.embed(run.card.facts, texts, truncate=truncate)
         progress.last_piece_at = time.monotonic()
     return found
 

@@ -8,29 +8,29 @@ import itertools
 from typing import Any
 
 from tokenroom_boxagent.output.calls import ID_CHARS
-from tokenroom_protocol.request import Message
+from tokenroom_protocol.work.chat import ChatMessage
 
 
-def for_any_template(messages: list[Message]) -> list[Message]:
+def for_any_template(messages: list[ChatMessage]) -> list[ChatMessage]:
     leading = list(
         itertools.takewhile(lambda m: m.role == "system" and isinstance(m.content, str), messages)
     )
     if len(leading) > 1:  # many templates take one system message
-        merged = Message(role="system", content="\n\n".join(str(m.content) for m in leading))
+        merged = ChatMessage(role="system", content="\n\n".join(str(m.content) for m in leading))
         messages = [merged, *messages[len(leading) :]]
-    if len(messages) > 1 and messages[-1] == Message(role="assistant"):
+    if len(messages) > 1 and messages[-1] == ChatMessage(role="assistant"):
         return messages[:-1]  # llama-server would start the answer with "assistant\n"
     return messages
 
 
-def with_call_ids(messages: list[Message], *, short: bool) -> list[Message]:
+def with_call_ids(messages: list[ChatMessage], *, short: bool) -> list[ChatMessage]:
     """Gives each call an id, and a result without one that of the first call still open."""
 
     def fitting(call_id: str) -> str:
         fits = len(call_id) == ID_CHARS and call_id.isascii() and call_id.isalnum()
         return _digest(call_id) if short and not fits else call_id
 
-    turns: list[Message] = []
+    turns: list[ChatMessage] = []
     open_ids: list[str] = []
     for place, turn in enumerate(messages):
         if turn.tool_calls:
@@ -48,7 +48,7 @@ def with_call_ids(messages: list[Message], *, short: bool) -> list[Message]:
     return turns
 
 
-def without_tool_turns(messages: list[Message]) -> list[Message]:
+def without_tool_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Tells of calls and their results in plain turns."""
     names = {call.id: call.function.name for turn in messages for call in turn.tool_calls or ()}
     if not names and all(turn.role != "tool" for turn in messages):
@@ -57,22 +57,22 @@ def without_tool_turns(messages: list[Message]) -> list[Message]:
     for turn in messages:
         if turn.role == "tool":
             label = f"Result of {names.get(turn.tool_call_id or '', 'the tool')}:"
-            turn = Message(role="user", content=_joined(label, turn.content))
+            turn = ChatMessage(role="user", content=_joined(label, turn.content))
         elif turn.tool_calls:
             told = [f"I called {c.function.name}({c.function.arguments})." for c in turn.tool_calls]
-            turn = Message(role=turn.role, content=_joined(turn.content, "\n".join(told)))
+            turn = ChatMessage(role=turn.role, content=_joined(turn.content, "\n".join(told)))
         turns.append(turn)
     return _alternating(turns)
 
 
-def without_late_system(messages: list[Message]) -> list[Message]:
+def without_late_system(messages: list[ChatMessage]) -> list[ChatMessage]:
     first, *rest = messages
     as_user = [m.model_copy(update={"role": "user"}) if m.role == "system" else m for m in rest]
     return _alternating([first, *as_user])
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
-    turns: list[Message] = []
+def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
+    turns: list[ChatMessage] = []
     for turn in messages:
         if turns and turn.role == turns[-1].role != "tool" and not turns[-1].tool_calls:
             turn = turn.model_copy(update={"content": _joined(turns.pop().content, turn.content)})

@@ -7,7 +7,7 @@ from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.serving import history
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import EFFORTS, effort_named
-from tokenroom_protocol.request import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest
+from tokenroom_protocol.work.chat import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest
 
 _NO_TOOLS = {"tools": None, "tool_choice": None, "parallel_tool_calls": None}
 _NEAREST_EFFORTS = 3

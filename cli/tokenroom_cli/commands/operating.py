@@ -8,7 +8,7 @@ import typer
 from tokenroom_cli import model_options
 from tokenroom_cli.commands.flags import AllowSpill, AsJson, Ctx, Slots, TargetNode, option
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.frames import Type
+from tokenroom_protocol.commands import CommandType
 
 app = typer.Typer()
 
@@ -28,7 +28,7 @@ ExpertsInRam = Annotated[
 ]
 
 
-def _give_order(node: str | None, kind: Type, **fields: object) -> None:
+def _give_order(node: str | None, kind: CommandType, **fields: object) -> None:
     from tokenroom_cli import operating
     from tokenroom_protocol.commands import Order
 
@@ -107,9 +107,7 @@ def load(
     )
     sources = {"source": _for_box(source), "draft": draft and _for_box(draft)}
     sizes = {"ctx": ctx, "slots": slots, "allowSpill": allow_spill}
-    _give_order(
-        node, Type.PROVISION_MODEL, model=model, gpu=gpu, options=options, **sources, **sizes
-    )
+    _give_order(node, CommandType.LOAD, model=model, gpu=gpu, options=options, **sources, **sizes)
 
 
 @app.command()
@@ -165,7 +163,7 @@ def unload(
     gpu: TargetGpu = None,
 ) -> None:
     """Free a card, or stop a download. The model's files stay."""
-    _give_order(node, Type.UNLOAD_MODEL, model=model, gpu=gpu)
+    _give_order(node, CommandType.UNLOAD, model=model, gpu=gpu)
 
 
 @app.command()
@@ -182,13 +180,13 @@ def remove(
     from tokenroom_protocol.errors import ForbiddenError
 
     if model and not source:
-        _give_order(node, Type.REMOVE_MODEL, model=_for_box(model))
+        _give_order(node, CommandType.REMOVE, model=_for_box(model))
         return
     if model or not source:
         raise typer.BadParameter("Give either a model or --source.")
     try:
         # No `model`: an older box would read it as a name, and might delete other files.
-        _give_order(node, Type.REMOVE_MODEL, source=_for_box(source))
+        _give_order(node, CommandType.REMOVE, source=_for_box(source))
     except ForbiddenError as error:
         if not error.message.startswith("'' is outside"):  # how such a box refuses this order
             raise
@@ -203,7 +201,7 @@ def drain(
     undo: Annotated[bool, option("--undo", text="Let it take requests again.")] = False,
 ) -> None:
     """Let a box finish its requests and take no more. Its models stay loaded."""
-    _give_order(node, Type.UNLOAD_MODEL, drain=not undo)
+    _give_order(node, CommandType.UNLOAD, drain=not undo)
 
 
 def _for_box(source: str) -> str:

@@ -151,13 +151,11 @@ def bridge(
     log_format: LogFormat = None,
 ) -> None:
     """Run the bridge, which sends each request to a card."""
-    from tokenroom_bridge.core import Bridge
-    from tokenroom_bridge.service import finish_jobs, serve_bridge
+    from tokenroom_bridge.service import BridgeService
 
     settings = _start(context)
-    link, limits = _link(settings, Role.BRIDGES), settings.limits
-    core = Bridge(link.address, limits, settings.policy)
-    _serve(settings, serve_bridge(link, limits, core), lambda: finish_jobs(core, limits))
+    service = BridgeService(_link(settings, Role.BRIDGES), settings.limits, settings.policy)
+    _serve(settings, service.run(), service.finish)
 
 
 @app.command()

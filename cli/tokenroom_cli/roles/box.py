@@ -15,6 +15,7 @@ from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.operator.host import PINS_FILE, Host, HostOptions, running_host
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.agent import Agent
+from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_cli import listen
 from tokenroom_cli.box_options import build_options, engine_options, state_folder
 from tokenroom_cli.progress import ProgressDisplay
@@ -35,6 +36,7 @@ class BoxRole:
     def __init__(self, settings: Settings, command: str = "box") -> None:
         """With nothing configured, `up` serves the starter model and `box` waits for orders."""
         self.box = Box(settings.node, settings.limits, settings.model_options)
+        self.backend = BoxBackend(self.box)
         self._settings = settings
         self._command = command
         self._host: Host | None = None
@@ -77,12 +79,14 @@ class BoxRole:
             ):
                 self._host = host
                 group.create_task(trust.follow_keys())
-                group.create_task(Agent(self.box, link, CommandRunner(host, trust)).run())
+                group.create_task(Agent(self.backend, link, CommandRunner(host, trust)).run())
                 group.create_task(self.box.watch_speed())
                 group.create_task(watch_health(self.box))
                 if self._listener is not None:
                     group.create_task(
-                        serve_backend(settings, self.box, self._listener, "box", needs_model=True)
+                        serve_backend(
+                            settings, self.backend, self._listener, "box", needs_model=True
+                        )
                     )
                 if self._is_bare:
                     group.create_task(self._suggest_engines())

@@ -37,7 +37,7 @@ class GatewayRole:
             room, settings.home, settings.cloud_prices, settings.channel_urls, settings.limits
         )
         monitoring = asyncio.create_task(monitor.run())
-        linked = asyncio.create_task(room.run())
+        linked = asyncio.create_task(room.stay_connected())
         serving = asyncio.create_task(
             serve_backend(
                 settings,

@@ -8,8 +8,7 @@ from functools import partial
 from tokenroom._room_backend import RoomBackend
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.system.threads import off_loop
-from tokenroom_bridge.core import Bridge
-from tokenroom_bridge.service import serve_bridge
+from tokenroom_bridge.service import BridgeService
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.roles.relay import RelayRole
@@ -57,9 +56,7 @@ async def _run(
     room = RoomBackend(link(Role.CLIENTS), settings.limits)
     async with asyncio.TaskGroup() as group:
         group.create_task(relay.run())
-        bridge_link = link(Role.BRIDGES)
-        bridge = Bridge(bridge_link.address, settings.limits, settings.policy)
-        group.create_task(serve_bridge(bridge_link, settings.limits, bridge))
+        group.create_task(BridgeService(link(Role.BRIDGES), settings.limits, settings.policy).run())
         group.create_task(gateway.run(room, needs_model=with_box, console_link=link(Role.CLIENTS)))
         if box is not None:
             group.create_task(box.run(link(Role.BOXES)))

@@ -19,21 +19,20 @@ from tokenroom_gateway.dialects import serving
 from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.keys import ApiKey
-from tokenroom_protocol.commands import Order
+from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.frames import Type
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest
+from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
 
 PREFIX = "/console/"
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 _ACTIONS = {
-    "load": (Type.PROVISION_MODEL, None),
-    "unload": (Type.UNLOAD_MODEL, None),
-    "remove": (Type.REMOVE_MODEL, None),
-    "drain": (Type.UNLOAD_MODEL, True),
-    "resume": (Type.UNLOAD_MODEL, False),
+    "load": (CommandType.LOAD, None),
+    "unload": (CommandType.UNLOAD, None),
+    "remove": (CommandType.REMOVE, None),
+    "drain": (CommandType.UNLOAD, True),
+    "resume": (CommandType.UNLOAD, False),
 }
 
 

@@ -12,9 +12,8 @@ from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import picture
 from tokenroom_gateway.console.shared import Shared
 from tokenroom_gateway.dialects.reading import Json
-from tokenroom_protocol.commands import Order
+from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
-from tokenroom_protocol.frames import Type
 from tokenroom_protocol.interfaces import Link, LinkDown
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, GoneBox, Overview
@@ -49,7 +48,7 @@ class Watch:
                 self._operator.handle(LinkDown(refusal.message))
             await asyncio.sleep(self._limits.heartbeat_s)
 
-    async def submit(self, key: OperatorKey, node: str, kind: Type, order: Order) -> str:
+    async def submit(self, key: OperatorKey, node: str, kind: CommandType, order: Order) -> str:
         named = [box for box in await self._boxes.get() if box.status.node == node]
         if len(named) != 1:
             problem = "Several boxes are" if named else "No box that answers is"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenroom_gateway.dialects.reading import Given, Json
-from tokenroom_protocol.request import Message, ToolCall
+from tokenroom_protocol.work.chat import ChatMessage, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +88,8 @@ def _joined(parts: Iterable[Part], separator: str) -> list[Part]:
     return joined
 
 
-def _message(turn: _Turn) -> Message:
-    return Message.from_payload(
+def _message(turn: _Turn) -> ChatMessage:
+    return ChatMessage.from_payload(
         {
             "role": turn.role,
             "content": [_content_part(part) for part in _joined(turn.parts, "\n\n")],

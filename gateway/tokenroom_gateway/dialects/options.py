@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenroom_gateway.dialects.reading import Given, Json, assemble
 from tokenroom_protocol.options import effort_named
-from tokenroom_protocol.request import REST_OF_CONTEXT, ChatRequest
+from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
 
 SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop"),

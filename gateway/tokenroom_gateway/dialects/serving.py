@@ -6,9 +6,9 @@ from starlette.responses import Response
 from tokenroom_gateway import desk
 from tokenroom_gateway.dialects.reading import Given
 from tokenroom_gateway.reply import ChatReply, Writer, while_client_stays
-from tokenroom_protocol.answer import EmbedResult
-from tokenroom_protocol.request import ChatRequest
-from tokenroom_protocol.work import CountRequest, EmbedRequest
+from tokenroom_protocol.work.base import AnyResult, Work
+from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.count import CountRequest
 
 
 async def body_of(request: Request) -> Given:
@@ -27,10 +27,10 @@ def answer(
     return ChatReply(backend, chat, writer, desk.limits_of(request), headers or {})
 
 
-async def embed(request: Request, work: EmbedRequest, *, latest: bool = False) -> EmbedResult:
-    return await while_client_stays(request, desk.backend_of(request, latest=latest).embed(work))
+async def run(request: Request, work: Work[AnyResult], *, latest: bool = False) -> AnyResult:
+    """Return the result of work that does not stream. It is cancelled if the client leaves."""
+    return await while_client_stays(request, desk.backend_of(request, latest=latest).run(work))
 
 
 async def count_tokens(request: Request, chat: ChatRequest) -> int:
-    counting = desk.backend_of(request).count_tokens(CountRequest(model=chat.model, count=chat))
-    return (await while_client_stays(request, counting)).usage.prompt_tokens
+    return (await run(request, CountRequest(count=chat))).usage.prompt_tokens

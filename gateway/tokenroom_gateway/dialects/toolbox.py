@@ -7,8 +7,8 @@ import orjson
 
 from tokenroom_gateway.dialects.reading import Given, Json, assemble
 from tokenroom_gateway.dialects.writing import arguments_of
-from tokenroom_protocol.request import Function, FunctionCall, Tool, ToolCall
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.chat import Function, FunctionCall, Tool, ToolCall
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _NO_NAMESPACE = ("", "functions")

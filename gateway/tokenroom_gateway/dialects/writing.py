@@ -8,15 +8,14 @@ from starlette.responses import Response
 from tokenroom_gateway import failures
 from tokenroom_gateway.dialects.reading import Json
 from tokenroom_protocol import json_text
-from tokenroom_protocol.answer import ChatResult
 from tokenroom_protocol.errors import (
     BadRequestError,
     ContextExceededError,
     ModelError,
     TokenroomError,
 )
-from tokenroom_protocol.request import ToolCall
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 HOLE = orjson.Fragment(b"\0")

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from tokenroom_protocol.answer import Result
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.base import Result
 
 DAY_S = 24 * 3600
 # No key can have such a name.

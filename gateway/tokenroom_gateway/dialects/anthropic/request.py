@@ -8,7 +8,7 @@ from tokenroom_gateway.dialects.anthropic.tools import Offer
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part
 from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
 from tokenroom_gateway.dialects.toolbox import earlier_call
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 _UNSUPPORTED: Unsupported = {
     "container": (),

@@ -9,8 +9,8 @@ from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part, image_at
 from tokenroom_gateway.dialects.reading import Given, Json, Unsupported, assemble
 from tokenroom_gateway.dialects.toolbox import Toolbox, earlier_call, numbered_call_id
-from tokenroom_protocol.request import ChatRequest, ToolCall
-from tokenroom_protocol.work import EmbedRequest
+from tokenroom_protocol.work.chat import ChatRequest, ToolCall
+from tokenroom_protocol.work.embed import EmbedRequest
 
 _UNSUPPORTED: Unsupported = {"logprobs": (False,), "top_logprobs": (0,)}
 _NOT_A_CHAT: Unsupported = {"raw": (False,), "template": ("",), "suffix": ("",), "context": ([],)}

@@ -19,8 +19,8 @@ from tokenroom_gateway.dialects.reading import Given
 from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.failures import HttpError
 from tokenroom_gateway.reply import who_answers
-from tokenroom_protocol.answer import EmbedResult
 from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.work.embed import EmbedResult
 
 # Clients compare it with the Ollama release that brought a feature, so it cannot be our own.
 _API_VERSION = "0.24.0"
@@ -71,7 +71,7 @@ async def _embeddings(request: Request) -> Response:
 async def _embedded(request: Request, body: Given, texts: Given) -> EmbedResult:
     if texts.value in _NOTHING:
         return EmbedResult(model=(await _describe(request, body)).model, embeddings=[])
-    return await serving.embed(request, read_embed(body, texts), latest=True)
+    return await serving.run(request, read_embed(body, texts), latest=True)
 
 
 async def _tags(request: Request) -> Response:

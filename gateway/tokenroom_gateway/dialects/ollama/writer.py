@@ -14,8 +14,9 @@ from tokenroom_gateway.dialects.writing import (
     one_line,
     template,
 )
-from tokenroom_protocol.answer import ChatResult, Delta
 from tokenroom_protocol.errors import TokenroomError
+from tokenroom_protocol.work.base import Delta
+from tokenroom_protocol.work.chat import ChatResult
 
 NS_PER_MS = 1_000_000
 

@@ -1,8 +1,7 @@
 """OpenAI's embeddings."""
 
 from tokenroom_gateway.dialects.reading import Given, Json, assemble
-from tokenroom_protocol.answer import EmbedResult
-from tokenroom_protocol.work import EmbedRequest
+from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
 
 def read_request(body: Given) -> tuple[EmbedRequest, bool]:

@@ -9,7 +9,7 @@ from tokenroom_gateway.dialects.toolbox import (
     numbered_call_id,
     text_as_arguments,
 )
-from tokenroom_protocol.request import ChatRequest, Message
+from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
 _UNSUPPORTED: Unsupported = {
     "n": (1,),
@@ -66,7 +66,7 @@ def read_request(body: Given) -> tuple[ChatRequest, CompletionWriter]:
         }
     )
     if instruction := options.verbosity_instruction(body["verbosity"]):
-        messages = [Message(role="system", content=instruction), *request.messages]
+        messages = [ChatMessage(role="system", content=instruction), *request.messages]
         request = request.model_copy(update={"messages": messages})
     hidden = isinstance(body["reasoning"].value, dict) and body["reasoning"]["exclude"].flag()
     return request, CompletionWriter(

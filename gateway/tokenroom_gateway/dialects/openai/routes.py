@@ -17,7 +17,7 @@ async def _chat_completions(request: Request) -> Response:
 
 async def _embeddings(request: Request) -> Response:
     work, in_base64 = embeddings.read_request(await serving.body_of(request))
-    result = await serving.embed(request, work)
+    result = await serving.run(request, work)
     return json_response(embeddings.embedding_list(result, in_base64), 200, who_answers(result))
 
 

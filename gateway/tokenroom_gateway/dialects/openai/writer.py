@@ -17,9 +17,9 @@ from tokenroom_gateway.dialects.writing import (
     one_line,
     template,
 )
-from tokenroom_protocol.answer import ChatResult, Delta, Usage
 from tokenroom_protocol.errors import TokenroomError
-from tokenroom_protocol.request import ToolCall
+from tokenroom_protocol.work.base import Delta, Usage
+from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
 
 class CompletionWriter:

@@ -7,7 +7,7 @@ from tokenroom_gateway.dialects.conversation import Conversation, Part, image_at
 from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
 from tokenroom_gateway.dialects.responses.tools import Offer
 from tokenroom_gateway.dialects.toolbox import earlier_call, text_as_arguments
-from tokenroom_protocol.request import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
 
 _STATEFUL: Unsupported = {
     "previous_response_id": ("",),

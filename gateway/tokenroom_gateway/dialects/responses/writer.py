@@ -20,9 +20,9 @@ from tokenroom_gateway.dialects.writing import (
     one_line,
     template,
 )
-from tokenroom_protocol.answer import ChatResult, Delta, Usage
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
-from tokenroom_protocol.request import ToolCall
+from tokenroom_protocol.work.base import Delta, Usage
+from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
 _ECHOED = (
     *("instructions", "max_output_tokens", "metadata", "reasoning"),

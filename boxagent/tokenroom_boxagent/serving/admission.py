@@ -1,0 +1,81 @@
+"""Decides whether the box takes a request, and which of its cards gets it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.card import Card
+from tokenroom_protocol import errors
+from tokenroom_protocol.cards import LOADED_STATES, CardState
+from tokenroom_protocol.errors import (
+    ModelNotLoadedError,
+    NoModelLoadedError,
+    OverloadedError,
+    TokenroomError,
+)
+from tokenroom_protocol.jobs import Dispatch
+from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.kinds import WorkKind
+
+
+class Admission:
+    def __init__(self, box: Box) -> None:
+        self._box = box
+        self._held = Counter[tuple[str, bool]]()
+        """The requests that run or wait, by model and by whether they take a slot."""
+        self._held_bytes = 0
+
+    def models_meant(self, kind: WorkKind, model: str | None) -> list[str]:
+        """Return the box's models that a request could mean. It can be served if there is one."""
+        working = [card for card in self._box.cards if card.state != CardState.FAILED]
+        models = {card.model: card.facts.capabilities for card in working}
+        return [name for name in models if name == model] if model else kind.likely_models(models)
+
+    @contextlib.contextmanager
+    def admit(self, kind: WorkKind, model: str | None, size: int) -> Iterator[str]:
+        """Count a request against the box's limits while the block runs, and yield its model."""
+        limits, names = self._box.limits, self.models_meant(kind, model)
+        if len(names) != 1:
+            raise errors.model_required(names) if names else self._not_loaded(model)
+        key = (names[0], kind.takes_slot)
+        slots = sum(card.facts.slots for card in self._box.cards if card.model == names[0])
+        if self._held[key] >= slots + limits.waiting_per_model:
+            raise errors.overloaded("waiting_per_model", limits.waiting_per_model)
+        if self._held_bytes + size > limits.waiting_bytes:
+            raise errors.overloaded("waiting_bytes", limits.waiting_bytes)
+        self._held[key] += 1
+        self._held_bytes += size
+        try:
+            yield names[0]
+        finally:
+            self._held -= Counter([key])
+            self._held_bytes -= size
+
+    async def choose_card(self, kind: WorkKind, model: str, dispatch: Dispatch) -> Card:
+        """Return the least busy ready card with the model. A direct request may wait for one."""
+        box = self._box
+        while True:
+            if box.is_closed:
+                raise OverloadedError(f"The box {box.node!r} is draining, and takes no requests.")
+            holders = [c for c in box.cards if c.model == model and dispatch.gpu in (None, c.gpu)]
+            holders = [card for card in holders if not card.left_out]
+            if ready := [card for card in holders if card.state == CardState.READY]:
+                return min(ready, key=lambda card: card.in_flight)
+            if holders and not kind.takes_slot:
+                return holders[0]
+            # A bridge can look elsewhere. A direct request has only this box to wait for.
+            if dispatch.job or all(card.state == CardState.FAILED for card in holders):
+                raise self._not_loaded(model)
+            await box.changed.wait()
+
+    def _not_loaded(self, model: str | None) -> TokenroomError:
+        node = self._box.node
+        loaded = sorted({card.model for card in self._box.cards if card.state in LOADED_STATES})
+        if not loaded:
+            return NoModelLoadedError(f"The box {node!r} has no model loaded.")
+        return ModelNotLoadedError(
+            f"The box {node!r} does not serve {model!r} now. "
+            f"Loaded: {shorten(', '.join(loaded), 1000)}.",
+            {"loadedModels": loaded},
+        )

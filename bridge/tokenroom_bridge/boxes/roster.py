@@ -1,0 +1,171 @@
+"""The list of the room's boxes, and which of their cards hold which model."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenroom_bridge.boxes.card import Box, Card
+from tokenroom_bridge.boxes.speed import ModelStats
+from tokenroom_common import embedding_names
+from tokenroom_protocol import cards, errors
+from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardState, ModelInfo
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
+from tokenroom_protocol.work.kinds import WorkKind
+
+
+class Offer(NamedTuple):
+    """What a card can do with its model. None and 0 mean that it does not say."""
+
+    capabilities: frozenset[str] | None
+    ctx: int
+
+
+@dataclass(slots=True)
+class Model:
+    """The cards that hold one model."""
+
+    stats: ModelStats = field(default_factory=ModelStats)
+    cards: list[Card] = field(default_factory=list)
+    """The cards of live boxes that serve it, or will once they have started."""
+    may_return: bool = False
+    """Whether a lost box has it and is still within its grace time."""
+    offers: set[Offer] = field(default_factory=set)
+    """Those of the live cards, and of the cards that may return."""
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.boxes: dict[tuple[str, str], Box] = {}
+        """Live boxes, and lost ones for as long as they may return."""
+        self._live_boxes: dict[str, Box] = {}
+        """By instance id."""
+        self._models: dict[str, Model] = {}
+        self._listing: list[ModelInfo] | None = None
+        self._embedding_models: dict[str, ModelIdentity] = {}
+        """The model that each name stands for."""
+        self._has_heard_all = False
+
+    def note_all_heard(self) -> None:
+        """Let embedding models keep their names. Earlier, the first to report would win them."""
+        self._has_heard_all = True
+
+    def find(self, sender: str | None, report: BoxReport) -> Box | None:
+        return self.boxes.get((_address(sender, report), report.instance_id))
+
+    def live_box(self, instance_id: str) -> Box | None:
+        return self._live_boxes.get(instance_id)
+
+    def update(self, sender: str | None, report: BoxReport, listened: float) -> Box:
+        box = self.find(sender, report) or Box(_address(sender, report), report, listened)
+        was_live = box.key in self.boxes and box.lost_at is None
+        is_same = was_live and _indexed_fields(box.report) == _indexed_fields(report)
+        self.boxes[box.key] = box
+        box.report, box.heard_at, box.lost_at, box.last_heartbeat = report, listened, None, None
+        earlier, box.cards = box.cards, {}
+        for entry in report.models:
+            key = (entry.gpu, entry.model)
+            box.cards[key] = earlier.get(key) or Card(box, entry)
+            box.cards[key].take_report(entry)
+        self._listing = None
+        if not is_same:
+            self._index()
+        return box
+
+    def lose(self, box: Box, listened: float) -> None:
+        box.lost_at = listened
+        self._index()
+
+    def forget(self, box: Box) -> None:
+        del self.boxes[box.key]
+        self._index()
+
+    def learn_dimensions(self, card: Card, dimensions: int) -> None:
+        """Note the length of a card's vectors, which may show that it must be left out."""
+        reported, measured = card.report.identity or UNKNOWN, card.measured or UNKNOWN
+        if not reported.dimensions and measured.dimensions != dimensions:
+            card.measured = ModelIdentity(dimensions=dimensions)
+            self._index()
+
+    def model(self, name: str) -> Model:
+        return self._models.get(name) or Model()
+
+    @property
+    def has_models(self) -> bool:
+        return bool(self._models or self.listing())
+
+    def default_model(self, kind: WorkKind) -> str:
+        """Return the model that a request without a model's name means, or raise why none is."""
+        loaded = {entry.model: entry.capabilities for entry in self.listing()}
+        others = {name: model for name, model in self._models.items() if name not in loaded}
+        starting = [name for name, model in others.items() if model.cards]
+        lost = [n for n, m in others.items() if any(kind.suits(o.capabilities) for o in m.offers)]
+        suitable = [name for name in loaded if kind.suits(loaded[name])]
+        names = suitable or starting or lost or [*loaded, *others]
+        if len(names) > 1:
+            raise errors.model_required(names)
+        if not names:
+            raise errors.model_unavailable(None, [])
+        return names[0]
+
+    def listing(self) -> list[ModelInfo]:
+        if self._listing is None:
+            self._listing = cards.list_models(
+                box.report.model_copy(
+                    update={"models": [*map(Card.full_report, box.cards.values())]}
+                )
+                for box in self._live_boxes.values()
+            )
+        return self._listing
+
+    def _index(self) -> None:
+        self._leave_out_clashing_cards()
+        live = [box for box in self.boxes.values() if box.lost_at is None]
+        self._live_boxes, self._listing = {box.report.instance_id: box for box in live}, None
+        models: dict[str, Model] = {}
+        for card in self._all_cards():
+            report, is_lost = card.report, card.box.lost_at is not None
+            if report.state in (CardState.FAILED, CardState.DRAINING) or (
+                is_lost and (card.left_out or report.state not in LOADED_STATES)
+            ):
+                continue
+            model = models.setdefault(report.model, Model(self.model(report.model).stats))
+            if is_lost:
+                model.may_return = True
+            else:
+                model.cards.append(card)
+            if not card.left_out:
+                known = None if report.capabilities is None else frozenset(report.capabilities)
+                model.offers.add(Offer(known, report.ctx))
+            # A card can outlive its model's stats.
+            model.stats.started = max(model.stats.started, card.last_used)
+        self._models = models
+
+    def _all_cards(self) -> list[Card]:
+        return [card for box in self.boxes.values() for card in box.cards.values()]
+
+    def _leave_out_clashing_cards(self) -> None:
+        """Let only one embedding model serve under each name. Lost boxes keep their claim."""
+        everyone = self._all_cards()
+        for card in everyone:
+            card.left_out = None
+        names = {card.report.model for card in everyone if card.identity and card.identity.embeds}
+        names |= self._embedding_models.keys()
+        embedders = [card for card in everyone if card.report.model in names]
+        # The oldest card comes first, so that a new bridge chooses as the last one did.
+        embedders.sort(key=lambda card: card.report.since or math.inf)
+        before = self._embedding_models if self._has_heard_all else {}
+        choice = embedding_names.choose({card: card.full_report() for card in embedders}, before)
+        self._embedding_models = choice.serving
+        for card, serving in choice.left_out.items():
+            node, gpu = card.box.report.node, card.report.gpu
+            holder = Holder(node=node, gpu=gpu, identity=card.identity or UNKNOWN)
+            card.left_out = embedding_names.why_left_out(card.report.model, holder, serving)
+
+
+def _indexed_fields(report: BoxReport) -> list[object]:
+    return [(c.gpu, c.model, c.state, c.identity, c.capabilities, c.ctx) for c in report.models]
+
+
+def _address(sender: str | None, report: BoxReport) -> str:
+    return sender if sender is not None and report.agent is not None else Role.LEGACY

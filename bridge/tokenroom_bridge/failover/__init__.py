@@ -1,0 +1,1 @@
+"""Keeps jobs alive when a card, a box or the active bridge fails."""

@@ -1,0 +1,128 @@
+"""Follows the boxes' heartbeats, and notices when a box joins, returns or is lost."""
+
+from tokenroom_bridge.boxes.card import Box
+from tokenroom_bridge.boxes.roster import Roster
+from tokenroom_bridge.events import Action, Clock, LogEntry
+from tokenroom_bridge.failover.adoption import Adoption
+from tokenroom_bridge.failover.retries import Retries
+from tokenroom_bridge.jobs.dispatcher import Dispatcher
+from tokenroom_bridge.jobs.job import milliseconds
+from tokenroom_bridge.jobs.table import JobTable
+from tokenroom_protocol import cards, messages
+from tokenroom_protocol.cards import BoxReport
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, BoxLoad, GoneBox
+
+
+class BoxMonitor:
+    def __init__(
+        self,
+        jobs: JobTable,
+        dispatcher: Dispatcher,
+        roster: Roster,
+        retries: Retries,
+        adoption: Adoption,
+        limits: Limits,
+    ) -> None:
+        self._jobs = jobs
+        self._dispatcher = dispatcher
+        self._roster = roster
+        self._retries = retries
+        self._adoption = adoption
+        self._limits = limits
+        self._polled_at = 0.0
+        self._gone: dict[str, tuple[BoxLoad, float]] = {}
+
+    def recently_gone(self, clock: Clock) -> list[GoneBox]:
+        """Return the lost boxes for the overview, also those that the roster has forgotten."""
+        return [
+            GoneBox(**dict(load), gone_ms=milliseconds(clock.listened - lost_at))
+            for load, lost_at in self._gone.values()
+            if clock.listened - lost_at < REMEMBER_GONE_S
+        ]
+
+    def link_up(self, clock: Clock) -> list[Action]:
+        for box in self._roster.boxes.values():
+            box.heard_at = clock.listened  # after a relay's restart they need time to redial too
+        return [messages.ListCards(to=Role.BOXES), messages.ListCards(to=Role.LEGACY)]
+
+    def take_repeat(self, message: messages.CardsReply, clock: Clock) -> bool:
+        """Take a heartbeat if it says nothing new, and return whether it did so."""
+        box = self._roster.boxes.get((message.sender or "", message.instance_id))
+        if box is None or box.lost_at is not None or box.last_heartbeat != message.report:
+            return False
+        box.heard_at = clock.listened
+        return True
+
+    def take_report(
+        self, message: messages.CardsReply, report: BoxReport, clock: Clock
+    ) -> list[Action]:
+        box, is_active = self._roster.find(message.sender, report), self._dispatcher.active
+        if box is not None and box.lost_at is None and box.take_load(report):
+            box.heard_at, box.last_heartbeat = clock.listened, message.report
+            return []
+        if reason := self._reason_to_refuse(box, report):
+            refusal = messages.RefuseBox(to=message.sender, reason=reason)
+            return [refusal] if is_active and message.sender else []
+        was_away = box is None or box.lost_at is not None
+        reconnected = box is not None and _connection(box.report) != _connection(report)
+        box = self._roster.update(message.sender, report, clock.listened)
+        actions: list[Action] = []
+        if was_away:
+            self._gone.pop(report.node, None)
+            actions.append(LogEntry("box_online", {"node": report.node}))
+        if is_active and (was_away or reconnected):
+            actions += self._dispatcher.send_again(clock.now, box) + self._adoption.ask(box, clock)
+        return actions + self._retries.rescue(clock.now)
+
+    def peer_left(self, address: str, clock: Clock) -> list[Action]:
+        left = [
+            b for b in self._roster.boxes.values() if b.address == address and b.lost_at is None
+        ]
+        return [action for box in left for action in self._lose(box, "disconnected", clock)]
+
+    def tick(self, clock: Clock) -> list[Action]:
+        limits, actions = self._limits, []
+        for box in list(self._roster.boxes.values()):
+            if box.lost_at is None:
+                if clock.listened - box.heard_at >= limits.box_silence_s:
+                    actions += self._lose(box, "silent", clock)
+            elif clock.listened - box.lost_at >= limits.box_grace_s:
+                self._roster.forget(box)
+                actions += self._retries.rescue(clock.now)
+        # Boxes of the base protocol send no heartbeats, so they are polled.
+        any_legacy = any(box.legacy for box in self._roster.boxes.values())
+        interval_s = limits.heartbeat_s if any_legacy else limits.legacy_poll_s
+        if clock.listened - self._polled_at >= interval_s:
+            self._polled_at = clock.listened
+            actions.append(messages.ListCards(to=Role.LEGACY))
+        return actions
+
+    def _lose(self, box: Box, why: str, clock: Clock) -> list[Action]:
+        self._roster.lose(box, clock.listened)
+        self._gone[box.report.node] = (box.describe(), clock.listened)
+        if len(self._gone) > MOST_GONE_BOXES:
+            del self._gone[next(iter(self._gone))]
+        self._adoption.box_lost(box, may_be_redialling=why == "disconnected")
+        for card in box.report.models:
+            for job in self._jobs.waiting.get(card.model, ()):
+                job.attempts.lost_a_box = True
+        entry = LogEntry("box_offline", {"node": box.report.node, "why": why}, warning=True)
+        return [entry, *self._retries.rescue(clock.now)]
+
+    def _reason_to_refuse(self, box: Box | None, report: BoxReport) -> str | None:
+        if report.agent is not None and (mismatch := cards.version_mismatch(report.agent)):
+            return mismatch
+        if self._roster.live_box(report.instance_id) not in (None, box):
+            return (
+                f"Another box in this room is already called {report.node!r}. "
+                "This one waits until it is gone; give it a name of its own with --node."
+            )
+        if box is None and len(self._roster.boxes) >= self._limits.room_peers:
+            return f"The room has too many boxes (limit room_peers: {self._limits.room_peers})."
+        return None
+
+
+def _connection(report: BoxReport) -> int:
+    return report.agent.connection if report.agent else 0

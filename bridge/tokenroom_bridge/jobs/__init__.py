@@ -1,0 +1,1 @@
+"""The requests that the bridge has accepted, from their arrival to their one response."""

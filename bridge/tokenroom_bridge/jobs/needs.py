@@ -1,0 +1,45 @@
+"""Works out what a job needs from a card, given what its model's cards have to offer."""
+
+from dataclasses import dataclass
+
+from tokenroom_bridge.boxes.roster import Model
+from tokenroom_protocol.work.base import Demand
+
+
+@dataclass(slots=True)
+class Needs:
+    """What a card must have for one job.
+
+    A need that no card could ever meet is dropped. The job then goes to the nearest match, whose
+    box explains the refusal better than we could, or shows that our estimate was too high.
+    """
+
+    capabilities: frozenset[str] = frozenset()
+    ctx: int = 0
+    """The smallest context, among those on offer, that should hold prompt and answer."""
+    min_ctx: int = 0
+    """Set once an engine has refused the prompt as too long. Unlike `ctx`, it is no estimate."""
+    prompt_tokens: float = 0
+    output_tokens: float = 0
+    whole_pool: bool = False
+    """Set once the job has run out of a shared context. It then runs alone."""
+    largest_ctx_seen: int = 0
+
+    def update(self, demand: Demand, model: Model, written_tokens: int) -> None:
+        stats, limit = model.stats, demand.max_tokens or -1
+        self.prompt_tokens = demand.prompt_tokens * stats.tokens_per_estimate + written_tokens
+        self.output_tokens = min(stats.output, limit) if limit > 0 else stats.output
+
+        wanted = demand.capabilities
+        if any(offer.capabilities and wanted <= offer.capabilities for offer in model.offers):
+            self.capabilities = wanted  # for good: if that card goes, the fault is not the client's
+        sizes = [
+            offer.ctx
+            for offer in model.offers
+            if offer.capabilities is None or self.capabilities <= offer.capabilities
+        ]
+        tokens = demand.context_tokens * stats.tokens_per_estimate + written_tokens
+        tokens += self.output_tokens
+        largest = max(sizes, default=0)
+        self.ctx = min((ctx for ctx in sizes if ctx >= tokens), default=largest)
+        self.largest_ctx_seen = max(self.largest_ctx_seen, largest)

@@ -1,0 +1,43 @@
+"""The states of a job, and the one table of the changes between them."""
+
+from enum import Enum, auto
+
+
+class JobState(Enum):
+    WAITING = auto()
+    """It is in its model's queue. On a standby bridge it stays there."""
+    ORPHANED = auto()
+    """Its client has text from another bridge, so it can only be adopted, never started."""
+    RUNNING = auto()
+    """A box is working on it."""
+    ENDED = auto()
+    """It has had its response, from this bridge or from the active one."""
+
+
+class JobEvent(Enum):
+    DISPATCH = auto()
+    """The placer has chosen a card for it."""
+    ADOPT = auto()
+    """A box reports that it is running the job for an earlier bridge."""
+    REQUEUE = auto()
+    """Its card has failed or refused it, or this bridge has become a standby."""
+    CLIENT_HAS_TEXT = auto()
+    CLIENT_HAS_NO_TEXT = auto()
+    END = auto()
+    """A result, an error, a cancel or its deadline has come."""
+
+
+TRANSITIONS = {
+    (JobState.WAITING, JobEvent.DISPATCH): JobState.RUNNING,
+    (JobState.WAITING, JobEvent.ADOPT): JobState.RUNNING,
+    (JobState.WAITING, JobEvent.CLIENT_HAS_TEXT): JobState.ORPHANED,
+    (JobState.WAITING, JobEvent.CLIENT_HAS_NO_TEXT): JobState.WAITING,
+    (JobState.WAITING, JobEvent.END): JobState.ENDED,
+    (JobState.ORPHANED, JobEvent.ADOPT): JobState.RUNNING,
+    (JobState.ORPHANED, JobEvent.CLIENT_HAS_TEXT): JobState.ORPHANED,
+    (JobState.ORPHANED, JobEvent.CLIENT_HAS_NO_TEXT): JobState.WAITING,
+    (JobState.ORPHANED, JobEvent.END): JobState.ENDED,
+    (JobState.RUNNING, JobEvent.REQUEUE): JobState.WAITING,
+    (JobState.RUNNING, JobEvent.END): JobState.ENDED,
+}
+"""A pair that is missing here is a bug in the bridge, and raises KeyError."""

@@ -1,0 +1,62 @@
+"""The part of a streamed answer that the client has been sent so far."""
+
+from tokenroom_common.transcript import Transcript
+from tokenroom_protocol.identity import ModelIdentity
+from tokenroom_protocol.jobs import Continuation, TextChecksum
+from tokenroom_protocol.messages import Chunk
+from tokenroom_protocol.work.base import Delta
+
+_NOTHING = Continuation()
+
+
+class StreamedText:
+    """Kept so that a client can ask for chunks again, and another card can continue the text."""
+
+    def __init__(
+        self,
+        request_id: str,
+        first_seq: int = 0,
+        before: Continuation | None = None,
+        written_by: ModelIdentity | None = None,
+    ) -> None:
+        """An adopted job may start at `first_seq`, after the text `before`."""
+        self.transcript = Transcript(request_id, first_seq)
+        self.written_by = written_by
+        self.first_chunk_at: float | None = None
+        self._before = before or _NOTHING
+        self.has_reasoning = bool(self._before.reasoning)
+        self._checksum = TextChecksum()
+        self._checksum.add(self._before)
+
+    @property
+    def next_seq(self) -> int:
+        return self.transcript.next_seq
+
+    def add(self, delta: Delta, attempt: int, now: float) -> Chunk:
+        """Keep a delta, and return the chunk to send to the client."""
+        chunk = self.transcript.add(delta, attempt, self._checksum.value)
+        self._checksum.add(delta)
+        if delta.reasoning:
+            self.has_reasoning = True
+        if not chunk.seq:
+            self.first_chunk_at = now
+        return chunk
+
+    def so_far(self) -> Continuation | None:
+        if not self.next_seq:
+            return None
+        deltas = [chunk.delta for chunk in self.transcript.chunks()]
+        return Continuation(
+            content=self._before.content + "".join(delta.content for delta in deltas),
+            reasoning=self._before.reasoning + "".join(delta.reasoning for delta in deltas),
+        )
+
+    def note_writer(self, identity: ModelIdentity | None) -> None:
+        """Record the model that is about to write."""
+        earlier = self.written_by if self.next_seq else None
+        both = earlier and identity and earlier.completed_by(identity)
+        self.written_by = both or earlier or identity
+
+    def is_by_another_model(self, identity: ModelIdentity | None) -> bool:
+        writer = self.written_by if self.next_seq else None
+        return bool(writer and identity and writer.differs_from(identity))

@@ -1,0 +1,1 @@
+"""Decides which waiting job runs on which card."""

@@ -1,0 +1,119 @@
+"""Goes through the waiting jobs: starts those that can start, and ends those that never will."""
+
+from tokenroom_bridge.boxes.card import Card
+from tokenroom_bridge.boxes.roster import Model, Roster
+from tokenroom_bridge.events import Action
+from tokenroom_bridge.jobs.dispatcher import Dispatcher
+from tokenroom_bridge.jobs.job import Job
+from tokenroom_bridge.jobs.states import JobState
+from tokenroom_bridge.jobs.table import JobTable
+from tokenroom_bridge.placement import capacity, eligibility
+from tokenroom_bridge.placement.policies import LeastInFlight, Policy
+from tokenroom_bridge.placement.prefix_cache import PrefixCache
+from tokenroom_protocol import errors
+from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
+from tokenroom_protocol.limits import Limits
+
+# Behind this many jobs none waits for a better card, or an overload would leave cards idle.
+_MOST_WAITING_BY_CHOICE = 32
+_MOST_SKIPPED = 48  # bounds the work for one event
+
+
+class Placer:
+    def __init__(
+        self,
+        jobs: JobTable,
+        dispatcher: Dispatcher,
+        roster: Roster,
+        policy: type[Policy],
+        limits: Limits,
+    ) -> None:
+        self._jobs = jobs
+        self._dispatcher = dispatcher
+        self._roster = roster
+        self._policy = policy
+        self._limits = limits
+        self._prefix_cache = PrefixCache()
+
+    def place(self, now: float, *, expect_boxes: bool) -> list[Action]:
+        """Place what can be placed. With `expect_boxes`, a job without a card keeps waiting."""
+        actions: list[Action] = []
+        if "" in self._jobs.waiting and (self._roster.has_models or not expect_boxes):
+            for job in self._jobs.waiting[""]:
+                try:
+                    self._jobs.set_model(job, self._roster.default_model(job.request.kind))
+                except TokenroomError as error:
+                    actions += self._dispatcher.fail(job, error, now)
+        for name in list(self._jobs.waiting):
+            model = self._roster.model(name)
+            may_get_cards = expect_boxes or model.may_return
+            if model.cards or not may_get_cards:
+                actions += self._place_queue(name, model, now, may_get_cards=may_get_cards)
+        return actions
+
+    def _place_queue(
+        self, name: str, model: Model, now: float, *, may_get_cards: bool
+    ) -> list[Action]:
+        actions: list[Action] = []
+        policy, skipped = self._policy(now, self._limits), 0
+        reserved: set[Card] = set()  # for earlier jobs that need more room
+        blocked: set[object] = set()  # the needs whose cards are all busy
+        for job in self._jobs.waiting[name].in_turn(self._jobs.slots_used.get(name, {})):
+            if job.pending_error:
+                actions += self._dispatcher.fail(job, job.pending_error, now)
+                continue
+            job.update_needs(model)
+            needs = (job.needs.capabilities, job.needs.ctx)
+            if job.not_before > now or (needs in blocked and job.takes_slot):
+                continue
+            if not (eligible := eligibility.eligible_cards(job, model)):
+                if not may_get_cards:
+                    actions += self._dispatcher.fail(job, self._no_card_error(job, model), now)
+                continue
+            cards = eligibility.preferred_cards(job, eligible, now)
+            if reserved and job.takes_slot:
+                cards = [card for card in cards if card not in reserved]
+            choice, started = self._try_to_start(job, model, cards, policy)
+            if started:
+                actions += started
+                continue
+            # What holds up this job need not hold up the jobs behind it.
+            if card := capacity.card_to_reserve(job, [choice] if choice else cards):
+                reserved.add(card)
+            elif not choice and not job.attempts.failed_on and job.takes_slot:
+                blocked.add(needs)
+                if eligible == model.cards or not any(map(capacity.has_free_slot, model.cards)):
+                    break
+            if (skipped := skipped + 1) == _MOST_SKIPPED:
+                break
+            policy = (
+                LeastInFlight(now, self._limits) if skipped == _MOST_WAITING_BY_CHOICE else policy
+            )
+        return actions
+
+    def _try_to_start(
+        self, job: Job, model: Model, cards: list[Card], policy: Policy
+    ) -> tuple[Card | None, list[Action]]:
+        """Return the policy's choice, and the actions that start the job if that card has room."""
+        prefixes, now = job.request.prefixes, policy.now
+        cached = self._prefix_cache.shares(prefixes) if len(model.cards) > 1 else {}
+        card = policy.choose(job, cards, cached)
+        if card and not capacity.has_room(card, job, self._limits):
+            return card, []
+        if not (card := card or capacity.card_to_queue_at(job, cards, now, self._limits)):
+            return None, []
+        if job.takes_slot:
+            card.last_used = model.stats.started = model.stats.started + 1
+        actions = self._dispatcher.start(job, card, cached.get(card, 0), now)
+        self._prefix_cache.note(card, prefixes)
+        return card, actions
+
+    def _no_card_error(self, job: Job, model: Model) -> TokenroomError:
+        if job.state is JobState.ORPHANED or job.text.next_seq:
+            hint = eligibility.other_model_hint(job, model)
+            return BoxOfflineError(f"The answer broke off, and no card can continue it.{hint}")
+        if model.cards:
+            return BoxOfflineError(f"No card with {job.model!r} that suits this request is online.")
+        if job.attempts.lost_a_box or job.attempts.count:
+            return BoxOfflineError(f"The last card with {job.model!r} went offline.")
+        return errors.model_unavailable(job.model, [m.model for m in self._roster.listing()])

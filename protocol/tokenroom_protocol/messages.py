@@ -1,0 +1,218 @@
+"""Every message that peers exchange, as a class. `codec.py` turns them into frames and back.
+
+A client talks to the bridge with the `Cluster...` messages, and the bridge, or a program that
+goes past it, talks to a box with the `Box...` messages. docs/protocol.md has their wire form.
+"""
+
+from dataclasses import dataclass, field
+
+from tokenroom_protocol.commands import CommandType
+from tokenroom_protocol.errors import BadRequestError
+from tokenroom_protocol.jobs import BridgeStatus, Dispatch, JobInfo
+from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
+from tokenroom_protocol.work.base import Delta
+
+
+@dataclass(slots=True, kw_only=True)
+class Message:
+    request_id: str = ""
+    to: str | None = None
+    """A peer's address or a `Role`. None sends it to the whole room."""
+    sender: str | None = None
+    """The link fills it in. Programs of the base protocol have no address."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Request(Message):
+    """Asks for work, or asks again for work that is already running."""
+
+    work: RawWork
+    resume_from: int | None = None
+    """The first chunk that the sender lacks. None makes it a new request."""
+    takes_batches: bool = False
+    """Whether the sender reads several chunks from one frame."""
+    takes_progress: bool = False
+    """Whether the sender wants `Progress` messages."""
+    error: BadRequestError | None = None
+    """Set on a received request that has an invalid field outside `work`."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A delta, with its place in an answer."""
+
+    request_id: str
+    seq: int
+    delta: Delta
+    attempt: int | None = None
+    after: int | None = None
+    """The checksum of the text before it. Only the bridge sets this and `attempt`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Chunks(Message):
+    """Chunks of one or more streams. Sharing a frame saves a write and a wake-up at each hop."""
+
+    chunks: list[Chunk]
+
+
+@dataclass(slots=True, kw_only=True)
+class Progress(Message):
+    """Says that a stream advances without new text, as while a tool call is written."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Response(Message):
+    """Ends a request."""
+
+    outcome: RawOutcome
+
+
+# Between a client and the bridge
+
+
+@dataclass(slots=True, kw_only=True)
+class ClusterRequest(Request):
+    requester: str | None = None
+    """Set by the sender. A receiver finds it in the validated work."""
+
+
+class ClusterChunks(Chunks):
+    pass
+
+
+class ClusterProgress(Progress):
+    pass
+
+
+class ClusterResponse(Response):
+    pass
+
+
+class ClusterCancel(Message):
+    """Cancels the sender's request."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ListModels(Message):
+    with_overview: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class ModelsReply(Message):
+    listing: Raw
+    """A `ModelListing`."""
+
+
+class BridgeAnnouncement(ModelsReply):
+    """Tells the clients that a bridge has just connected or taken over, so they send again."""
+
+
+# Between the bridge and a box
+
+
+@dataclass(slots=True, kw_only=True)
+class BoxRequest(Request):
+    target: str | None = None
+    """The instance id of the box that should answer. None means any box with the model."""
+    dispatch: Dispatch = field(default_factory=Dispatch)
+
+
+class BoxChunks(Chunks):
+    pass
+
+
+class BoxProgress(Progress):
+    pass
+
+
+class BoxResponse(Response):
+    """Ends a `BoxRequest`, or is the receipt for an `OperatorCommand`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class DropAttempt(Message):
+    """Tells a box to stop an attempt if it still runs, and to forget it."""
+
+    term: int
+    follows: str | None = None
+    """The id of a request whose frames this message must not overtake."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ListCards(Message):
+    with_detail: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class CardsReply(Message):
+    """Describes a box. One that is sent to all bridges unasked is the box's heartbeat."""
+
+    instance_id: str
+    report: Raw
+    """A `BoxReport`, or a `BoxStatus` if details were asked for."""
+
+
+@dataclass(slots=True, kw_only=True)
+class RefuseBox(Message):
+    """Tells a box why the bridge will not use it."""
+
+    reason: str
+
+
+@dataclass(slots=True, kw_only=True)
+class ListJobs(Message):
+    """Asks a box for the jobs that it holds, so that the bridge can adopt them."""
+
+    term: int
+
+
+@dataclass(slots=True, kw_only=True)
+class HeldJob(Message):
+    """A job that is running on a box, or whose end no bridge has acknowledged."""
+
+    work: RawWork
+    gpu: str
+    job: JobInfo
+
+
+class EndOfJobs(Message):
+    """Follows a box's last `HeldJob`."""
+
+
+# Between bridges
+
+
+@dataclass(slots=True, kw_only=True)
+class BridgeHeartbeat(Message):
+    status: BridgeStatus
+    follows: str | None = None
+    """The id of a request whose frames this message must not overtake."""
+
+
+@dataclass(slots=True, kw_only=True)
+class RequestCopy(Message):
+    """Hands a standby bridge a request that it has missed."""
+
+    client: str | None
+    """The address that the request came from."""
+    work: RawWork
+    requester: str | None = None
+
+
+# From the operator and from the relay
+
+
+@dataclass(slots=True, kw_only=True)
+class OperatorCommand(Message):
+    type: CommandType
+    target: str | None
+    signed: Raw
+    """A `SignedCommand`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class PeerLeft(Message):
+    """Tells the bridges that a peer has disconnected."""
+
+    address: str

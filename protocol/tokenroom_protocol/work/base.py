@@ -1,0 +1,135 @@
+"""What every kind of work has: a request, a result, and the deltas that may come between."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from pydantic import Field, field_validator
+
+from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural, Wire
+
+BYTES_PER_TOKEN = 4
+"""For estimates, where no engine has counted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A piece of a streamed answer. The first one also names who answers."""
+
+    content: str = ""
+    reasoning: str = ""
+    model: str = ""
+    node: str = ""
+    gpu: str = ""
+
+    # These two avoid pydantic, because they run for every token in every role.
+    @classmethod
+    def from_payload(cls, payload: Mapping[str, Any]) -> Self:
+        if "reasoning" not in payload and "model" not in payload:
+            return cls(text if isinstance(text := payload.get("content"), str) else "")
+        return cls(*(v if isinstance(v := payload.get(n), str) else "" for n in _DELTA_FIELDS))
+
+    def to_payload(self) -> dict[str, Any]:
+        if self.content and not (self.reasoning or self.model or self.node or self.gpu):
+            return {"content": self.content}
+        return {name: value for name in _DELTA_FIELDS if (value := getattr(self, name))}
+
+
+_DELTA_FIELDS = ("content", "reasoning", "model", "node", "gpu")
+
+OnDelta = Callable[[Delta], None]
+
+
+class Usage(Wire):
+    """The tokens that a request read and wrote."""
+
+    prompt_tokens: Natural = 0
+    completion_tokens: Natural = 0
+    total_tokens: Natural = 0
+    cached_tokens: Natural | None = None
+    reasoning_tokens: Natural | None = None
+
+
+class Result(CamelWire):
+    """The fields that every result has: who answered, and how long it took."""
+
+    model: str = ""
+    node: str = ""
+    gpu: str = ""
+    usage: Usage = Usage()
+    attempts: Natural = 1
+    elapsed_ms: Natural = 0
+    queue_ms: Natural = 0
+    first_token_ms: Natural | None = None
+
+    @field_validator("elapsed_ms", mode="before")
+    @classmethod
+    def _whole_milliseconds(cls, value: object) -> object:
+        return round(value) if isinstance(value, float) else value
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _gpu_as_text(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value
+
+    def as_delta(self) -> Delta:
+        """Return all the text that a stream of this result would have carried."""
+        return Delta()
+
+    def check_size(self, limits: Limits) -> None:
+        """Raise an error that says how to ask for less, if this result cannot fit one frame."""
+
+
+AnyResult = TypeVar("AnyResult", bound=Result)
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What one request asks of a card. The bridge places requests by this alone."""
+
+    capabilities: frozenset[str] = frozenset()
+    prompt_tokens: int = 0
+    """An estimate of all that the engine will read."""
+    context_tokens: int = 0
+    """An estimate of the longest part of that which must fit the context at once."""
+    max_tokens: int | None = None
+    wants_json: bool = False
+
+
+class PromptPart(NamedTuple):
+    """A stretch of a prompt, such as one turn of a chat."""
+
+    text: str
+    marker: tuple[str, ...] = ()
+    """Whatever else sets it apart, such as its role and its images."""
+    is_preamble: bool = False
+    """Whether many unrelated requests may start with it, as with a system prompt."""
+
+
+class Work(Wire, Generic[AnyResult]):
+    """The base class of every request that a card can answer."""
+
+    model: Name | None = None
+    requester: Name | None = Field(default=None, exclude=True)
+    """On whose behalf a gateway asks. The bridge lets requesters take turns. Boxes never see it."""
+    trace_id: Name | None = Field(default=None, exclude=True)
+    """The unique `requestId` to send it under, so that all roles log it by the same id."""
+
+    @field_validator("requester", "trace_id", mode="before")
+    @classmethod
+    def _ignore_foreign_values(cls, name: object) -> object:
+        # A program of the base protocol may use these field names for something else.
+        return name[:NAME_CHARS] or None if isinstance(name, str) else None
+
+    @property
+    def streams(self) -> bool:
+        """Whether the answer is to come in deltas."""
+        return False
+
+    def demand(self) -> Demand:
+        return Demand()
+
+    def prompt_parts(self) -> Iterator[PromptPart]:
+        """Yield the prompt in order, if an engine caches it and so reads it faster next time."""
+        return iter(())

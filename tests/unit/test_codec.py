@@ -1,0 +1,64 @@
+"""Each message class has one form on the wire, and comes back from it as the same class."""
+
+import pytest
+
+from tokenroom_protocol import messages as m
+from tokenroom_protocol.codec import to_frame, to_message
+from tokenroom_protocol.frames import Frame, JunkFrameError, Type
+
+JOB = {"requestId": "r", "attempt": 1, "deadlineMs": 5, "chunkDeadlineMs": 9, "firstSeq": 0}
+CHAT = {"messages": [{"role": "user", "content": "hi"}]}
+CHUNK = {"requestId": "r", "seq": 0, "content": "x"}
+STATUS = {"active": True, "term": 1, "done": [], "lacks": []}
+FORMS = [
+    (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "batches": True}),
+    (m.RequestCopy, Type.CLUSTER_REQUEST, "b", CHAT | {"copyFor": "c", "requester": ""}),
+    (m.ClusterChunks, Type.CLUSTER_CHUNK, "b", CHUNK | {"attempt": 1, "after": 0}),
+    (m.ClusterProgress, Type.CLUSTER_CHUNK, "b", {"progress": True}),
+    (m.ClusterResponse, Type.CLUSTER_RESPONSE, "b", {"ok": True, "content": ""}),
+    (m.ClusterCancel, Type.CLUSTER_CANCEL, "bridges", {}),
+    (m.ListModels, Type.CLUSTER_MODELS_REQUEST, "bridges", {"detail": True}),
+    (m.ModelsReply, Type.CLUSTER_MODELS, "b", {"models": []}),
+    (m.BridgeAnnouncement, Type.CLUSTER_MODELS, "clients", {"models": []}),
+    (m.BridgeHeartbeat, Type.CLUSTER_MODELS, "bridges", {"models": [], "bridge": STATUS}),
+    (m.BoxRequest, Type.REQUEST, "b", CHAT | {"targetInstance": "t", "job": JOB, "term": 3}),
+    (m.BoxChunks, Type.CHUNK, "b", CHUNK),
+    (m.BoxProgress, Type.CHUNK, "b", {"progress": True}),
+    (m.BoxResponse, Type.RESPONSE, "b", {"ok": False, "errorCode": "timeout"}),
+    (m.DropAttempt, Type.RESPONSE, "b", {"cancel": True, "term": 3}),
+    (m.HeldJob, Type.RESPONSE, "b", {"held": {"request": CHAT, "gpu": "0", "job": JOB}}),
+    (m.EndOfJobs, Type.RESPONSE, "b", {"held": None}),
+    (m.ListCards, Type.MODELS_REQUEST, None, {"detail": True}),
+    (m.ListJobs, Type.MODELS_REQUEST, "boxes", {"term": 3}),
+    (m.RefuseBox, Type.MODELS_REQUEST, "b", {"refusal": "no"}),
+    (m.CardsReply, Type.MODELS, "bridges", {"instanceId": "llm@a", "node": "a"}),
+    (m.OperatorCommand, Type.UNLOAD_MODEL, "b", {"command": "{}", "targetInstance": "t"}),
+]
+
+
+@pytest.mark.parametrize(("kind", "wire_type", "to", "fields"), FORMS)
+def test_a_frame_becomes_its_message_and_the_same_frame_again(kind, wire_type, to, fields):
+    frame = Frame(wire_type, {"requestId": "r"} | fields, to, "a")
+    assert type(to_message(frame)) is kind
+    assert to_frame(to_message(frame)) == frame
+
+
+def test_every_message_class_has_a_form():
+    classes = {c for c in vars(m).values() if isinstance(c, type) and issubclass(c, m.Message)}
+    bases = {m.Message, m.Request, m.Chunks, m.Progress, m.Response}
+    assert classes - bases == {form[0] for form in FORMS} | {m.PeerLeft}
+
+
+def test_a_program_without_an_address_may_use_our_field_names():
+    fields = CHAT | {"requestId": "r", "job": "mine", "gpu": 7, "batches": True}
+    request = to_message(Frame(Type.REQUEST, fields))
+    assert (request.error, request.dispatch.job, request.takes_batches) == (None, None, False)
+    assert to_message(Frame(Type.REQUEST, fields, sender="a")).error.param == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("wire_type", "fields"), [(Type.RESPONSE, {"held": 5}), (Type.CLUSTER_MODELS, {"bridge": []})]
+)
+def test_a_malformed_message_between_our_roles_is_junk(wire_type, fields):
+    with pytest.raises(JunkFrameError):
+        to_message(Frame(wire_type, fields, "bridges", "a"))
