@@ -188,7 +188,7 @@ async def test_a_box_that_died_with_no_page_open_is_shown_with_its_time(cluster,
     room, _ = await cluster.operator("b1")
 
     async def is_forgotten():
-        return len((await room.bridge_listing())["overview"]["boxes"]) == 1
+        return len((await room.bridge_listing()).overview.boxes) == 1
 
     await until(is_forgotten)
     dead, _ = (await state_of(http))["boxes"]

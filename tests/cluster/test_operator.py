@@ -16,7 +16,6 @@ from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ForbiddenError, ModelError, RequestCancelledError, SetupError
 from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_common.signing import OperatorKey
-from tokenroom_protocol.codec import to_frame
 from tokenroom_protocol.commands import CommandType, Order
 
 
@@ -200,7 +199,8 @@ async def test_only_a_fresh_command_signed_for_this_box_is_obeyed(
     (room, remote), program = await cluster.operator(), await cluster.program()
 
     def signed(nonce, model="hf:org/a"):
-        return to_frame(room.sign(remote, CommandType.REMOVE, Order(model=model), nonce)).payload
+        command = room.sign(remote, CommandType.REMOVE, Order(model=model), nonce)
+        return command.signed.fields | {"targetInstance": command.target}
 
     async def send(payload, kind="llm_remove_model"):
         return await program.ask(kind, "llm_response", payload)

@@ -18,8 +18,7 @@ from tokenroom_boxagent.managed.embedding import Embedding
 from tokenroom_cli import commands, operating
 from tokenroom_cli.model_options import from_flags
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.commands import Order
-from tokenroom_protocol.frames import Type
+from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.work.embed import EmbedRequest
 
@@ -178,4 +177,4 @@ async def test_a_pin_on_a_shared_engine_has_options_too_and_an_older_box_is_refu
     older = dataclasses.replace(box, status=box.status.model_copy(update={"agent": agent}))
     order = Order(**pin, options={"thinking": "none"})
     with pytest.raises(BadRequestError, match=r"would ignore the options \(thinking none\)"):
-        await room.command(older, Type.PROVISION_MODEL, order)
+        await room.submit(older, CommandType.LOAD, order)

@@ -9,7 +9,8 @@ from websockets.exceptions import InvalidStatus
 from tests.support.cluster import TOKEN
 from tests.support.peers import BASE_TYPES
 from tests.support.waiting import until
-from tokenroom_protocol.frames import Frame, Role
+from tokenroom_protocol.frames import Role
+from tokenroom_protocol.messages import BoxRequest
 from tokenroom_relay.memory import MemoryLink
 
 JUNK = [
@@ -181,8 +182,8 @@ async def test_a_link_in_memory_survives_a_frame_that_its_role_trips_over(cluste
     seen = []
 
     def handle(event):
-        if isinstance(event, Frame):
-            seen.append(1 / event.payload["n"])
+        if isinstance(event, BoxRequest):
+            seen.append(1 / event.work.fields["n"])
 
     cluster.run(MemoryLink(cluster.rooms, TOKEN, Role.BOXES).run(handle))
     program = await cluster.program()

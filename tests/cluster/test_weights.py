@@ -17,7 +17,6 @@ from tokenroom_boxagent.cards.card import Card
 from tokenroom_cli import status
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
-from tokenroom_protocol.overview import Overview
 from tokenroom_protocol.work.chat import ChatRequest
 
 TEXTS = [f"text {number}" for number in range(300)]
@@ -62,8 +61,7 @@ async def embedding_engine(cluster, model=vector_of):
 async def warnings(cluster, node):
     room, _ = await cluster.operator(node)
     boxes, listing = await room.boxes(), await room.bridge_listing()
-    overview = Overview.from_payload(listing["overview"])
-    return clash_warnings([box.status for box in boxes], overview)
+    return clash_warnings([box.status for box in boxes], listing.overview)
 
 
 async def printed_status(cluster, capsys):

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import structlog
 
-from tokenroom_boxagent.room.batching import Batcher
+from tokenroom_boxagent.room.output import Batcher, Output
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_common.request_log import RequestLog
@@ -18,7 +18,7 @@ from tokenroom_protocol.frames import check_request_id
 from tokenroom_protocol.interfaces import Link
 from tokenroom_protocol.payloads import RawOutcome, RawWork
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work.base import Delta, Result
+from tokenroom_protocol.work.base import Result
 
 log = structlog.get_logger()
 
@@ -30,12 +30,9 @@ _ANY_BRIDGE = ""  # stands for the sender of an attempt, so that another bridge 
 @dataclass(eq=False)
 class _Request:
     key: _Key
-    transcript: Transcript
-    reply_to: str | None
-    takes_batches: bool
-    takes_progress: bool
+    run: Run[Any]
+    output: Output
     dropped: bool = False
-    run: Run[Any] = field(init=False)
 
 
 class RoomRequests:
@@ -67,7 +64,9 @@ class RoomRequests:
                 self._start(key, message)
         except TokenroomError as error:
             if len(message.request_id) <= self._limits.payload_bytes // 6:  # else no reply can fit
-                self._respond(message.request_id, message.sender, self._outcome(error))
+                Output(self._batcher, Transcript(message.request_id), message).finish(
+                    self._outcome(error)
+                )
 
     def take_drop(self, message: messages.DropAttempt) -> None:
         if self._accept_term(message.term):
@@ -116,41 +115,23 @@ class RoomRequests:
 
     def _resume(self, key: _Key, message: messages.BoxRequest) -> bool:
         """Send what the sender lacks. Return False if we do not hold the request."""
-        transcript, sender = self._finished.get(key), message.sender
+        transcript = self._finished.get(key)
         if requests := self._running.get(key):
-            request = next(reversed(requests))
-            request.reply_to, request.takes_batches = sender, message.takes_batches
-            transcript, request.takes_progress = request.transcript, message.takes_progress
-        if transcript is None:
-            return False
-        for chunk in transcript.chunks(message.resume_from or 0):
-            self._batcher.send(messages.BoxChunks(to=sender, chunks=[chunk]))
-        if transcript.outcome:
-            self._respond(key[1], sender, transcript.outcome)
-        return True
+            output = next(reversed(requests)).output
+            output.redirect(message)
+            transcript = output.transcript
+        if transcript is not None:
+            Output(self._batcher, transcript, message).repeat(message.resume_from or 0)
+        return transcript is not None
 
     def _start(self, key: _Key, message: messages.BoxRequest) -> None:
         first_seq = message.dispatch.job.first_seq if message.dispatch.job else 0
         if (message.resume_from or 0) > first_seq:
             raise BoxOfflineError(f"The box {self._node!r} no longer holds this job.")
-        transcript = Transcript(message.request_id, first_seq)
-        request = _Request(
-            key, transcript, message.sender, message.takes_batches, message.takes_progress
-        )
-
-        def send_chunk(delta: Delta) -> None:
-            chunk = transcript.add(delta)
-            if request.takes_batches and chunk.seq > first_seq:  # a first token never waits
-                self._batcher.hold(chunk, request.reply_to)
-            else:
-                self._batcher.send(messages.BoxChunks(to=request.reply_to, chunks=[chunk]))
-
-        def send_progress() -> None:
-            if request.takes_progress:
-                self._batcher.send(messages.BoxProgress(request_id=key[1], to=request.reply_to))
-
+        output = Output(self._batcher, Transcript(message.request_id, first_seq), message)
         work, box = message.work.read(), self._backend.box
-        request.run = Run(work, box, message.dispatch, send_chunk, send_progress)
+        run = Run(work, box, message.dispatch, output.send_delta, output.send_progress)
+        request = _Request(key, run, output)
         task = asyncio.create_task(self._execute(request))
         self._running.setdefault(key, {})[request] = task
         # A `finally` in the task would not run if it were cancelled before its first step.
@@ -181,17 +162,13 @@ class RoomRequests:
             self._log.ended(_client_id(request), "ok", model=model, ms=ending.elapsed_ms)
         else:
             self._log.ended(_client_id(request), ending.code, model=model)
-        request.transcript.finish(outcome := self._outcome(ending))
-        self._finished.keep(key, request.transcript, time.monotonic())
+        request.output.finish(self._outcome(ending))
+        self._finished.keep(key, request.output.transcript, time.monotonic())
         if request.run.dispatch.job:
             self._unacknowledged[key] = request
-        self._respond(key[1], request.reply_to, outcome)
 
     def _outcome(self, ending: Result | TokenroomError) -> RawOutcome:
         return RawOutcome.of(ending, instanceId=cards.instance_id(self._node), node=self._node)
-
-    def _respond(self, request_id: str, to: str | None, outcome: RawOutcome) -> None:
-        self._batcher.send(messages.BoxResponse(request_id=request_id, to=to, outcome=outcome))
 
 
 def _client_id(request: _Request) -> str:
