@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from tests.support.peers import user
 from tests.support.waiting import until
 from tokenroom import BadRequestError, SetupError
-from tokenroom_cli import listen
 from tokenroom_cli.commands import app
+from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.keys import KeyStore
 
@@ -133,8 +133,8 @@ def test_a_mistake_with_keys_changes_nothing(arguments, words):
 
 
 def test_a_named_key_suffices_off_loopback(monkeypatch):
-    monkeypatch.setattr(listen, "bind", lambda *_: "bound")
+    monkeypatch.setattr(ports, "bind", lambda *_: "bound")
     with pytest.raises(SetupError, match="keys add"):
-        listen.bind_http(Settings.load(), "0.0.0.0", 0, "gateway", "--port")
+        ports.bind_http(Settings.load(), "0.0.0.0", 0, "gateway", "--port")
     keys("add", "a")
-    assert listen.bind_http(Settings.load(), "0.0.0.0", 0, "gateway", "--port") == "bound"
+    assert ports.bind_http(Settings.load(), "0.0.0.0", 0, "gateway", "--port") == "bound"

@@ -15,7 +15,7 @@ from tokenroom import BadRequestError, SetupError
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files.header import read_shape
 from tokenroom_boxagent.managed.embedding import Embedding
-from tokenroom_cli import commands, operating
+from tokenroom_cli import commands
 from tokenroom_cli.model_options import from_flags
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.commands import CommandType, Order
@@ -64,7 +64,9 @@ def test_a_released_pins_file_opens_whole_and_is_version_2_only_while_it_has_opt
 
 def test_the_flags_of_load_become_an_orders_options(monkeypatch):
     orders = []
-    monkeypatch.setattr(operating, "give_order", lambda *args: orders.append(args[-1]))
+    monkeypatch.setattr(
+        "tokenroom_cli.actions.orders.give_order", lambda *args: orders.append(args[-1])
+    )
     flags = "--thinking off --sampling top-k=20,top_p=0.8 --sampling min_p=0 --optional-tools"
     for more in ([], [*flags.split(), "--thinking-sampling", "temperature = 0.6"]):
         commands.app(["load", "m", "m.gguf", *more], standalone_mode=False)

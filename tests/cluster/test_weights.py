@@ -14,7 +14,7 @@ from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, BoxOfflineError
 from tokenroom._name_clashes import clash_warnings
 from tokenroom_boxagent.cards.card import Card
-from tokenroom_cli import status
+from tokenroom_cli.actions import status
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
 from tokenroom_protocol.work.chat import ChatRequest

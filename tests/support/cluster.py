@@ -18,7 +18,7 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_bridge.service import BridgeService
-from tokenroom_cli import listen
+from tokenroom_cli.roles import ports
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.settings import Settings
@@ -100,7 +100,7 @@ class Cluster:
         await until(matches)
 
     async def relay(self, plain=False, tokens=(TOKEN,)):
-        listener = listen.bind("127.0.0.1", self.port, "relay", "")
+        listener = ports.bind("127.0.0.1", self.port, "relay", "")
         self.port = listener.getsockname()[1]
         self.rooms = Rooms(tokens, self.limits)
         work = plain_relay(listener) if plain else serve_relay(self.rooms, listener, None)

@@ -4,7 +4,7 @@ import pytest
 
 from tokenroom import SetupError
 from tokenroom_boxagent.cards.pins import PinStore
-from tokenroom_cli import room_file
+from tokenroom_cli.home import hosted_room
 from tokenroom_cli.settings import Settings
 from tokenroom_common import storage
 from tokenroom_common.signing import OperatorKey
@@ -14,7 +14,7 @@ URL = "ws://127.0.0.1:1"
 
 
 def host_room():
-    return room_file.host_room(Settings.load(), URL, [])
+    return hosted_room.host_room(Settings.load(), URL, [])
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_room_that_was_given_its_token_needs_none_in_the_file(home, monkeypatc
 def test_giving_the_token_is_a_way_back_that_does_not_hide_the_loss(home, monkeypatch):
     (home / "room.toml").touch()
     monkeypatch.setenv("RVS_TOKEN", "given")
-    assert (host_room(), room_file.read_room(home)) == (["given"], {})
+    assert (host_room(), hosted_room.read_room(home)) == (["given"], {})
     monkeypatch.delenv("RVS_TOKEN")
     with pytest.raises(SetupError, match="set RVS_TOKEN"):
         host_room()

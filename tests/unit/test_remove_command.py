@@ -4,8 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tokenroom import ForbiddenError
-from tokenroom_cli import operating
-from tokenroom_cli.commands.operating import app
+from tokenroom_cli.commands.operator import app
 
 
 def remove(*words):
@@ -23,7 +22,9 @@ def remove(*words):
 )
 def test_remove_takes_a_word_or_a_source(monkeypatch, words, sent):
     orders = []
-    monkeypatch.setattr(operating, "give_order", lambda *given: orders.append(given[-1]))
+    monkeypatch.setattr(
+        "tokenroom_cli.actions.orders.give_order", lambda *given: orders.append(given[-1])
+    )
     assert remove(*words).exit_code == (0 if sent else 2)
     assert [(order.model, order.source) for order in orders] == sent
 
@@ -32,5 +33,5 @@ def test_the_first_releases_refusal_of_a_source_is_explained(monkeypatch):
     def refuse(*_):
         raise ForbiddenError("'' is outside the box's model folder. Put the file into /models.")
 
-    monkeypatch.setattr(operating, "give_order", refuse)
+    monkeypatch.setattr("tokenroom_cli.actions.orders.give_order", refuse)
     assert "does not know --source" in str(remove("--source", "hf:org/repo").exception)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.ports import free_port
 from tokenroom import Limits, SetupError
-from tokenroom_cli import room_file
+from tokenroom_cli.home import hosted_room
 from tokenroom_cli.settings import Settings
 from tokenroom_common.hosts import is_local
 from tokenroom_common.setting_sources import Given, variable_name
@@ -117,8 +117,8 @@ def test_other_programs_variables_are_left_alone(monkeypatch):
 def test_a_second_relay_leaves_the_first_ones_address_in_place():
     with socket.create_server(("127.0.0.1", 0)) as first:
         url = f"ws://127.0.0.1:{first.getsockname()[1]}"
-        room_file.host_room(Settings.load(), url, [])
-        room_file.host_room(Settings.load(), "ws://127.0.0.1:2", [])
+        hosted_room.host_room(Settings.load(), url, [])
+        hosted_room.host_room(Settings.load(), "ws://127.0.0.1:2", [])
     assert Settings.load().relay_urls == [url]
 
 
@@ -128,8 +128,8 @@ def test_the_library_leaves_the_commands_settings_alone(config):
 
 
 def test_a_made_token_is_private_kept_and_found_by_clients(tmp_path):
-    (token,) = room_file.host_room(Settings.load(), f"ws://127.0.0.1:{free_port()}", [])
-    assert room_file.host_room(Settings.load(), "ws://127.0.0.1:2", []) == [token]
+    (token,) = hosted_room.host_room(Settings.load(), f"ws://127.0.0.1:{free_port()}", [])
+    assert hosted_room.host_room(Settings.load(), "ws://127.0.0.1:2", []) == [token]
     found = RoomSettings.load()
     assert (found.token, found.relay_urls) == (token, ["ws://127.0.0.1:2"])
     assert len(token) >= 32
@@ -139,7 +139,7 @@ def test_a_made_token_is_private_kept_and_found_by_clients(tmp_path):
 
 def test_a_given_token_is_never_written_down(tmp_path, monkeypatch):
     monkeypatch.setenv("RVS_TOKEN", "one, two")
-    assert room_file.host_room(Settings.load(), "ws://127.0.0.1:1", []) == ["one", "two"]
+    assert hosted_room.host_room(Settings.load(), "ws://127.0.0.1:1", []) == ["one", "two"]
     assert "one" not in (tmp_path / "home" / "room.toml").read_text()
 
 

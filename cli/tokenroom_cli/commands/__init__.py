@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tokenroom_cli.commands import asking, console, engine, keys, operating, services, setup
-from tokenroom_cli.terminal import tell
+from tokenroom_cli.commands import client, console, engine, keys, machine, operator, start
+from tokenroom_cli.output.terminal import tell
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.text import printable
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (services, asking, operating, console, setup):
+for group in (start, client, operator, console, machine):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="keys")
 app.add_typer(engine.app, name="engine")

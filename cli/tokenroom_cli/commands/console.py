@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import typer
 
+from tokenroom_cli.output.terminal import command_name, tell
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import command_name, tell
 from tokenroom_protocol.errors import SetupError
 
 app = typer.Typer()
@@ -25,7 +25,7 @@ def console(
     ] = None,
 ) -> None:
     """Print a link that logs a browser in to the dashboard as the operator."""
-    from tokenroom_cli.listen import address_for_locals
+    from tokenroom_cli.roles.ports import address_for_locals
     from tokenroom_common.signing import OperatorKey
     from tokenroom_gateway.console import codes
 

@@ -17,9 +17,9 @@ def engine(context: typer.Context, node: TargetNode = None, as_json: AsJson = Fa
     """Show or change the llama-server of each box."""
     context.obj = node  # --node may also stand before `update` or `rollback`
     if context.invoked_subcommand is None:
-        from tokenroom_cli import engine
+        from tokenroom_cli.actions import builds
 
-        engine.show(Settings.load(), node, as_json=as_json)
+        builds.show(Settings.load(), node, as_json=as_json)
 
 
 @app.command()
@@ -31,18 +31,18 @@ def update(
     node: TargetNode = None,
 ) -> None:
     """Move a box to another release. If its models do not answer there, it goes back."""
-    from tokenroom_cli import engine
+    from tokenroom_cli.actions import builds
     from tokenroom_protocol.commands import TAG_PATTERN, EngineOrder
 
     if tag is not None and not re.fullmatch(TAG_PATTERN, tag):
         raise SetupError("The release should be one of llama.cpp's build tags, such as b11669.")
-    engine.change(Settings.load(), node or context.obj, EngineOrder(action="update", tag=tag))
+    builds.change(Settings.load(), node or context.obj, EngineOrder(action="update", tag=tag))
 
 
 @app.command()
 def rollback(context: typer.Context, node: TargetNode = None) -> None:
     """Move a box back to the build that it had before its last update."""
-    from tokenroom_cli import engine
+    from tokenroom_cli.actions import builds
     from tokenroom_protocol.commands import EngineOrder
 
-    engine.change(Settings.load(), node or context.obj, EngineOrder(action="rollback"))
+    builds.change(Settings.load(), node or context.obj, EngineOrder(action="rollback"))

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from tokenroom_cli.commands.flags import AsJson
+from tokenroom_cli.output.terminal import command_name, print_json, print_table, tell
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import command_name, print_json, print_table, tell
 
 app = typer.Typer(no_args_is_help=True, help="Add, list and remove API keys.")
 
@@ -20,11 +20,11 @@ def add(
     concurrency: Annotated[int | None, typer.Option(help="The most requests at once.")] = None,
 ) -> None:
     """Make a key, and print it this once."""
-    from tokenroom_cli.room_file import exclusive_home
+    from tokenroom_cli.home.hosted_room import locked_home
     from tokenroom_gateway.keys import KeyStore
 
     settings = Settings.load()
-    with exclusive_home(settings.home):
+    with locked_home(settings.home):
         store = KeyStore(settings.home)
         was_keyless = not store.in_use and not settings.wrapper_api_key
         print(store.add(name.strip(), [entry.strip() for entry in model or ()], concurrency))
@@ -60,11 +60,11 @@ def list_keys(as_json: AsJson = False) -> None:
 @app.command()
 def remove(name: str) -> None:
     """Revoke a key. Its running requests finish."""
-    from tokenroom_cli.room_file import exclusive_home
+    from tokenroom_cli.home.hosted_room import locked_home
     from tokenroom_gateway.keys import KeyStore
 
     settings = Settings.load()
-    with exclusive_home(settings.home):
+    with locked_home(settings.home):
         store = KeyStore(settings.home)
         store.remove(name)
     print(f"The key {name!r} is revoked.")

@@ -16,12 +16,12 @@ from tokenroom_boxagent.operator.host import PINS_FILE, Host, HostOptions, runni
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.agent import Agent
 from tokenroom_boxagent.serving.backend import BoxBackend
-from tokenroom_cli import listen
-from tokenroom_cli.box_options import build_options, engine_options, state_folder
-from tokenroom_cli.progress import ProgressDisplay
+from tokenroom_cli.output.progress import ProgressDisplay
+from tokenroom_cli.output.terminal import command_name, tell
+from tokenroom_cli.roles import ports
+from tokenroom_cli.roles.box_options import build_options, engine_options, state_folder
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import BOX_PORT, Settings
-from tokenroom_cli.terminal import command_name, tell
 from tokenroom_common import storage
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import SetupError
@@ -60,7 +60,7 @@ class BoxRole:
             is_starter=self.serves_starter,
         )
         self._listener = self._bind("--box-port" if command == "up" else "--port")
-        self.url = self._listener and listen.local_url("http", self._listener)
+        self.url = self._listener and ports.local_url("http", self._listener)
 
     @property
     def settled(self) -> bool:
@@ -110,8 +110,8 @@ class BoxRole:
         settings = self._settings
         port = BOX_PORT if settings.box_port is None else settings.box_port
         try:
-            return listen.bind_http(settings, settings.box_host, port, "box", port_flag)
-        except listen.PortInUseError as error:
+            return ports.bind_http(settings, settings.box_host, port, "box", port_flag)
+        except ports.PortInUseError as error:
             if settings.box_port is not None:
                 raise
             log.warning("box_port_skipped", reason=error.message)

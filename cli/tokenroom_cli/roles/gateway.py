@@ -1,7 +1,7 @@
 import asyncio
 
 from tokenroom._room_backend import RoomBackend
-from tokenroom_cli import listen
+from tokenroom_cli.roles import ports
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import Settings
 from tokenroom_common.link import WebSocketLink
@@ -17,8 +17,8 @@ class GatewayRole:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         host, port = settings.gateway_host, settings.gateway_port
-        self._listener = listen.bind_http(settings, host, port, "gateway", "--port")
-        self.url = listen.local_url("http", self._listener)
+        self._listener = ports.bind_http(settings, host, port, "gateway", "--port")
+        self.url = ports.local_url("http", self._listener)
         self._logins = Logins(settings.home, settings.limits)
         self._closing = asyncio.Event()
         self._closed = asyncio.Event()

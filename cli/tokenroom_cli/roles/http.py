@@ -3,7 +3,7 @@ import socket
 
 import structlog
 
-from tokenroom_cli import listen
+from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
 from tokenroom_common.hosts import is_loopback
 from tokenroom_gateway.access import Access
@@ -45,5 +45,5 @@ async def serve_backend(
         monitor=monitor,
         room=room,
     )
-    log.info(f"{role}_listening", url=listen.local_url("http", listener))
+    log.info(f"{role}_listening", url=ports.local_url("http", listener))
     await serve_http(app, listener, settings.limits, closing or asyncio.Event())

@@ -2,8 +2,9 @@ import asyncio
 
 import structlog
 
-from tokenroom_cli import certificate, listen, room_file
-from tokenroom_cli.certificate import Certificate
+from tokenroom_cli.home import hosted_room
+from tokenroom_cli.home.certificate import Certificate
+from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
 from tokenroom_common import setting_sources
 from tokenroom_common.hosts import host_and_port, is_loopback
@@ -21,12 +22,12 @@ class RelayRole:
     def __init__(self, settings: Settings, port_flag: str) -> None:
         self._settings = settings
         given = _given_certificate(settings)
-        self._listener = listen.bind(settings.relay_host, settings.relay_port, "relay", port_flag)
+        self._listener = ports.bind(settings.relay_host, settings.relay_port, "relay", port_flag)
         self._certificate = given or self._own_certificate()
-        self.url = listen.local_url("wss" if self._certificate else "ws", self._listener)
+        self.url = ports.local_url("wss" if self._certificate else "ws", self._listener)
         # Pinned even if an authority signed it: it is seldom made out to 127.0.0.1.
         self.pinned_url = self.url + self._pin()
-        self.tokens = room_file.host_room(settings, self.pinned_url, self._public_urls(given))
+        self.tokens = hosted_room.host_room(settings, self.pinned_url, self._public_urls(given))
         self.rooms = Rooms(None if settings.relay_open else self.tokens, settings.limits)
         self._mesh = NatsMesh(self.rooms, settings.nats) if settings.nats else None
         self.rooms.mesh = self._mesh
@@ -45,15 +46,17 @@ class RelayRole:
         settings = self._settings
         if is_loopback(settings.relay_host) or settings.rvs_tls is False:
             return None
-        with room_file.exclusive_home(settings.home):
-            made = Certificate.own(settings.home, [*settings.relay_names, *self._addresses()])
+        with hosted_room.locked_home(settings.home):
+            made = Certificate.load_or_create(
+                settings.home, [*settings.relay_names, *self._addresses()]
+            )
         log.info("relay_certificate", file=str(made.path), sha256=made.fingerprint)
         return made
 
     def _addresses(self) -> list[str]:
         host = self._listener.getsockname()[0]
         if host in ("0.0.0.0", "::"):
-            return certificate.own_addresses(self._listener.family)
+            return ports.own_addresses(self._listener.family)
         return [] if is_loopback(host) else [host]
 
     def _pin(self) -> str:

@@ -9,13 +9,13 @@ from tokenroom._room_backend import RoomBackend
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.system.threads import off_loop
 from tokenroom_bridge.service import BridgeService
+from tokenroom_cli.home.hosted_room import read_room
+from tokenroom_cli.output.terminal import command_name
 from tokenroom_cli.roles.box import BoxRole
+from tokenroom_cli.roles.event_loop import run_until_stopped
 from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.roles.relay import RelayRole
-from tokenroom_cli.room_file import read_room
-from tokenroom_cli.runner import run_until_stopped
 from tokenroom_cli.settings import GATEWAY_PORT, Settings
-from tokenroom_cli.terminal import command_name
 from tokenroom_common import setting_sources
 from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.cards import CardState, ModelInfo

@@ -4,11 +4,11 @@ import asyncio
 from dataclasses import dataclass, field
 
 from tokenroom._operator import Operator, RemoteBox
-from tokenroom_cli.operating import follow, room_or_none
-from tokenroom_cli.progress import ProgressDisplay
+from tokenroom_cli.actions.orders import follow, room_or_none
+from tokenroom_cli.actions.status import choose_box
+from tokenroom_cli.output.progress import ProgressDisplay
+from tokenroom_cli.output.terminal import print_json, print_table
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.status import choose_box
-from tokenroom_cli.terminal import print_json, print_table
 from tokenroom_protocol.commands import CardFit, CommandType, Order
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.text import printable
@@ -47,7 +47,7 @@ async def _ask_all(
         if room is not None:
             asked = [choose_box(boxes, node)] if node else boxes
             return await asyncio.gather(*(_ask(room, box, order, progress) for box in asked))
-    from tokenroom_cli.this_machine import ThisMachine
+    from tokenroom_cli.actions.local_box import ThisMachine
 
     return [_Answer(settings.node, await ThisMachine(settings).fit(order, progress))]
 

@@ -14,9 +14,9 @@ app = typer.Typer()
 @app.command()
 def models(as_json: AsJson = False) -> None:
     """List the loaded models."""
-    from tokenroom_cli import asking
+    from tokenroom_cli.actions import chat
 
-    asking.list_models(Settings.load(), as_json=as_json)
+    chat.list_models(Settings.load(), as_json=as_json)
 
 
 @app.command()
@@ -31,9 +31,9 @@ def chat(
     stream: Annotated[bool, option(text="Print the answer as it comes. Default: yes.")] = True,
 ) -> None:
     """Ask a model. Without a prompt, read standard input or hold a conversation."""
-    from tokenroom_cli import asking
+    from tokenroom_cli.actions import chat
 
-    asking.chat(
+    chat.chat(
         Settings.load(),
         " ".join(words) if words else None,
         system,

@@ -6,7 +6,7 @@ import sys
 
 import structlog
 
-from tokenroom_cli.terminal import MESSAGES
+from tokenroom_cli.output.terminal import MESSAGES
 
 
 class _ToStderr(logging.Handler):

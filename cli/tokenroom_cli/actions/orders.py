@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from tokenroom._operator import Operator, RemoteBox, connect_operator
-from tokenroom_cli.progress import ProgressDisplay
+from tokenroom_cli.actions.status import choose_box, notice_line
+from tokenroom_cli.output.progress import ProgressDisplay
+from tokenroom_cli.output.terminal import command_name, tell
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.status import choose_box, notice_line
-from tokenroom_cli.terminal import command_name, tell
 from tokenroom_protocol.commands import CommandResult, CommandType, Operation, Order
 from tokenroom_protocol.errors import UnreachableError
 from tokenroom_protocol.text import printable

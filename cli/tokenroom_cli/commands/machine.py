@@ -20,7 +20,7 @@ def invite(
     ] = False,
 ) -> None:
     """Print the line with which another machine joins this room."""
-    from tokenroom_cli import invitation
+    from tokenroom_cli.actions import invitation
 
     invitation.invite(Settings.load(), address or [], as_operator=operator)
 
@@ -28,7 +28,7 @@ def invite(
 @app.command()
 def join() -> None:
     """Read an invitation from standard input, and set this machine up for its room."""
-    from tokenroom_cli import invitation
+    from tokenroom_cli.actions import invitation
 
     invitation.join(Settings.load())
 
@@ -36,6 +36,6 @@ def join() -> None:
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check the hardware, the engines and the room."""
-    from tokenroom_cli import doctor
+    from tokenroom_cli.actions import doctor
 
     raise typer.Exit(0 if doctor.examine(Settings.load(), as_json=as_json) else 1)

@@ -11,9 +11,9 @@ from tokenroom_boxagent.managed.fit_report import report_fit
 from tokenroom_boxagent.managed.places import Layout
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress
-from tokenroom_cli.box_options import build_options, engine_options, state_folder
+from tokenroom_cli.output.terminal import tell
+from tokenroom_cli.roles.box_options import build_options, engine_options, state_folder
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import tell
 from tokenroom_protocol.commands import CardFit, EngineOrder, Order
 from tokenroom_protocol.errors import BadRequestError
 

@@ -1,7 +1,10 @@
 """Binds ports before anything slow happens, so that a busy one is known at once."""
 
 import errno
+import ipaddress
 import socket
+
+import psutil
 
 from tokenroom_cli.settings import Settings
 from tokenroom_common.hosts import host_and_port, is_loopback, plain_reason
@@ -9,6 +12,7 @@ from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.errors import SetupError
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr")
 
 
 class PortInUseError(SetupError):
@@ -45,6 +49,18 @@ def bind_http(settings: Settings, host: str, port: int, role: str, flag: str) ->
             "or pass --allow-keyless."
         )
     return bind(host, port, role, flag)
+
+
+def own_addresses(family: socket.AddressFamily) -> list[str]:
+    """This machine's addresses that another could use, public ones first."""
+    found = [
+        ipaddress.ip_address(entry.address.partition("%")[0])
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == family and not interface.startswith(_VIRTUAL_INTERFACES)
+    ]
+    usable = [address for address in found if not (address.is_loopback or address.is_link_local)]
+    return [str(address) for address in sorted(usable, key=lambda address: not address.is_global)]
 
 
 def local_url(scheme: str, listener: socket.socket) -> str:

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 
 from tokenroom import Client, UnreachableError
-from tokenroom_cli import room_file
+from tokenroom_cli.home import hosted_room
+from tokenroom_cli.output.terminal import at_terminal, command_name, read_input, tell
 from tokenroom_cli.settings import PublicKey, Settings
-from tokenroom_cli.terminal import at_terminal, command_name, read_input, tell
 from tokenroom_common import setting_sources, signing, storage
 from tokenroom_common.dial import display_url
 from tokenroom_common.hosts import is_local, is_loopback
@@ -32,10 +32,10 @@ class _Invitation(BaseModel):
 
 
 def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> None:
-    token, key = settings.token, room_file.operator_key(settings)
+    token, key = settings.token, hosted_room.operator_key(settings)
     if as_operator and key is None:
         raise SetupError("This machine has no operator's key. Invite from one that has.")
-    hosted = room_file.read_room(settings.home)
+    hosted = hosted_room.read_room(settings.home)
     urls = [url.replace(f"?{urlsplit(url).query}", "") for url in settings.relay_urls]
     if hosted.get("rvs_url") == urls:
         urls = hosted.get("public_urls") or urls
@@ -80,7 +80,7 @@ def join(settings: Settings) -> None:
     if invitation.operator and own and own.private != invitation.operator:
         path = settings.home / signing.KEY_FILE
         raise SetupError(f"This machine has another operator's key. Move {path} away.")
-    if room_file.read_room(settings.home).get("rvs_token") == invitation.token:
+    if hosted_room.read_room(settings.home).get("rvs_token") == invitation.token:
         raise SetupError("This machine hosts that room, so it is in it. Run `join` on the other.")
     try:
         Client(invitation.urls, invitation.token, ca_file=settings.rvs_ca_file).close()

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from tokenroom._name_clashes import clash_warnings
 from tokenroom._operator import Operator, RemoteBox, connect_operator
+from tokenroom_cli.output.terminal import command_name, print_json, table_lines
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import command_name, print_json, table_lines
 from tokenroom_protocol.commands import (
     BoxDetail,
     BoxStatus,

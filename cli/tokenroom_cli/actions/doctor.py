@@ -9,10 +9,10 @@ from tokenroom_boxagent.engines.detect import look_around
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.hardware.survey import Hardware
+from tokenroom_cli.actions.local_box import ThisMachine
+from tokenroom_cli.actions.status import memory_of
+from tokenroom_cli.output.terminal import command_name, print_json
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.status import memory_of
-from tokenroom_cli.terminal import command_name, print_json
-from tokenroom_cli.this_machine import ThisMachine
 from tokenroom_common.dial import display_url
 from tokenroom_common.relay_check import unjoined_relays
 from tokenroom_common.signing import OperatorKey

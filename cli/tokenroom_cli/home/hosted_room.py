@@ -20,7 +20,7 @@ _LOCK_WAIT_S = 10
 
 
 @contextlib.contextmanager
-def exclusive_home(home: Path) -> Iterator[None]:
+def locked_home(home: Path) -> Iterator[None]:
     """Two commands that start together must not each make a token, key or certificate."""
     try:
         home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -45,7 +45,7 @@ def operator_key(settings: Settings) -> OperatorKey | None:
     """Makes one, unless this machine already answers to another operator."""
     if (key := OperatorKey.load(settings.home)) or settings.operator_keys:
         return key
-    with exclusive_home(settings.home):
+    with locked_home(settings.home):
         if (key := OperatorKey.load(settings.home)) is None:
             (key := OperatorKey.make()).save(settings.home)
     return key
@@ -59,7 +59,7 @@ def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> lis
         if isinstance(error, storage.DamagedFileError) or not settings.rvs_token:
             raise
     try:
-        with exclusive_home(settings.home):
+        with locked_home(settings.home):
             room = setting_sources.read_room(settings.home)
             if not _another_relay_runs(room.get("rvs_url"), local_url):
                 room |= {"rvs_url": [local_url], "public_urls": public_urls}

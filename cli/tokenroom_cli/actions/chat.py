@@ -5,8 +5,7 @@ import sys
 from typing import Any
 
 from tokenroom import ChatOptions, Client, ContextExceededError, TokenroomError
-from tokenroom_cli.settings import Settings
-from tokenroom_cli.terminal import (
+from tokenroom_cli.output.terminal import (
     at_terminal,
     command_name,
     print_json,
@@ -14,6 +13,7 @@ from tokenroom_cli.terminal import (
     read_input,
     tell,
 )
+from tokenroom_cli.settings import Settings
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import printable
 

@@ -3,11 +3,11 @@
 import asyncio
 
 from tokenroom._operator import connect_operator
-from tokenroom_cli.operating import carry_out, room_or_none
-from tokenroom_cli.progress import ProgressDisplay
+from tokenroom_cli.actions.orders import carry_out, room_or_none
+from tokenroom_cli.actions.status import choose_box
+from tokenroom_cli.output.progress import ProgressDisplay
+from tokenroom_cli.output.terminal import print_json, print_table
 from tokenroom_cli.settings import Settings
-from tokenroom_cli.status import choose_box
-from tokenroom_cli.terminal import print_json, print_table
 from tokenroom_protocol.commands import BuildDetail, CommandType, EngineOrder, Order
 from tokenroom_protocol.text import printable
 
@@ -36,7 +36,7 @@ def change(settings: Settings, node: str | None, order: EngineOrder) -> None:
                 box = choose_box(boxes, node)
                 outcome = await carry_out(room, box, CommandType.LOAD, Order(engine=order))
                 return outcome.message
-        from tokenroom_cli.this_machine import ThisMachine
+        from tokenroom_cli.actions.local_box import ThisMachine
 
         with ProgressDisplay() as progress:
             return await ThisMachine(settings).change_engine(order, progress)
@@ -60,7 +60,7 @@ async def _builds(settings: Settings, node: str | None) -> list[tuple[str, Build
         if room is not None:
             chosen = [box.status for box in ([choose_box(boxes, node)] if node else boxes)]
             return [(box.node, box.detail.build if box.detail else None) for box in chosen]
-    from tokenroom_cli.this_machine import ThisMachine
+    from tokenroom_cli.actions.local_box import ThisMachine
 
     builds = ThisMachine(settings).builds
     await builds.own_build()  # raises if the setting names no program

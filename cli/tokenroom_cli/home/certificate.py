@@ -8,7 +8,6 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -20,7 +19,6 @@ from tokenroom_protocol.errors import SetupError
 
 CERT_FILE, _KEY_FILE = "relay-cert.pem", "relay-key.pem"
 _LIFETIME = datetime.timedelta(days=20 * 365)
-_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr")
 
 
 @dataclass(frozen=True)
@@ -54,23 +52,11 @@ class Certificate:
         return cls(cert, context, fingerprint, names, leaf.issuer == leaf.subject)
 
     @classmethod
-    def own(cls, home: Path, names: list[str]) -> "Certificate":
+    def load_or_create(cls, home: Path, names: list[str]) -> "Certificate":
         """Made once and never renewed, because peers pin it."""
         if not (home / CERT_FILE).exists():
             _make(home, ["localhost", "127.0.0.1", "::1", socket.gethostname(), *names])
         return cls.load(home / CERT_FILE, home / _KEY_FILE)
-
-
-def own_addresses(family: socket.AddressFamily) -> list[str]:
-    """This machine's addresses that another could use, public ones first."""
-    found = [
-        ipaddress.ip_address(entry.address.partition("%")[0])
-        for interface, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == family and not interface.startswith(_VIRTUAL_INTERFACES)
-    ]
-    usable = [address for address in found if not (address.is_loopback or address.is_link_local)]
-    return [str(address) for address in sorted(usable, key=lambda address: not address.is_global)]
 
 
 def _make(home: Path, names: list[str]) -> None:

@@ -65,7 +65,7 @@ _SETTING_OF = {name: name for name in _PLAIN_FLAGS} | {
 
 def _start(context: typer.Context, listener: str = "") -> Settings:
     """Reads the settings and sets up the log. --host and --port belong to `listener`."""
-    from tokenroom_cli import logs
+    from tokenroom_cli.output import log_setup
 
     names = _SETTING_OF | {"host": f"{listener}_host", "port": f"{listener}_port"}
     flags = {
@@ -74,7 +74,7 @@ def _start(context: typer.Context, listener: str = "") -> Settings:
         if flag in names and value is not None and value is not False and value not in ((), [])
     }
     settings = Settings.load(flags)
-    logs.configure(settings.log_level, settings.log_format)
+    log_setup.configure(settings.log_level, settings.log_format)
     return settings
 
 
@@ -85,7 +85,7 @@ def _link(settings: Settings, role: Role) -> Link:
 
 
 def _serve(settings: Settings, work: Work, finish: Callable[[], Work] | None = None) -> None:
-    from tokenroom_cli.runner import run_until_stopped
+    from tokenroom_cli.roles.event_loop import run_until_stopped
 
     run_until_stopped(work, finish, settings.limits.drain_s)
 

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from tokenroom_cli.terminal import tell
+from tokenroom_cli.output.terminal import tell
 from tokenroom_protocol.text import printable
 
 if TYPE_CHECKING:

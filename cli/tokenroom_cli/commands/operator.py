@@ -29,10 +29,10 @@ ExpertsInRam = Annotated[
 
 
 def _give_order(node: str | None, kind: CommandType, **fields: object) -> None:
-    from tokenroom_cli import operating
+    from tokenroom_cli.actions import orders
     from tokenroom_protocol.commands import Order
 
-    operating.give_order(Settings.load(), node, kind, Order.from_payload(fields))
+    orders.give_order(Settings.load(), node, kind, Order.from_payload(fields))
 
 
 @app.command()
@@ -128,7 +128,7 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Show for each card whether a model fits, and with what context, before its download."""
-    from tokenroom_cli import fit
+    from tokenroom_cli.actions import fit
     from tokenroom_protocol.commands import Order
 
     options = model_options.from_flags(
@@ -151,9 +151,9 @@ def logs(
     gpu: TargetGpu = None,
 ) -> None:
     """Show the latest log lines of a box's engines. They hold no text of any request."""
-    from tokenroom_cli import engine
+    from tokenroom_cli.actions import builds
 
-    engine.logs(Settings.load(), node, gpu)
+    builds.logs(Settings.load(), node, gpu)
 
 
 @app.command()
@@ -216,6 +216,6 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show every box and card, the bridge and its queue, with notices."""
-    from tokenroom_cli import status
+    from tokenroom_cli.actions import status
 
     (status.watch if watch else status.show)(Settings.load(), node, as_json=as_json)

@@ -1,0 +1,1 @@
+"""The files that a relay keeps in the home folder: its room and its certificate."""

@@ -1,0 +1,1 @@
+"""What the commands print: messages, tables, progress and the log."""
