@@ -11,13 +11,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenroom_common.aliases import Aliases
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.bodies import BodyReader
-from tokenroom_gateway.catalogue import Catalogue
-from tokenroom_gateway.console.home import Survey
+from tokenroom_gateway.caller import Desk, refused, with_request_id
+from tokenroom_gateway.console.home import Health
 from tokenroom_gateway.console.routes import PREFIX, Console, RoomConsole
-from tokenroom_gateway.desk import Desk, refused, with_request_id
+from tokenroom_gateway.dialects.encoding import json_response
 from tokenroom_gateway.dialects.routes import ROUTES, error_response
-from tokenroom_gateway.dialects.writing import json_response
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.http_errors import HttpError
+from tokenroom_gateway.model_resolver import ModelResolver
 from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
@@ -38,18 +38,18 @@ def create_app(
     room: RoomConsole | None = None,
 ) -> ASGIApp:
     """With `needs_model`, the app is healthy only while a card is ready."""
-    desk = Desk(backend, Catalogue(backend, aliases, limits), BodyReader(limits), limits)
-    desk.meter = monitor.meter if monitor else None
+    desk = Desk(backend, ModelResolver(backend, aliases, limits), BodyReader(limits), limits)
+    desk.meter = monitor.counters if monitor else None
     routes = [*ROUTES, *(monitor.routes if monitor else ())]
 
-    async def survey() -> Survey:
+    async def survey() -> Health:
         try:
             models = await backend.models()
         except TokenroomError as error:
-            return Survey([], error.message, reachable=False)
+            return Health([], error.message, reachable=False)
         if needs_model and not any(model.available for model in models):
-            return Survey(models, "No model is ready yet.")
-        return Survey(models, None)
+            return Health(models, "No model is ready yet.")
+        return Health(models, None)
 
     async def health(_: Request) -> Response:
         if fault := (await survey()).fault:

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.http_errors import HttpError
 from tokenroom_protocol import errors, json_text
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.limits import Limits

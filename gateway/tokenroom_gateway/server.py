@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
-from tokenroom_gateway.stalls import drop_stalled
+from tokenroom_gateway.connections import drop_stalled
 from tokenroom_protocol.limits import Limits
 
 # Longer than the idle time of most clients' pools, so that it is they who close a connection.

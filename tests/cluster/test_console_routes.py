@@ -15,7 +15,7 @@ from tokenroom import SetupError
 from tokenroom._operator import Operator
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.signing import OperatorKey
-from tokenroom_gateway.console import codes
+from tokenroom_gateway.console import login_codes
 from tokenroom_gateway.keys import KeyStore
 
 DRAIN = {"node": "b0", "action": "drain"}
@@ -35,7 +35,7 @@ async def try_code(http, code, **headers):
 
 async def log_in(http, key):
     """The headers of a page that is logged in."""
-    reply = await try_code(http, codes.make(key, time.time()))
+    reply = await try_code(http, login_codes.make(key, time.time()))
     cookie = reply.headers["Set-Cookie"].partition(";")[0]
     return {"Cookie": cookie, "Authorization": f"Operator {(await reply.json())['proof']}"}
 
@@ -50,7 +50,7 @@ async def state_of(http):
 
 async def test_a_code_works_once_and_only_while_it_is_fresh(cluster, key):
     await cluster.start(boxes=0)
-    from_before = codes.make(key, time.time())
+    from_before = login_codes.make(key, time.time())
     http = await cluster.gateway(wrapper_api_key="secret")
     code = login_link("https://llm.test/x").removeprefix("https://llm.test/dashboard#login=")
     cookie = (await try_code(http, code, Origin=cluster.gateway_url)).headers["Set-Cookie"]
@@ -59,19 +59,19 @@ async def test_a_code_works_once_and_only_while_it_is_fresh(cluster, key):
         (code, "has been used"),
         (code + "==", "not a login code"),
         (from_before, "older than this gateway"),
-        (codes.make(key, time.time() + 3600), "both clocks"),
-        (codes.make(OperatorKey.make(), time.time()), "not a login code"),
+        (login_codes.make(key, time.time() + 3600), "both clocks"),
+        (login_codes.make(OperatorKey.make(), time.time()), "not a login code"),
         *((text, "API key is not enough") for text in ("secret", "", "é", "AAAA")),
     ]:
         reply = await try_code(http, bad)
         assert (reply.status, words in await reply.text()) == (403, True)
 
     behind_nginx = {"Host": "llm.test", "Origin": "https://llm.test"}
-    reply = await try_code(http, codes.make(key, time.time()), **behind_nginx)
+    reply = await try_code(http, login_codes.make(key, time.time()), **behind_nginx)
     assert "Secure" in reply.headers["Set-Cookie"]
     cluster.limit(login_code_s=1e-6)
     hasty = await cluster.gateway()
-    assert "expired" in await (await try_code(hasty, codes.make(key, time.time()))).text()
+    assert "expired" in await (await try_code(hasty, login_codes.make(key, time.time()))).text()
 
 
 async def test_a_session_ends_by_logout_crowding_age_and_the_keys_removal(cluster, key):
@@ -87,7 +87,8 @@ async def test_a_session_ends_by_logout_crowding_age_and_the_keys_removal(cluste
 
     (cluster.home / "operator.toml").unlink()
     assert not await is_operator(http, kept)
-    assert "does not hold" in await (await try_code(http, codes.make(key, time.time()))).text()
+    reply = await try_code(http, login_codes.make(key, time.time()))
+    assert "does not hold" in await reply.text()
     with pytest.raises(SetupError, match="no operator's key"):
         login_link(cluster.gateway_url)
     with pytest.raises(SetupError, match="--url should be"):

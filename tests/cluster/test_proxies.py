@@ -18,7 +18,7 @@ from tests.support.dialects import CHAT, DIALECTS, events_of, serve
 from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom_common.signing import OperatorKey
-from tokenroom_gateway.console import codes
+from tokenroom_gateway.console import login_codes
 from tokenroom_gateway.console.routes import PREFIX
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -153,7 +153,7 @@ async def test_the_operator_can_log_in_and_no_log_has_the_session(proxy, cluster
         headers = {"Origin": proxy.gateway, "Authorization": f"Operator {credential}"} | headers
         return await proxy.http.request(method, proxy.gateway + PREFIX + name, headers=headers)
 
-    login = await call("POST", "login", code := codes.make(key, time.time()))
+    login = await call("POST", "login", code := login_codes.make(key, time.time()))
     (cookie,), proof = login.cookies.values(), (await login.json())["proof"]
     assert cookie["secure"]
     session = {"Cookie": f"{cookie.key}={cookie.value}"}

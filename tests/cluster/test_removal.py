@@ -11,7 +11,7 @@ from tests.support.hub import ScriptedHub
 from tests.support.waiting import until
 from tokenroom import BadRequestError
 from tokenroom_boxagent.files.downloads import RECORD_FILE
-from tokenroom_gateway.console import picture
+from tokenroom_gateway.console import box_views
 
 SOURCE = "hf:org/repo"
 
@@ -41,7 +41,7 @@ async def load_once(cluster, model, source):
 async def rows(cluster):
     """The console's list of models on disk, with whether each has a Remove button."""
     _, box = await cluster.operator()
-    return {row["model"]: row["removable"] for row in picture.boxes([box], None)[0]["stored"]}
+    return {row["model"]: row["removable"] for row in box_views.boxes([box], None)[0]["stored"]}
 
 
 async def test_a_users_own_file_stays_and_is_pointed_out(cluster, models):

@@ -12,10 +12,10 @@ from tests.support.waiting import stop, until
 from tokenroom_cli.commands import app
 from tokenroom_cli.settings import Settings
 from tokenroom_gateway.keys import KeyStore
-from tokenroom_gateway.monitoring.meter import Meter
+from tokenroom_gateway.monitoring.counters import RequestCounters
 from tokenroom_gateway.monitoring.prices import ASSUMED, Price
-from tokenroom_gateway.monitoring.usage import UsageBook
 from tokenroom_gateway.monitoring.usage_file import UsageFile
+from tokenroom_gateway.monitoring.usage_recorder import UsageRecorder
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import Usage
@@ -85,12 +85,12 @@ async def test_a_limited_key_sees_only_its_own_usage_and_spans_are_bounded(clust
 
 async def test_gateways_that_share_a_home_add_up_without_being_stopped(cluster):
     limits = Limits(usage_save_s=0.001)
-    meters = [Meter(limits), Meter(limits)]
-    for meter in meters:
-        cluster.run(UsageBook(cluster.home, meter, limits).run())
+    all_counters = [RequestCounters(limits), RequestCounters(limits)]
+    for counters in all_counters:
+        cluster.run(UsageRecorder(cluster.home, counters, limits).run())
     for count in range(2, 22, 2):
-        for meter in meters:
-            meter.answered(None, ANSWER)
+        for counters in all_counters:
+            counters.answered(None, ANSWER)
         expected = [[count, 0, 7 * count, 2 * count, 3 * count]]
         await until(lambda expected=expected: saved(cluster.home) == expected)
 
@@ -99,33 +99,33 @@ async def test_a_corrupt_file_is_left_alone_and_counting_goes_on(cluster):
     cluster.home.mkdir()
     path, rubbish = cluster.home / "usage.sqlite", b"not a database" * 100
     path.write_bytes(rubbish)
-    meter = Meter(limits := Limits(usage_save_s=0.01))
-    book = UsageBook(cluster.home, meter, limits)
-    meter.answered("k", ANSWER)
-    task = cluster.run(book.run())
-    await book.read("", None)
+    counters = RequestCounters(limits := Limits(usage_save_s=0.01))
+    recorder = UsageRecorder(cluster.home, counters, limits)
+    counters.answered("k", ANSWER)
+    task = cluster.run(recorder.run())
+    await recorder.read("", None)
     await stop(task)  # which tries to save
     assert path.read_bytes() == rubbish
 
-    book = UsageBook(cluster.home, meter, limits)
-    cluster.run(book.run())
-    meter.answered("k", ANSWER)
-    tally, warning = await book.read("", None)
+    recorder = UsageRecorder(cluster.home, counters, limits)
+    cluster.run(recorder.run())
+    counters.answered("k", ANSWER)
+    tally, warning = await recorder.read("", None)
     assert list(tally.values()) == [[1, 0, 7, 2, 3]] and "not a database" in warning
     path.rename(cluster.home / "broken")
-    await until(lambda: saved(cluster.home) == [[1, 0, 7, 2, 3]] and not book.fault)
+    await until(lambda: saved(cluster.home) == [[1, 0, 7, 2, 3]] and not recorder.fault)
 
 
 async def test_a_locked_file_loses_nothing(cluster):
     UsageFile(cluster.home, 1).add({("2020-01-01", "m", "k"): [1, 0, 0, 0, 0]})
-    meter = Meter(limits := Limits(usage_save_s=0.01, usage_lock_s=0.01))
-    book = UsageBook(cluster.home, meter, limits)
-    cluster.run(book.run())
+    counters = RequestCounters(limits := Limits(usage_save_s=0.01, usage_lock_s=0.01))
+    recorder = UsageRecorder(cluster.home, counters, limits)
+    cluster.run(recorder.run())
     with closing(sqlite3.connect(cluster.home / "usage.sqlite", isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
-        meter.answered("k", ANSWER)
-        await until(lambda: book.fault)
-        tally, warning = await book.read("", None)
+        counters.answered("k", ANSWER)
+        await until(lambda: recorder.fault)
+        tally, warning = await recorder.read("", None)
         assert len(tally) == 2 and "not being saved" in warning
     await until(lambda: saved(cluster.home) == [[2, 0, 7, 2, 3]])
 
@@ -134,18 +134,18 @@ def test_a_later_format_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "usage.sqlite")) as database:
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(SetupError, match=r"format version 2 .* Upgrade tokenroom"):
-        UsageBook(tmp_path, Meter(Limits()), Limits())
+        UsageRecorder(tmp_path, RequestCounters(Limits()), Limits())
 
 
 def test_models_are_bounded_and_a_cancel_is_no_error():
-    meter = Meter(Limits(usage_models=2))
+    counters = RequestCounters(Limits(usage_models=2))
     for name in "abcd":
-        meter.answered(None, ChatResult(model=name))
-    meter.failed(None, "a", "cancelled")
-    meter.failed(None, "b", "a code of a later release")
-    counts = {model: row[:2] for (_, model, _), row in meter.take_recent().items()}
+        counters.answered(None, ChatResult(model=name))
+    counters.failed(None, "a", "cancelled")
+    counters.failed(None, "b", "a code of a later release")
+    counts = {model: row[:2] for (_, model, _), row in counters.take_recent().items()}
     assert counts == {"a": [2, 0], "b": [2, 1], "(other)": [2, 0]}
-    assert meter.totals["b"].outcomes == {"ok": 1, "other": 1}
+    assert counters.totals["b"].outcomes == {"ok": 1, "other": 1}
 
 
 def test_prices_come_from_a_table_or_a_variable(tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from tokenroom_gateway.dialects.anthropic import request as anthropic
 from tokenroom_gateway.dialects.ollama import request as ollama
 from tokenroom_gateway.dialects.openai import embeddings
 from tokenroom_gateway.dialects.openai import request as openai
-from tokenroom_gateway.dialects.reading import Given
 from tokenroom_gateway.dialects.responses import request as responses
+from tokenroom_gateway.json_fields import JsonField
 from tokenroom_protocol.errors import BadRequestError
 
 READERS = {
@@ -38,7 +38,7 @@ OTHER = {"type": "function", "function": {"name": "other"}}
 
 def read(dialect, **fields):
     reader, base = READERS[dialect]
-    return reader(Given(base | fields)).to_payload()
+    return reader(JsonField(base | fields)).to_payload()
 
 
 def turn(role, content, **fields):

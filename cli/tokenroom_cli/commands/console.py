@@ -27,7 +27,7 @@ def console(
     """Print a link that logs a browser in to the dashboard as the operator."""
     from tokenroom_cli.roles.ports import address_for_locals
     from tokenroom_common.signing import OperatorKey
-    from tokenroom_gateway.console import codes
+    from tokenroom_gateway.console import login_codes
 
     settings = Settings.load()
     local = f"http://{address_for_locals(settings.gateway_host, settings.gateway_port)}"
@@ -38,7 +38,7 @@ def console(
             "or `relay` runs, or join this machine with `tokenroom invite --operator`."
         )
     # In the fragment, which a browser sends to no server and so to no log.
-    print(f"{origin}/dashboard#login={codes.make(key, time.time())}")
+    print(f"{origin}/dashboard#login={login_codes.make(key, time.time())}")
     tell(
         f"Open it within {settings.limits.login_code_s:g} seconds. It works once. If the gateway "
         "has another address, paste the link under 'Log in' on its page."

@@ -5,9 +5,9 @@ from tokenroom_cli.roles import ports
 from tokenroom_cli.roles.http import serve_backend
 from tokenroom_cli.settings import Settings
 from tokenroom_common.link import WebSocketLink
+from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.logins import Logins
 from tokenroom_gateway.console.routes import RoomConsole
-from tokenroom_gateway.console.watch import Watch
 from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link
@@ -31,7 +31,9 @@ class GatewayRole:
         self, room: RoomBackend, *, needs_model: bool = False, console_link: Link | None = None
     ) -> None:
         settings = self._settings
-        watch = Watch(room, console_link or WebSocketLink(settings, Role.CLIENTS), settings.limits)
+        watch = Dashboard(
+            room, console_link or WebSocketLink(settings, Role.CLIENTS), settings.limits
+        )
         watching = asyncio.create_task(watch.run())
         monitor = Monitor(
             room, settings.home, settings.cloud_prices, settings.channel_urls, settings.limits

@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
+from tokenroom_gateway.dialects.encoding import one_line
 from tokenroom_gateway.dialects.openai.errors import error_object, error_response
-from tokenroom_gateway.dialects.writing import one_line
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta
 from tokenroom_protocol.work.chat import ChatResult

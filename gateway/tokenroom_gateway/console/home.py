@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tokenroom_gateway.console.markup import Html, fill, joined, template
+from tokenroom_gateway.console.pages import Html, fill, joined, template
 from tokenroom_gateway.console.snippets import Snippet, snippets
 from tokenroom_protocol.cards import ModelInfo
 
@@ -11,13 +11,13 @@ _COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is te
 
 
 @dataclass(frozen=True)
-class Survey:
+class Health:
     models: list[ModelInfo]
     fault: str | None
     reachable: bool = True
 
 
-def render(survey: Survey, origin: str, chosen: str, *, needs_key: bool, is_box: bool) -> Html:
+def render(survey: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool) -> Html:
     chatty = [model.model for model in survey.models if model.capabilities != ["embedding"]]
     model = chosen if chosen in chatty else next(iter(chatty), "MODEL")
     setups = list(enumerate(snippets(origin, model, needs_key=needs_key)))
@@ -32,7 +32,7 @@ def render(survey: Survey, origin: str, chosen: str, *, needs_key: bool, is_box:
     )
 
 
-def _state(survey: Survey, *, is_box: bool) -> Html:
+def _state(survey: Health, *, is_box: bool) -> Html:
     cards = [card for model in survey.models for card in model.cards if card.state == "ready"]
     boxes = _counted(len({card.node for card in cards}), "box", "boxes")
     ready = f"{_counted(len(cards), 'card', 'cards')} ready"
@@ -74,7 +74,7 @@ def _model(model: ModelInfo) -> Html:
     )
 
 
-def _no_models(survey: Survey) -> Html:
+def _no_models(survey: Health) -> Html:
     return Html(template("no-models" if survey.reachable else "no-room"))
 
 

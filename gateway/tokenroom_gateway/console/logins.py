@@ -16,9 +16,9 @@ from starlette.responses import Response
 
 from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.access import is_own_page, scheme_of
-from tokenroom_gateway.console import codes
-from tokenroom_gateway.dialects.writing import json_response
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.console import login_codes
+from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.http_errors import HttpError
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
@@ -78,7 +78,7 @@ class Logins:
         return _with_cookie(json_response({}), request, "", 0)
 
     def _spend(self, key: OperatorKey, code: str, now: float) -> None:
-        made_at = codes.made_at(key, code)
+        made_at = login_codes.made_at(key, code)
         if made_at is None:
             raise _refusal(
                 "That is not a login code of this gateway's operator. An API key is not enough: "

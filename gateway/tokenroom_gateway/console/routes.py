@@ -7,17 +7,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway import desk
+from tokenroom_gateway import caller
 from tokenroom_gateway.access import Access, is_own_page, scheme_of
-from tokenroom_gateway.console import home, markup
+from tokenroom_gateway.console import home, pages
+from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.chat import ChatLines
-from tokenroom_gateway.console.home import Survey
+from tokenroom_gateway.console.dashboard import Dashboard
+from tokenroom_gateway.console.home import Health
 from tokenroom_gateway.console.logins import Logins
-from tokenroom_gateway.console.shared import Shared
-from tokenroom_gateway.console.watch import Watch
 from tokenroom_gateway.dialects import serving
-from tokenroom_gateway.dialects.writing import json_response
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BadRequestError
@@ -40,27 +40,27 @@ _ACTIONS = {
 class RoomConsole:
     """What a gateway has, and a box's own port has not."""
 
-    watch: Watch
+    watch: Dashboard
     logins: Logins
 
 
 class Console:
     def __init__(
         self,
-        survey: Callable[[], Coroutine[None, None, Survey]],
+        survey: Callable[[], Coroutine[None, None, Health]],
         access: Access,
         room: RoomConsole | None,
         limits: Limits,
     ) -> None:
         self._survey = survey
-        self._shared_survey = Shared(survey, limits.heartbeat_s)
+        self._shared_survey = CachedQuery(survey, limits.heartbeat_s)
         self._access = access
         self._room = room
 
     def routes(self) -> list[Route]:
         routes = [
             Route("/", self._home),
-            Route(PREFIX + "static/{name}", markup.static_file),
+            Route(PREFIX + "static/{name}", pages.static_file),
             _call("GET", "home", self._home_again),
             _call("GET", "viewer", self._viewer),
             _call("POST", "chat", self._chat),
@@ -85,11 +85,11 @@ class Console:
     async def _home_again(self, request: Request) -> Response:
         return self._home_page(request, await self._shared_survey.get())
 
-    def _home_page(self, request: Request, survey: Survey) -> Response:
+    def _home_page(self, request: Request, survey: Health) -> Response:
         origin = f"{scheme_of(request)}://{request.headers.get('host', 'localhost')}"
         chosen, is_box = request.query_params.get("model", ""), self._room is None
         main = home.render(survey, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
-        return markup.page("home", "tokenroom", main, has_dashboard=not is_box)
+        return pages.page("home", "tokenroom", main, has_dashboard=not is_box)
 
     async def _viewer(self, request: Request) -> Response:
         try:
@@ -108,13 +108,13 @@ class Console:
 
     async def _chat(self, request: Request) -> Response:
         request.scope["api_key"] = self.caller_of(request)
-        chat = {"max_tokens": REST_OF_CONTEXT} | await desk.body_of(request) | {"stream": True}
+        chat = {"max_tokens": REST_OF_CONTEXT} | await caller.body_of(request) | {"stream": True}
         return serving.answer(request, ChatRequest.from_payload(chat), ChatLines())
 
     def _room_routes(self, room: RoomConsole) -> list[Route]:
         async def dashboard(_: Request) -> Response:
-            main = markup.Html(markup.template("dashboard"))
-            return markup.page("dashboard", "Dashboard · tokenroom", main, has_dashboard=True)
+            main = pages.Html(pages.template("dashboard"))
+            return pages.page("dashboard", "Dashboard · tokenroom", main, has_dashboard=True)
 
         async def state(request: Request) -> Response:
             if (key := self.caller_of(request)) is not None and key.models:
@@ -144,7 +144,7 @@ async def _give_order(room: RoomConsole, request: Request) -> Response:
     if (key := room.logins.key_for(request)) is None:
         message = "Only the operator may do that. Log in with the link from `tokenroom console`."
         raise HttpError(403, "login_needed", message)
-    body = await desk.body_of(request)
+    body = await caller.body_of(request)
     node, action = body.get("node"), body.get("action")
     if not isinstance(node, str) or not isinstance(action, str) or action not in _ACTIONS:
         raise BadRequestError(f"An order needs a `node`, and an `action`: {', '.join(_ACTIONS)}.")

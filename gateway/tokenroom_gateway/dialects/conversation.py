@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tokenroom_gateway.dialects.reading import Given, Json
+from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_protocol.work.chat import ChatMessage, ToolCall
 
 
@@ -16,7 +16,7 @@ class Image:
 Part = str | Image
 
 
-def image_at(url: Given) -> Image:
+def image_at(url: JsonField) -> Image:
     # An engine would fetch any other address, from inside the box's network.
     if not url.text().startswith("data:image/"):
         raise url.invalid("an image must be a data:image/... URL; boxes fetch no address")
@@ -70,9 +70,9 @@ class Conversation:
         for turn in [turn for turn in reversed(self._turns) if turn.reasoning][keep:]:
             turn.reasoning.clear()
 
-    def messages(self, source: Given) -> Given:
+    def messages(self, source: JsonField) -> JsonField:
         """As a field of our request, at the path of the client's own."""
-        return Given([_message(turn) for turn in self._turns], source.path)
+        return JsonField([_message(turn) for turn in self._turns], source.path)
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tokenroom_gateway.dialects.reading import Given, Json, assemble
+from tokenroom_gateway.json_fields import Json, JsonField, assemble
 from tokenroom_protocol.options import effort_named
 from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
 
@@ -27,23 +27,23 @@ def chat_request(fields: Mapping[str, object]) -> ChatRequest:
     return assemble(ChatRequest, {**fields, "max_tokens": limit})
 
 
-def effort_of(switch: Given) -> str | None:
+def effort_of(switch: JsonField) -> str | None:
     """From a field that is true, false or a level."""
     if switch.value in (True, False):  # also 1 and 0
         return THINKING_ON if switch.value else THINKING_OFF
     return None if switch.value in (None, "") else effort_named(switch.name())
 
 
-def effort_for_budget(budget: Given) -> str:
+def effort_for_budget(budget: JsonField) -> str:
     """Engines take a level, not a number of thinking tokens. A negative budget has no limit."""
     tokens = budget.integer()
     return next((level for bound, level in _EFFORT_BELOW_BUDGET if 0 <= tokens < bound), "high")
 
 
-def verbosity_instruction(verbosity: Given) -> str:
+def verbosity_instruction(verbosity: JsonField) -> str:
     """No engine has such an option, so the model is told."""
     return _VERBOSITY[verbosity.one_of(*_VERBOSITY)] if verbosity.value else ""
 
 
-def schema_format(schema: Given) -> Json:
+def schema_format(schema: JsonField) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema.mapping()}}

@@ -4,17 +4,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway import desk
+from tokenroom_gateway import caller
 from tokenroom_gateway.dialects.anthropic import errors as anthropic_errors
 from tokenroom_gateway.dialects.anthropic import models as anthropic_models
 from tokenroom_gateway.dialects.anthropic import routes as anthropic
+from tokenroom_gateway.dialects.encoding import json_response
 from tokenroom_gateway.dialects.ollama import errors as ollama_errors
 from tokenroom_gateway.dialects.ollama import routes as ollama
 from tokenroom_gateway.dialects.openai import errors as openai_errors
 from tokenroom_gateway.dialects.openai import models as openai_models
 from tokenroom_gateway.dialects.openai import routes as openai
 from tokenroom_gateway.dialects.responses import routes as responses
-from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_protocol.errors import TokenroomError
 
 
@@ -33,7 +33,7 @@ def _from_anthropic(request: Request) -> bool:
 
 
 async def _models(request: Request) -> Response:
-    backend = desk.backend_of(request)
+    backend = caller.backend_of(request)
     if name := request.path_params.get("name"):
         dialect = anthropic_models if _from_anthropic(request) else openai_models
         return json_response(dialect.model_object(await backend.describe(name)))

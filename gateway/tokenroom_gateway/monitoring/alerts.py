@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from tokenroom_gateway.monitoring.faults import UNREACHABLE, Fault, Faults
+from tokenroom_gateway.monitoring.problems import UNREACHABLE, Problem, ProblemTracker
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import BoxLoad
 
@@ -27,10 +27,10 @@ class Alerts:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._faults = Faults(limits)
-        self._told: set[Fault] = set()
-        self._differs_since: dict[Fault, float] = {}
-        self._sent: deque[tuple[float, set[Fault]]] = deque()
+        self._faults = ProblemTracker(limits)
+        self._told: set[Problem] = set()
+        self._differs_since: dict[Problem, float] = {}
+        self._sent: deque[tuple[float, set[Problem]]] = deque()
         """The last hour's messages, with the faults that each announced."""
         self._unreachable_at = -math.inf
 
@@ -61,7 +61,7 @@ class Alerts:
             lines[_MOST_LINES:] = [f"And {len(lines) - _MOST_LINES} more."]
         return Alert("\n".join(lines), is_recovery=not begun)
 
-    def _find(self, boxes: list[BoxLoad] | None, now: float) -> dict[Fault, str]:
+    def _find(self, boxes: list[BoxLoad] | None, now: float) -> dict[Problem, str]:
         if boxes is not None:
             return self._faults.find(boxes, self._told, now)
         self._faults.lose_sight()
@@ -70,7 +70,7 @@ class Alerts:
         text = "The cluster is unreachable: the relay or the bridge does not answer."
         return dict.fromkeys(self._told, "") | {UNREACHABLE: text}
 
-    def _patience_s(self, fault: Fault, now: float) -> float:
+    def _patience_s(self, fault: Problem, now: float) -> float:
         limits = self._limits
         if fault in self._told:
             repeats = sum(fault in begun for _, begun in self._sent) - _RETURNS_BEFORE_FLAPPING
@@ -82,5 +82,5 @@ class Alerts:
         return limits.alert_after_s
 
 
-def _rank(fault: Fault) -> tuple[int, Fault]:
+def _rank(fault: Problem) -> tuple[int, Problem]:
     return _ORDER.index(fault.kind), fault

@@ -6,9 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway.desk import body_of, refuse_limited_key
-from tokenroom_gateway.dialects.writing import json_response
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.caller import body_of, refuse_limited_key
+from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.monitoring.channels import Channel
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits

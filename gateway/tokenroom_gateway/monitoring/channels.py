@@ -14,7 +14,7 @@ from tokenroom_protocol.limits import Limits
 
 log = structlog.get_logger()
 
-Mood = Literal["info", "failure", "success"]
+MessageType = Literal["info", "failure", "success"]
 _TITLES = {"info": "tokenroom", "failure": "tokenroom alert", "success": "tokenroom recovered"}
 
 
@@ -40,22 +40,22 @@ class Channel:
         self._apprise = apprise.Apprise(service)
         self._limits = limits
         self._turn = asyncio.Lock()
-        self._backlog: deque[tuple[str, Mood]] = deque(maxlen=limits.alert_backlog)
+        self._backlog: deque[tuple[str, MessageType]] = deque(maxlen=limits.alert_backlog)
         self._news = asyncio.Event()
 
-    async def send(self, text: str, mood: Mood = "info") -> bool:
+    async def send(self, text: str, kind: MessageType = "info") -> bool:
         """One try. True if the receiver took it."""
         try:
             async with asyncio.timeout(self._limits.channel_send_s):
                 await self._turn.acquire()
-                self.connected = await asyncio.shield(self._start_sending(text, mood))
+                self.connected = await asyncio.shield(self._start_sending(text, kind))
         except TimeoutError:
             self.connected = False
         return self.connected
 
-    def post(self, text: str, mood: Mood) -> None:
+    def post(self, text: str, kind: MessageType) -> None:
         """For `run` to deliver, in order and with retries."""
-        self._backlog.append((text, mood))
+        self._backlog.append((text, kind))
         self._news.set()
 
     async def run(self) -> None:
@@ -64,16 +64,16 @@ class Channel:
             while self._backlog:
                 await self._deliver(*self._backlog.popleft())
 
-    async def _deliver(self, text: str, mood: Mood) -> None:
+    async def _deliver(self, text: str, kind: MessageType) -> None:
         limits = self._limits
         for number in range(limits.alert_tries):
             if number:
                 await asyncio.sleep(limits.alert_retry_s * 2 ** (number - 1))
-            if await self.send(text, mood):
+            if await self.send(text, kind):
                 return
         log.warning("alert_not_delivered", channel=self.name, tries=limits.alert_tries)
 
-    def _start_sending(self, text: str, mood: Mood) -> asyncio.Future[bool]:
+    def _start_sending(self, text: str, kind: MessageType) -> asyncio.Future[bool]:
         """The turn ends with the thread, so a receiver that hangs holds only one."""
         loop, taken = asyncio.get_running_loop(), asyncio.Future[bool]()
         taken.add_done_callback(lambda _: self._turn.release())
@@ -81,7 +81,7 @@ class Channel:
         def notify() -> None:
             outcome = False
             with contextlib.suppress(Exception):  # a plugin's traceback could quote the URL
-                outcome = bool(self._apprise.notify(text, _TITLES[mood], mood, body_format="text"))
+                outcome = bool(self._apprise.notify(text, _TITLES[kind], kind, body_format="text"))
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(taken.set_result, outcome)
 

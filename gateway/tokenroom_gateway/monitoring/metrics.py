@@ -1,4 +1,4 @@
-"""The text of `/metrics`, made from the meter and a survey when it is asked for."""
+"""The text of `/metrics`, made from the counters and a survey when it is asked for."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,8 +13,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector, CollectorRegistry
 
-from tokenroom_gateway.monitoring.meter import FIRST_TOKEN_BOUNDS_MS, OTHER_MODEL, Meter
-from tokenroom_gateway.monitoring.survey import Survey
+from tokenroom_gateway.monitoring.counters import (
+    FIRST_TOKEN_BOUNDS_MS,
+    OTHER_MODEL,
+    RequestCounters,
+)
+from tokenroom_gateway.monitoring.snapshot import ClusterSnapshot
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.overview import Overview
 
@@ -32,9 +36,11 @@ class _Scrape(Collector):
         return self._families
 
 
-def exposition(meter: Meter, found: Survey | None, *, saves_usage: bool) -> bytes:
+def exposition(
+    counters: RequestCounters, found: ClusterSnapshot | None, *, saves_usage: bool
+) -> bytes:
     families = [
-        *_of_requests(meter),
+        *_of_requests(counters),
         _gauge("usage_saved", "0 while the usage file is at fault.", (), {(): saves_usage}),
         _gauge("cluster_up", "1 if the relay and a bridge answer.", (), {(): found is not None}),
         *(_of_boxes(found) if found else ()),
@@ -45,7 +51,7 @@ def exposition(meter: Meter, found: Survey | None, *, saves_usage: bool) -> byte
     return generate_latest(registry)
 
 
-def _of_requests(meter: Meter) -> Iterator[Metric]:
+def _of_requests(counters: RequestCounters) -> Iterator[Metric]:
     outcomes: _Samples = {}
     tokens: _Samples = {}
     waits = HistogramMetricFamily(
@@ -54,14 +60,14 @@ def _of_requests(meter: Meter) -> Iterator[Metric]:
         labels=["model"],
     )
     bounds = [*(str(bound / 1000) for bound in FIRST_TOKEN_BOUNDS_MS), "+Inf"]
-    for model, totals in meter.totals.items():
+    for model, totals in counters.totals.items():
         outcomes |= {(model, outcome): count for outcome, count in totals.outcomes.items()}
         tokens[model, "prompt"] = totals.prompt_tokens
         tokens[model, "cached"] = totals.cached_tokens
         tokens[model, "completion"] = totals.completion_tokens
         buckets = list(zip(bounds, accumulate(totals.first_tokens), strict=True))
         waits.add_metric([model], buckets, totals.first_token_ms / 1000)
-    refusals: _Samples = {(str(status),): count for status, count in meter.refusals.items()}
+    refusals: _Samples = {(str(status),): count for status, count in counters.refusals.items()}
     yield _counter(
         "requests", "This gateway's chats and embeddings.", ("model", "outcome"), outcomes
     )
@@ -70,7 +76,7 @@ def _of_requests(meter: Meter) -> Iterator[Metric]:
     yield waits
 
 
-def _of_boxes(found: Survey) -> Iterator[Metric]:
+def _of_boxes(found: ClusterSnapshot) -> Iterator[Metric]:
     # A box that has restarted is listed twice for a while.
     by_node = {box.node: box for box in sorted(found.boxes, key=lambda box: box.online)}
     online: _Samples = {(box.node,): 0 for box in found.overview.gone} if found.overview else {}

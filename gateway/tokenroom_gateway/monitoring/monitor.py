@@ -1,4 +1,4 @@
-"""A gateway's monitoring as one piece: the meter, the routes and the background work."""
+"""A gateway's monitoring as one piece: the counters, the routes and the background work."""
 
 import asyncio
 import time
@@ -11,14 +11,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenroom._room_backend import RoomBackend
-from tokenroom_gateway.desk import refuse_limited_key
+from tokenroom_gateway.caller import refuse_limited_key
 from tokenroom_gateway.monitoring.alerts import Alerts
 from tokenroom_gateway.monitoring.channel_routes import channel_routes
 from tokenroom_gateway.monitoring.channels import Channel
-from tokenroom_gateway.monitoring.meter import Meter
+from tokenroom_gateway.monitoring.counters import RequestCounters
 from tokenroom_gateway.monitoring.prices import Prices
-from tokenroom_gateway.monitoring.survey import survey
-from tokenroom_gateway.monitoring.usage import UsageBook
+from tokenroom_gateway.monitoring.snapshot import survey
+from tokenroom_gateway.monitoring.usage_recorder import UsageRecorder
 from tokenroom_gateway.monitoring.usage_routes import usage_routes
 from tokenroom_protocol.limits import Limits
 
@@ -34,13 +34,13 @@ class Monitor:
         channel_urls: Mapping[str, str],
         limits: Limits,
     ) -> None:
-        self.meter = Meter(limits)
+        self.counters = RequestCounters(limits)
         self._room = room
         self._limits = limits
-        self._book = UsageBook(home, self.meter, limits)
+        self._recorder = UsageRecorder(home, self.counters, limits)
         self._channels = {name: Channel(name, url, limits) for name, url in channel_urls.items()}
         self.routes = [
-            *usage_routes(self._book, prices, limits),
+            *usage_routes(self._recorder, prices, limits),
             *channel_routes(self._channels, limits),
             Route("/metrics", self._metrics),
         ]
@@ -48,7 +48,7 @@ class Monitor:
     async def run(self) -> None:
         """Cancel it after the last request has ended: it then saves what is left."""
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._book.run())
+            group.create_task(self._recorder.run())
             for channel in self._channels.values():
                 group.create_task(channel.run())
             if self._channels:
@@ -69,5 +69,5 @@ class Monitor:
 
         refuse_limited_key(request, "read the metrics")
         found = await survey(self._room)
-        text = metrics.exposition(self.meter, found, saves_usage=self._book.fault is None)
+        text = metrics.exposition(self.counters, found, saves_usage=self._recorder.fault is None)
         return Response(text, media_type=metrics.CONTENT_TYPE)

@@ -10,9 +10,9 @@ from tokenroom_protocol.errors import SetupError
 USAGE_FILE = "usage.sqlite"
 COUNTS = ("requests", "errors", "prompt_tokens", "cached_tokens", "completion_tokens")
 
-Bucket = tuple[str, str, str]
+RowKey = tuple[str, str, str]
 """The day as YYYY-MM-DD, the model and the key's name."""
-Tally = dict[Bucket, list[int]]
+UsageRows = dict[RowKey, list[int]]
 """The numbers are in the order of COUNTS."""
 
 _VERSION = 1
@@ -45,7 +45,7 @@ class UsageFile:
         self.path = home / USAGE_FILE
         self._wait_s = wait_s
 
-    def add(self, tally: Mapping[Bucket, Sequence[int]]) -> None:
+    def add(self, tally: Mapping[RowKey, Sequence[int]]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with contextlib.suppress(FileExistsError):
             self.path.touch(mode=0o600, exist_ok=False)
@@ -54,10 +54,10 @@ class UsageFile:
             if not self._has_table(database):
                 database.execute(_CREATE)
                 database.execute(f"PRAGMA user_version = {_VERSION}")
-            database.executemany(_ADD, [(*bucket, *counts) for bucket, counts in tally.items()])
+            database.executemany(_ADD, [(*row_key, *counts) for row_key, counts in tally.items()])
             database.execute("COMMIT")
 
-    def read(self, since: str, key: str | None, *, by_model: bool) -> Tally:
+    def read(self, since: str, key: str | None, *, by_model: bool) -> UsageRows:
         """With `by_model`, a model has one row, under its first day."""
         if not self.path.exists():
             return {}

@@ -2,9 +2,9 @@
 
 from starlette.responses import Response
 
-from tokenroom_gateway import failures
-from tokenroom_gateway.dialects.reading import Json
-from tokenroom_gateway.dialects.writing import refusal_response
+from tokenroom_gateway import http_errors
+from tokenroom_gateway.dialects.encoding import refusal_response
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 
 _TYPE_BY_STATUS = {
@@ -22,7 +22,7 @@ def error_response(error: TokenroomError) -> Response:
 
 
 def error_object(error: TokenroomError) -> Json:
-    status, message = failures.status_of(error), error.message
+    status, message = http_errors.status_of(error), error.message
     if isinstance(error, ContextExceededError):
         # Coding agents shorten their history only when they see exactly this wording.
         message = f"prompt is too long: {error.prompt_tokens} tokens > {error.ctx} maximum"

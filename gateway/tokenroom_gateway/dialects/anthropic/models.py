@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tokenroom_gateway.dialects.reading import Given, Json
+from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_protocol.cards import ModelInfo
 
 _CAPABILITIES = {"image_input": "vision", "thinking": "thinking", "tool_use": "tools"}
@@ -30,7 +30,7 @@ def model_object(model: ModelInfo) -> Json:
 def model_page(models: list[ModelInfo], query: Mapping[str, str]) -> Json:
     after, before, limit = query.get("after_id"), query.get("before_id"), query.get("limit", "1000")
     if not (limit.isdecimal() and len(limit) <= 4 and int(limit)):
-        raise Given(limit, "limit").invalid("should be a whole number from 1 to 9999")
+        raise JsonField(limit, "limit").invalid("should be a whole number from 1 to 9999")
     rest = sorted(
         (m for m in models if (not after or m.model > after) and (not before or m.model < before)),
         key=lambda model: model.model,

@@ -6,8 +6,8 @@ from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.anthropic.signature import thinking_in
 from tokenroom_gateway.dialects.anthropic.tools import Offer
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part
-from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
-from tokenroom_gateway.dialects.toolbox import earlier_call
+from tokenroom_gateway.dialects.tools import earlier_call
+from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
 from tokenroom_protocol.work.chat import ChatRequest
 
 _UNSUPPORTED: Unsupported = {
@@ -22,7 +22,7 @@ _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def read_request(body: Given) -> ChatRequest:
+def read_request(body: JsonField) -> ChatRequest:
     body.refuse(_UNSUPPORTED)
     body["output_config"].refuse({"task_budget": ()})
     history = _History(body)
@@ -38,14 +38,14 @@ def read_request(body: Given) -> ChatRequest:
     )
 
 
-def _format(given: Given) -> Json | None:
-    if not given:
+def _format(field: JsonField) -> Json | None:
+    if not field:
         return None
-    given["type"].one_of("json_schema")
-    return options.schema_format(given["schema"])
+    field["type"].one_of("json_schema")
+    return options.schema_format(field["schema"])
 
 
-def _effort(thinking: Given, effort: Given) -> str | None:
+def _effort(thinking: JsonField, effort: JsonField) -> str | None:
     if not thinking:
         return options.effort_of(effort)
     if thinking["type"].one_of("enabled", "adaptive", "between_tools", "disabled") == "disabled":
@@ -56,7 +56,7 @@ def _effort(thinking: Given, effort: Given) -> str | None:
 
 
 class _History:
-    def __init__(self, body: Given) -> None:
+    def __init__(self, body: JsonField) -> None:
         self.conversation = Conversation()
         self.offer = Offer(body["tools"])
         self.effort = body["output_config"]["effort"]
@@ -74,7 +74,7 @@ class _History:
         for edit in body["context_management"]["edits"]:
             self._apply(edit)
 
-    def _read_turn(self, role: str, content: Given) -> None:
+    def _read_turn(self, role: str, content: JsonField) -> None:
         conversation, parts, blocks = self.conversation, list[Part](), _blocks(content)
         for block in blocks:
             match role, block["type"].text():
@@ -84,7 +84,7 @@ class _History:
                 case "assistant", "redacted_thinking":
                     pass  # only Anthropic can read it
                 case "assistant", "tool_use":
-                    arguments = Given(block["input"].mapping() if block["input"] else {})
+                    arguments = JsonField(block["input"].mapping() if block["input"] else {})
                     conversation.call(earlier_call(block["id"].text(), block["name"], arguments))
                 case "user", "tool_result":
                     failed: list[Part] = ["Error:"] if block["is_error"].flag() else []
@@ -97,11 +97,11 @@ class _History:
         if parts or not blocks:
             conversation.say(role, parts)
 
-    def _parts(self, content: Given) -> Iterator[Part]:
+    def _parts(self, content: JsonField) -> Iterator[Part]:
         for block in _blocks(content):
             yield from self._block_parts(block)
 
-    def _block_parts(self, block: Given) -> Iterator[Part]:
+    def _block_parts(self, block: JsonField) -> Iterator[Part]:
         match block["type"].text():
             case "text":
                 yield block["text"].text()
@@ -121,7 +121,7 @@ class _History:
             case _:
                 raise block.unservable("blocks")
 
-    def _document(self, source: Given) -> Iterator[Part]:
+    def _document(self, source: JsonField) -> Iterator[Part]:
         match source["type"].text():
             case "text":
                 yield source["data"].text()
@@ -130,7 +130,7 @@ class _History:
             case _:
                 raise source.invalid("a document must be text; PDFs and files cannot be served")
 
-    def _apply(self, edit: Given) -> None:
+    def _apply(self, edit: JsonField) -> None:
         if not edit["type"].text().startswith("clear_thinking"):
             raise edit.unservable("edits")
         keep = edit["keep"]
@@ -138,9 +138,9 @@ class _History:
             self.conversation.forget_reasoning(max(keep["value"].integer(1), 0))
 
 
-def _blocks(content: Given) -> list[Given]:
+def _blocks(content: JsonField) -> list[JsonField]:
     return [
-        Given({"type": "text", "text": b.value}, b.path) if isinstance(b.value, str) else b
+        JsonField({"type": "text", "text": b.value}, b.path) if isinstance(b.value, str) else b
         for b in ([content] if isinstance(content.value, str) else content)
     ]
 
@@ -150,7 +150,7 @@ def _without_billing(part: Part) -> Part:
     return str(part).partition("\n")[2] if is_billing else part
 
 
-def _image(source: Given) -> Image:
+def _image(source: JsonField) -> Image:
     if source["type"].text() != "base64":
         raise source["type"].invalid("an image must be sent as 'base64'; boxes fetch no address")
     return Image(

@@ -7,7 +7,7 @@ from starlette.routing import Route
 from tokenroom_gateway.dialects import serving
 from tokenroom_gateway.dialects.anthropic.request import read_request
 from tokenroom_gateway.dialects.anthropic.writer import MessageWriter
-from tokenroom_gateway.dialects.writing import json_response
+from tokenroom_gateway.dialects.encoding import json_response
 
 
 async def _messages(request: Request) -> Response:

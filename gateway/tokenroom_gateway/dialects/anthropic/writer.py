@@ -4,8 +4,7 @@ from starlette.responses import Response
 
 from tokenroom_gateway.dialects.anthropic.errors import error_object, error_response
 from tokenroom_gateway.dialects.anthropic.signature import signature_for
-from tokenroom_gateway.dialects.reading import Json
-from tokenroom_gateway.dialects.writing import (
+from tokenroom_gateway.dialects.encoding import (
     EVENT_STREAM,
     HOLE,
     arguments_of,
@@ -16,6 +15,7 @@ from tokenroom_gateway.dialects.writing import (
     one_line,
     template,
 )
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall

@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from tokenroom_gateway.dialects.reading import Json
-from tokenroom_gateway.dialects.writing import overflow_message, refusal_response
+from tokenroom_gateway.dialects.encoding import overflow_message, refusal_response
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 
 

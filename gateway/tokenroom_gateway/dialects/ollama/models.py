@@ -2,7 +2,7 @@
 
 import hashlib
 
-from tokenroom_gateway.dialects.reading import Json
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import ModelInfo
 
 _ARCHITECTURE = "tokenroom"

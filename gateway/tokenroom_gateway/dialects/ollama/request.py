@@ -7,8 +7,8 @@ from collections import defaultdict, deque
 
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part, image_at
-from tokenroom_gateway.dialects.reading import Given, Json, Unsupported, assemble
-from tokenroom_gateway.dialects.toolbox import Toolbox, earlier_call, numbered_call_id
+from tokenroom_gateway.dialects.tools import ToolSet, earlier_call, numbered_call_id
+from tokenroom_gateway.json_fields import Json, JsonField, Unsupported, assemble
 from tokenroom_protocol.work.chat import ChatRequest, ToolCall
 from tokenroom_protocol.work.embed import EmbedRequest
 
@@ -41,7 +41,7 @@ class _OpenCalls:
         for call in calls:
             self._by_name[call.function.name].append(call.id)
 
-    def answered_by(self, result: Given) -> str:
+    def answered_by(self, result: JsonField) -> str:
         call_id = result["tool_call_id"].text("")
         name = (result["tool_name"] or result["name"]).text("")
         for candidates in (self._by_name[name], self._in_order):
@@ -51,10 +51,10 @@ class _OpenCalls:
         return call_id
 
 
-def read_chat(body: Given) -> ChatRequest:
+def read_chat(body: JsonField) -> ChatRequest:
     conversation, open_calls, numbers = Conversation(), _OpenCalls([]), itertools.count(1)
     for message in body["messages"]:
-        role = Given(message["role"].text().lower(), message["role"].path).one_of(*_ROLES)
+        role = JsonField(message["role"].text().lower(), message["role"].path).one_of(*_ROLES)
         parts = _parts(message["content"], message["images"])
         if role == "tool":
             conversation.answer(open_calls.answered_by(message), parts)
@@ -62,19 +62,19 @@ def read_chat(body: Given) -> ChatRequest:
         conversation.say(role, parts)
         if role == "assistant":
             conversation.think(message["thinking"].text(""))
-            calls = [_call(given, next(numbers)) for given in message["tool_calls"]]
+            calls = [_call(field, next(numbers)) for field in message["tool_calls"]]
             open_calls = _OpenCalls(calls)
             for call in calls:
                 conversation.call(call)
-    toolbox = Toolbox()
+    tools = ToolSet()
     for tool in body["tools"]:
         if tool["type"].text("") not in ("", "function"):
             raise tool.unservable("tools")
-        toolbox.add(tool["function"])
-    return _request(body, toolbox.fields() | {"messages": conversation.messages(body["messages"])})
+        tools.add(tool["function"])
+    return _request(body, tools.fields() | {"messages": conversation.messages(body["messages"])})
 
 
-def read_generate(body: Given) -> ChatRequest:
+def read_generate(body: JsonField) -> ChatRequest:
     body.refuse(_NOT_A_CHAT, "Every prompt goes through the model's chat template; see /api/chat.")
     conversation = Conversation()
     conversation.say("system", [body["system"].text("")])
@@ -82,72 +82,72 @@ def read_generate(body: Given) -> ChatRequest:
     return _request(body, {"messages": conversation.messages(body["prompt"])})
 
 
-def read_embed(body: Given, texts: Given) -> EmbedRequest:
+def read_embed(body: JsonField, texts: JsonField) -> EmbedRequest:
     fields = {
         "model": model_name(body),
-        "embed": Given([texts.value], texts.path) if isinstance(texts.value, str) else texts,
+        "embed": JsonField([texts.value], texts.path) if isinstance(texts.value, str) else texts,
         "truncate": body["truncate"].flag(True),
         "dimensions": body["dimensions"] if body["dimensions"].value != 0 else None,
     }
     return assemble(EmbedRequest, fields)
 
 
-def model_name(body: Given) -> str | None:
+def model_name(body: JsonField) -> str | None:
     name = body["model"] if body["model"].value else body["name"]
     return name.name() if name.value else None
 
 
-def asks_to_unload(body: Given) -> bool:
+def asks_to_unload(body: JsonField) -> bool:
     return re.fullmatch(r"0+(\.0*)?[a-z]*", str(body["keep_alive"].value)) is not None
 
 
-def _request(body: Given, fields: Json) -> ChatRequest:
-    given = body["options"]
+def _request(body: JsonField, fields: Json) -> ChatRequest:
+    field = body["options"]
     body.refuse(_UNSUPPORTED)
-    given.refuse(_UNSUPPORTED_OPTIONS)
+    field.refuse(_UNSUPPORTED_OPTIONS)
     return options.chat_request(
         fields
-        | given.pick(*options.SAMPLING)
+        | field.pick(*options.SAMPLING)
         | {
             "model": body["model"],
             "stream": body["stream"].flag(True),
-            "max_tokens": given["num_predict"] if given["num_predict"].integer(0) > 0 else None,
-            "seed": given["seed"] if given["seed"].integer(-1) >= 0 else None,
+            "max_tokens": field["num_predict"] if field["num_predict"].integer(0) > 0 else None,
+            "seed": field["seed"] if field["seed"].integer(-1) >= 0 else None,
             "response_format": _format(body["format"]),
             "reasoning_effort": options.effort_of(body["think"]),
         }
     )
 
 
-def _format(given: Given) -> Json | None:
-    match given.value:
+def _format(field: JsonField) -> Json | None:
+    match field.value:
         case None | "":
             return None
         case "json":
             return {"type": "json_object"}
         case dict():
-            return options.schema_format(given)
-    raise given.invalid("should be 'json' or a JSON schema")
+            return options.schema_format(field)
+    raise field.invalid("should be 'json' or a JSON schema")
 
 
-def _call(given: Given, number: int) -> ToolCall:
-    call_id, function = given["id"].text("") or numbered_call_id(number), given["function"]
+def _call(field: JsonField, number: int) -> ToolCall:
+    call_id, function = field["id"].text("") or numbered_call_id(number), field["function"]
     return earlier_call(call_id, function["name"], function["arguments"])
 
 
-def _parts(text: Given, images: Given) -> list[Part]:
+def _parts(text: JsonField, images: JsonField) -> list[Part]:
     return [*map(_image, images), text.text("")]
 
 
-def _image(given: Given) -> Image:
-    if given.text().startswith("data:"):
-        return image_at(given)
-    encoded = "".join(given.text().split())
+def _image(field: JsonField) -> Image:
+    if field.text().startswith("data:"):
+        return image_at(field)
+    encoded = "".join(field.text().split())
     try:
         data = base64.b64decode(encoded, validate=True)
     except ValueError:
-        raise given.invalid("should be an image in base64") from None
+        raise field.invalid("should be an image in base64") from None
     for kind, signature in _IMAGE_SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
             return Image(f"data:image/{kind};base64,{encoded}")
-    raise given.invalid("should be a PNG, JPEG, GIF, WebP or BMP image")
+    raise field.invalid("should be a PNG, JPEG, GIF, WebP or BMP image")

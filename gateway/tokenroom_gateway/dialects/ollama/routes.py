@@ -4,8 +4,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway import desk
+from tokenroom_gateway import caller
 from tokenroom_gateway.dialects import serving
+from tokenroom_gateway.dialects.encoding import json_response
 from tokenroom_gateway.dialects.ollama import models
 from tokenroom_gateway.dialects.ollama.request import (
     asks_to_unload,
@@ -15,9 +16,8 @@ from tokenroom_gateway.dialects.ollama.request import (
     read_generate,
 )
 from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter, as_message, as_response
-from tokenroom_gateway.dialects.reading import Given
-from tokenroom_gateway.dialects.writing import json_response
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.http_errors import HttpError
+from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.reply import who_answers
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.work.embed import EmbedResult
@@ -43,7 +43,7 @@ async def _generate(request: Request) -> Response:
     return serving.answer(request, read_generate(body), writer, latest=True)
 
 
-async def _without_prompt(request: Request, body: Given, writer: LineWriter) -> Response:
+async def _without_prompt(request: Request, body: JsonField, writer: LineWriter) -> Response:
     """Ollama's way to load or unload. That is the operator's choice, so nothing happens."""
     await _describe(request, body)
     return writer.without_answer("unload" if asks_to_unload(body) else "load")
@@ -64,23 +64,23 @@ async def _embed(request: Request) -> Response:
 
 async def _embeddings(request: Request) -> Response:
     body = await serving.body_of(request)
-    result = await _embedded(request, body, Given(body["prompt"].text(""), "prompt"))
+    result = await _embedded(request, body, JsonField(body["prompt"].text(""), "prompt"))
     return json_response({"embedding": next(iter(result.vectors), [])}, 200, who_answers(result))
 
 
-async def _embedded(request: Request, body: Given, texts: Given) -> EmbedResult:
+async def _embedded(request: Request, body: JsonField, texts: JsonField) -> EmbedResult:
     if texts.value in _NOTHING:
         return EmbedResult(model=(await _describe(request, body)).model, embeddings=[])
     return await serving.run(request, read_embed(body, texts), latest=True)
 
 
 async def _tags(request: Request) -> Response:
-    loaded = await desk.backend_of(request).models()
+    loaded = await caller.backend_of(request).models()
     return json_response({"models": [models.listed(model) for model in loaded]})
 
 
 async def _ps(request: Request) -> Response:
-    loaded = await desk.backend_of(request).models()
+    loaded = await caller.backend_of(request).models()
     return json_response({"models": [models.running(model) for model in loaded]})
 
 
@@ -88,9 +88,9 @@ async def _show(request: Request) -> Response:
     return json_response(models.shown(await _describe(request, await serving.body_of(request))))
 
 
-async def _describe(request: Request, body: Given) -> ModelInfo:
+async def _describe(request: Request, body: JsonField) -> ModelInfo:
     name = model_name(body) or body["model"].name()
-    return await desk.backend_of(request, latest=True).describe(name)
+    return await caller.backend_of(request, latest=True).describe(name)
 
 
 async def _version(_: Request) -> Response:

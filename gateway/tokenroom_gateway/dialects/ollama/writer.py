@@ -5,15 +5,15 @@ from datetime import UTC, datetime
 
 from starlette.responses import Response
 
-from tokenroom_gateway.dialects.ollama.errors import error_body, error_response
-from tokenroom_gateway.dialects.reading import Json
-from tokenroom_gateway.dialects.writing import (
+from tokenroom_gateway.dialects.encoding import (
     HOLE,
     arguments_of,
     json_response,
     one_line,
     template,
 )
+from tokenroom_gateway.dialects.ollama.errors import error_body, error_response
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta
 from tokenroom_protocol.work.chat import ChatResult

@@ -1,15 +1,15 @@
 """OpenAI's embeddings."""
 
-from tokenroom_gateway.dialects.reading import Given, Json, assemble
+from tokenroom_gateway.json_fields import Json, JsonField, assemble
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
 
-def read_request(body: Given) -> tuple[EmbedRequest, bool]:
+def read_request(body: JsonField) -> tuple[EmbedRequest, bool]:
     """The request, and whether its vectors are wanted in base64."""
     texts = body["input"]
     match texts.value:
         case str(text):
-            texts = Given([text], texts.path)
+            texts = JsonField([text], texts.path)
         case [int(), *_] | [list(), *_]:
             raise texts.invalid(
                 "token arrays cannot be served, as each model has its own tokenizer; send text "

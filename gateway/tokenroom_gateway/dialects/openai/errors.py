@@ -2,9 +2,9 @@
 
 from starlette.responses import Response
 
-from tokenroom_gateway import failures
-from tokenroom_gateway.dialects.reading import Json
-from tokenroom_gateway.dialects.writing import overflow_message, refusal_response
+from tokenroom_gateway import http_errors
+from tokenroom_gateway.dialects.encoding import overflow_message, refusal_response
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -21,7 +21,7 @@ def error_response(error: TokenroomError, prompt_field: str = "messages") -> Res
 
 
 def error_object(error: TokenroomError, prompt_field: str = "messages") -> Json:
-    status = failures.status_of(error)
+    status = http_errors.status_of(error)
     message, param = error.message, error.details.get("param")
     if isinstance(error, ContextExceededError):
         message, param = overflow_message(error), "messages"

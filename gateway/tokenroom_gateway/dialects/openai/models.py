@@ -1,6 +1,6 @@
 """OpenAI's model objects, with the context under every name that clients read."""
 
-from tokenroom_gateway.dialects.reading import Json
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import ModelInfo
 
 

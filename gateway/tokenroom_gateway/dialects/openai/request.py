@@ -2,13 +2,13 @@
 
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.openai.writer import CompletionWriter
-from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
-from tokenroom_gateway.dialects.toolbox import (
-    Toolbox,
+from tokenroom_gateway.dialects.tools import (
+    ToolSet,
     earlier_call,
     numbered_call_id,
     text_as_arguments,
 )
+from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
 from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
 _UNSUPPORTED: Unsupported = {
@@ -47,15 +47,15 @@ _CONSTRAINTS: Unsupported = dict.fromkeys(
 _TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 
 
-def read_request(body: Given) -> tuple[ChatRequest, CompletionWriter]:
+def read_request(body: JsonField) -> tuple[ChatRequest, CompletionWriter]:
     body.refuse(_UNSUPPORTED)
     body.refuse(_EXTENSIONS)
     body.refuse(_CONSTRAINTS, "Use `response_format`.")
     legacy = bool(body["functions"].value) and not body["tools"].value
-    toolbox = _legacy_toolbox(body) if legacy else _toolbox(body)
+    tools = _legacy_toolbox(body) if legacy else _tools(body)
     request = options.chat_request(
         body.pick("model", "stream", *options.SAMPLING)
-        | toolbox.fields()
+        | tools.fields()
         | {
             "messages": _messages(body["messages"]),
             "max_tokens": body["max_completion_tokens"] or body["max_tokens"] or body["n_predict"],
@@ -70,25 +70,25 @@ def read_request(body: Given) -> tuple[ChatRequest, CompletionWriter]:
         request = request.model_copy(update={"messages": messages})
     hidden = isinstance(body["reasoning"].value, dict) and body["reasoning"]["exclude"].flag()
     return request, CompletionWriter(
-        toolbox,
+        tools,
         include_usage=body["stream_options"]["include_usage"].flag(),
         include_reasoning=body["include_reasoning"].flag(not hidden),
         legacy_calls=legacy,
     )
 
 
-def _format(given: Given) -> Given | Json:
+def _format(field: JsonField) -> JsonField | Json:
     """Some engines take the schema one level higher than OpenAI does."""
-    if given["type"].value in ("json_object", "json_schema"):
-        inner = given["json_schema"]
-        if given["schema"].value and not inner["schema"]:
-            return options.schema_format(given["schema"])
+    if field["type"].value in ("json_object", "json_schema"):
+        inner = field["json_schema"]
+        if field["schema"].value and not inner["schema"]:
+            return options.schema_format(field["schema"])
         if (inner["type"] or inner["properties"]) and not inner["schema"]:
             return options.schema_format(inner)
-    return given
+    return field
 
 
-def _effort(body: Given) -> str | None:
+def _effort(body: JsonField) -> str | None:
     """An explicit "off" in any spelling wins, then a level, then a plain "on"."""
     template = body["chat_template_kwargs"]
     for name in template.mapping() if template else ():
@@ -105,7 +105,7 @@ def _effort(body: Given) -> str | None:
     return options.THINKING_OFF if options.THINKING_OFF in efforts else next(iter(efforts), None)
 
 
-def _effort_in(switch: Given) -> str | None:
+def _effort_in(switch: JsonField) -> str | None:
     if not isinstance(switch.value, dict):
         return options.effort_of(switch)
     if switch["type"].value == "disabled" or not switch["enabled"].flag(True):
@@ -117,51 +117,51 @@ def _effort_in(switch: Given) -> str | None:
     return options.THINKING_ON if switch["type"] or switch["enabled"] else None
 
 
-def _toolbox(body: Given) -> Toolbox:
-    toolbox, choice = Toolbox(), body["tool_choice"]
+def _tools(body: JsonField) -> ToolSet:
+    tools, choice = ToolSet(), body["tool_choice"]
     if body["functions"].value:
         raise body["functions"].invalid("send either `functions` or `tools`")
     body.refuse({"function_call": ("none", "auto")}, "Without `functions`, use `tool_choice`.")
     for tool in body["tools"]:
         match tool["type"].text("function"):
             case "function":
-                toolbox.add(tool["function"])
+                tools.add(tool["function"])
             case "custom":
-                toolbox.add_custom(tool["custom"])
+                tools.add_custom(tool["custom"])
             case _:
                 raise tool.unservable("tools")
     match choice.value:
         case None | "auto" | "none" | "required":
-            toolbox.choose(choice.value)
+            tools.choose(choice.value)
         case {"type": "allowed_tools"}:
             allowed = choice["allowed_tools"] or choice
-            toolbox.allow_only(((_named(tool), "") for tool in allowed["tools"]), allowed["mode"])
+            tools.allow_only(((_named(tool), "") for tool in allowed["tools"]), allowed["mode"])
         case dict():
-            toolbox.require(_named(choice))
+            tools.require(_named(choice))
         case _:
             raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
-    return toolbox
+    return tools
 
 
-def _named(tool: Given) -> Given:
+def _named(tool: JsonField) -> JsonField:
     return (tool["custom"] or tool["function"])["name"]
 
 
-def _legacy_toolbox(body: Given) -> Toolbox:
-    toolbox, choice = Toolbox(), body["function_call"]
+def _legacy_toolbox(body: JsonField) -> ToolSet:
+    tools, choice = ToolSet(), body["function_call"]
     for function in body["functions"]:
-        toolbox.add(function)
+        tools.add(function)
     if isinstance(choice.value, dict):
-        toolbox.require(choice["name"])
+        tools.require(choice["name"])
     elif choice:
-        toolbox.choose(choice.one_of("auto", "none"))
-    return toolbox
+        tools.choose(choice.one_of("auto", "none"))
+    return tools
 
 
-def _messages(given: Given) -> Given:
+def _messages(field: JsonField) -> JsonField:
     """Keeps each message's place, so that a fault is found at the client's own path."""
     messages, legacy_id = [], None
-    for number, message in enumerate(given):
+    for number, message in enumerate(field):
         fields = message.mapping()
         if fields.get("role") == "assistant":
             fields = fields | _assistant_fields(message)
@@ -172,10 +172,10 @@ def _messages(given: Given) -> Given:
         elif fields.get("role") == "function":
             fields = fields | {"role": "tool", "tool_call_id": legacy_id}
         messages.append(fields)
-    return Given(messages, given.path)
+    return JsonField(messages, field.path)
 
 
-def _assistant_fields(message: Given) -> Json:
+def _assistant_fields(message: JsonField) -> Json:
     message.refuse({"audio": _EMPTY})
     fields: Json = {}
     if not message["reasoning_content"] and isinstance(message["reasoning"].value, str):
@@ -187,7 +187,7 @@ def _assistant_fields(message: Given) -> Json:
     return fields
 
 
-def _as_function_call(call: Given) -> object:
+def _as_function_call(call: JsonField) -> object:
     if call["type"].value != "custom":
         return call.value
     arguments = text_as_arguments(call["custom"]["input"])

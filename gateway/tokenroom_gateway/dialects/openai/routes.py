@@ -5,9 +5,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenroom_gateway.dialects import serving
+from tokenroom_gateway.dialects.encoding import json_response
 from tokenroom_gateway.dialects.openai import embeddings
 from tokenroom_gateway.dialects.openai.request import read_request
-from tokenroom_gateway.dialects.writing import json_response
 from tokenroom_gateway.reply import who_answers
 
 

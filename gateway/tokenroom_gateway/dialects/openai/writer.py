@@ -4,10 +4,7 @@ import time
 
 from starlette.responses import Response
 
-from tokenroom_gateway.dialects.openai.errors import error_object, error_response
-from tokenroom_gateway.dialects.reading import Json
-from tokenroom_gateway.dialects.toolbox import Toolbox, text_of
-from tokenroom_gateway.dialects.writing import (
+from tokenroom_gateway.dialects.encoding import (
     EVENT_STREAM,
     HOLE,
     event,
@@ -17,6 +14,9 @@ from tokenroom_gateway.dialects.writing import (
     one_line,
     template,
 )
+from tokenroom_gateway.dialects.openai.errors import error_object, error_response
+from tokenroom_gateway.dialects.tools import ToolSet, text_of
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
@@ -26,9 +26,9 @@ class CompletionWriter:
     stream_type = EVENT_STREAM
 
     def __init__(
-        self, toolbox: Toolbox, *, include_usage: bool, include_reasoning: bool, legacy_calls: bool
+        self, tools: ToolSet, *, include_usage: bool, include_reasoning: bool, legacy_calls: bool
     ) -> None:
-        self._toolbox = toolbox
+        self._tools = tools
         self._include_usage = include_usage
         self._include_reasoning = include_reasoning
         self._legacy_calls = legacy_calls
@@ -94,7 +94,7 @@ class CompletionWriter:
         return event(self._head | {"choices": [choice]})
 
     def _call(self, call: ToolCall) -> Json:
-        if not self._toolbox.origin_of(call).takes_text:
+        if not self._tools.called_tool(call).takes_text:
             return call.to_payload()
         custom = {"name": call.function.name, "input": text_of(call)}
         return {"id": call.id, "type": "custom", "custom": custom}

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.conversation import Conversation, Part, image_at
-from tokenroom_gateway.dialects.reading import Given, Json, Unsupported
 from tokenroom_gateway.dialects.responses.tools import Offer
-from tokenroom_gateway.dialects.toolbox import earlier_call, text_as_arguments
+from tokenroom_gateway.dialects.tools import earlier_call, text_as_arguments
+from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
 from tokenroom_protocol.work.chat import ChatRequest
 
 _STATEFUL: Unsupported = {
@@ -20,7 +20,7 @@ _STATELESS_ADVICE = "Nothing is stored here: send the whole conversation in `inp
 _UNSUPPORTED: Unsupported = {"top_logprobs": (0,), "moderation": ()}
 
 
-def read_request(body: Given) -> tuple[ChatRequest, Offer]:
+def read_request(body: JsonField) -> tuple[ChatRequest, Offer]:
     body.refuse(_STATEFUL, _STATELESS_ADVICE)
     body.refuse(_UNSUPPORTED)
     for wish in body["include"]:
@@ -38,7 +38,7 @@ def read_request(body: Given) -> tuple[ChatRequest, Offer]:
     offer.choose(body["tool_choice"])
     request = options.chat_request(
         body.pick("model", "stream", "parallel_tool_calls", *options.SAMPLING)
-        | offer.toolbox.fields()
+        | offer.tools.fields()
         | {
             "messages": conversation.messages(body["input"]),
             "max_tokens": body["max_output_tokens"],
@@ -49,7 +49,7 @@ def read_request(body: Given) -> tuple[ChatRequest, Offer]:
     return request, offer
 
 
-def _read_item(item: Given, conversation: Conversation, offer: Offer) -> None:
+def _read_item(item: JsonField, conversation: Conversation, offer: Offer) -> None:
     match item["type"].text("item_reference" if item["id"] and not item["role"] else "message"):
         case "message":
             role = item["role"].one_of("user", "assistant", "system", "developer")
@@ -74,7 +74,7 @@ def _read_item(item: Given, conversation: Conversation, offer: Offer) -> None:
             raise item.unservable("items")
 
 
-def _parts(content: Given) -> Iterator[Part]:
+def _parts(content: JsonField) -> Iterator[Part]:
     for part in [content] if isinstance(content.value, str) else content:
         match "string" if isinstance(part.value, str) else part["type"].text():
             case "string":
@@ -91,13 +91,13 @@ def _parts(content: Given) -> Iterator[Part]:
                 raise part.unservable("parts")
 
 
-def _format(given: Given) -> Json | None:
-    kind = given["type"].one_of("text", "json_object", "json_schema", default="text")
+def _format(field: JsonField) -> Json | None:
+    kind = field["type"].one_of("text", "json_object", "json_schema", default="text")
     if kind != "json_schema":
         return None if kind == "text" else {"type": kind}
-    schema = {"name": given["name"].text("answer"), "schema": given["schema"].mapping()}
-    if given["description"]:
-        schema["description"] = given["description"].text()
-    if given["strict"]:
-        return {"type": kind, "json_schema": schema | {"strict": given["strict"].flag()}}
+    schema = {"name": field["name"].text("answer"), "schema": field["schema"].mapping()}
+    if field["description"]:
+        schema["description"] = field["description"].text()
+    if field["strict"]:
+        return {"type": kind, "json_schema": schema | {"strict": field["strict"].flag()}}
     return {"type": kind, "json_schema": schema}

@@ -1,17 +1,17 @@
 """The tools that a Responses request offers."""
 
-from tokenroom_gateway.dialects.reading import Given, Json
-from tokenroom_gateway.dialects.toolbox import Toolbox, paragraphs
+from tokenroom_gateway.dialects.tools import ToolSet, paragraphs
+from tokenroom_gateway.json_fields import Json, JsonField
 
 
 class Offer:
     def __init__(self) -> None:
-        self.toolbox = Toolbox()
+        self.tools = ToolSet()
         self.served: list[Json] = []
-        self.left_out: list[Given] = []
+        self.left_out: list[JsonField] = []
         """Web search, which Codex offers on every request beside its own tools."""
 
-    def add(self, tools: Given) -> None:
+    def add(self, tools: JsonField) -> None:
         for tool in tools:
             kind = tool["type"].text("function")
             if kind.startswith("web_search"):
@@ -26,32 +26,32 @@ class Offer:
                 self._add_one(tool, "", "")
             self.served.append(tool.mapping())
 
-    def choose(self, choice: Given) -> None:
-        if self.left_out and not self.toolbox and choice.value != "none":
+    def choose(self, choice: JsonField) -> None:
+        if self.left_out and not self.tools and choice.value != "none":
             raise self.left_out[0].unservable("tools")  # a search is all that was asked for
         match choice.value:
             case None | "auto" | "none" | "required":
-                self.toolbox.choose(choice.value)
+                self.tools.choose(choice.value)
             case {"type": "allowed_tools"}:
-                self.toolbox.allow_only(map(_named, choice["tools"]), choice["mode"])
+                self.tools.allow_only(map(_named, choice["tools"]), choice["mode"])
             case dict():
-                self.toolbox.require(*_named(choice))
+                self.tools.require(*_named(choice))
             case _:
                 raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
 
-    def _add_one(self, tool: Given, namespace: str, preface: str) -> None:
+    def _add_one(self, tool: JsonField, namespace: str, preface: str) -> None:
         match tool["type"].text("function"):
             case "function":
                 spec = tool["function"] or tool
                 description = paragraphs([preface, spec["description"].text("")])
-                self.toolbox.add(spec, namespace, description=description)
+                self.tools.add(spec, namespace, description=description)
             case "custom":
-                self.toolbox.add_custom(tool, namespace, preface)
+                self.tools.add_custom(tool, namespace, preface)
             case _:
                 raise tool.unservable("tools")
 
 
-def _named(tool: Given) -> tuple[Given, str]:
+def _named(tool: JsonField) -> tuple[JsonField, str]:
     if tool["type"].text("function") not in ("function", "custom"):
         raise tool.unservable("tools")
     return (tool["function"] or tool)["name"], tool["namespace"].text("")

@@ -6,12 +6,8 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from tokenroom_gateway import failures
-from tokenroom_gateway.dialects.openai.errors import error_object, error_response
-from tokenroom_gateway.dialects.reading import Given, Json
-from tokenroom_gateway.dialects.responses.tools import Offer
-from tokenroom_gateway.dialects.toolbox import text_of
-from tokenroom_gateway.dialects.writing import (
+from tokenroom_gateway import http_errors
+from tokenroom_gateway.dialects.encoding import (
     EVENT_STREAM,
     HOLE,
     json_response,
@@ -20,6 +16,10 @@ from tokenroom_gateway.dialects.writing import (
     one_line,
     template,
 )
+from tokenroom_gateway.dialects.openai.errors import error_object, error_response
+from tokenroom_gateway.dialects.responses.tools import Offer
+from tokenroom_gateway.dialects.tools import text_of
+from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 from tokenroom_protocol.work.base import Delta, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
@@ -54,8 +54,8 @@ _REASONING = _TextKind("rs_", {"type": "reasoning", "summary": []}, {"type": "re
 class ResponseWriter:
     stream_type = EVENT_STREAM
 
-    def __init__(self, body: Given, offer: Offer) -> None:
-        self._toolbox = offer.toolbox
+    def __init__(self, body: JsonField, offer: Offer) -> None:
+        self._tools = offer.tools
         self._streams = body["stream"].flag()
         self._numbers = itertools.count()
         self._output: list[Json] = []
@@ -108,7 +108,7 @@ class ResponseWriter:
     def failure(self, error: TokenroomError) -> bytes:
         described = error_object(error, "input")
         if not isinstance(error, ContextExceededError):
-            described["code"] = _CODE_BY_STATUS.get(failures.status_of(error), "server_error")
+            described["code"] = _CODE_BY_STATUS.get(http_errors.status_of(error), "server_error")
         self._response |= {"status": "failed", "error": described}
         return self._close("incomplete") + self._event("failed", response=self._response)
 
@@ -156,7 +156,7 @@ class ResponseWriter:
         )
 
     def _call_item(self, call: ToolCall) -> Json:
-        origin = self._toolbox.origin_of(call)
+        origin = self._tools.called_tool(call)
         item = {"call_id": call.id or new_id("call_"), "name": origin.name, "status": "completed"}
         if origin.namespace:
             item["namespace"] = origin.namespace

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 _Answer = TypeVar("_Answer")
 
 
-class Shared(Generic[_Answer]):
+class CachedQuery(Generic[_Answer]):
     """Asks only when someone wants to know, and never twice at once."""
 
     def __init__(self, ask: Callable[[], Coroutine[None, None, _Answer]], fresh_s: float) -> None:

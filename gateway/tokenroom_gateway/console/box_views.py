@@ -1,7 +1,7 @@
 """Joins what the boxes say of themselves with what the bridge has measured."""
 
 from tokenroom._operator import RemoteBox
-from tokenroom_gateway.dialects.reading import Json
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import CardReport, CardState, instance_id
 from tokenroom_protocol.commands import KEPT_SAMPLES, BoxDetail, BoxStatus, CardDetail, Device
 from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview

@@ -15,10 +15,10 @@ from starlette.responses import Response
 from tokenroom_common.aliases import matches
 from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway.bodies import BodyReader
-from tokenroom_gateway.catalogue import Catalogue
-from tokenroom_gateway.failures import HttpError
+from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey
-from tokenroom_gateway.monitoring.meter import Meter
+from tokenroom_gateway.model_resolver import ModelResolver
+from tokenroom_gateway.monitoring.counters import RequestCounters
 from tokenroom_protocol import errors, frames
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import OverloadedError, RequestCancelledError, TokenroomError
@@ -37,10 +37,10 @@ class Desk:
     """What all of an app's callers share."""
 
     backend: Backend
-    catalogue: Catalogue
+    catalogue: ModelResolver
     bodies: BodyReader
     limits: Limits
-    meter: Meter | None = None
+    meter: RequestCounters | None = None
     running: Counter[str] = field(default_factory=Counter)
     """Requests by key name."""
 

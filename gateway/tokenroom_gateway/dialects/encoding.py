@@ -5,8 +5,8 @@ import secrets
 import orjson
 from starlette.responses import Response
 
-from tokenroom_gateway import failures
-from tokenroom_gateway.dialects.reading import Json
+from tokenroom_gateway import http_errors
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import (
     BadRequestError,
@@ -30,7 +30,7 @@ def json_response(body: object, status: int = 200, headers: Json | None = None) 
 
 
 def refusal_response(body: Json, error: TokenroomError) -> Response:
-    return json_response(body, failures.status_of(error), failures.headers_of(error))
+    return json_response(body, http_errors.status_of(error), http_errors.headers_of(error))
 
 
 def one_line(value: object) -> bytes:

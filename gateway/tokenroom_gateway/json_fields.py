@@ -17,7 +17,7 @@ Unsupported = Mapping[str, tuple[object, ...]]
 _Model = TypeVar("_Model", bound=Wire)
 
 
-class Given:
+class JsonField:
     """A value in a request, and its path there. Null reads as absent."""
 
     __slots__ = ("path", "value")
@@ -26,18 +26,18 @@ class Given:
         self.value = value
         self.path = path
 
-    def __getitem__(self, name: str) -> "Given":
+    def __getitem__(self, name: str) -> "JsonField":
         value = None if self.value is None else self.mapping().get(name)
-        return Given(value, f"{self.path}.{name}" if self.path else name)
+        return JsonField(value, f"{self.path}.{name}" if self.path else name)
 
     def __bool__(self) -> bool:
         """Whether it is present, so that `a or b` is the first spelling that the client used."""
         return self.value is not None
 
-    def __iter__(self) -> Iterator["Given"]:
+    def __iter__(self) -> Iterator["JsonField"]:
         if self.value is not None and not isinstance(self.value, list):
             raise self.invalid("should be a list")
-        return (Given(item, f"{self.path}[{n}]") for n, item in enumerate(self.value or ()))
+        return (JsonField(item, f"{self.path}[{n}]") for n, item in enumerate(self.value or ()))
 
     def mapping(self) -> Json:
         if not isinstance(self.value, dict):
@@ -93,18 +93,18 @@ class Given:
             if (value := given.get(name)) is not None and value not in harmless:
                 raise self[name].unsupported(advice)
 
-    def pick(self, *names: str) -> dict[str, "Given"]:
+    def pick(self, *names: str) -> dict[str, "JsonField"]:
         return {name: self[name] for name in names}
 
 
 def assemble(kind: type[_Model], fields: Mapping[str, object]) -> _Model:
-    """Validates our own model. A fault in a field that is a `Given` is reported at its path."""
-    values = {name: v.value if isinstance(v, Given) else v for name, v in fields.items()}
+    """Validates our own model. A fault in a field that is a `JsonField` is reported at its path."""
+    values = {name: v.value if isinstance(v, JsonField) else v for name, v in fields.items()}
     try:
         return kind.model_validate(values, by_name=False)
     except ValidationError as error:
         path, reason = first_fault(error)
     ours = re.split(r"[.\[]", path)[0]
-    if isinstance(source := fields.get(ours), Given):
+    if isinstance(source := fields.get(ours), JsonField):
         path = source.path + path.removeprefix(ours)
-    raise Given(None, path).invalid(reason)
+    raise JsonField(None, path).invalid(reason)

@@ -13,7 +13,7 @@ from tokenroom_protocol.limits import Limits
 _LATEST = ":latest"
 
 
-class Catalogue:
+class ModelResolver:
     def __init__(self, backend: Backend, aliases: Aliases, limits: Limits) -> None:
         self.aliases = aliases
         self._backend = backend

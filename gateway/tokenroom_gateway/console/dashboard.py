@@ -9,9 +9,9 @@ import orjson
 from tokenroom._operator import Operator, RemoteBox
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.signing import OperatorKey
-from tokenroom_gateway.console import picture
-from tokenroom_gateway.console.shared import Shared
-from tokenroom_gateway.dialects.reading import Json
+from tokenroom_gateway.console import box_views
+from tokenroom_gateway.console.cached_query import CachedQuery
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.interfaces import Link, LinkDown
@@ -26,7 +26,7 @@ class _Sighting:
     at: float
 
 
-class Watch:
+class Dashboard:
     def __init__(self, room: RoomBackend, link: Link, limits: Limits) -> None:
         """`link` is a second one, so that the boxes' details never hold up a token."""
         self._room = room
@@ -34,8 +34,8 @@ class Watch:
         self._limits = limits
         self._operator = Operator(link, None, limits)
         self._wanted = asyncio.Event()
-        self._boxes = Shared(self._ask_boxes, limits.heartbeat_s / 2)
-        self.state = Shared(self._ask_state, limits.heartbeat_s / 2)
+        self._boxes = CachedQuery(self._ask_boxes, limits.heartbeat_s / 2)
+        self.state = CachedQuery(self._ask_state, limits.heartbeat_s / 2)
         self._heard: list[tuple[RemoteBox, float]] = []
         self._seen: dict[str, _Sighting] = {}
 
@@ -77,7 +77,7 @@ class Watch:
 
     async def _ask_state(self) -> bytes:
         (overview, fault), answering = await asyncio.gather(self._ask_bridge(), self._boxes.get())
-        present = picture.boxes(answering, overview)
+        present = box_views.boxes(answering, overview)
         self._catch_up(overview.gone if overview else [])
         state = {
             "fault": fault,
@@ -92,7 +92,7 @@ class Watch:
         for load in gone:
             at, own = time.time() - load.gone_ms / 1000, self._seen.get(load.node)
             if own is None or at - own.at > self._limits.box_silence_s:
-                self._seen[load.node] = _Sighting(picture.from_bridge(load), at)
+                self._seen[load.node] = _Sighting(box_views.from_bridge(load), at)
 
     def _missing(self, present: list[Json]) -> list[Json]:
         """A lost box stays on the page, also where no bridge remembers it."""
@@ -101,4 +101,4 @@ class Watch:
         gone = [s for n, s in self._seen.items() if n not in here and now - s.at < REMEMBER_GONE_S]
         gone = sorted(gone, key=lambda sighting: sighting.at)[-MOST_GONE_BOXES:]
         self._seen = here | {sighting.box["node"]: sighting for sighting in gone}
-        return [picture.offline(sighting.box, now - sighting.at) for sighting in gone]
+        return [box_views.offline(sighting.box, now - sighting.at) for sighting in gone]

@@ -1,4 +1,4 @@
-"""Moves the meter's counts to the usage file, in batches and off the event loop."""
+"""Moves the counters's counts to the usage file, in batches and off the event loop."""
 
 import asyncio
 import sqlite3
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import structlog
 
-from tokenroom_gateway.monitoring.meter import DAY_S, Meter, Recent
+from tokenroom_gateway.monitoring.counters import DAY_S, RecentRows, RequestCounters
 from tokenroom_gateway.monitoring.usage_file import (
     COUNTS,
-    Bucket,
     LaterFormatError,
-    Tally,
+    RowKey,
     UsageFile,
+    UsageRows,
 )
 from tokenroom_protocol.limits import Limits
 
@@ -24,23 +24,23 @@ log = structlog.get_logger()
 _FILE_FAULTS = (OSError, sqlite3.Error, LaterFormatError, ValueError, OverflowError)
 
 
-def add_to(tally: Tally, bucket: Bucket, counts: list[int]) -> None:
-    earlier = tally.get(bucket, [0] * len(COUNTS))
-    tally[bucket] = [a + b for a, b in zip(earlier, counts, strict=True)]
+def add_to(tally: UsageRows, row_key: RowKey, counts: list[int]) -> None:
+    earlier = tally.get(row_key, [0] * len(COUNTS))
+    tally[row_key] = [a + b for a, b in zip(earlier, counts, strict=True)]
 
 
-class UsageBook:
-    def __init__(self, home: Path, meter: Meter, limits: Limits) -> None:
+class UsageRecorder:
+    def __init__(self, home: Path, counters: RequestCounters, limits: Limits) -> None:
         self.fault: str | None = None
         """Why the last write failed."""
         self._file = UsageFile(home, limits.usage_lock_s)
-        self._meter = meter
+        self._counters = counters
         self._limits = limits
-        self._handed_over: deque[Recent] = deque()
+        self._handed_over: deque[RecentRows] = deque()
         self._thread = ThreadPoolExecutor(1, "usage")
-        self._unsaved: Tally = {}  # only that thread touches it
+        self._unsaved: UsageRows = {}  # only that thread touches it
         try:
-            meter.learn(model for _, model, _ in self._file.read("", None, by_model=True))
+            counters.learn(model for _, model, _ in self._file.read("", None, by_model=True))
         except LaterFormatError:
             raise
         except _FILE_FAULTS as error:
@@ -61,17 +61,17 @@ class UsageBook:
 
     async def read(
         self, since: str, key: str | None, *, by_model: bool = False
-    ) -> tuple[Tally, str | None]:
+    ) -> tuple[UsageRows, str | None]:
         """Up to this moment, and a warning if the file is at fault."""
         self._hand_over()
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._read, since, key, by_model)
 
     def _hand_over(self) -> None:
-        if recent := self._meter.take_recent():
+        if recent := self._counters.take_recent():
             self._handed_over.append(recent)
 
-    def _read(self, since: str, key: str | None, by_model: bool) -> tuple[Tally, str | None]:
+    def _read(self, since: str, key: str | None, by_model: bool) -> tuple[UsageRows, str | None]:
         self._gather()
         warning = self.fault and f"Usage is not being saved: {self.fault}"
         try:

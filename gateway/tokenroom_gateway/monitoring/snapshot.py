@@ -9,18 +9,18 @@ from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterSnapshot:
     boxes: list[BoxLoad]
     overview: Overview | None = None
     """None from a bridge of an earlier release, which tells only of boxes with loaded models."""
 
 
-async def survey(room: RoomBackend) -> Survey | None:
+async def survey(room: RoomBackend) -> ClusterSnapshot | None:
     """None if the relay or the bridge does not answer."""
     try:
         if overview := await room.overview():
-            return Survey(overview.boxes, overview)
-        return Survey(_boxes_of(await room.models()))
+            return ClusterSnapshot(overview.boxes, overview)
+        return ClusterSnapshot(_boxes_of(await room.models()))
     except TokenroomError:
         return None
 

@@ -18,7 +18,7 @@ _PROVE_A_MODEL = {"context_exceeded", "model_error", "box_offline"}
 _REFUSALS = {"bad_request", "forbidden", "model_unavailable", "overloaded"}
 _OUTCOMES = _PROVE_A_MODEL | _REFUSALS | {"cancelled", "timeout", "unreachable"}
 
-Recent = dict[tuple[int, str, str], list[int]]
+RecentRows = dict[tuple[int, str, str], list[int]]
 """By UTC day since 1970, model and key; the numbers are those of `usage_file.COUNTS`."""
 
 
@@ -32,14 +32,14 @@ class ModelTotals:
         self.first_token_ms = 0
 
 
-class Meter:
+class RequestCounters:
     def __init__(self, limits: Limits) -> None:
         self.totals: defaultdict[str, ModelTotals] = defaultdict(ModelTotals)
         self.refusals = Counter[int]()
         """By HTTP status: what was refused before it became a request to a model."""
         self._most_models = limits.usage_models
         self._models: set[str] = set()
-        self._recent: Recent = {}
+        self._recent: RecentRows = {}
 
     def learn(self, models: Iterable[str]) -> None:
         """Only models that exist get rows and labels: a client can name anything."""
@@ -73,16 +73,16 @@ class Meter:
         _, row = self._count(model, key, code if code in _OUTCOMES else "other")
         row[1] += code != "cancelled"
 
-    def take_recent(self) -> Recent:
+    def take_recent(self) -> RecentRows:
         recent, self._recent = self._recent, {}
         return recent
 
     def _count(self, model: str, key: str | None, outcome: str) -> tuple[ModelTotals, list[int]]:
         if model not in self._models:
             model = OTHER_MODEL
-        bucket = (int(time.time()) // DAY_S, model, key or UNNAMED_KEY)
-        if (row := self._recent.get(bucket)) is None:
-            row = self._recent[bucket] = [0, 0, 0, 0, 0]
+        row_key = (int(time.time()) // DAY_S, model, key or UNNAMED_KEY)
+        if (row := self._recent.get(row_key)) is None:
+            row = self._recent[row_key] = [0, 0, 0, 0, 0]
         row[0] += 1
         totals = self.totals[model]
         totals.outcomes[outcome] += 1
