@@ -17,7 +17,7 @@ from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.planner import Owned
 from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_boxagent.files.sources import STARTER_NAME, STARTER_REPO
-from tokenroom_boxagent.managed.leftovers import Leftovers
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_common.link import WebSocketLink
 from tokenroom_common.signing import OperatorKey
@@ -158,7 +158,7 @@ async def test_a_box_names_the_way_back_when_the_operators_key_is_lost(cluster, 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_list_of_engines_is_rebuilt(tmp_path, damage):
     (path := tmp_path / "engines.toml").write_bytes(damage)
-    Leftovers(path).reap()
+    PidFile(path).reap()
     assert tomllib.loads(path.read_text()) == {"version": 1, "started": {}}
 
 
@@ -174,5 +174,5 @@ async def test_a_damaged_list_of_loaded_models_is_rebuilt(tmp_path, damage):
 def test_a_later_releases_list_of_engines_is_not_taken_for_damage(tmp_path):
     (path := tmp_path / "engines.toml").write_text("version = 2")
     with pytest.raises(SetupError, match="Upgrade"):
-        Leftovers(path).reap()
+        PidFile(path).reap()
     assert path.read_text() == "version = 2"

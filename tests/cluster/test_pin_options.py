@@ -13,8 +13,8 @@ from tests.support.kinds import SCRIPTED
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, SetupError
 from tokenroom_boxagent.cards.pins import Pin, PinStore
-from tokenroom_boxagent.files.header import read_shape
-from tokenroom_boxagent.managed.embedding import Embedding
+from tokenroom_boxagent.files.gguf_header import read_shape
+from tokenroom_boxagent.managed.embedding import EmbeddingSetup
 from tokenroom_cli import commands
 from tokenroom_cli.model_options import from_flags
 from tokenroom_cli.settings import Settings
@@ -123,7 +123,7 @@ def test_the_header_tells_an_embedding_model_and_how_to_start_it(
     tmp_path, architecture, fields, options, flags
 ):
     shape = read_shape(write_gguf(tmp_path / "m.gguf", architecture, **fields))
-    plan = Embedding.plan(Pin(model="m", source="m"), ModelOptions(**options), shape, None)
+    plan = EmbeddingSetup.plan(Pin(model="m", source="m"), ModelOptions(**options), shape, None)
     assert (plan and " ".join([plan.flags[2], *plan.batch_flags(plan.ctx)[1::2]])) == flags
 
 

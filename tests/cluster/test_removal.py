@@ -10,7 +10,7 @@ from tests.support.gguf import write_gguf
 from tests.support.hub import ScriptedHub
 from tests.support.waiting import until
 from tokenroom import BadRequestError
-from tokenroom_boxagent.files.downloads import RECORD_FILE
+from tokenroom_boxagent.files.download_folder import RECORD_FILE
 from tokenroom_gateway.console import box_views
 
 SOURCE = "hf:org/repo"

@@ -3,8 +3,8 @@
 from tests.support.gguf import write_encoder
 from tests.support.kinds import CTX
 from tests.support.waiting import until
-from tokenroom_boxagent.files.identity import identify
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files.fingerprint import identify
+from tokenroom_boxagent.files.model_files import ModelFiles
 
 
 async def identity_on(cluster, node, **settings):

@@ -12,7 +12,7 @@ from tests.support.commands import is_alive
 from tests.support.gguf import write_gguf
 from tests.support.ports import free_port
 from tests.support.waiting import until
-from tokenroom_boxagent.managed.leftovers import Leftovers
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_common import storage
 
 STUBBORN = """#!/bin/sh
@@ -76,7 +76,7 @@ def test_only_a_recorded_process_with_its_start_time_is_reaped(tmp_path):
         started = {str(p.pid): psutil.Process(p.pid).create_time() for p in (ours, reused)}
         started[str(reused.pid)] -= 3600  # the id was an engine's an hour ago
         storage.write_toml(tmp_path / "record", 1, {"started": started})
-        Leftovers(tmp_path / "record").reap()
+        PidFile(tmp_path / "record").reap()
         assert not psutil.pid_exists(ours.pid)
         assert reused.poll() is None
     finally:

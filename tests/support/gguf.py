@@ -1,7 +1,7 @@
 import gguf
 import numpy as np
 
-from tokenroom_boxagent.files.downloads import DownloadFolder
+from tokenroom_boxagent.files.download_folder import DownloadFolder
 
 WIDTH = 32
 

@@ -8,8 +8,8 @@ from tokenroom import BadRequestError
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.search import UsableBuild
 from tokenroom_boxagent.hardware.gpus import parse_listing
-from tokenroom_boxagent.hardware.survey import Hardware
-from tokenroom_boxagent.managed.places import Layout
+from tokenroom_boxagent.hardware.monitor import Hardware
+from tokenroom_boxagent.managed.device_group import CardLayout
 from tokenroom_protocol.commands import Device
 
 GIB = 1 << 30
@@ -24,7 +24,7 @@ RTX = "NVIDIA GeForce RTX 3090 (24576 MiB, 24000 MiB free)"
 def layout(known=(), hidden=(), cpu_cards=None, **listed):
     listing = "".join(f"  {label}: {rest}\n" for label, rest in listed.items())
     usable = UsableBuild(Build("b1", None, Path()), parse_listing(f"Available devices:\n{listing}"))
-    return Layout(Hardware(list(known), CPU, list(hidden)), usable, cpu_cards)
+    return CardLayout(Hardware(list(known), CPU, list(hidden)), usable, cpu_cards)
 
 
 def rtx(number):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.llama_server import CUDA_CRASH
-from tokenroom_boxagent.builds.failures import Blame, explain
-from tokenroom_boxagent.managed.log import EngineLog
+from tokenroom_boxagent.builds.failures import FailureCause, explain
+from tokenroom_boxagent.managed.engine_log import EngineLog
 
 NO_FLASH_ATTENTION = """\
 0.00.040.601 I common_init_result: (for bugs during this step try to reproduce them with -fit off)
@@ -20,20 +20,28 @@ NO_LIBRARY = "llama-server: error while loading shared libraries: libgomp.so.1: 
 
 
 @pytest.mark.parametrize(
-    ("log", "words", "blame"),
+    ("log", "words", "cause"),
     [
-        (NO_FLASH_ATTENTION, "said: llama_init_from_model: V cache quantization", Blame.MODEL),
-        (f"{NO_CUDA_DEVICE}\n{TOO_NEW}", "run `tokenroom engine update`", Blame.MODEL),
-        (f"error: no session bus\n{OUT_OF_MEMORY}", "smaller --ctx", Blame.MEMORY),
-        (CUDA_CRASH + "#0 in wait4 ()\n" * 500, "device kernel image is invalid", Blame.BUILD),
-        (NO_LIBRARY, "libgomp.so.1", Blame.BUILD),
-        ("0.00.001.000 E srv start: couldn't bind HTTP server socket", "bind", Blame.PORT),
-        ("", "exited with code -4 and no message", Blame.BUILD),
+        (
+            NO_FLASH_ATTENTION,
+            "said: llama_init_from_model: V cache quantization",
+            FailureCause.MODEL,
+        ),
+        (f"{NO_CUDA_DEVICE}\n{TOO_NEW}", "run `tokenroom engine update`", FailureCause.MODEL),
+        (f"error: no session bus\n{OUT_OF_MEMORY}", "smaller --ctx", FailureCause.MEMORY),
+        (
+            CUDA_CRASH + "#0 in wait4 ()\n" * 500,
+            "device kernel image is invalid",
+            FailureCause.BUILD,
+        ),
+        (NO_LIBRARY, "libgomp.so.1", FailureCause.BUILD),
+        ("0.00.001.000 E srv start: couldn't bind HTTP server socket", "bind", FailureCause.PORT),
+        ("", "exited with code -4 and no message", FailureCause.BUILD),
     ],
 )
-def test_a_failure_is_explained_by_its_first_cause(log, words, blame):
+def test_a_failure_is_explained_by_its_first_cause(log, words, cause):
     failure = explain(log.splitlines(), -4)
-    assert (words in failure.message, failure.blame) == (True, blame)
+    assert (words in failure.message, failure.cause) == (True, cause)
 
 
 HARMLESS = """\

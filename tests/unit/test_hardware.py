@@ -9,10 +9,10 @@ from tests.support.gguf import write_gguf
 from tests.support.nvml import GB, gpu
 from tokenroom import Limits, SetupError
 from tokenroom_boxagent.cards.speed_monitor import SpeedMonitor
-from tokenroom_boxagent.files import header
-from tokenroom_boxagent.hardware import tools
-from tokenroom_boxagent.hardware.survey import Hardware, survey
-from tokenroom_boxagent.managed.places import Layout
+from tokenroom_boxagent.files import gguf_header
+from tokenroom_boxagent.hardware import vendor_tools
+from tokenroom_boxagent.hardware.monitor import Hardware, detect_hardware
+from tokenroom_boxagent.managed.device_group import CardLayout
 from tokenroom_protocol.commands import Device
 
 
@@ -30,7 +30,7 @@ def tool(tmp_path, monkeypatch):
 def test_mixed_nvidia_cards_with_unsupported_fields_and_a_lost_one(monkeypatch):
     full = gpu("GPU-a", used=GB, rates=SimpleNamespace(gpu=40), temperature=61, milliwatts=250_500)
     nvml.install(monkeypatch, [full, None, gpu(b"GPU-c", b"NVIDIA GB10", total=None)])
-    first, second = survey().gpus
+    first, second = detect_hardware().gpus
     assert first == Device(
         id="0",
         kind="nvidia",
@@ -44,14 +44,22 @@ def test_mixed_nvidia_cards_with_unsupported_fields_and_a_lost_one(monkeypatch):
     )
     assert second == Device(id="2", kind="nvidia", name="NVIDIA GB10", uuid="GPU-c")
     assert second.memory_free is None
-    assert [card.id for card in Layout(survey(), None).cards] == ["0", "2"]
-    assert [card.id for card in Layout(survey(), None, 2).cards] == ["0", "2", "cpu", "cpu1"]
-    assert (survey().machine.nvidia_driver, survey().machine.nvidia_cards) == (570, ((8, 6),) * 2)
+    assert [card.id for card in CardLayout(detect_hardware(), None).cards] == ["0", "2"]
+    assert [card.id for card in CardLayout(detect_hardware(), None, 2).cards] == [
+        "0",
+        "2",
+        "cpu",
+        "cpu1",
+    ]
+    assert (detect_hardware().machine.nvidia_driver, detect_hardware().machine.nvidia_cards) == (
+        570,
+        ((8, 6),) * 2,
+    )
 
 
 def test_without_a_driver_there_is_one_cpu_card(monkeypatch):
     nvml.install(monkeypatch, None)
-    (card,) = Layout(survey(), None).cards
+    (card,) = CardLayout(detect_hardware(), None).cards
     assert (card.id, card.kind) == ("cpu", "cpu")
     assert 0 < card.memory_free <= card.memory_total
 
@@ -60,7 +68,7 @@ def test_without_a_driver_there_is_one_cpu_card(monkeypatch):
 def test_cuda_visible_devices_hides_cards_from_the_agent(monkeypatch, visible, ids):
     nvml.install(monkeypatch, [gpu("GPU-aaaa"), gpu("GPU-bbbb")])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [card.id for card in survey().gpus] == ids
+    assert [card.id for card in detect_hardware().gpus] == ids
 
 
 def test_amd_cards_in_old_and_new_spellings_beside_an_nvidia_one(monkeypatch, tool):
@@ -77,21 +85,21 @@ def test_amd_cards_in_old_and_new_spellings_beside_an_nvidia_one(monkeypatch, to
     old = {"Card series": "Navi 31", "Unique ID": "N/A", "VRAM Total Memory (B)": "0"}
     tool("rocm-smi", "WARNING: asleep\n" + json.dumps({"card0": new, "card1": old, "system": {}}))
     nvml.install(monkeypatch, [gpu("GPU-a")])
-    _, first, second = survey().gpus
+    _, first, second = detect_hardware().gpus
     assert (first.id, first.uuid, first.memory_free) == ("amd0", "GPU-000000000000ab12", 750)
     assert (first.load_percent, first.temperature_c, first.power_w) == (7, 35, 133)
     assert second == Device(id="amd1", kind="amd", name="Navi 31")
     tool("rocm-smi", "driver not loaded")
-    assert tools.find_amd() == []
+    assert vendor_tools.find_amd() == []
 
 
 def test_an_apple_gpu_shares_the_memory(monkeypatch, tool):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     tool("system_profiler", json.dumps({"SPDisplaysDataType": [{"sppci_model": "Apple M4"}]}))
-    tools._apple_chip.cache_clear()
-    (card,) = tools.find_apple()
-    tools._apple_chip.cache_clear()
-    assert (card.name, card.memory_total) == ("Apple M4", survey().cpu.memory_total)
+    vendor_tools._apple_chip.cache_clear()
+    (card,) = vendor_tools.find_apple()
+    vendor_tools._apple_chip.cache_clear()
+    assert (card.name, card.memory_total) == ("Apple M4", detect_hardware().cpu.memory_total)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +139,10 @@ def test_the_kernel_shows_gpus_that_no_tool_knows(monkeypatch, tmp_path):
         (node := tmp_path / "drm" / f"renderD{128 + number}").mkdir(parents=True)
         (node / "device").symlink_to(device)
     nvml.install(monkeypatch, [gpu("GPU-a")])
-    found = [(gpu.make, gpu.is_discrete) for gpu in survey().machine.other_gpus]
+    found = [(gpu.make, gpu.is_discrete) for gpu in detect_hardware().machine.other_gpus]
     assert found == [("intel", False), ("intel", True), ("amd", True), ("amd", False)]
     nvml.install(monkeypatch, None)
-    assert survey().machine.other_gpus[-1].make == "nvidia"
+    assert detect_hardware().machine.other_gpus[-1].make == "nvidia"
 
 
 @pytest.mark.parametrize(
@@ -147,7 +155,7 @@ def test_the_kernel_shows_gpus_that_no_tool_knows(monkeypatch, tmp_path):
     ],
 )
 def test_the_kv_cache_is_sized_from_the_header(tmp_path, fields, kv_bytes):
-    shape = header.read_shape(write_gguf(tmp_path / "m.gguf", **fields))
+    shape = gguf_header.read_shape(write_gguf(tmp_path / "m.gguf", **fields))
     assert (shape.trained_ctx, shape.kv_bytes_per_token) == (8192, kv_bytes)
 
 
@@ -156,9 +164,9 @@ def test_a_file_that_is_no_whole_model_is_refused_wherever_it_ends(tmp_path):
     for damaged in [*(whole[:n] for n in range(0, 4400, 7)), whole[:24] + bytes(9000), b"<html>"]:
         (tmp_path / "cut.gguf").write_bytes(damaged)
         with pytest.raises(SetupError, match=r"not a GGUF model|cut short or damaged"):
-            header.read_shape(tmp_path / "cut.gguf")
+            gguf_header.read_shape(tmp_path / "cut.gguf")
     with pytest.raises(SetupError, match="projector"):
-        header.read_shape(write_gguf(tmp_path / "p.gguf", "clip"))
+        gguf_header.read_shape(write_gguf(tmp_path / "p.gguf", "clip"))
 
 
 def test_the_watchdog_speaks_once_after_30_s_under_2_tokens_a_second():

@@ -14,10 +14,10 @@ from tests.support.hub import ScriptedHub
 from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom import SetupError
-from tokenroom_boxagent.files import hub as hub_client
+from tokenroom_boxagent.files import huggingface as hub_client
 from tokenroom_boxagent.files import retry, sources
 from tokenroom_boxagent.files.sources import HubSource
-from tokenroom_boxagent.system.threads import in_thread
+from tokenroom_boxagent.system.threads import run_with_progress
 
 NAMES = [
     "README.md",
@@ -102,7 +102,7 @@ async def hub(cluster, monkeypatch):
 
 
 async def obtain(tmp_path, source="hf:org/repo", progress=lambda *_: None):
-    files = await in_thread(partial(sources.obtain, source, tmp_path / "models"), progress)
+    files = await run_with_progress(partial(sources.obtain, source, tmp_path / "models"), progress)
     return files.parts[0]
 
 
@@ -270,7 +270,9 @@ async def test_an_unknown_repository_is_named(hub, tmp_path):
 
 async def test_a_vision_projector_comes_with_its_model(hub, tmp_path):
     hub.files = {"m.gguf": b"m", "mmproj-BF16.gguf": b"b", "mmproj-F16.gguf": b"f"}
-    files = await in_thread(partial(sources.obtain, "hf:org/repo", tmp_path), lambda *_: None)
+    files = await run_with_progress(
+        partial(sources.obtain, "hf:org/repo", tmp_path), lambda *_: None
+    )
     assert files.projector.read_bytes() == b"f"
 
 

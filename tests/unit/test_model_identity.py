@@ -9,8 +9,8 @@ import pytest
 from tests.support.gguf import write_gguf
 from tokenroom import ModelError
 from tokenroom._embedding_batches import in_batches
-from tokenroom_boxagent.files.identity import identify
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files.fingerprint import identify
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_protocol.identity import UNKNOWN, ModelIdentity, sample_of
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult, pack_vector
 

@@ -19,8 +19,8 @@ from tokenroom_boxagent.cards.name_check import check_load
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.engines.base import SharedEngine
 from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.hardware.survey import Sensors
-from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import EngineDetail, NoticeKind
@@ -40,7 +40,7 @@ class Attachment:
         box: Box,
         spec: EngineSpec,
         store: PinStore,
-        sensors: Sensors,
+        sensors: HardwareMonitor,
         ownership: Ownership,
         is_taken: Callable[[str], bool],
         *,
@@ -121,7 +121,7 @@ class Attachment:
                 identity = self._mirror.cards[source].identity
                 warning = check_load(self._box, pin.model, self.gpu, identity, holders)
                 gone = [p for p in self.pins if p not in others or p.source in displaced]
-                await off_loop(partial(self._store.change, drop=gone, add=pin))
+                await run_in_thread(partial(self._store.change, drop=gone, add=pin))
             except ModelError as error:
                 raise ModelError(f"{pin.model!r} did not load. {error.message}") from None
             finally:
@@ -140,7 +140,7 @@ class Attachment:
 
     async def unpin(self, pin: Pin, progress: Progress) -> str:
         async with self._turn:
-            await off_loop(partial(self._store.change, drop=[pin]))
+            await run_in_thread(partial(self._store.change, drop=[pin]))
             owned = self._residency is not None and self._residency.owns(pin.source)
             await self._settle()
         if not owned:

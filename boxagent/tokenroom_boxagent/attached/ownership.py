@@ -23,7 +23,7 @@ LOCK_FOLDER = Path("/tmp")
 
 
 class Ownership:
-    """On disk, so that it survives a crash. Opening it blocks, so do that through `off_loop`."""
+    """On disk, so that it survives a crash. Opening it blocks, so do that in a thread."""
 
     def __init__(self, state_folder: Path, address: str) -> None:
         digest = hashlib.sha256(address.encode()).hexdigest()[:16]

@@ -14,7 +14,7 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import Resident, SharedEngine, Survey
-from tokenroom_boxagent.hardware.survey import Sensors, free_memory
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor, free_memory
 from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
@@ -33,7 +33,7 @@ class Residency:
         engine: SharedEngine,
         spec: EngineSpec,
         ownership: Ownership,
-        sensors: Sensors,
+        sensors: HardwareMonitor,
         cards: dict[str, Card],
     ) -> None:
         self.faults: dict[str, str] = {}

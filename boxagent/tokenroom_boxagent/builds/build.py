@@ -51,7 +51,7 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Listing:
+class DeviceList:
     devices: list[ListedDevice]
     complaint: str = ""
     """What the engine said beside the list, such as why a backend did not start."""
@@ -95,9 +95,9 @@ def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -
     return done.stdout, done.stderr
 
 
-def list_devices(program: Path, variables: Mapping[str, str]) -> Listing:
+def list_devices(program: Path, variables: Mapping[str, str]) -> DeviceList:
     listed, logged = run(program, ["--list-devices"], variables)
-    return Listing(parse_listing(listed + logged), complaint_in(logged))
+    return DeviceList(parse_listing(listed + logged), complaint_in(logged))
 
 
 def examine_own(program: Path, variables: Mapping[str, str]) -> tuple[Build, list[ListedDevice]]:

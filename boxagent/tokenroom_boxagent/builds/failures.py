@@ -9,7 +9,7 @@ from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import printable, shorten
 
 
-class Blame(Enum):
+class FailureCause(Enum):
     MODEL = auto()
     """The file or its options, on any build."""
     MEMORY = auto()
@@ -19,9 +19,9 @@ class Blame(Enum):
 
 
 class EngineFailure(SetupError):
-    def __init__(self, message: str, blame: Blame = Blame.BUILD) -> None:
+    def __init__(self, message: str, cause: FailureCause = FailureCause.BUILD) -> None:
         super().__init__(message)
-        self.blame = blame
+        self.cause = cause
 
     @property
     def names_gpu(self) -> bool:
@@ -34,22 +34,30 @@ _TOO_NEW = "the model is newer than this llama-server; run `tokenroom engine upd
 # Every failed start exits with 1, so only the log tells them apart.
 # The first line to match counts.
 _CAUSES = [
-    (re.compile(pattern, re.IGNORECASE), blame, meaning)
-    for pattern, blame, meaning in (
-        ("couldn't bind HTTP server socket", Blame.PORT, ""),
-        ("invalid magic characters", Blame.MODEL, "the file is not a GGUF model"),
-        ("not within the file bounds", Blame.MODEL, "the file is cut short; download it again"),
-        ("failed to open GGUF file", Blame.MODEL, "the model file cannot be opened"),
-        ("unknown (model architecture|pre-tokenizer type|projector type)", Blame.MODEL, _TOO_NEW),
-        ("has invalid ggml type", Blame.MODEL, _TOO_NEW),
+    (re.compile(pattern, re.IGNORECASE), cause, meaning)
+    for pattern, cause, meaning in (
+        ("couldn't bind HTTP server socket", FailureCause.PORT, ""),
+        ("invalid magic characters", FailureCause.MODEL, "the file is not a GGUF model"),
+        (
+            "not within the file bounds",
+            FailureCause.MODEL,
+            "the file is cut short; download it again",
+        ),
+        ("failed to open GGUF file", FailureCause.MODEL, "the model file cannot be opened"),
+        (
+            "unknown (model architecture|pre-tokenizer type|projector type)",
+            FailureCause.MODEL,
+            _TOO_NEW,
+        ),
+        ("has invalid ggml type", FailureCause.MODEL, _TOO_NEW),
         (
             "out of memory|failed to allocate|unable to allocate|OutOfDeviceMemory",
-            Blame.MEMORY,
+            FailureCause.MEMORY,
             "it ran out of memory; try a smaller --ctx or model",
         ),
-        (_GPU_FAULT, Blame.BUILD, ""),
-        ("error loading model|llama_init_from_model|while handling", Blame.MODEL, ""),
-        ("mtmd|clip_init|chat template|draft|speculative", Blame.MODEL, ""),
+        (_GPU_FAULT, FailureCause.BUILD, ""),
+        ("error loading model|llama_init_from_model|while handling", FailureCause.MODEL, ""),
+        ("mtmd|clip_init|chat template|draft|speculative", FailureCause.MODEL, ""),
     )
 ]
 _PREFIX = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} )?([DIWE]) ")
@@ -65,17 +73,19 @@ def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
     lines = [line.strip() for line in log if line.strip()]
     errors = [_PREFIX.sub("", line) for line in lines if _is_error(line)]
     if not errors and exit_code == -signal.SIGKILL:
-        return EngineFailure("llama-server was killed, perhaps for lack of RAM", Blame.MEMORY)
+        return EngineFailure(
+            "llama-server was killed, perhaps for lack of RAM", FailureCause.MEMORY
+        )
     if not errors:
         ending = f"exited with code {exit_code}"
         last = f"; its last line was: {_quote(lines[-1])}" if lines else " and no message"
         return EngineFailure(f"llama-server {ending}{last}")
     errors = [line for line in errors if not _ONLY_ANNOUNCES.search(line)] or errors
     for line in errors:
-        for pattern, blame, meaning in _CAUSES:
+        for pattern, cause, meaning in _CAUSES:
             if pattern.search(line):
                 said = f"llama-server said: {_quote(line)}"
-                return EngineFailure(f"{meaning} ({said})" if meaning else said, blame)
+                return EngineFailure(f"{meaning} ({said})" if meaning else said, cause)
     return EngineFailure(f"llama-server said: {_quote(errors[0])}")
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.hardware.machine import Machine
-from tokenroom_boxagent.system.threads import in_thread
+from tokenroom_boxagent.system.threads import run_with_progress
 from tokenroom_common.dial import display_url
 from tokenroom_common.hosts import is_local, plain_reason
 from tokenroom_protocol.commands import TAG_PATTERN
@@ -101,7 +101,7 @@ class ReleaseList:
 
         try:
             async with asyncio.timeout(self._patience_s):  # a name lookup has no timeout of its own
-                return await in_thread(read, lambda *_: None)
+                return await run_with_progress(read, lambda *_: None)
         except TimeoutError:
             raise SetupError(f"{place} cannot be read: timed out") from None
 

@@ -9,12 +9,12 @@ from tokenroom_boxagent.builds import conda, download
 from tokenroom_boxagent.builds.build import CONDA, TESTED_TAG, Build, list_devices, title_of
 from tokenroom_boxagent.builds.candidates import Candidate, candidates
 from tokenroom_boxagent.builds.failures import EngineFailure
-from tokenroom_boxagent.builds.record import Record
 from tokenroom_boxagent.builds.releases import Release, ReleaseList
+from tokenroom_boxagent.builds.state import BuildState
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.hardware.gpus import ListedDevice
-from tokenroom_boxagent.hardware.survey import Hardware
-from tokenroom_boxagent.system.threads import Progress, in_thread, off_loop
+from tokenroom_boxagent.hardware.monitor import Hardware
+from tokenroom_boxagent.system.threads import Progress, run_in_thread, run_with_progress
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
@@ -42,7 +42,7 @@ class UsableBuild:
         return bool(self.devices) or self.build.variant is Variant.CPU
 
 
-class Search:
+class BuildSearch:
     def __init__(
         self, options: BuildOptions, hardware: Hardware, limits: Limits, progress: Progress
     ) -> None:
@@ -69,10 +69,10 @@ class Search:
         return await self._release_list().newest(self._hardware.machine, variants)
 
     async def best(
-        self, known: Record, examined: dict[str, UsableBuild], *, offline: bool
+        self, known: BuildState, examined: dict[str, UsableBuild], *, offline: bool
     ) -> UsableBuild | None:
         """The first candidate that serves. Offline, it stops at one that needs fetching."""
-        order = await off_loop(partial(self._candidates, known.tag, is_first=not known.channel))
+        order = await run_in_thread(self._candidates, known.tag, is_first=not known.channel)
         # What was passed over before is tried again only if that needs no network.
         first_to_fetch = 0
         for position, candidate in enumerate(order):
@@ -108,7 +108,7 @@ class Search:
     ) -> AsyncIterator[UsableBuild]:
         """The builds of one channel that serve, the best first."""
         tag = "" if channel == CONDA else channel
-        for candidate in await off_loop(partial(self._candidates, tag, is_first=False)):
+        for candidate in await run_in_thread(self._candidates, tag, is_first=False):
             if candidate.channel != channel or candidate.variant not in variants:
                 continue
             if reason := failed.get(candidate.key):
@@ -133,8 +133,8 @@ class Search:
     async def _installed(self, candidate: Candidate) -> Build | None:
         cache, (channel, variant, _) = self._options.cache, candidate
         if channel == CONDA:
-            return await off_loop(partial(conda.installed, cache, variant))
-        return await off_loop(partial(download.installed, cache, channel, variant))
+            return await run_in_thread(conda.installed, cache, variant)
+        return await run_in_thread(download.installed, cache, channel, variant)
 
     async def _fetch(self, channel: str, variant: Variant) -> Build | None:
         if channel in self._out_of_reach:
@@ -142,7 +142,7 @@ class Search:
         try:
             if channel == CONDA:
                 work = partial(conda.install, self._options.cache, variant)
-                return await in_thread(work, self._progress)
+                return await run_with_progress(work, self._progress)
             return await self._fetch_release(channel, variant)
         except SetupError as error:
             # conda-forge may lack CUDA for this platform, and still have the plain build.
@@ -158,9 +158,7 @@ class Search:
         """None if it does not start. One for a GPU that lists none is noted, and has no devices."""
         assert build.variant is not None
         try:
-            listing = await off_loop(
-                partial(list_devices, build.program, self._hardware.visibility)
-            )
+            listing = await run_in_thread(list_devices, build.program, self._hardware.visibility)
         except SetupError as error:
             self.pass_over(build.channel, build.variant, f"it does not start ({error.message})")
             return None
@@ -179,7 +177,7 @@ class Search:
             raise EngineFailure("the release has no such build for this machine")
         stall_s = self._limits.engine_download_stall_s
         work = partial(download.install, self._options.cache, tag, variant, assets, stall_s)
-        return await in_thread(work, self._progress)
+        return await run_with_progress(work, self._progress)
 
     def _release_list(self) -> ReleaseList:
         if self._options.releases is None:

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import structlog
 
-from tokenroom_boxagent.builds import download, record
+from tokenroom_boxagent.builds import download, state
+from tokenroom_boxagent.builds.advice import describe, faster_build
 from tokenroom_boxagent.builds.build import CONDA, OWN, Build, examine_own, list_devices
-from tokenroom_boxagent.builds.failures import Blame, EngineFailure
-from tokenroom_boxagent.builds.record import Record
-from tokenroom_boxagent.builds.remarks import describe, faster_build
-from tokenroom_boxagent.builds.search import BuildOptions, Search, UsableBuild
+from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause
+from tokenroom_boxagent.builds.search import BuildOptions, BuildSearch, UsableBuild
+from tokenroom_boxagent.builds.state import BuildState
 from tokenroom_boxagent.builds.variants import Variant, conda_variants_for, variants_for
-from tokenroom_boxagent.hardware.survey import Sensors
-from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.commands import BuildDetail
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
@@ -31,7 +31,7 @@ log = structlog.get_logger()
 class _StepDown:
     """A step down that is not saved yet. It stands once a model that caused it answers."""
 
-    record_before: Record
+    record_before: BuildState
     build_before: UsableBuild | None
     models: set[Hashable] = field(default_factory=set)
 
@@ -41,17 +41,17 @@ class BuildSelector:
         self,
         options: BuildOptions,
         state_folder: Path,
-        sensors: Sensors,
+        monitor: HardwareMonitor,
         limits: Limits,
         notify: Callable[[str], None],
     ) -> None:
         self.options = options
         self.current: UsableBuild | None = None
-        self._path = state_folder / record.RECORD_FILE
-        self._sensors = sensors
+        self._path = state_folder / state.RECORD_FILE
+        self._monitor = monitor
         self._limits = limits
         self._notify = notify
-        self._record = self._on_disk = Record()
+        self._record = self._on_disk = BuildState()
         self._step_down: _StepDown | None = None
         self._examined: dict[str, UsableBuild] = {}
         """By key, so that the GPUs are not woken for every load."""
@@ -66,7 +66,7 @@ class BuildSelector:
     @property
     def variants_for_update(self) -> list[Variant]:
         """An update never takes a slower backend than the present one, if that suits the cards."""
-        machine = self._sensors.latest.machine
+        machine = self._monitor.latest.machine
         present = self.current.build.variant if self.current else None
         best = max(variant.rank for variant in variants_for(machine) + conda_variants_for(machine))
         least = min(present.rank, best) if present else 0
@@ -75,15 +75,15 @@ class BuildSelector:
     def detail(self) -> BuildDetail | None:
         if self.current is None:
             return None
-        machine = self._sensors.latest.machine
+        machine = self._monitor.latest.machine
         return describe(self.current.build, self._record, machine, self.options)
 
-    def new_search(self, progress: Progress) -> Search:
-        return Search(self.options, self._sensors.latest, self._limits, progress)
+    def new_search(self, progress: Progress) -> BuildSearch:
+        return BuildSearch(self.options, self._monitor.latest, self._limits, progress)
 
     async def open(self, patience_s: float | None = None) -> None:
         """Finds the build if it is there already. Fetches nothing, and writes nothing."""
-        self._record = self._on_disk = await off_loop(partial(record.read, self._path))
+        self._record = self._on_disk = await run_in_thread(state.read, self._path)
         with contextlib.suppress(SetupError, TimeoutError):  # `choose` will look again
             async with asyncio.timeout(patience_s):
                 self._forget_another_machine()
@@ -99,23 +99,25 @@ class BuildSelector:
 
     async def own_build(self) -> UsableBuild | None:
         """The llama-server that the user has set, or put on PATH."""
-        configured, hardware = self.options.program, self._sensors.latest
-        if (found := await off_loop(lambda: shutil.which(configured or "llama-server"))) is None:
+        configured, hardware = self.options.program, self._monitor.latest
+        if (
+            found := await run_in_thread(lambda: shutil.which(configured or "llama-server"))
+        ) is None:
             if configured is None:
                 return None
             raise SetupError(f"TOKENROOM_LLAMA_SERVER is {configured}, which is not a program.")
         known = self._examined.get(OWN)
         if known is None or len(known.devices) < len(hardware.gpus):  # it may have been rebuilt
             examine = partial(examine_own, Path.cwd() / found, hardware.visibility)
-            self._examined[OWN] = UsableBuild(*await off_loop(examine))
+            self._examined[OWN] = UsableBuild(*await run_in_thread(examine))
         return self._examined[OWN]
 
     async def refresh_devices(self) -> None:
         """Lists the GPUs again, for their memory."""
         if (before := self.current) is not None:
-            work = partial(list_devices, before.build.program, self._sensors.latest.visibility)
+            work = partial(list_devices, before.build.program, self._monitor.latest.visibility)
             with contextlib.suppress(SetupError):
-                devices = (await off_loop(work)).devices
+                devices = (await run_in_thread(work)).devices
                 if self.current is before and len(devices) == len(before.devices):
                     fresh = UsableBuild(before.build, devices)
                     self.current = self._examined[before.build.key] = fresh
@@ -149,7 +151,7 @@ class BuildSelector:
                     self._step_down.models.add(model)
                 return True
             is_proven = build.variant is None or known.has_answered(build, on_gpu=on_gpu)
-            if failure.blame is not Blame.BUILD or is_proven:
+            if failure.cause is not FailureCause.BUILD or is_proven:
                 return False
             self._step_down = self._step_down or _StepDown(known, self.current)
             self._step_down.models.add(model)
@@ -176,14 +178,14 @@ class BuildSelector:
             self.current, self._step_down = step.build_before, None
 
     def offers(
-        self, channel: str, search: Search, *, is_update: bool
+        self, channel: str, search: BuildSearch, *, is_update: bool
     ) -> AsyncIterator[UsableBuild]:
         """For an update or a rollback: the builds of one channel that start, the best first."""
         if is_update:
             return search.offers(channel, self.variants_for_update, {}, fetch=True)
         return search.offers(channel, list(Variant), self._record.failed, fetch=False)
 
-    async def adopt(self, usable: UsableBuild, search: Search) -> None:
+    async def adopt(self, usable: UsableBuild, search: BuildSearch) -> None:
         """Makes an offer the box's build."""
         async with self._choosing:
             before, build = self._record.with_failures(search.failed), usable.build
@@ -207,12 +209,12 @@ class BuildSelector:
 
     async def discard_if_unused(self, channel: str) -> None:
         """The cache keeps the present release of each box in this home, and the one before it."""
-        in_use = await off_loop(partial(record.channels_in_use, self._path))
+        in_use = await run_in_thread(state.channels_in_use, self._path)
         if channel not in {"", CONDA, *self._record.channels, *in_use}:
-            await off_loop(partial(download.discard, self.options.cache, channel))
+            await run_in_thread(download.discard, self.options.cache, channel)
 
     async def _choose(self, progress: Progress) -> UsableBuild:
-        await self._sensors.read()
+        await self._monitor.read()
         self._forget_another_machine()
         if own := await self.own_build():
             self.current = own
@@ -229,7 +231,7 @@ class BuildSelector:
             if news := [why for why in search.passed_over if why not in before.passed_over]:
                 self._notify(f"It uses {build.title}. Passed over: {' '.join(news)}")
         await self._save()
-        advice = faster_build(build, self._sensors.latest.machine, self.options)
+        advice = faster_build(build, self._monitor.latest.machine, self.options)
         if advice and not self._has_advised and self.options.releases is not None:
             self._has_advised = True
             self._notify(advice)
@@ -237,7 +239,7 @@ class BuildSelector:
 
     def _forget_another_machine(self) -> None:
         """After a change of driver or card, every build deserves another try."""
-        digest = hashlib.sha256(repr(self._sensors.latest.machine).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr(self._monitor.latest.machine).encode()).hexdigest()[:16]
         if self._record.machine != digest:
             self._record, self._examined = self._record.on_machine(digest), {}
 
@@ -246,6 +248,6 @@ class BuildSelector:
             if self._step_down is None and (wanted := self._record) != self._on_disk:
                 self._on_disk = wanted
                 try:
-                    await off_loop(partial(record.write, self._path, wanted))
+                    await run_in_thread(state.write, self._path, wanted)
                 except SetupError as error:  # a full disk must not keep a model from serving
                     log.warning("build_not_recorded", reason=error.message)

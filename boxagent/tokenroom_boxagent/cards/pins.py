@@ -90,7 +90,7 @@ class _Saved(BaseModel):
 
 
 class PinStore:
-    """Opening and changing it wait for the disk, so call those through `off_loop`."""
+    """Opening and changing it wait for the disk, so call those through `run_in_thread`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

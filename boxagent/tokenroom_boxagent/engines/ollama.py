@@ -26,8 +26,8 @@ from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.json_path import at, count, event, items, text
 from tokenroom_boxagent.engines.sse import Lines
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
-from tokenroom_boxagent.files.header import ModelShape, shape_of
-from tokenroom_boxagent.files.identity import sizes_in
+from tokenroom_boxagent.files.fingerprint import sizes_in
+from tokenroom_boxagent.files.gguf_header import ModelShape, shape_of
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_common.hosts import is_loopback
 from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import removal, sources
-from tokenroom_boxagent.system.threads import CachedRead, Progress, in_thread, off_loop
+from tokenroom_boxagent.system.threads import CachedRead, Progress, run_in_thread, run_with_progress
 from tokenroom_protocol.commands import Order, StoredModel
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.text import shorten
@@ -42,12 +42,12 @@ class Inventory:
     async def reserved(self, pin: Pin) -> AsyncIterator[None]:
         """Checks a load's sources, and keeps its files from being removed during the block."""
         async with self._changing:
-            await off_loop(partial(self._admit, pin))
+            await run_in_thread(self._admit, pin)
             self._arriving.append(pin)
         try:
             yield
         except SetupError:
-            await off_loop(partial(self._forget_if_absent, pin.source))
+            await run_in_thread(self._forget_if_absent, pin.source)
             raise
         finally:
             self._arriving.remove(pin)
@@ -56,7 +56,9 @@ class Inventory:
         self, order: Order, running: Callable[[], list[Pin]], progress: Progress
     ) -> str:
         async with self._changing:
-            return await in_thread(partial(self._remove, order, self._pins(running())), progress)
+            return await run_with_progress(
+                partial(self._remove, order, self._pins(running())), progress
+            )
 
     def _pins(self, running: list[Pin]) -> list[Pin]:
         return self._store.pins + running + self._arriving

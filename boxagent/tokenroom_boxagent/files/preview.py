@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from tokenroom_boxagent.files import header, local, sources
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files import gguf_header, model_files, sources
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.files.sources import HubSource
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB, MIB
 
 if TYPE_CHECKING:  # the hub's library is slow to import
-    from tokenroom_boxagent.files.hub import RemoteFile
+    from tokenroom_boxagent.files.huggingface import RemoteFile
 
 _FIRST_READ_BYTES = 256 * KIB
 _MOST_HEADER_BYTES = 128 * MIB
@@ -39,7 +39,7 @@ def previewed(
 def _preview(source: str, models: Path, folder: Path, progress: Progress) -> ModelFiles | None:
     wanted = sources.parse(source, models)
     if not isinstance(wanted, HubSource):
-        return local.files_of(wanted, models)
+        return model_files.files_of(wanted, models)
     if files := sources.on_disk(source, models):
         return files
     if not (remote := sources.remote_files(wanted, progress)):
@@ -50,17 +50,19 @@ def _preview(source: str, models: Path, folder: Path, progress: Progress) -> Mod
         with path.open("wb") as stand_in:
             stand_in.write(_read_header(file, progress))
             stand_in.truncate(file.size)
-    projector = paths.pop(0) if local.is_projector(paths[0].name) else None
+    projector = paths.pop(0) if model_files.is_projector(paths[0].name) else None
     return ModelFiles(paths, projector)
 
 
 def _read_header(file: "RemoteFile", progress: Progress) -> bytes:
-    from tokenroom_boxagent.files import hub
+    from tokenroom_boxagent.files import huggingface
 
     start = b""
     while len(start) < min(file.size, _MOST_HEADER_BYTES):
         progress(f"Reading the header of {file.name}", 0, 0)
-        start += hub.read_range(file, len(start), max(len(start), _FIRST_READ_BYTES), progress)
-        if header.holds_header(start, file.name):
+        start += huggingface.read_range(
+            file, len(start), max(len(start), _FIRST_READ_BYTES), progress
+        )
+        if gguf_header.holds_header(start, file.name):
             return start
     raise SetupError(f"{file.name} is damaged: its header has no end.")

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.files.downloads import RECORD_FILE, DownloadFolder
+from tokenroom_boxagent.files.download_folder import RECORD_FILE, DownloadFolder
 from tokenroom_boxagent.files.sources import HubSource
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, exclusively

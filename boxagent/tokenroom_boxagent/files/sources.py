@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from tokenroom_boxagent.files import choice, local
-from tokenroom_boxagent.files.downloads import DownloadFolder
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files import model_files, quant_choice
+from tokenroom_boxagent.files.download_folder import DownloadFolder
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.system.threads import Progress, exclusively
 from tokenroom_protocol.errors import ForbiddenError, SetupError
 from tokenroom_protocol.text import shorten
 
 if TYPE_CHECKING:  # the hub's library is slow to import
-    from tokenroom_boxagent.files.hub import RemoteFile
+    from tokenroom_boxagent.files.huggingface import RemoteFile
 
 STARTER_NAME = "smollm2-135m"
 STARTER_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +59,9 @@ def from_command_line(source: str, models: Path) -> str:
 def location(source: str, models: Path) -> Path:
     """The first file, or for a download its folder: the same however the source is spelled."""
     wanted = parse(source, models)
-    path = wanted.folder(models) if isinstance(wanted, HubSource) else local.parts_of(wanted)[0]
+    path = (
+        wanted.folder(models) if isinstance(wanted, HubSource) else model_files.parts_of(wanted)[0]
+    )
     return Path(os.path.realpath(path))
 
 
@@ -79,16 +81,16 @@ def confine(source: str, models: Path) -> None:
         return
     if "://" in source:
         raise ForbiddenError("A box fetches no address. Give hf:org/repo, or a file that it has.")
-    for part in local.parts_of(wanted):
+    for part in model_files.parts_of(wanted):
         check(part)
-    check(local.projector_of(wanted, models))
+    check(model_files.projector_of(wanted, models))
 
 
 def obtain(source: str, models: Path, progress: Progress) -> ModelFiles:
     """Uses the network only for what `models` does not hold yet."""
     wanted = parse(source, models)
     if isinstance(wanted, Path):
-        return local.files_of(wanted, models)
+        return model_files.files_of(wanted, models)
     download = wanted.download(models)
     if download.whole_model() is None:
         with exclusively(download.path, progress):
@@ -105,7 +107,7 @@ def on_disk(source: str, models: Path) -> ModelFiles | None:
     if isinstance(wanted, HubSource):
         return wanted.download(models).whole_model()
     try:
-        return local.files_of(wanted, models)
+        return model_files.files_of(wanted, models)
     except SetupError:
         return None
 
@@ -115,20 +117,20 @@ def remote_files(wanted: HubSource, progress: Progress = lambda *_: None) -> lis
 
     The starter has none: it is built on this machine.
     """
-    from tokenroom_boxagent.files import hub
+    from tokenroom_boxagent.files import huggingface
 
     if wanted.repo == STARTER_REPO:
         return []
-    names = choose(wanted, hub.list_files(wanted.repo, progress))
-    return [hub.describe(wanted.repo, name, progress) for name in names]
+    names = choose(wanted, huggingface.list_files(wanted.repo, progress))
+    return [huggingface.describe(wanted.repo, name, progress) for name in names]
 
 
 def choose(wanted: HubSource, names: list[str]) -> list[str]:
-    return choice.choose(wanted.repo, wanted.quant, names)
+    return quant_choice.choose(wanted.repo, wanted.quant, names)
 
 
 def _fetch(wanted: HubSource, download: DownloadFolder, progress: Progress) -> None:
-    from tokenroom_boxagent.files import hub
+    from tokenroom_boxagent.files import huggingface
 
     progress(f"Downloading {wanted.repo}", 0, 0)
     if wanted.repo == STARTER_REPO:
@@ -138,4 +140,4 @@ def _fetch(wanted: HubSource, download: DownloadFolder, progress: Progress) -> N
     else:
         files = remote_files(wanted, progress)
         download.expect([PurePosixPath(file.name).name for file in files])
-        hub.download(files, download.path, progress, download.keep)
+        huggingface.download(files, download.path, progress, download.keep)

@@ -10,8 +10,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenroom_boxagent.files import hub
-from tokenroom_boxagent.files.downloads import (
+from tokenroom_boxagent.files import huggingface
+from tokenroom_boxagent.files.download_folder import (
     STARTER_FILES,
     STARTER_FOLDER,
     STARTER_PARTIAL,
@@ -31,8 +31,8 @@ def build(repo: str, download: DownloadFolder, progress: Progress) -> None:
     if target.exists():  # whoever put it there, it is not ours to overwrite
         download.expect([target.name])
         return
-    files = [hub.describe(repo, name, progress) for name in STARTER_FILES]
-    hub.download(files, published, progress)
+    files = [huggingface.describe(repo, name, progress) for name in STARTER_FILES]
+    huggingface.download(files, published, progress)
     config, tokenizer, tokenizer_config = (
         json.loads((published / name).read_bytes()) for name in STARTER_FILES[:3]
     )

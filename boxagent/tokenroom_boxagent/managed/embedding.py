@@ -5,7 +5,7 @@ from typing import Self
 
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import EMBEDDING_CTX
-from tokenroom_boxagent.files.header import ModelShape
+from tokenroom_boxagent.files.gguf_header import ModelShape
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import ModelOptions
 
@@ -13,7 +13,7 @@ _CTX_STEP = 256  # llama-server rounds the context up to this, but not the batch
 
 
 @dataclass(frozen=True)
-class Embedding:
+class EmbeddingSetup:
     pooling: str
     ctx: int
     reads_in_parts: bool

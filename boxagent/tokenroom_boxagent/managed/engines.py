@@ -3,24 +3,23 @@
 import asyncio
 import math
 import time
-from functools import partial
 
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.inventory import Inventory
-from tokenroom_boxagent.hardware.survey import Sensors
-from tokenroom_boxagent.managed.assignment import Assignment
-from tokenroom_boxagent.managed.cards import ManagedCards
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.managed.build_switch import BuildSwitch
+from tokenroom_boxagent.managed.card_assignment import CardAssignment
+from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.fit_report import report_fit
-from tokenroom_boxagent.managed.launch_plan import EngineOptions
-from tokenroom_boxagent.managed.launcher import Launcher
-from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.managed.places import Place
-from tokenroom_boxagent.managed.seats import Seats
-from tokenroom_boxagent.managed.upgrade import Upgrader
-from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_boxagent.managed.launch_planner import EngineOptions
+from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
+from tokenroom_boxagent.managed.loader import ModelLoader
+from tokenroom_boxagent.managed.pid_file import PidFile
+from tokenroom_boxagent.managed.running_engines import RunningEngines
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.commands import CardFit, CardLog, Device, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
@@ -32,20 +31,20 @@ class ManagedEngines:
     def __init__(
         self,
         box: Box,
-        sensors: Sensors,
+        monitor: HardwareMonitor,
         builds: BuildSelector,
         options: EngineOptions,
         store: PinStore,
         inventory: Inventory,
-        leftovers: Leftovers,
+        pid_file: PidFile,
         group: asyncio.TaskGroup,
     ) -> None:
         self.builds = builds
-        self.seats = seats = Seats(box, builds, leftovers, group)
-        self.assignment = assignment = Assignment(sensors, builds, seats, options.cpu_cards)
-        self._launcher = launcher = Launcher(box, options, lambda: assignment.layout)
-        self.cards = ManagedCards(box, builds, seats, assignment, launcher, store, inventory)
-        self.upgrader = Upgrader(builds, seats, assignment, launcher)
+        self.seats = seats = RunningEngines(box, builds, pid_file, group)
+        self.assignment = assignment = CardAssignment(monitor, builds, seats, options.cpu_cards)
+        self._launcher = launcher = LaunchPreparer(box, options, lambda: assignment.layout)
+        self.cards = ModelLoader(box, builds, seats, assignment, launcher, store, inventory)
+        self.upgrader = BuildSwitch(builds, seats, assignment, launcher)
         self._box = box
         self._group = group
         self._listed_at = -math.inf
@@ -95,12 +94,12 @@ class ManagedEngines:
         """Judges each card as a load would, with its present model gone."""
         pin, options = Pin.to_judge(order), self._launcher.options
         for source in pin.sources:
-            await off_loop(partial(sources.confine, source, options.model_folder))
+            await run_in_thread(sources.confine, source, options.model_folder)
         await self._launcher.check_sources(pin)
         build = (await self.builds.choose(progress)).build
         layout = self.assignment.layout
         return await report_fit(pin, order.gpu, build, layout, options, progress, self._freed_on)
 
-    def _freed_on(self, place: Place) -> int:
+    def _freed_on(self, place: DeviceGroup) -> int:
         tenants, keys_of = self.assignment.seats_on(place.keys), self.assignment.keys_of
         return sum(s.memory_bytes for s in tenants if keys_of(s.pin.devices) <= set(place.keys))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenroom_boxagent.builds import build
-from tokenroom_boxagent.builds.failures import Blame, EngineFailure
-from tokenroom_boxagent.managed.llama import Launch
+from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause
+from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import MIB
 
@@ -54,7 +54,7 @@ def _raise_if_unloadable(launch: Launch) -> None:
         try:
             build.run(launch.build.fit_program, flags, launch.variables)
         except EngineFailure as failure:
-            if failure.blame is Blame.MODEL:
+            if failure.cause is FailureCause.MODEL:
                 raise
         except SetupError:
             return

@@ -14,7 +14,7 @@ Measure = Callable[[int], Estimate]
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeMemory:
     """The free memory of one kind, and how much of it must stay free."""
 
     free_bytes: int
@@ -28,8 +28,8 @@ class Room:
 class Budget:
     """None means that this memory is unknown, or plays no part. It never blocks a load."""
 
-    gpu: Room | None = None
-    ram: Room | None = None
+    gpu: FreeMemory | None = None
+    ram: FreeMemory | None = None
 
     def excess(self, estimate: Estimate) -> int:
         """By how many bytes the tighter memory is overdrawn. Up to 0, it fits."""

@@ -7,10 +7,10 @@ from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import preview
-from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_boxagent.managed.launch_plan import EngineOptions, LaunchPlanner
-from tokenroom_boxagent.managed.places import Layout, Place
-from tokenroom_boxagent.system.threads import Progress, in_thread
+from tokenroom_boxagent.files.model_files import ModelFiles
+from tokenroom_boxagent.managed.device_group import CardLayout, DeviceGroup
+from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
+from tokenroom_boxagent.system.threads import Progress, run_with_progress
 from tokenroom_protocol.commands import CardFit
 from tokenroom_protocol.errors import BadRequestError
 
@@ -21,10 +21,10 @@ async def report_fit(
     pin: Pin,
     gpu: str | None,
     build: Build,
-    layout: Layout,
+    layout: CardLayout,
     settings: EngineOptions,
     progress: Progress,
-    freed_bytes: Callable[[Place], int] = lambda _: 0,
+    freed_bytes: Callable[[DeviceGroup], int] = lambda _: 0,
 ) -> list[CardFit]:
     """Judges the card or group `gpu`, or else every card, as a load would."""
     names = [gpu] if gpu else [device.id for device in layout.cards]
@@ -45,7 +45,7 @@ async def report_fit(
             return list(map(partial(_judge, files=files), planners))
 
     try:
-        return await in_thread(judge_all, progress)
+        return await run_with_progress(judge_all, progress)
     except EngineFailure as failure:
         raise BadRequestError(f"It cannot be loaded: {failure.message}.") from None
 

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
-from tokenroom_boxagent.managed.leftovers import Leftovers
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.system.process_guard import guarded
 
 _LINE_BYTES = 1000
@@ -55,7 +55,7 @@ async def running(
     command: Sequence[str],
     environment: Mapping[str, str],
     stop_s: float,
-    leftovers: Leftovers,
+    pid_file: PidFile,
     on_line: Callable[[str], None],
 ) -> AsyncIterator[EngineProcess]:
     """Leaving the block ends the process and all that it started."""
@@ -68,7 +68,7 @@ async def running(
         env=dict(environment),
         start_new_session=True,
     )
-    with leftovers.recorded(process.pid):
+    with pid_file.recorded(process.pid):
         try:
             yield process
         finally:

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from tokenroom_boxagent.builds.failures import Blame, EngineFailure, explain
+from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause, explain
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.managed import process
-from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.log import EngineLog
+from tokenroom_boxagent.managed.engine_log import EngineLog
+from tokenroom_boxagent.managed.launch import Launch
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.managed.process import EngineProcess
 from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
@@ -33,7 +33,7 @@ _STARTS_BEFORE_FAILED = 3
 class Supervisor:
     card: Card
     launch: Launch
-    leftovers: Leftovers
+    pid_file: PidFile
     engine_log: EngineLog
     on_answer: Callable[[], Awaitable[None]]
     """Called when the engine has written its first tokens."""
@@ -50,12 +50,12 @@ class Supervisor:
             failed_starts = 0 if ready_s else failed_starts + 1
             self.engine_log.engine_ends(failure.message)
             log.warning("engine_down", model=card.model, gpu=card.gpu, reason=failure.message)
-            if self.launch.fits_ram and failure.blame is Blame.MEMORY:
+            if self.launch.fits_ram and failure.cause is FailureCause.MEMORY:
                 # The free RAM hides a container's limit, so it gets a try with a mapped file.
                 self.launch = replace(self.launch, fits_ram=False)
                 continue
             # A model that has never loaded fails at once, unless another program took its port.
-            hopeless = card.is_loading and failure.blame is not Blame.PORT
+            hopeless = card.is_loading and failure.cause is not FailureCause.PORT
             if hopeless and await self.finds_another_build(failure):
                 return
             if hopeless or failed_starts >= _STARTS_BEFORE_FAILED:
@@ -75,7 +75,7 @@ class Supervisor:
                     launch.command(port),
                     launch.environment(api_key),
                     limits.engine_stop_s,
-                    self.leftovers,
+                    self.pid_file,
                     self.engine_log.add,
                 ) as child,
             ):
@@ -87,15 +87,21 @@ class Supervisor:
                     await self.on_answer()
                     fault = await _until_it_ends(card, child)
                     card.set_state(CardState.RESTARTING, fault)
-                    blame = Blame.MEMORY if child.exit_code == -signal.SIGKILL else Blame.BUILD
-                    return max(time.monotonic() - since, _POLL_S), EngineFailure(fault, blame)
+                    cause = (
+                        FailureCause.MEMORY
+                        if child.exit_code == -signal.SIGKILL
+                        else FailureCause.BUILD
+                    )
+                    return max(time.monotonic() - since, _POLL_S), EngineFailure(fault, cause)
         except TimeoutError:
             late = f"not ready in time (limit engine_start_s: {limits.engine_start_s:g})"
             # A slow disk can delay the load, but not the first tokens after it.
-            return 0, EngineFailure(late, Blame.BUILD if self._has_loaded else Blame.MODEL)
+            return 0, EngineFailure(
+                late, FailureCause.BUILD if self._has_loaded else FailureCause.MODEL
+            )
         except (TokenroomError, OSError) as error:
             logged = explain(self.engine_log.start_lines, None)
-            return 0, logged if logged.names_gpu else EngineFailure(str(error), Blame.MODEL)
+            return 0, logged if logged.names_gpu else EngineFailure(str(error), FailureCause.MODEL)
         return 0, explain(self.engine_log.start_lines, child.exit_code)
 
     async def _make_ready(self, engine: LlamaServer, child: EngineProcess) -> bool:

@@ -6,7 +6,7 @@ from collections import deque
 
 import structlog
 
-from tokenroom_boxagent.operator.host import Host
+from tokenroom_boxagent.operator.controller import BoxController
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_common.hosts import plain_reason
@@ -35,8 +35,8 @@ _MOST_OPERATIONS = 64
 
 
 class CommandRunner:
-    def __init__(self, host: Host, verifier: CommandVerifier) -> None:
-        self._host = host
+    def __init__(self, controller: BoxController, verifier: CommandVerifier) -> None:
+        self._controller = controller
         self._verifier = verifier
         self._running: dict[str, Operation] = {}
         self._ended: deque[Operation] = deque(maxlen=_MOST_OPERATIONS)
@@ -48,7 +48,7 @@ class CommandRunner:
             if len(self._running) >= _MOST_OPERATIONS:
                 raise OverloadedError("Too many commands are running on this box. Retry soon.")
             if command.order.logs:  # in the receipt, because every member can read the details
-                return Receipt(logs=self._host.managed.logs(command.order.gpu))
+                return Receipt(logs=self._controller.managed.logs(command.order.gpu))
         except TokenroomError as error:
             log.warning("command_refused", type=message.type.value, reason=error.message)
             return _for_the_wire(error)
@@ -61,7 +61,7 @@ class CommandRunner:
 
     async def detail(self) -> BoxDetail:
         # An operator asks for details before giving a command, perhaps with a key made just now.
-        _, detail = await asyncio.gather(self._verifier.refresh_keys(), self._host.detail())
+        _, detail = await asyncio.gather(self._verifier.refresh_keys(), self._controller.detail())
         return detail.model_copy(update={"operations": [*self._ended, *self._running.values()]})
 
     async def _run(self, command: Command) -> None:
@@ -87,21 +87,21 @@ class CommandRunner:
         self._ended.append(self._running.pop(nonce).model_copy(update={"outcome": outcome}))
 
     async def _carry_out(self, command: Command, progress: Progress) -> CommandResult:
-        host, order = self._host, command.order
+        controller, order = self._controller, command.order
         match CommandType(command.type):
             case CommandType.UNLOAD:
-                return CommandResult(message=await host.unload(order, progress))
+                return CommandResult(message=await controller.unload(order, progress))
             case CommandType.REMOVE:
-                return CommandResult(message=await host.remove(order, progress))
+                return CommandResult(message=await controller.remove(order, progress))
             case CommandType.LOAD if order.engine:
-                message = await host.managed.upgrader.change(order.engine, progress)
+                message = await controller.managed.upgrader.change(order.engine, progress)
                 return CommandResult(message=message)
             case CommandType.LOAD if order.fit:
-                fits = await host.fit(order, progress)
+                fits = await controller.fit(order, progress)
                 message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
                 return CommandResult(message=message, fits=fits)
             case CommandType.LOAD:
-                return CommandResult(message=await host.load(order, progress))
+                return CommandResult(message=await controller.load(order, progress))
 
 
 def _for_the_wire(error: TokenroomError) -> TokenroomError:

@@ -6,13 +6,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 from filelock import FileLock, Timeout
 
 from tokenroom_common.hosts import plain_reason
 from tokenroom_protocol.errors import SetupError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
@@ -26,7 +27,7 @@ class _AbandonedError(BaseException):
     pass
 
 
-async def in_thread(work: Callable[[Progress], T], progress: Progress) -> T:
+async def run_with_progress(work: Callable[[Progress], T], progress: Progress) -> T:
     """Cancelling returns at once, and the work ends at its next report."""
     loop = asyncio.get_running_loop()
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
@@ -57,9 +58,9 @@ async def in_thread(work: Callable[[Progress], T], progress: Progress) -> T:
         abandoned.set()
 
 
-async def off_loop(work: Callable[[], T]) -> T:
-    """Runs a short piece of file work in a thread, because a busy disk can make it long."""
-    return await in_thread(lambda _: work(), lambda *_: None)
+async def run_in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run a short piece of file work in a thread, because a busy disk can make it long."""
+    return await run_with_progress(lambda _: work(*args, **kwargs), lambda *_: None)
 
 
 class CachedRead(Generic[T]):
@@ -77,7 +78,7 @@ class CachedRead(Generic[T]):
         return self.latest
 
     async def _update(self) -> None:
-        self.latest = await off_loop(self._read)
+        self.latest = await run_in_thread(self._read)
 
 
 @contextlib.contextmanager

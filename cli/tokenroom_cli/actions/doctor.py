@@ -8,7 +8,7 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines.detect import look_around
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.kinds import KINDS
-from tokenroom_boxagent.hardware.survey import Hardware
+from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_cli.actions.local_box import ThisMachine
 from tokenroom_cli.actions.status import memory_of
 from tokenroom_cli.output.terminal import command_name, print_json
@@ -56,7 +56,7 @@ def examine(settings: Settings, *, as_json: bool) -> bool:
 async def _machine(settings: Settings, report: _Report) -> None:
     machine = ThisMachine(settings)
     await machine.builds.open()
-    hardware, layout = machine.sensors.latest, machine.layout
+    hardware, layout = machine.monitor.latest, machine.layout
     report.section("Hardware")
     gpus = [device for device in layout.cards if device.kind != "cpu"]
     for device in [*gpus, hardware.cpu]:

@@ -2,13 +2,13 @@
 
 import contextlib
 
-from tokenroom_boxagent.builds.changes import change_build
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.builds.update import change_build
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.hardware.survey import Sensors
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.managed.device_group import CardLayout
 from tokenroom_boxagent.managed.fit_report import report_fit
-from tokenroom_boxagent.managed.places import Layout
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_cli.output.terminal import tell
@@ -21,14 +21,14 @@ from tokenroom_protocol.errors import BadRequestError
 class ThisMachine:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.sensors = Sensors(settings.limits.list_timeout_s)
+        self.monitor = HardwareMonitor(settings.limits.list_timeout_s)
         self.builds = BuildSelector(
-            build_options(settings), state_folder(settings), self.sensors, settings.limits, tell
+            build_options(settings), state_folder(settings), self.monitor, settings.limits, tell
         )
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.sensors.latest, self.builds.current, self._settings.cpu_cards)
+    def layout(self) -> CardLayout:
+        return CardLayout(self.monitor.latest, self.builds.current, self._settings.cpu_cards)
 
     async def change_engine(self, order: EngineOrder, progress: Progress) -> str:
         """No model can try the build now. If the first one fails on it, the box rolls back."""

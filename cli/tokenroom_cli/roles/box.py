@@ -12,7 +12,12 @@ from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_boxagent.engines.detect import look_around
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.operator.commands import CommandRunner
-from tokenroom_boxagent.operator.host import PINS_FILE, Host, HostOptions, running_host
+from tokenroom_boxagent.operator.controller import (
+    PINS_FILE,
+    BoxController,
+    ControllerOptions,
+    running_controller,
+)
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.agent import Agent
 from tokenroom_boxagent.serving.backend import BoxBackend
@@ -39,7 +44,7 @@ class BoxRole:
         self.backend = BoxBackend(self.box)
         self._settings = settings
         self._command = command
-        self._host: Host | None = None
+        self._controller: BoxController | None = None
         folder = state_folder(settings)
         self._has_pins = bool(PinStore(folder / PINS_FILE).pins)
         if not self._has_pins:
@@ -51,7 +56,7 @@ class BoxRole:
             for name, source in settings.named_sources
         ]
         specs = [EngineSpec.parse(text, settings.engine_api_key) for text in settings.engines]
-        self._options = HostOptions(
+        self._options = ControllerOptions(
             folder,
             build_options(settings),
             engine_options(settings),
@@ -65,7 +70,7 @@ class BoxRole:
     @property
     def settled(self) -> bool:
         """Whether every card that there will be at the start is there."""
-        return self._host is not None and self._host.has_asked_engines
+        return self._controller is not None and self._controller.has_asked_engines
 
     async def run(self, link: Link) -> None:
         settings = self._settings
@@ -74,12 +79,12 @@ class BoxRole:
         )
         with ProgressDisplay() as progress:
             async with (
-                running_host(self.box, self._options, progress) as host,
+                running_controller(self.box, self._options, progress) as controller,
                 asyncio.TaskGroup() as group,
             ):
-                self._host = host
+                self._controller = controller
                 group.create_task(trust.follow_keys())
-                group.create_task(Agent(self.backend, link, CommandRunner(host, trust)).run())
+                group.create_task(Agent(self.backend, link, CommandRunner(controller, trust)).run())
                 group.create_task(self.box.watch_speed())
                 group.create_task(watch_health(self.box))
                 if self._listener is not None:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tokenroom_boxagent.builds.search import BuildOptions
-from tokenroom_boxagent.managed.launch_plan import EngineOptions
+from tokenroom_boxagent.managed.launch_planner import EngineOptions
 from tokenroom_cli.settings import Settings
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from tokenroom._room_backend import RoomBackend
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.system.threads import off_loop
+from tokenroom_boxagent.system.threads import run_in_thread
 from tokenroom_bridge.service import BridgeService
 from tokenroom_cli.home.hosted_room import read_room
 from tokenroom_cli.output.terminal import command_name
@@ -65,7 +65,7 @@ async def _run(
         welcome = partial(
             _welcome, settings, gateway.url, relay, models, starter=starter, with_box=with_box
         )
-        print(await off_loop(welcome), flush=True)  # it reads the settings
+        print(await run_in_thread(welcome), flush=True)  # it reads the settings
 
 
 async def _serving(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:

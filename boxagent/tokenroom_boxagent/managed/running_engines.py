@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from tokenroom_boxagent.builds.changes import BusyError
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.builds.update import BusyError
 from tokenroom_boxagent.cards.box import Box
-from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.log import EngineLog
-from tokenroom_boxagent.managed.seat import Seat, Services
+from tokenroom_boxagent.managed.engine_log import EngineLog
+from tokenroom_boxagent.managed.launch import Launch
+from tokenroom_boxagent.managed.managed_engine import ManagedEngine, Services
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
@@ -19,22 +19,22 @@ from tokenroom_protocol.errors import ModelError
 _MOST_LOGS = 16
 
 
-class Seats:
+class RunningEngines:
     def __init__(
-        self, box: Box, builds: BuildSelector, leftovers: Leftovers, group: asyncio.TaskGroup
+        self, box: Box, builds: BuildSelector, pid_file: PidFile, group: asyncio.TaskGroup
     ) -> None:
-        self.all: list[Seat] = []
+        self.all: list[ManagedEngine] = []
         self.changing: set[str] = set()
         """The keys of the cards that a command is working on."""
         self.logs: dict[str, EngineLog] = {}
         """By card, so that the log of a failed load outlives its seat."""
-        self._arriving: list[Seat] = []
+        self._arriving: list[ManagedEngine] = []
         self._box = box
-        self._services = Services(builds, leftovers, self._log_of)
+        self._services = Services(builds, pid_file, self._log_of)
         self._group = group
 
     @property
-    def with_arriving(self) -> list[Seat]:
+    def with_arriving(self) -> list[ManagedEngine]:
         """Also those that a load is still starting."""
         return self.all + self._arriving
 
@@ -49,16 +49,16 @@ class Seats:
         finally:
             self.changing -= claimed
 
-    def open(self, seat: Seat) -> None:
+    def open(self, seat: ManagedEngine) -> None:
         self.all.append(seat)
         self._box.add_card(seat.card)
         self._run(seat)
 
-    async def close(self, seat: Seat, progress: Progress) -> None:
+    async def close(self, seat: ManagedEngine, progress: Progress) -> None:
         await self._stop(seat, CardState.UNLOADING, progress)
         self._remove(seat)
 
-    async def swap(self, old: Seat | None, new: Seat, progress: Progress) -> None:
+    async def swap(self, old: ManagedEngine | None, new: ManagedEngine, progress: Progress) -> None:
         """The old card stays listed to the end, so that its waiting requests survive a rollback."""
         renewal = old is not None and old.pin.model == new.pin.model
         if not renewal:
@@ -89,7 +89,7 @@ class Seats:
             self._box.remove_card(new.card)
         raise ModelError(f"{failure} {await self._restore(old, progress)}" if old else failure)
 
-    async def relaunch(self, seat: Seat, launch: Launch, progress: Progress) -> None:
+    async def relaunch(self, seat: ManagedEngine, launch: Launch, progress: Progress) -> None:
         """Starts a seat's model anew while its requests wait. A failure restores the old launch."""
         card, before = seat.card, seat.launch
         await self._stop(seat, CardState.RESTARTING, progress)
@@ -107,7 +107,7 @@ class Seats:
         seat.launch = before
         raise ModelError(f"{failure} {await self._restore(seat, progress)}")
 
-    async def start_over(self, seat: Seat, progress: Progress) -> None:
+    async def start_over(self, seat: ManagedEngine, progress: Progress) -> None:
         """Lets a seat that does not serve prepare itself again, and does not wait for that."""
         await self._stop(seat, seat.card.state, progress)
         seat.launch, seat.may_step_down = None, True
@@ -115,7 +115,7 @@ class Seats:
         seat.card.close_as(None)
         self._run(seat)
 
-    async def _restore(self, seat: Seat, progress: Progress) -> str:
+    async def _restore(self, seat: ManagedEngine, progress: Progress) -> str:
         progress(f"Bringing back {seat.pin.model}", 0, 0)
         seat.card.set_state(CardState.RESTARTING)
         seat.card.close_as(None)
@@ -125,7 +125,7 @@ class Seats:
             return f"{seat.pin.model!r} did not come back either: {seat.card.fault}"
         return f"{seat.pin.model!r} is back."
 
-    async def _stop(self, seat: Seat, shown_as: CardState, progress: Progress) -> None:
+    async def _stop(self, seat: ManagedEngine, shown_as: CardState, progress: Progress) -> None:
         seat.card.close_as(shown_as)
         if seat.card.in_flight:
             progress(f"Letting the requests on {seat.pin.model} finish", 0, 0)
@@ -134,10 +134,10 @@ class Seats:
                 await seat.card.traffic.idle()
         await seat.stop()
 
-    def _run(self, seat: Seat) -> None:
+    def _run(self, seat: ManagedEngine) -> None:
         seat.task = self._group.create_task(seat.keep(self._services))
 
-    def _remove(self, seat: Seat) -> None:
+    def _remove(self, seat: ManagedEngine) -> None:
         self.all.remove(seat)
         self._box.remove_card(seat.card)
 

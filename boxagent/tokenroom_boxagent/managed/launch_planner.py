@@ -9,15 +9,15 @@ import psutil
 
 from tokenroom_boxagent.builds.build import Build, list_devices, mixes_speculation
 from tokenroom_boxagent.cards.pins import Pin
-from tokenroom_boxagent.files import header
-from tokenroom_boxagent.files.header import ModelShape
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files import gguf_header
+from tokenroom_boxagent.files.gguf_header import ModelShape
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.managed import fit
-from tokenroom_boxagent.managed.embedding import Embedding
+from tokenroom_boxagent.managed.device_group import DeviceGroup
+from tokenroom_boxagent.managed.embedding import EmbeddingSetup
 from tokenroom_boxagent.managed.estimate import Estimate, estimate, weights_only
-from tokenroom_boxagent.managed.fit import Budget, Fit, Room
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.places import Place
+from tokenroom_boxagent.managed.fit import Budget, Fit, FreeMemory
+from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.limits import MIB
 from tokenroom_protocol.options import ModelOptions
@@ -56,7 +56,7 @@ class LaunchPlanner:
     options: ModelOptions
     settings: EngineOptions
     build: Build
-    place: Place
+    place: DeviceGroup
     cpu_cards: int
     freed_bytes: int = 0
     """What the model that it replaces will give back."""
@@ -99,7 +99,7 @@ class LaunchPlanner:
         if tuning.draft_tokens and not pin.draft:
             raise BadRequestError("--draft-tokens needs a draft model. Give one with --draft.")
         ctx = pin.ctx or self.settings.ctx or _engine_variable("LLAMA_ARG_CTX_SIZE")
-        embedding = Embedding.plan(pin, self.options, shape, ctx)
+        embedding = EmbeddingSetup.plan(pin, self.options, shape, ctx)
         threads = tuning.threads or self.settings.threads or self._thread_share()
         speculates = tuning.ngram is not False and not embedding
         if speculates and not mixes_speculation(self.build.program):
@@ -130,8 +130,10 @@ class LaunchPlanner:
         memory = psutil.virtual_memory()
         if not launch.on_gpu:
             free = min(memory.available + self.freed_bytes, memory.total)
-            return Budget(ram=Room(free, _SPARE_RAM_BYTES))
-        ram = Room(memory.available, _SPARE_RAM_BYTES) if launch.tuning.experts_in_ram else None
+            return Budget(ram=FreeMemory(free, _SPARE_RAM_BYTES))
+        ram = (
+            FreeMemory(memory.available, _SPARE_RAM_BYTES) if launch.tuning.experts_in_ram else None
+        )
         try:
             listed = list_devices(self.build.program, self.place.visible).devices
         except SetupError:  # the start will say what is wrong
@@ -142,7 +144,7 @@ class LaunchPlanner:
         free = sum(device.memory_free for device in own) + self.freed_bytes
         spare_mib = _engine_variable("LLAMA_ARG_FIT_TARGET") or _SPARE_GPU_MIB
         total = sum(device.memory_total for device in own)
-        return Budget(Room(min(free, total), spare_mib * MIB * len(own)), ram)
+        return Budget(FreeMemory(min(free, total), spare_mib * MIB * len(own)), ram)
 
 
 class _NoEstimateError(Exception):
@@ -172,7 +174,7 @@ def _engine_variable(name: str) -> int | None:
 
 def _examine(models: list[ModelFiles]) -> ModelShape:
     """Checks that every file is whole, and returns the shape of the first model."""
-    shapes = [header.read_shape(files.parts[0]) for files in models]
+    shapes = [gguf_header.read_shape(files.parts[0]) for files in models]
     for path in (path for files in models for path in files.paths[1:]):
-        header.read_fields(path)
+        gguf_header.read_fields(path)
     return shapes[0]

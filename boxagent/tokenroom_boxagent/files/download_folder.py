@@ -4,8 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
-from tokenroom_boxagent.files import choice, local
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files import model_files, quant_choice
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
 
@@ -43,11 +43,11 @@ class DownloadFolder:
             record = None
         known = list((self._infer() or present) if record is None else record)
         names = [name for name in known if name in present]
-        for parts in local.group_parts(names).values():
-            paths = local.parts_of(self.path / parts[0])
+        for parts in model_files.group_parts(names).values():
+            paths = model_files.parts_of(self.path / parts[0])
             if len(parts) == len(paths):
-                projectors = [self.path / name for name in names if local.is_projector(name)]
-                beside = local.projector_of(paths[0], self.path.parent)
+                projectors = [self.path / name for name in names if model_files.is_projector(name)]
+                beside = model_files.projector_of(paths[0], self.path.parent)
                 return ModelFiles(paths, beside or next(iter(projectors), None))
         return None
 
@@ -123,9 +123,9 @@ class DownloadFolder:
         else put a model there. Where that does not single out one model, we claim none.
         """
         arrived = {path.name: path.lstat().st_ctime_ns for path in _files_in(self.path)}
-        models = list(local.group_parts(list(arrived)).values())
-        quants = [self._quant] if self._quant else choice.DEFAULT_QUANTS
-        likely = [m for m in models if any(choice.has_quant(m[0], quant) for quant in quants)]
+        models = list(model_files.group_parts(list(arrived)).values())
+        quants = [self._quant] if self._quant else quant_choice.DEFAULT_QUANTS
+        likely = [m for m in models if any(quant_choice.has_quant(m[0], quant) for quant in quants)]
         if not likely and len(models) == 1:  # the quant was in the name of a folder on the hub
             likely = models
         if len(likely) > 1:
@@ -135,7 +135,7 @@ class DownloadFolder:
             return {}
         unfinished = [name for name in arrived if _PARTIAL.fullmatch(name)]
         last = max((arrived[name] for name in names + unfinished), default=0)
-        projectors = [n for n in arrived if local.is_projector(n) and arrived[n] <= last]
+        projectors = [n for n in arrived if model_files.is_projector(n) and arrived[n] <= last]
         names += projectors if len(projectors) == 1 else []
         return {name: _stamp(self.path / name) for name in names}
 

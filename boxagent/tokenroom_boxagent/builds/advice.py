@@ -1,14 +1,16 @@
 """Describes a box's build to the operator, with what it costs and how to get a better one."""
 
 from tokenroom_boxagent.builds.build import CONDA, OWN, TESTED_TAG, Build
-from tokenroom_boxagent.builds.record import Record
 from tokenroom_boxagent.builds.search import BuildOptions
+from tokenroom_boxagent.builds.state import BuildState
 from tokenroom_boxagent.builds.variants import variants_for, why_not_cuda
 from tokenroom_boxagent.hardware.machine import Machine
 from tokenroom_protocol.commands import BuildDetail
 
 
-def describe(build: Build, record: Record, machine: Machine, options: BuildOptions) -> BuildDetail:
+def describe(
+    build: Build, record: BuildState, machine: Machine, options: BuildOptions
+) -> BuildDetail:
     if build.variant is None:
         return BuildDetail(origin=OWN, tag=build.tag)
     is_recorded = (record.channel, record.variant) == (build.channel, build.variant)

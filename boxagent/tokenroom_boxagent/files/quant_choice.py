@@ -4,7 +4,7 @@ import re
 from enum import IntEnum
 from pathlib import PurePosixPath
 
-from tokenroom_boxagent.files import local
+from tokenroom_boxagent.files import model_files
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 
@@ -32,7 +32,9 @@ def has_quant(name: str, quant: str) -> bool:
 
 def choose(repo: str, quant: str | None, names: list[str]) -> list[str]:
     """The files to fetch. The projector comes first, so that whole weights mean all is there."""
-    parts = {n: files for n, files in local.group_parts(names).items() if _kind(n) != _Kind.IMATRIX}
+    parts = {
+        n: files for n, files in model_files.group_parts(names).items() if _kind(n) != _Kind.IMATRIX
+    }
     if not parts:
         raise SetupError(f"{repo} has no GGUF file. Look for a repository named *-GGUF.")
     chosen = _by_quant(list(parts), quant) if quant else _by_default(list(parts))
@@ -46,7 +48,7 @@ def choose(repo: str, quant: str | None, names: list[str]) -> list[str]:
         projectors = []  # they belong to the repository's model
     else:
         projectors = sorted(
-            filter(local.is_projector, names), key=lambda n: not has_quant(n, "F16")
+            filter(model_files.is_projector, names), key=lambda n: not has_quant(n, "F16")
         )
     return projectors[:1] + parts[chosen]
 

@@ -18,13 +18,13 @@ from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files.inventory import Inventory
-from tokenroom_boxagent.hardware.survey import Sensors
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.managed.device_group import NoSuchCardError
 from tokenroom_boxagent.managed.engines import ManagedEngines
-from tokenroom_boxagent.managed.launch_plan import EngineOptions
-from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.managed.places import NoSuchCardError
+from tokenroom_boxagent.managed.launch_planner import EngineOptions
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.system import locks
-from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import BoxDetail, CardFit, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
@@ -37,7 +37,7 @@ PINS_FILE = "pins.toml"
 
 
 @dataclass(frozen=True)
-class HostOptions:
+class ControllerOptions:
     state_folder: Path
     builds: BuildOptions
     engine: EngineOptions
@@ -50,49 +50,51 @@ class HostOptions:
 @dataclass(frozen=True)
 class _SavedState:
     pins: PinStore
-    leftovers: Leftovers
+    pid_file: PidFile
     ownerships: dict[str, Ownership]
     """By engine address."""
 
 
 @contextlib.asynccontextmanager
-async def running_host(box: Box, options: HostOptions, progress: Progress) -> AsyncIterator["Host"]:
+async def running_controller(
+    box: Box, options: ControllerOptions, progress: Progress
+) -> AsyncIterator["BoxController"]:
     """Starts what is pinned. The block must run until it is cancelled, which stops it all."""
     with contextlib.ExitStack() as held:
         await _take_folder(box, options.state_folder, held)
-        saved = await off_loop(partial(_open_state, options))
-        sensors = await off_loop(partial(Sensors, box.limits.list_timeout_s / 2))
+        saved = await run_in_thread(_open_state, options)
+        monitor = await run_in_thread(HardwareMonitor, box.limits.list_timeout_s / 2)
         async with asyncio.TaskGroup() as group:
-            host = Host(box, options, saved, sensors, group)
+            host = BoxController(box, options, saved, monitor, group)
             await host.start(options, progress)
             yield host
 
 
 async def _take_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> None:
     try_lock = partial(locks.try_lock_state, folder, held)
-    if not await off_loop(try_lock):
+    if not await run_in_thread(try_lock):
         reason = f"Another box on this machine is already called {box.node!r}."
         log.warning("box_waiting", reason=reason, fix="give this one a name with --node")
-        while not await off_loop(try_lock):  # noqa: ASYNC110 (another process)
+        while not await run_in_thread(try_lock):  # noqa: ASYNC110 (another process)
             await asyncio.sleep(box.limits.heartbeat_s)
 
 
-def _open_state(options: HostOptions) -> _SavedState:
+def _open_state(options: ControllerOptions) -> _SavedState:
     """Reads the box's files, and ends the engines that a crash left behind."""
     folder = options.state_folder
-    pins, leftovers = PinStore(folder / PINS_FILE), Leftovers(folder / "engines.toml")
-    leftovers.reap()
+    pins, pid_file = PinStore(folder / PINS_FILE), PidFile(folder / "engines.toml")
+    pid_file.reap()
     ownerships = {spec.address: Ownership(folder, spec.address) for spec in options.attached}
-    return _SavedState(pins, leftovers, ownerships)
+    return _SavedState(pins, pid_file, ownerships)
 
 
-class Host:
+class BoxController:
     def __init__(
         self,
         box: Box,
-        options: HostOptions,
+        options: ControllerOptions,
         saved: _SavedState,
-        sensors: Sensors,
+        monitor: HardwareMonitor,
         group: asyncio.TaskGroup,
     ) -> None:
         self._box = box
@@ -100,17 +102,17 @@ class Host:
         self._draining = False
         self._group = group
         self._store = store = saved.pins
-        self._sensors = sensors
+        self._monitor = monitor
         self._inventory = Inventory(options.engine.model_folder, store)
         builds = BuildSelector(
             options.builds,
             options.state_folder,
-            sensors,
+            monitor,
             box.limits,
             partial(box.notify, NoticeKind.ENGINE, "llama-server"),
         )
         self.managed = ManagedEngines(
-            box, sensors, builds, options.engine, store, self._inventory, saved.leftovers, group
+            box, monitor, builds, options.engine, store, self._inventory, saved.pid_file, group
         )
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
@@ -118,7 +120,7 @@ class Host:
                 box,
                 spec,
                 store,
-                sensors,
+                monitor,
                 saved.ownerships[spec.address],
                 self._taken,
                 is_only=is_only,
@@ -126,7 +128,7 @@ class Host:
             for spec in options.attached
         ]
 
-    async def start(self, options: HostOptions, progress: Progress) -> None:
+    async def start(self, options: ControllerOptions, progress: Progress) -> None:
         await self.managed.start(options.models, progress, is_starter=options.is_starter)
         for attachment in self._attachments:
             self._group.create_task(attachment.run())
@@ -141,7 +143,7 @@ class Host:
 
     async def detail(self) -> BoxDetail:
         hardware, stored = await asyncio.gather(
-            self._sensors.read(), self._inventory.unused(self.managed.running_pins())
+            self._monitor.read(), self._inventory.unused(self.managed.running_pins())
         )
         return BoxDetail(
             cpu=hardware.cpu,
@@ -230,7 +232,7 @@ class Host:
         raise RequestCancelledError("A later `drain` has taken this one's place.")
 
     async def _forget(self, pin: Pin, _: Progress) -> str:
-        await off_loop(partial(self._store.change, drop=[pin]))
+        await run_in_thread(self._store.change, drop=[pin])
         return f"The pin of {pin.model!r}, which was not running, is gone."
 
     def _taken(self, gpu: str) -> bool:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from tokenroom_boxagent.hardware import nvidia, tools
+from tokenroom_boxagent.hardware import nvidia, vendor_tools
 from tokenroom_boxagent.hardware.machine import Machine, kernel_gpus
-from tokenroom_boxagent.system.threads import in_thread
+from tokenroom_boxagent.system.threads import run_with_progress
 from tokenroom_protocol.commands import Device
 
 _FRESH_S = 2
@@ -50,10 +50,10 @@ def free_memory(devices: list[Device]) -> int | None:
     return None if None in free else sum(amount or 0 for amount in free)
 
 
-def survey() -> Hardware:
+def detect_hardware() -> Hardware:
     cards = nvidia.find()
     gpus = list(cards.visible)
-    for device in tools.find_amd() + tools.find_apple():
+    for device in vendor_tools.find_amd() + vendor_tools.find_apple():
         taken = any(gpu.id == device.id for gpu in gpus) or (gpus and gpus[0].kind != device.kind)
         gpus.append(device.model_copy(update={"id": device.kind + device.id}) if taken else device)
     memory = psutil.virtual_memory()
@@ -86,18 +86,20 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine() or "CPU"
 
 
-class Sensors:
+class HardwareMonitor:
     """Surveys on demand and off the event loop. A hung driver gives the last figures."""
 
     def __init__(self, patience_s: float) -> None:
-        self.latest = survey()
+        self.latest = detect_hardware()
         self._patience_s = patience_s
         self._read_at = time.monotonic()
         self._reading: asyncio.Task[Hardware] | None = None
 
     async def read(self, *, fresh: bool = False) -> Hardware:
         if self._reading is None and (fresh or time.monotonic() - self._read_at > _FRESH_S):
-            self._reading = asyncio.create_task(in_thread(lambda _: survey(), lambda *_: None))
+            self._reading = asyncio.create_task(
+                run_with_progress(lambda _: detect_hardware(), lambda *_: None)
+            )
         if (reading := self._reading) is not None:
             await asyncio.wait([reading], timeout=self._patience_s)
             if reading.done():

@@ -13,12 +13,12 @@ from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
-from tokenroom_boxagent.managed.leftovers import Leftovers
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.log import EngineLog
+from tokenroom_boxagent.managed.engine_log import EngineLog
+from tokenroom_boxagent.managed.launch import Launch
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.managed.supervisor import Supervisor
 from tokenroom_boxagent.system import locks
-from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
@@ -31,16 +31,16 @@ class Services:
     """What all the seats of a box share."""
 
     builds: BuildSelector
-    leftovers: Leftovers
+    pid_file: PidFile
     log_of: Callable[[str], EngineLog]
     """By card."""
 
 
 @dataclass(eq=False)
-class Seat:
+class ManagedEngine:
     pin: Pin
     card: Card
-    prepare: Callable[["Seat"], Awaitable[Launch]]
+    prepare: Callable[["ManagedEngine"], Awaitable[Launch]]
     progress: Progress
     flag: str | None = None
     """The --model flag that put it here. Such a pin is not saved."""
@@ -114,9 +114,9 @@ class Seat:
         card.file_identity = launch.identity
         on_answer = partial(builds.note_answer, self, launch.build, on_gpu=launch.on_gpu)
         engine_log = services.log_of(card.gpu)
-        with await off_loop(partial(_hold, [*launch.paths, launch.build.program])):
+        with await run_in_thread(_hold, [*launch.paths, launch.build.program]):
             await Supervisor(
-                card, launch, services.leftovers, engine_log, on_answer, finds_another_build
+                card, launch, services.pid_file, engine_log, on_answer, finds_another_build
             ).run()
 
 

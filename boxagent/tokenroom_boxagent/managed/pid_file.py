@@ -21,7 +21,7 @@ _SAME_START_S = 1
 _EXIT_WAIT_S = 5
 
 
-class Leftovers:
+class PidFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._started_at: dict[str, float] = {}
@@ -29,7 +29,7 @@ class Leftovers:
         self._last_write: Future[None] | None = None
 
     def reap(self) -> None:
-        """Ends the engines that an earlier run left. It blocks, so call it through `off_loop`.
+        """Ends the engines that an earlier run left. It blocks, so call it through `run_in_thread`.
 
         A start time must match too: a process id alone may be someone else's by now.
         """

@@ -3,37 +3,41 @@
 import re
 from collections.abc import Iterable
 
-from tokenroom_boxagent.builds.changes import BusyError
 from tokenroom_boxagent.builds.search import UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.builds.update import BusyError
 from tokenroom_boxagent.cards.pins import Pin
-from tokenroom_boxagent.hardware.survey import Sensors
-from tokenroom_boxagent.managed.places import Layout, NoSuchCardError, Place, key_of
-from tokenroom_boxagent.managed.seat import Seat
-from tokenroom_boxagent.managed.seats import Seats
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.managed.device_group import CardLayout, DeviceGroup, NoSuchCardError, key_of
+from tokenroom_boxagent.managed.managed_engine import ManagedEngine
+from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
 
 
-class Assignment:
+class CardAssignment:
     def __init__(
-        self, sensors: Sensors, builds: BuildSelector, seats: Seats, cpu_cards: int | None
+        self,
+        monitor: HardwareMonitor,
+        builds: BuildSelector,
+        seats: RunningEngines,
+        cpu_cards: int | None,
     ) -> None:
-        self._sensors = sensors
+        self._monitor = monitor
         self._builds = builds
         self._seats = seats
         self._cpu_cards = cpu_cards
         self._least_cpu_cards = self._flags = 0
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> CardLayout:
         return self.layout_on(self._builds.current)
 
-    def layout_on(self, usable: UsableBuild | None) -> Layout:
+    def layout_on(self, usable: UsableBuild | None) -> CardLayout:
         # A CPU card stays for as long as a model has it, even if a new build finds a GPU.
         seated = [seat.pin for seat in self._seats.with_arriving if seat.launch or seat.names_card]
-        return Layout(
-            self._sensors.latest,
+        return CardLayout(
+            self._monitor.latest,
             usable,
             self._cpu_cards,
             least_cpu_cards=max(self._least_cpu_cards, _cpu_cards_of(seated)),
@@ -44,7 +48,9 @@ class Assignment:
         """Without --cpu-cards, there are as many CPU cards as the pins and the flags need."""
         self._least_cpu_cards, self._flags = _cpu_cards_of(saved), flags
 
-    def for_flag(self, model: str, saved: list[Pin], moving: Seat | None = None) -> Place:
+    def for_flag(
+        self, model: str, saved: list[Pin], moving: ManagedEngine | None = None
+    ) -> DeviceGroup:
         """The model's own saved card if that is free, else an empty one, else any free one."""
         layout = self.layout
         owners = {key: pin.model for pin in saved for key in self.keys_of(pin.devices)}
@@ -61,7 +67,7 @@ class Assignment:
             )
         return layout.place([min(free, key=lambda k: (owners.get(k) != model, k in owners))])
 
-    def for_load(self, model: str, gpu: str | None) -> Place:
+    def for_load(self, model: str, gpu: str | None) -> DeviceGroup:
         """Unnamed, it is the model's present card, else the first empty one, else the only one."""
         layout, usable = self.layout, self._builds.current
         if gpu is not None:
@@ -84,11 +90,11 @@ class Assignment:
     def overlap(self, pin: Pin, names: Iterable[str]) -> bool:
         return bool(self.keys_of(pin.devices) & self.keys_of(names))
 
-    def seats_on(self, names: Iterable[str]) -> list[Seat]:
+    def seats_on(self, names: Iterable[str]) -> list[ManagedEngine]:
         keys = self.keys_of(names)
         return [seat for seat in self._seats.with_arriving if self.overlap(seat.pin, keys)]
 
-    def only_tenant(self, place: Place) -> Seat | None:
+    def only_tenant(self, place: DeviceGroup) -> ManagedEngine | None:
         tenants = self.seats_on(place.keys)
         for seat in tenants:
             if seat not in self._seats.all:

@@ -9,19 +9,19 @@ from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import Pin
-from tokenroom_boxagent.files import local, preview, sources
-from tokenroom_boxagent.files.identity import identify
-from tokenroom_boxagent.files.local import ModelFiles
-from tokenroom_boxagent.managed.launch_plan import EngineOptions, LaunchPlan, LaunchPlanner
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.places import Layout, Place
-from tokenroom_boxagent.system.threads import Progress, in_thread, off_loop
+from tokenroom_boxagent.files import model_files, preview, sources
+from tokenroom_boxagent.files.fingerprint import identify
+from tokenroom_boxagent.files.model_files import ModelFiles
+from tokenroom_boxagent.managed.device_group import CardLayout, DeviceGroup
+from tokenroom_boxagent.managed.launch import Launch
+from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlan, LaunchPlanner
+from tokenroom_boxagent.system.threads import Progress, run_in_thread, run_with_progress
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import BadRequestError
 
 
-class Launcher:
-    def __init__(self, box: Box, options: EngineOptions, layout: Callable[[], Layout]) -> None:
+class LaunchPreparer:
+    def __init__(self, box: Box, options: EngineOptions, layout: Callable[[], CardLayout]) -> None:
         self.options = options
         self._box = box
         self._layout = layout
@@ -31,12 +31,12 @@ class Launcher:
         folder = self.options.model_folder
         for source in pin.sources:
             if isinstance(path := sources.parse(source, folder), Path):
-                await off_loop(partial(local.files_of, path, folder))
+                await run_in_thread(model_files.files_of, path, folder)
 
     async def prepare(
         self,
         pin: Pin,
-        place: Place,
+        place: DeviceGroup,
         build: Build,
         progress: Progress,
         *,
@@ -56,29 +56,31 @@ class Launcher:
         planner = LaunchPlanner(pin, options, self.options, build, place, cpu_cards, freed_bytes)
         folder = self.options.model_folder
         try:
-            if not await off_loop(lambda: all(sources.on_disk(s, folder) for s in pin.sources)):
-                early = await in_thread(partial(self._preview, planner), progress)
+            if not await run_in_thread(
+                lambda: all(sources.on_disk(s, folder) for s in pin.sources)
+            ):
+                early = await run_with_progress(partial(self._preview, planner), progress)
                 if early is not None and not may_exceed:
                     self._refuse_if_too_large(pin, early)
             files: list[ModelFiles] = [
-                await in_thread(partial(sources.obtain, source, folder), progress)
+                await run_with_progress(partial(sources.obtain, source, folder), progress)
                 for source in pin.sources
             ]
-            plan = await off_loop(partial(planner.plan, files))
+            plan = await run_in_thread(planner.plan, files)
         except EngineFailure as failure:
             raise BadRequestError(f"{pin.model!r} cannot be loaded: {failure.message}.") from None
         if not may_exceed:
             self._refuse_if_too_large(pin, plan)
         launch = self._announce(pin, plan, may_spill=may_spill)
         pooling = launch.embedding.pooling if launch.embedding else None
-        identity = await off_loop(partial(identify, launch.model, pooling is not None, pooling))
+        identity = await run_in_thread(identify, launch.model, pooling is not None, pooling)
         return replace(launch, identity=identity)
 
     def _preview(self, planner: LaunchPlanner, progress: Progress) -> LaunchPlan | None:
         with preview.previewed(planner.pin.sources, self.options.model_folder, progress) as files:
             return planner.plan(files) if files else None
 
-    def _leave_gpu(self, pin: Pin, place: Place, build: Build, *, may_spill: bool) -> None:
+    def _leave_gpu(self, pin: Pin, place: DeviceGroup, build: Build, *, may_spill: bool) -> None:
         why = f"The llama-server ({build.title}) cannot use {place.name}"
         fix = "`tokenroom engine` says why."
         if build.variant is None:

@@ -20,7 +20,7 @@ _GPU = "on a GPU"
 Channel = Annotated[str, Field(pattern=f"^({TAG_PATTERN}|{CONDA}|)$")]
 
 
-class Record(BaseModel):
+class BuildState(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     channel: Channel = ""
@@ -69,21 +69,21 @@ class Record(BaseModel):
         changes = {"channel": channel, "variant": variant, "previous": previous, "on_trial": False}
         return self.model_copy(update=changes | {"tag": "" if channel == CONDA else channel})
 
-    def on_machine(self, digest: str) -> "Record":
+    def on_machine(self, digest: str) -> "BuildState":
         kept = self.model_dump(include={"channel", "tag", "previous", "on_trial"})
-        return Record(machine=digest, **kept)
+        return BuildState(machine=digest, **kept)
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> BuildState:
     """A damaged record costs only a new choice."""
     try:
-        return Record.model_validate(storage.read_toml(path, _VERSION))
+        return BuildState.model_validate(storage.read_toml(path, _VERSION))
     except (storage.DamagedFileError, ValidationError):
         log.warning("state_rebuilt", file=str(path))
-        return Record()
+        return BuildState()
 
 
-def write(path: Path, record: Record) -> None:
+def write(path: Path, record: BuildState) -> None:
     storage.write_toml(path, _VERSION, record.model_dump(mode="json", exclude_defaults=True))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenroom_boxagent.builds.search import UsableBuild
 from tokenroom_boxagent.hardware.gpus import ListedDevice, combine
-from tokenroom_boxagent.hardware.survey import Hardware
+from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_protocol.commands import Device
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
@@ -22,7 +22,7 @@ def key_of(device: Device) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class DeviceGroup:
     devices: tuple[Device, ...]
     labels: tuple[str, ...] = ()
     """The devices as the engine names them under `visible`. Empty if it runs on the CPU."""
@@ -46,7 +46,7 @@ class Place:
         return self.devices[0].kind == "cpu"
 
 
-class Layout:
+class CardLayout:
     """The cards at one moment. Until there is a build to ask, the vendors' tools stand in."""
 
     def __init__(
@@ -86,11 +86,11 @@ class Layout:
         """One spelling for every name of a card. An unknown name stays as it is."""
         return key_of(device) if (device := self._find(name)) else name
 
-    def named(self, gpu: str) -> Place:
+    def named(self, gpu: str) -> DeviceGroup:
         """As the operator writes it, such as `0` or `0,1`."""
         return self.place([name.strip() for name in gpu.split(",")])
 
-    def place(self, names: list[str] | tuple[str, ...]) -> Place:
+    def place(self, names: list[str] | tuple[str, ...]) -> DeviceGroup:
         """By number or by UUID."""
         found = [self._find(name) for name in names]
         if None in found:
@@ -102,11 +102,13 @@ class Layout:
             raise BadRequestError("A group takes only GPUs, all of one make.")
         gpus = [gpu for gpu in self._gpus if gpu.device in devices]
         if len(gpus) < len(devices):
-            return Place(devices)
+            return DeviceGroup(devices)
         listed = [gpu.listed for gpu in gpus]
         if all(gpu.has_tool and gpu.listed.backend in ("CUDA", "ROCm", "HIP") for gpu in gpus):
             return _alone(devices, listed)
-        return Place(devices, tuple(entry.label for entry in listed), self._hardware.visibility)
+        return DeviceGroup(
+            devices, tuple(entry.label for entry in listed), self._hardware.visibility
+        )
 
     @property
     def names(self) -> str:
@@ -119,7 +121,7 @@ class Layout:
         return next(named, None) or next(by_name, None)
 
 
-def _alone(devices: tuple[Device, ...], listed: list[ListedDevice]) -> Place:
+def _alone(devices: tuple[Device, ...], listed: list[ListedDevice]) -> DeviceGroup:
     """Hides every other GPU. By UUID, because CUDA may count differently from nvidia-smi."""
     keys, numbers = [key_of(device) for device in devices], range(len(devices))
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(keys)}
@@ -131,4 +133,6 @@ def _alone(devices: tuple[Device, ...], listed: list[ListedDevice]) -> Place:
             "CUDA_VISIBLE_DEVICES": within,
             "HIP_VISIBLE_DEVICES": within,
         }
-    return Place(devices, tuple(f"{listed[0].backend}{n}" for n in numbers), _NO_GPU | visible)
+    return DeviceGroup(
+        devices, tuple(f"{listed[0].backend}{n}" for n in numbers), _NO_GPU | visible
+    )

@@ -14,13 +14,13 @@ from tokenroom_boxagent.cards.name_check import check_load
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.inventory import Inventory
-from tokenroom_boxagent.managed.assignment import Assignment
-from tokenroom_boxagent.managed.launcher import Launcher
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.places import Place
-from tokenroom_boxagent.managed.seat import Seat
-from tokenroom_boxagent.managed.seats import Seats
-from tokenroom_boxagent.system.threads import Progress, off_loop
+from tokenroom_boxagent.managed.card_assignment import CardAssignment
+from tokenroom_boxagent.managed.device_group import DeviceGroup
+from tokenroom_boxagent.managed.launch import Launch
+from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
+from tokenroom_boxagent.managed.managed_engine import ManagedEngine
+from tokenroom_boxagent.managed.running_engines import RunningEngines
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import RequestCancelledError, SetupError
@@ -41,14 +41,14 @@ class _Fetch:
     task: asyncio.Task[Any]
 
 
-class ManagedCards:
+class ModelLoader:
     def __init__(
         self,
         box: Box,
         builds: BuildSelector,
-        seats: Seats,
-        assignment: Assignment,
-        launcher: Launcher,
+        seats: RunningEngines,
+        assignment: CardAssignment,
+        launcher: LaunchPreparer,
         store: PinStore,
         inventory: Inventory,
     ) -> None:
@@ -60,13 +60,13 @@ class ManagedCards:
         self._store = store
         self._inventory = inventory
         self._saving = asyncio.Lock()
-        self._unsaved_starter: Seat | None = None
+        self._unsaved_starter: ManagedEngine | None = None
         self._fetches: list[_Fetch] = []
 
     async def start(
         self, flags: list[tuple[str, str]], progress: Progress, *, is_starter: bool
     ) -> None:
-        """Seats the --model flags, and the saved pins whose cards the flags leave free."""
+        """RunningEngines the --model flags, and the saved pins whose cards the flags leave free."""
         saved = [pin for pin in self._store.pins if pin.engine is None]
         self._assignment.make_room_for(saved, len(flags))
         flags = [flag for flag in flags if "=".join(flag) not in {pin.replaces for pin in saved}]
@@ -77,7 +77,7 @@ class ManagedCards:
             )
         for name, source in flags:
             with contextlib.suppress(SetupError):  # a full disk must not keep it from serving
-                await off_loop(partial(self._store.remember_files, name, source))
+                await run_in_thread(self._store.remember_files, name, source)
         for name, source in flags:
             pin = _placed(Pin(model=name, source=source), self._assignment.for_flag(name, saved))
             seat = self._seat(pin, progress)
@@ -133,12 +133,12 @@ class ManagedCards:
                 return f"The load of {fetch.model!r} was stopped."
         return None
 
-    async def unload(self, seat: Seat, progress: Progress) -> str:
+    async def unload(self, seat: ManagedEngine, progress: Progress) -> str:
         with self._seats.claim(self._assignment.keys_of(seat.pin.devices)):
             async with self._saving:
                 has_flag = seat.flag is not None and seat is not self._unsaved_starter
                 if seat.flag is None:
-                    await off_loop(partial(self._store.change, drop=[seat.pin]))
+                    await run_in_thread(self._store.change, drop=[seat.pin])
                 if seat is self._unsaved_starter:
                     self._unsaved_starter = None
             await self._seats.close(seat, progress)
@@ -159,7 +159,7 @@ class ManagedCards:
             raise RequestCancelledError(f"The load of {model!r} was stopped by `unload`.")
         return task.result()
 
-    async def _amend(self, seat: Seat, pin: Pin) -> str:
+    async def _amend(self, seat: ManagedEngine, pin: Pin) -> str:
         if seat.pin == pin:
             return f"{pin.model!r} is already ready on card {seat.card.gpu}."
         await self._save(pin, seat)
@@ -167,15 +167,15 @@ class ManagedCards:
         seat.card.options = self._box.options_for(pin.model, pin)
         return f"{pin.model!r} is pinned anew on card {seat.card.gpu}, without a reload."
 
-    async def _save(self, pin: Pin, old: Seat | None) -> None:
+    async def _save(self, pin: Pin, old: ManagedEngine | None) -> None:
         try:
             async with self._saving:
                 if old is self._unsaved_starter:
                     self._unsaved_starter = None
                 await self._save_starter()
                 dropped = [p for p in self._store.pins if self._assignment.overlap(p, pin.devices)]
-                await off_loop(partial(self._store.change, drop=dropped, add=pin))
-            await off_loop(partial(self._store.remember_files, pin.model, pin.source))
+                await run_in_thread(self._store.change, drop=dropped, add=pin)
+            await run_in_thread(self._store.remember_files, pin.model, pin.source)
         except SetupError as error:
             raise SetupError(f"{pin.model!r} serves, but only until a restart. {error}") from None
         for earlier in dropped:
@@ -188,22 +188,22 @@ class ManagedCards:
         seat = self._unsaved_starter
         if seat is not None and seat in self._seats.all and seat.card.state != CardState.FAILED:
             seat.names_card = True
-            await off_loop(partial(self._store.change, drop=[], add=seat.pin))
+            await run_in_thread(self._store.change, drop=[], add=seat.pin)
             seat.flag = self._unsaved_starter = None
 
-    def _seat(self, pin: Pin, progress: Progress) -> Seat:
+    def _seat(self, pin: Pin, progress: Progress) -> ManagedEngine:
         card = self._box.new_card(pin.model, *self._assignment.label(pin), pin.source)
         card.options = self._box.options_for(pin.model, pin)
-        return Seat(pin, card, self._prepare, progress)
+        return ManagedEngine(pin, card, self._prepare, progress)
 
-    async def _prepare(self, seat: Seat) -> Launch:
+    async def _prepare(self, seat: ManagedEngine) -> Launch:
         """Runs in the seat's own task: at the start, and after a change of build."""
         usable = await self._builds.choose(seat.progress)
         place = self._place_again(seat)
         seat.card.gpu, seat.card.gpu_name = place.gpu, place.name
         return await self._launcher.prepare(seat.pin, place, usable.build, seat.progress)
 
-    def _place_again(self, seat: Seat) -> Place:
+    def _place_again(self, seat: ManagedEngine) -> DeviceGroup:
         """The build decides which cards there are, so a seat that named none may have to move."""
         if seat.names_card:
             return self._assignment.layout.place(seat.pin.devices)
@@ -212,7 +212,7 @@ class ManagedCards:
         return place
 
 
-def _placed(pin: Pin, place: Place) -> Pin:
+def _placed(pin: Pin, place: DeviceGroup) -> Pin:
     """A pin on a GPU always says whether it may spill, and one on the CPU never does."""
     allow_spill = None if place.is_cpu else bool(pin.allow_spill)
     return pin.model_copy(update={"devices": place.keys, "allow_spill": allow_spill})

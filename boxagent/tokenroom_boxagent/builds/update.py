@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from tokenroom_boxagent.builds.search import Search, UsableBuild
+from tokenroom_boxagent.builds.search import BuildSearch, UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import BadRequestError, ModelError, SetupError, TokenroomError
 
-Move = Callable[[UsableBuild, Search], Awaitable[None]]
+Move = Callable[[UsableBuild, BuildSearch], Awaitable[None]]
 """Moves the running cards to a build and adopts it. If it raises, they are back where they were."""
 
 
@@ -55,7 +55,7 @@ async def change_build(
     raise BadRequestError(f"The {order.action} failed. {reasons}{stays}")
 
 
-async def _channel_for(builds: BuildSelector, order: EngineOrder, search: Search) -> str:
+async def _channel_for(builds: BuildSelector, order: EngineOrder, search: BuildSearch) -> str:
     if order.action == "update":
         if not builds.variants_for_update:
             raise SetupError("llama.cpp's own CUDA builds need a newer NVIDIA driver")

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenroom_boxagent.files import header
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files import gguf_header
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
 from tokenroom_protocol.text import shorten
 
@@ -19,7 +19,7 @@ def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> Mod
     An embedding model is hashed whole. Of a chat model, only a few kilobytes beyond the header
     are read.
     """
-    fields = header.read_fields(files.parts[0])
+    fields = gguf_header.read_fields(files.parts[0])
     label = shorten(files.parts[0].name, LABEL_CHARS)
     if embeds:
         return ModelIdentity(
@@ -68,6 +68,6 @@ def _sha256(parts: list[Path]) -> str:
 def _norm_digest(parts: list[Path]) -> str | None:
     """Tells fine-tunes of one base model apart. Quantisers leave this tensor in 32-bit floats."""
     for part in parts:
-        if weights := header.read_tensor(part, "output_norm.weight"):
+        if weights := gguf_header.read_tensor(part, "output_norm.weight"):
             return hashlib.sha256(weights).hexdigest()[:16]
     return None

@@ -4,26 +4,26 @@ import contextlib
 from dataclasses import dataclass
 from functools import partial
 
-from tokenroom_boxagent.builds.changes import BusyError, change_build
-from tokenroom_boxagent.builds.search import Search, UsableBuild
+from tokenroom_boxagent.builds.search import BuildSearch, UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
-from tokenroom_boxagent.managed.assignment import Assignment
-from tokenroom_boxagent.managed.launcher import Launcher
-from tokenroom_boxagent.managed.llama import Launch
-from tokenroom_boxagent.managed.places import key_of
-from tokenroom_boxagent.managed.seat import Seat
-from tokenroom_boxagent.managed.seats import Seats
+from tokenroom_boxagent.builds.update import BusyError, change_build
+from tokenroom_boxagent.managed.card_assignment import CardAssignment
+from tokenroom_boxagent.managed.device_group import key_of
+from tokenroom_boxagent.managed.launch import Launch
+from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
+from tokenroom_boxagent.managed.managed_engine import ManagedEngine
+from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import ModelError, TokenroomError
 
 
 @dataclass
-class Upgrader:
+class BuildSwitch:
     builds: BuildSelector
-    seats: Seats
-    assignment: Assignment
-    launcher: Launcher
+    seats: RunningEngines
+    assignment: CardAssignment
+    launcher: LaunchPreparer
 
     async def change(self, order: EngineOrder, progress: Progress) -> str:
         with self.seats.claim(["the engine"], "the engine"):
@@ -32,14 +32,14 @@ class Upgrader:
             move = partial(self._move_all, progress=progress)
             return await change_build(self.builds, order, move, progress)
 
-    async def _move_all(self, usable: UsableBuild, search: Search, progress: Progress) -> None:
+    async def _move_all(self, usable: UsableBuild, search: BuildSearch, progress: Progress) -> None:
         """Leaves either every card on the new build, or every card where it was."""
         layout = self.assignment.layout
         pinned = [
             key for seat in self.seats.all for key in self.assignment.keys_of(seat.pin.devices)
         ]
         with self.seats.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
-            moved: list[tuple[Seat, Launch]] = []
+            moved: list[tuple[ManagedEngine, Launch]] = []
             try:
                 for seat in list(self.seats.all):
                     if seat.card.warm and (before := seat.launch):
@@ -55,7 +55,7 @@ class Upgrader:
                 if seat not in [done for done, _ in moved]:
                     await self.seats.start_over(seat, progress)
 
-    async def _move(self, seat: Seat, usable: UsableBuild, progress: Progress) -> None:
+    async def _move(self, seat: ManagedEngine, usable: UsableBuild, progress: Progress) -> None:
         place = self.assignment.layout_on(usable).place(seat.pin.devices)
         launch = await self.launcher.prepare(
             seat.pin, place, usable.build, progress, freed_bytes=seat.memory_bytes

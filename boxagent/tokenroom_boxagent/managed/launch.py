@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tokenroom_boxagent.builds import build
 from tokenroom_boxagent.builds.build import Build
-from tokenroom_boxagent.files.local import ModelFiles
+from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.managed import tuning
-from tokenroom_boxagent.managed.embedding import Embedding
-from tokenroom_boxagent.managed.places import Place
+from tokenroom_boxagent.managed.device_group import DeviceGroup
+from tokenroom_boxagent.managed.embedding import EmbeddingSetup
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.options import Tuning
 
@@ -19,13 +19,13 @@ _ALL_LAYERS = "999"
 @dataclass(frozen=True)
 class Launch:
     build: Build
-    place: Place
+    place: DeviceGroup
     model: ModelFiles
     draft: ModelFiles | None = None
     ctx: int | None = None
     slots: int | None = None
     tuning: Tuning = field(default_factory=Tuning)
-    embedding: Embedding | None = None
+    embedding: EmbeddingSetup | None = None
     speculates: bool = False
     """Whether it drafts from n-grams of the conversation."""
     spills: bool = False
