@@ -50,7 +50,7 @@ class BridgeService:
                     fields = {"model": action.model, "node": action.node, "ms": action.elapsed_ms}
                     self._request_log.ended(action.request_id, action.outcome, **fields)
                 case FailedOver():
-                    self._request_log.trouble("failover", action.request_id, node=action.node)
+                    self._request_log.warn("failover", action.request_id, node=action.node)
                 case LogEntry():
                     (log.warning if action.warning else log.info)(action.event, **action.fields)
 

@@ -13,11 +13,11 @@ from tokenroom_common.settings import (
     RELAY_PORT,
     CommaSeparated,
     Host,
-    Line,
+    Integer,
     Port,
     RoomSettings,
+    SingleLine,
     UserPath,
-    Whole,
     table_as_entries,
 )
 from tokenroom_gateway.monitoring.prices import Price, Prices
@@ -89,7 +89,7 @@ def _public_key(key: str) -> str:
 
 
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Positive = Annotated[Whole, Field(gt=0, lt=2**31)]
+Positive = Annotated[Integer, Field(gt=0, lt=2**31)]
 PublicKey = Annotated[str, AfterValidator(_public_key)]
 
 
@@ -103,7 +103,7 @@ class Settings(RoomSettings):
     relay_host: Host = "127.0.0.1"
     relay_port: Port = RELAY_PORT
     relay_names: Annotated[list[Host], CommaSeparated] = []
-    nats: Annotated[list[Annotated[Line, AfterValidator(_nats_url)]], CommaSeparated] = Field(
+    nats: Annotated[list[Annotated[SingleLine, AfterValidator(_nats_url)]], CommaSeparated] = Field(
         default=[], repr=False
     )
     relay_open: bool = False
@@ -112,26 +112,28 @@ class Settings(RoomSettings):
 
     policy: Annotated[Literal["least-in-flight", "earliest-finish"], Lowercase] = "least-in-flight"
 
-    node: Annotated[Line, Field(max_length=NAME_CHARS)] = Field(default_factory=socket.gethostname)
+    node: Annotated[SingleLine, Field(max_length=NAME_CHARS)] = Field(
+        default_factory=socket.gethostname
+    )
     models: Annotated[
-        list[Annotated[Line, AfterValidator(_named_source)]],
+        list[Annotated[SingleLine, AfterValidator(_named_source)]],
         CommaSeparated,
         BeforeValidator(lambda value: table_as_entries(value)),
     ] = []
     model_options: Annotated[
         dict[str, ModelOptions], BeforeValidator(lambda value: from_tables(value))
     ] = {}
-    engines: Annotated[list[Line], CommaSeparated] = []
-    engine_api_key: Line | None = Field(default=None, repr=False)
+    engines: Annotated[list[SingleLine], CommaSeparated] = []
+    engine_api_key: SingleLine | None = Field(default=None, repr=False)
     llama_server: UserPath | None = None
     llama_releases: Annotated[
-        Line, BeforeValidator(_off_or_text), AfterValidator(_release_list)
+        SingleLine, BeforeValidator(_off_or_text), AfterValidator(_release_list)
     ] = LLAMA_RELEASES
     allow_spill: bool = False
     ctx: Positive | None = None
     slots: Positive | None = None
     threads: Positive | None = None
-    cpu_cards: Annotated[Whole, Field(ge=0, le=64)] | None = None
+    cpu_cards: Annotated[Integer, Field(ge=0, le=64)] | None = None
     model_dir: UserPath | None = None
     operator_keys: Annotated[list[PublicKey], CommaSeparated] = []
     trust_room: bool = False
@@ -140,20 +142,20 @@ class Settings(RoomSettings):
 
     gateway_host: Host = "127.0.0.1"
     gateway_port: Port = GATEWAY_PORT
-    wrapper_api_key: Line | None = Field(default=None, repr=False)
+    wrapper_api_key: SingleLine | None = Field(default=None, repr=False)
     allow_keyless: bool = False
     allowed_hosts: Annotated[list[Host], CommaSeparated] = []
     check_host: bool = False
-    allowed_origins: Annotated[list[Line], CommaSeparated] = []
+    allowed_origins: Annotated[list[SingleLine], CommaSeparated] = []
 
     prices: Annotated[
-        list[Annotated[Line, AfterValidator(_price)]],
+        list[Annotated[SingleLine, AfterValidator(_price)]],
         CommaSeparated,
         BeforeValidator(lambda value: table_as_entries(value)),
     ] = []
-    currency: Annotated[Line, Field(max_length=16)] = "USD"
+    currency: Annotated[SingleLine, Field(max_length=16)] = "USD"
     channels: Annotated[
-        list[Annotated[Line, AfterValidator(_channel)]],
+        list[Annotated[SingleLine, AfterValidator(_channel)]],
         BeforeValidator(_channel_entries),
         AfterValidator(_distinct_names),
     ] = Field(default=[], repr=False)

@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 from tokenroom._async_stream import AsyncStream
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.link import WebSocketLink
-from tokenroom_common.setting_sources import Given
+from tokenroom_common.setting_sources import SettingValue
 from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import UnreachableError
@@ -58,10 +58,10 @@ class AsyncClient:
         limits: Limits | None = None,
     ) -> None:
         arguments = {
-            "rvs_url": Given(url, "argument `url`"),
-            "rvs_token": Given(token and [token], "argument `token`"),
-            "rvs_ca_file": Given(ca_file, "argument `ca_file`"),
-            "limits": Given(limits, "argument `limits`"),
+            "rvs_url": SettingValue(url, "argument `url`"),
+            "rvs_token": SettingValue(token and [token], "argument `token`"),
+            "rvs_ca_file": SettingValue(ca_file, "argument `ca_file`"),
+            "limits": SettingValue(limits, "argument `limits`"),
         }
         self._settings = RoomSettings.load({k: v for k, v in arguments.items() if v.value})
         self._aliases = self._settings.model_aliases

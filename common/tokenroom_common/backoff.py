@@ -1,4 +1,4 @@
-"""The one policy for trying again: links reconnect by it and engines restart by it."""
+"""Exponential backoff with jitter, for reconnecting links and restarting engines."""
 
 import random
 
@@ -10,10 +10,13 @@ class Backoff:
         self._healthy_s = healthy_s
         self._next_s = first_s
 
-    def after(self, lasted_s: float) -> float:
-        """The pause after a try that worked for `lasted_s`. Only a healthy spell resets it."""
+    def next_delay(self, lasted_s: float) -> float:
+        """Return how long to wait after a try that worked for `lasted_s` seconds.
+
+        The delay doubles each time, until a try has worked for `healthy_s`.
+        """
         if lasted_s >= self._healthy_s:
             self._next_s = self._first_s
-        pause = self._next_s * random.uniform(0.5, 1)
+        delay = self._next_s * random.uniform(0.5, 1)
         self._next_s = min(self._next_s * 2, self._longest_s)
-        return pause
+        return delay

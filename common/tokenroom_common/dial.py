@@ -13,7 +13,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
 
 from tokenroom_common import transport
-from tokenroom_common.hosts import is_local, plain_reason
+from tokenroom_common.hostnames import is_local
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol.errors import ForbiddenError, SetupError, TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Role

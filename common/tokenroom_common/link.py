@@ -96,7 +96,7 @@ class WebSocketLink:
                 log.warning("relay_unreachable", extra={"reason": reason})
                 handle(LinkDown(reason))
                 last_reason = reason
-            await asyncio.sleep(backoff.after(lasted_s))
+            await asyncio.sleep(backoff.next_delay(lasted_s))
 
     async def _dial_in_turn(self) -> tuple[str, Connection]:
         errors = []

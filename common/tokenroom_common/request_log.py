@@ -29,11 +29,11 @@ class RequestLog:
     def ended(self, request_id: str, outcome: str, **fields: object) -> None:
         """`outcome` is `ok` or an error code."""
         if outcome not in ("ok", "cancelled"):
-            self.trouble("request_failed", request_id, outcome=outcome, **fields)
+            self.warn("request_failed", request_id, outcome=outcome, **fields)
         elif self.verbose:
             log.debug("request_ended", **self._line(request_id, {"outcome": outcome, **fields}))
 
-    def trouble(self, event: str, request_id: str, **fields: object) -> None:
+    def warn(self, event: str, request_id: str, **fields: object) -> None:
         if (now := time.monotonic()) - self._minute_began >= _MINUTE_S:
             self._minute_began, self._written = now, 0
         if self._written >= self._per_minute and not self.verbose:

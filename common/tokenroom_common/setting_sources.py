@@ -34,13 +34,13 @@ _UNPREFIXED = ("rvs_", "wrapper_")
 
 
 @dataclass(frozen=True)
-class Given:
+class SettingValue:
     value: Any
     origin: str
     """Where it was set, for error messages."""
 
 
-Layer = dict[str, Given]
+Layer = dict[str, SettingValue]
 """Settings by their name in `config.toml`; a limit is `limits.NAME`."""
 
 
@@ -109,7 +109,7 @@ def _from_variables(
     for name, raw in variables.items():
         if name in settings:
             if value := _unquoted(raw):
-                layer[settings[name]] = Given(value, f"{name} in {place}")
+                layer[settings[name]] = SettingValue(value, f"{name} in {place}")
         elif strict and _is_misspelt(name, settings):
             raise _unknown(name, place, settings)
     return layer
@@ -136,7 +136,7 @@ def _from_toml(content: dict[str, Any], path: Path, known: list[str], *, strict:
     for name, value in content.items():
         if name.lower() in known:
             if value != "":
-                layer[name.lower()] = Given(value, f"{name} in {path}")
+                layer[name.lower()] = SettingValue(value, f"{name} in {path}")
         elif strict:
             raise _unknown(name, str(path), known)
     return layer

@@ -18,7 +18,8 @@ from pydantic import (
 
 from tokenroom_common import setting_sources
 from tokenroom_common.aliases import Aliases
-from tokenroom_common.hosts import host_and_port, is_loopback, plain_reason
+from tokenroom_common.hostnames import host_and_port, is_loopback
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_common.setting_sources import Layer
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
@@ -87,11 +88,11 @@ def _host(host: str) -> str:
 
 
 CommaSeparated = BeforeValidator(_split)
-Line = Annotated[str, Field(min_length=1), AfterValidator(_one_line)]
-Host = Annotated[Line, AfterValidator(_host)]
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-Port = Annotated[Whole, Field(ge=0, le=65535)]
-RelayUrl = Annotated[Line, AfterValidator(_relay_url)]
+SingleLine = Annotated[str, Field(min_length=1), AfterValidator(_one_line)]
+Host = Annotated[SingleLine, AfterValidator(_host)]
+Integer = Annotated[int, BeforeValidator(_not_a_flag)]
+Port = Annotated[Integer, Field(ge=0, le=65535)]
+RelayUrl = Annotated[SingleLine, AfterValidator(_relay_url)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -106,12 +107,12 @@ class RoomSettings(BaseModel):
     rvs_host: Host | None = None
     rvs_port: Port | None = None
     rvs_tls: bool | None = None
-    rvs_token: Annotated[list[Line], CommaSeparated] = Field(default=[], repr=False)
+    rvs_token: Annotated[list[SingleLine], CommaSeparated] = Field(default=[], repr=False)
     rvs_ca_file: UserPath | None = None
     limits: Limits = Limits()
-    default_model: Annotated[Line, Field(max_length=NAME_CHARS)] | None = None
+    default_model: Annotated[SingleLine, Field(max_length=NAME_CHARS)] | None = None
     aliases: Annotated[
-        list[Annotated[Line, AfterValidator(_alias)]],
+        list[Annotated[SingleLine, AfterValidator(_alias)]],
         CommaSeparated,
         BeforeValidator(lambda value: table_as_entries(value)),
     ] = []

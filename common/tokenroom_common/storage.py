@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
 

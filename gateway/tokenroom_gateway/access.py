@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from tokenroom_common.hosts import is_loopback
+from tokenroom_common.hostnames import is_loopback
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey, KeyStore
 from tokenroom_protocol.text import shorten

@@ -116,8 +116,8 @@ def test_finished_jobs_are_bounded_by_age_and_size():
 
 def test_backoff_grows_with_jitter_and_resets_only_after_a_healthy_spell():
     backoff = Backoff(first_s=1, longest_s=8, healthy_s=60)
-    pauses = [backoff.after(59) for _ in range(6)]
+    pauses = [backoff.next_delay(59) for _ in range(6)]
     for pause, most in zip(pauses, [1, 2, 4, 8, 8, 8], strict=True):
         assert most / 2 <= pause <= most
     assert len(set(pauses)) == 6
-    assert backoff.after(60) <= 1
+    assert backoff.next_delay(60) <= 1

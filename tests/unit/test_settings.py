@@ -9,8 +9,8 @@ from tests.support.ports import free_port
 from tokenroom import Limits, SetupError
 from tokenroom_cli.home import hosted_room
 from tokenroom_cli.settings import Settings
-from tokenroom_common.hosts import is_local
-from tokenroom_common.setting_sources import Given, variable_name
+from tokenroom_common.hostnames import is_local
+from tokenroom_common.setting_sources import SettingValue, variable_name
 from tokenroom_common.settings import RoomSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -29,7 +29,7 @@ def test_flags_beat_the_environment_then_dotenv_then_the_config(config, monkeypa
     assert Settings.load().node == "dotenv"
     monkeypatch.setenv("TOKENROOM_NODE", "environment")
     assert Settings.load().node == "environment"
-    settings = Settings.load({"node": Given("flag", "--node")})
+    settings = Settings.load({"node": SettingValue("flag", "--node")})
     assert (settings.node, settings.limits.attempts, settings.limits.deadline_s) == ("flag", 7, 5)
 
 

@@ -210,13 +210,13 @@ class Attachment:
             try:
                 async with self._turn:
                     if await residency.keep(self.pins):
-                        pause_s = backoff.after(time.monotonic() - loaded_at)
+                        pause_s = backoff.next_delay(time.monotonic() - loaded_at)
                         loaded_at = time.monotonic()
             except TokenroomError:
                 pass  # `_follow` reports an engine that is down
             except Exception:
                 log.exception("engine_failed")
-                pause_s = backoff.after(0)
+                pause_s = backoff.next_delay(0)
             await asyncio.sleep(pause_s)
 
     async def _settle(self) -> None:

@@ -13,7 +13,7 @@ from tokenroom_boxagent.engines.llamacpp import LlamaRouter, LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
 from tokenroom_boxagent.engines.ollama import Ollama
 from tokenroom_boxagent.engines.openai import OpenAIEngine
-from tokenroom_common.hosts import is_local
+from tokenroom_common.hostnames import is_local
 from tokenroom_protocol.errors import SetupError
 
 _ANY = KINDS["openai"]

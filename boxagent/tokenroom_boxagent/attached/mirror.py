@@ -110,7 +110,7 @@ class Mirror:
             if fault != card.fault:
                 log.warning("warm_up_failed", model=card.model, reason=fault)
             card.set_state(CardState.FAILED, fault)
-            warm_up.not_before = time.monotonic() + warm_up.backoff.after(0)
+            warm_up.not_before = time.monotonic() + warm_up.backoff.next_delay(0)
         else:
-            warm_up.backoff.after(1)
+            warm_up.backoff.next_delay(1)
             log.info("card_ready", model=card.model, gpu=card.gpu, ctx=card.facts.ctx)

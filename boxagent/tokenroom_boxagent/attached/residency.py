@@ -15,7 +15,7 @@ from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import Resident, SharedEngine, Survey
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor, free_memory
-from tokenroom_common.hosts import is_loopback
+from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import BadRequestError, ModelError, TokenroomError

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qs, urlsplit
 
 from tokenroom_boxagent.engines.kinds import KINDS
-from tokenroom_common.hosts import host_and_port, is_loopback
+from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 

@@ -13,7 +13,7 @@ from tokenroom_boxagent.builds.failures import complaint_in, explain
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.hardware.gpus import ListedDevice, parse_listing
 from tokenroom_boxagent.system.process_guard import guarded
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
 TESTED_TAG = "b11669"

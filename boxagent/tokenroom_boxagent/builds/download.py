@@ -15,7 +15,7 @@ from tokenroom_boxagent.builds.releases import NETWORK_ERRORS, Asset, network_re
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, exclusively
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB
 

@@ -15,7 +15,8 @@ from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.hardware.machine import Machine
 from tokenroom_boxagent.system.threads import run_with_progress
 from tokenroom_common.dial import display_url
-from tokenroom_common.hosts import is_local, plain_reason
+from tokenroom_common.hostnames import is_local
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.commands import TAG_PATTERN
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import MIB

@@ -66,7 +66,7 @@ async def _cool_down(box: Box, card: Card, backoff: Backoff, healthy_s: float) -
     while card.failures and card.warm:
         given_up = time.monotonic() - since >= box.limits.box_grace_s
         card.cool_as(CardState.FAILED if given_up else CardState.COOLING)
-        await asyncio.sleep(backoff.after(healthy_s))
+        await asyncio.sleep(backoff.next_delay(healthy_s))
         healthy_s = 0
         if await card.probe():
             card.failures = 0

@@ -13,7 +13,8 @@ from tokenroom_boxagent.engines import faults, local_http
 from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError
 from tokenroom_boxagent.engines.kinds import Kind
 from tokenroom_boxagent.engines.local_http import Take, Whole
-from tokenroom_common.hosts import is_local, plain_reason
+from tokenroom_common.hostnames import is_local
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits

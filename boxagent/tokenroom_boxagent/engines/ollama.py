@@ -29,7 +29,7 @@ from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_boxagent.files.fingerprint import sizes_in
 from tokenroom_boxagent.files.gguf_header import ModelShape, shape_of
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_common.hosts import is_loopback
+from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.options import EFFORTS

@@ -39,7 +39,7 @@ class Retries:
         """
         now = time.monotonic()
         self._give_up_at = self._give_up_at or now + PATIENCE_S
-        try_at = now + max(error.wait_s, self._backoff.after(0))
+        try_at = now + max(error.wait_s, self._backoff.next_delay(0))
         if try_at > self._give_up_at:
             raise error
         yield

@@ -90,7 +90,7 @@ class ManagedEngine:
                 if fault != self.card.fault:
                     log.warning("card_failed", model=self.pin.model, reason=fault)
                 self.card.set_state(CardState.FAILED, fault)
-                await asyncio.sleep(backoff.after(0))
+                await asyncio.sleep(backoff.next_delay(0))
             else:
                 self.card.set_state(CardState.LOADING)
                 return self.launch

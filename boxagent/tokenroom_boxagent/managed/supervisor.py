@@ -60,7 +60,7 @@ class Supervisor:
                 return
             if hopeless or failed_starts >= _STARTS_BEFORE_FAILED:
                 card.set_state(CardState.FAILED, failure.message)
-            await asyncio.sleep(backoff.after(ready_s))
+            await asyncio.sleep(backoff.next_delay(ready_s))
 
     async def _run_once(self) -> tuple[float, EngineFailure]:
         """For how long the engine was ready, and why it ended."""

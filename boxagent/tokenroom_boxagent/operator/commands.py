@@ -9,7 +9,7 @@ import structlog
 from tokenroom_boxagent.operator.controller import BoxController
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.system.threads import Progress
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.commands import (
     BoxDetail,
     Command,

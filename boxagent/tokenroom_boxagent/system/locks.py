@@ -5,7 +5,7 @@ import fcntl
 import os
 from pathlib import Path
 
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
 

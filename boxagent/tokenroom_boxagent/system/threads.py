@@ -10,7 +10,7 @@ from typing import Generic, ParamSpec, TypeVar
 
 from filelock import FileLock, Timeout
 
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
 P = ParamSpec("P")

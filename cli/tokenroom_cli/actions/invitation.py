@@ -14,8 +14,8 @@ from tokenroom_cli.output.terminal import at_terminal, command_name, read_input,
 from tokenroom_cli.settings import PublicKey, Settings
 from tokenroom_common import setting_sources, signing, storage
 from tokenroom_common.dial import display_url
-from tokenroom_common.hosts import is_local, is_loopback
-from tokenroom_common.settings import Line, RelayUrl, RoomSettings
+from tokenroom_common.hostnames import is_local, is_loopback
+from tokenroom_common.settings import RelayUrl, RoomSettings, SingleLine
 from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
 
@@ -25,7 +25,7 @@ _MOST_BYTES = 64 * 1024
 
 class _Invitation(BaseModel):
     urls: list[RelayUrl]
-    token: Line
+    token: SingleLine
     keys: list[PublicKey]
     operator: PublicKey | None = None
     """The private key, which has the same form."""

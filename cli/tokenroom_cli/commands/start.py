@@ -8,7 +8,7 @@ import typer
 
 from tokenroom_cli.commands.flags import AllowSpill, Ctx, Slots, option
 from tokenroom_cli.settings import Settings
-from tokenroom_common.setting_sources import Given
+from tokenroom_common.setting_sources import SettingValue
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link
 
@@ -69,7 +69,7 @@ def _start(context: typer.Context, listener: str = "") -> Settings:
 
     names = _SETTING_OF | {"host": f"{listener}_host", "port": f"{listener}_port"}
     flags = {
-        names[flag]: Given(value, "--" + flag.strip("_").replace("_", "-"))
+        names[flag]: SettingValue(value, "--" + flag.strip("_").replace("_", "-"))
         for flag, value in context.params.items()
         if flag in names and value is not None and value is not False and value not in ((), [])
     }

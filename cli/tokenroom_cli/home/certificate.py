@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from tokenroom_common import storage
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
 CERT_FILE, _KEY_FILE = "relay-cert.pem", "relay-key.pem"

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tokenroom_cli.settings import Settings
 from tokenroom_common import setting_sources, storage
-from tokenroom_common.hosts import plain_reason
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
 

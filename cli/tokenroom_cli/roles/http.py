@@ -5,7 +5,7 @@ import structlog
 
 from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
-from tokenroom_common.hosts import is_loopback
+from tokenroom_common.hostnames import is_loopback
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.app import create_app
 from tokenroom_gateway.console.routes import RoomConsole

@@ -7,7 +7,8 @@ import socket
 import psutil
 
 from tokenroom_cli.settings import Settings
-from tokenroom_common.hosts import host_and_port, is_loopback, plain_reason
+from tokenroom_common.hostnames import host_and_port, is_loopback
+from tokenroom_common.os_errors import plain_reason
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.errors import SetupError
 

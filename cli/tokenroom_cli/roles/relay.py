@@ -7,7 +7,7 @@ from tokenroom_cli.home.certificate import Certificate
 from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
 from tokenroom_common import setting_sources
-from tokenroom_common.hosts import host_and_port, is_loopback
+from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
 from tokenroom_relay.mesh import NatsMesh
 from tokenroom_relay.rooms import Rooms

@@ -17,7 +17,7 @@ from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.roles.relay import RelayRole
 from tokenroom_cli.settings import GATEWAY_PORT, Settings
 from tokenroom_common import setting_sources
-from tokenroom_common.hosts import is_loopback
+from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.cards import CardState, ModelInfo
 from tokenroom_protocol.errors import SetupError, UnreachableError
 from tokenroom_protocol.frames import Role
