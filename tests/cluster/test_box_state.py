@@ -14,7 +14,7 @@ from tests.support.gguf import write_gguf
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, SetupError
 from tokenroom_boxagent.attached.ownership import Ownership
-from tokenroom_boxagent.attached.planner import Owned
+from tokenroom_boxagent.attached.planner import OwnedModel
 from tokenroom_boxagent.cards.pins import PinStore
 from tokenroom_boxagent.files.sources import STARTER_NAME, STARTER_REPO
 from tokenroom_boxagent.managed.pid_file import PidFile
@@ -115,12 +115,14 @@ async def test_changes_of_ownership_wait_for_a_busy_disk_in_order(tmp_path, busy
     ownership = Ownership(tmp_path, "engine")
     busy_disk.free.clear()
     changes = asyncio.gather(
-        ownership.claim("a", Owned()), ownership.claim("b", Owned(1)), ownership.disown("a")
+        ownership.claim("a", OwnedModel()),
+        ownership.claim("b", OwnedModel(1)),
+        ownership.disown("a"),
     )
     await until(lambda: busy_disk.waiting)
     busy_disk.free.set()
     await changes
-    assert Ownership(tmp_path, "engine").models == {"b": Owned(1)}
+    assert Ownership(tmp_path, "engine").models == {"b": OwnedModel(1)}
 
 
 async def test_orders_open_no_key_pin_or_model_folder_on_the_event_loop(cluster, settings):
@@ -164,7 +166,7 @@ def test_a_damaged_list_of_engines_is_rebuilt(tmp_path, damage):
 
 @pytest.mark.parametrize("damage", [*DAMAGE, b"[model.m]\ngot_ctx = 'many'"])
 async def test_a_damaged_list_of_loaded_models_is_rebuilt(tmp_path, damage):
-    await Ownership(tmp_path, "engine").claim("m", Owned())
+    await Ownership(tmp_path, "engine").claim("m", OwnedModel())
     (path,) = tmp_path.glob("loaded-*.toml")
     path.write_bytes(damage)
     assert Ownership(tmp_path, "engine").models == {}

@@ -15,6 +15,7 @@ from tests.support.nvml import GB, gpu
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ForbiddenError, ModelError, RequestCancelledError, SetupError
 from tokenroom_boxagent.cards.pins import PinStore
+from tokenroom_boxagent.cards.speed_monitor import SpeedMonitor
 from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.commands import CommandType, Order
 
@@ -61,7 +62,7 @@ async def test_pins_name_cards_by_uuid_and_follow_them_when_the_numbers_change(
     box = await cluster.own_box(**yard)
     await cluster.serving(1, "a")
     assert (await launch_of(cluster, "a"))["visible"] == "GPU-small"
-    assert (box.box.cards[0].gpu, box.box.cards[0].facts.ctx) == ("0", 1024)
+    assert (box.box.cards[0].gpu, box.box.cards[0].engine_model.ctx) == ("0", 1024)
 
     await stop(box.task)
     del cards[0]
@@ -263,7 +264,9 @@ def test_a_pins_file_that_cannot_be_read_is_reported_and_left_alone(tmp_path, te
     assert (tmp_path / "pins.toml").read_text() == text
 
 
-async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster):
+async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster, monkeypatch):
+    monitors, add = set(), SpeedMonitor.add
+    monkeypatch.setattr(SpeedMonitor, "add", lambda self, *a: monitors.add(self) or add(self, *a))
     cluster.limit(slow_after_s=0.2, slow_tokens_per_s=10)
     await cluster.start(models=["m", "n"])
     engine, box = cluster.boxes[0].engine, cluster.boxes[0].box
@@ -272,7 +275,7 @@ async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster):
     await until(lambda: engine.paused)
     async with cluster.ask.stream("one PAUSE two", model="m") as stream:
         await until(lambda: box.notices)
-        judged = box.cards[0].traffic.speed_monitor
+        (judged,) = monitors
         judged.tokens_per_s = None
         await until(lambda: judged.tokens_per_s is not None)  # a second verdict has passed
         (notice,) = box.notices

@@ -13,7 +13,7 @@ from tests.support.waiting import until
 from tokenroom import ContextExceededError, Limits, ModelNotLoadedError, SetupError
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines import detect
-from tokenroom_boxagent.engines.kinds import KINDS
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_cli.roles.box import BoxRole
 from tokenroom_common.link import WebSocketLink
 from tokenroom_protocol.frames import Role
@@ -92,7 +92,7 @@ async def test_list_context_chat_stream_cancel_and_overflow(cluster, subject):
 
 
 def test_every_kind_is_under_contract():
-    assert set(KINDS) == {"llamacpp", "ollama", *SCRIPTED}
+    assert set(ENGINE_KINDS) == {"llamacpp", "ollama", *SCRIPTED}
 
 
 @pytest.mark.parametrize("kind", ["lmstudio", "lemonade", "exo"])
@@ -127,7 +127,7 @@ async def test_engines_are_found_by_what_they_answer_and_never_used(cluster, mon
     servers = {kind: await cluster.engine(SCRIPTED[kind]) for kind in SCRIPTED}
     ports = [free_port(), *(server.port for server in servers.values())]
     monkeypatch.setattr(detect, "usual_ports", lambda: ports)
-    found = await detect.look_around(Limits())
+    found = await detect.find_local_engines(Limits())
     del servers["openai"]
     assert {kind.key: url for kind, url in found} == {k: s.url for k, s in servers.items()}
     assert not any(server.headers for server in servers.values())

@@ -8,7 +8,7 @@ from tests.support.kinds import CTX, SCRIPTED, ScriptedOllama
 from tests.support.ports import free_port
 from tokenroom import BadRequestError, ModelError
 from tokenroom_boxagent.engines.detect import usual_ports
-from tokenroom_boxagent.engines.kinds import KINDS
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("lamp", "door")]
 DOOR = {"type": "function", "function": {"name": "door"}}
@@ -143,8 +143,8 @@ def test_both_default_ports_of_llama_server_are_among_the_usual_ones():
 
 
 def stand_in_ports(monkeypatch, old, new):
-    kind = replace(KINDS["llamacpp"], port=old, other_ports=(new,))
-    monkeypatch.setitem(KINDS, "llamacpp", kind)
+    kind = replace(ENGINE_KINDS["llamacpp"], port=old, other_ports=(new,))
+    monkeypatch.setitem(ENGINE_KINDS, "llamacpp", kind)
 
 
 @pytest.mark.parametrize(

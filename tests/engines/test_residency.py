@@ -124,13 +124,13 @@ async def test_ollamas_unknown_capacity_is_not_tried_at_anothers_cost(cluster, o
 
 
 async def test_a_model_that_is_partly_on_the_cpu_gets_a_notice(cluster, ollama, monkeypatch):
-    survey = ollama_adapter.Ollama.survey
+    snapshot = ollama_adapter.Ollama.snapshot
 
     async def half_on_gpu(self, wanted):
-        real = await survey(self, wanted)
-        return replace(real, residents=[replace(r, on_gpu=0.4) for r in real.residents])
+        real = await snapshot(self, wanted)
+        return replace(real, loaded=[replace(r, on_gpu=0.4) for r in real.loaded])
 
-    monkeypatch.setattr(ollama_adapter.Ollama, "survey", half_on_gpu)
+    monkeypatch.setattr(ollama_adapter.Ollama, "snapshot", half_on_gpu)
     await cluster.start(boxes=0)
     box = await cluster.own_box(engines=[ollama.url])
     await cluster.order("load", model="a", source="a", gpu="ollama")
@@ -315,9 +315,9 @@ async def test_a_takeover_during_a_survey_does_not_look_like_an_eviction(cluster
             return answer
 
         endpoint.get = get_and_be_overtaken
-        survey = await engine.survey(["twin:latest"])
+        snapshot = await engine.snapshot(["twin:latest"])
     ollama.unload("theirs")
-    assert [resident.name for resident in survey.residents] == ["twin:latest"]
+    assert [resident.name for resident in snapshot.loaded] == ["twin:latest"]
 
 
 async def test_what_another_loaded_while_we_were_down_is_not_ours(cluster, studio, tmp_path):

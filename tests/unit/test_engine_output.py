@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.peers import user
 from tokenroom import ContextExceededError, Limits, ModelError
-from tokenroom_boxagent.engines import faults
+from tokenroom_boxagent.engines import engine_errors
 from tokenroom_boxagent.engines.sse import Events
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.work.chat import ChatRequest
@@ -75,7 +75,7 @@ def test_broken_arguments_are_an_error_unless_the_limit_cut_them_off():
 
 def classify(status, body):
     request = ChatRequest.from_payload({"messages": user("word " * 100)})
-    return faults.classify(status, json.dumps(body).encode(), request, 256)
+    return engine_errors.classify(status, json.dumps(body).encode(), request, 256)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from functools import partial
 import structlog
 
 from tokenroom_boxagent.attached.connect import connect
-from tokenroom_boxagent.attached.mirror import Mirror
+from tokenroom_boxagent.attached.engine_cards import EngineCards
 from tokenroom_boxagent.attached.ownership import Ownership
-from tokenroom_boxagent.attached.residency import Residency
+from tokenroom_boxagent.attached.pin_keeper import PinKeeper
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.name_check import check_load
@@ -55,8 +55,8 @@ class Attachment:
         self._ownership = ownership
         self._is_taken = is_taken
         self._is_only = is_only
-        self._mirror: Mirror | None = None
-        self._residency: Residency | None = None
+        self._cards: EngineCards | None = None
+        self._keeper: PinKeeper | None = None
         self._arriving: Pin | None = None
         self._turn = asyncio.Lock()
         self._following = asyncio.Lock()
@@ -68,7 +68,7 @@ class Attachment:
         return [pin for pin in self._store.pins if pin.engine == self._spec.address]
 
     @property
-    def asked(self) -> bool:
+    def was_contacted(self) -> bool:
         return self._answered_at is not None or bool(self._fault)
 
     def detail(self) -> EngineDetail:
@@ -81,7 +81,7 @@ class Attachment:
                 async with asyncio.TaskGroup() as group:
                     while True:
                         try:
-                            if self._mirror is None:
+                            if self._cards is None:
                                 await self._connect(endpoint, group)
                             await self._follow()
                         except TokenroomError as error:
@@ -90,8 +90,8 @@ class Attachment:
                             log.exception("engine_failed")
                         await asyncio.sleep(self._box.limits.heartbeat_s)
             finally:
-                if self._residency is not None:
-                    await self._residency.release_all()
+                if self._keeper is not None:
+                    await self._keeper.release_all()
 
     async def pin(self, pin: Pin, progress: Progress, holders: Iterable[Holder]) -> str:
         """`holders` are the cards of other boxes that serve this name."""
@@ -105,7 +105,7 @@ class Attachment:
             raise BadRequestError(f"{self.gpu} takes {names} only from its own settings.")
         async with self._turn:
             source = await residency.resolve(pin.source)
-            cards = self._mirror.cards if self._mirror else {}
+            cards = self._cards.cards if self._cards else {}
             if pin.model != source and pin.model in cards and not cards[pin.model].source:
                 raise BadRequestError(
                     f"{self.gpu} already serves a {pin.model!r}. Choose another name."
@@ -117,8 +117,8 @@ class Attachment:
             try:
                 displaced = await residency.admit(pin, others)
                 ctx = await self._ready(pin)
-                assert self._mirror is not None
-                identity = self._mirror.cards[source].identity
+                assert self._cards is not None
+                identity = self._cards.cards[source].identity
                 warning = check_load(self._box, pin.model, self.gpu, identity, holders)
                 gone = [p for p in self.pins if p not in others or p.source in displaced]
                 await run_in_thread(partial(self._store.change, drop=gone, add=pin))
@@ -141,7 +141,7 @@ class Attachment:
     async def unpin(self, pin: Pin, progress: Progress) -> str:
         async with self._turn:
             await run_in_thread(partial(self._store.change, drop=[pin]))
-            owned = self._residency is not None and self._residency.owns(pin.source)
+            owned = self._keeper is not None and self._keeper.owns(pin.source)
             await self._settle()
         if not owned:
             return (
@@ -151,10 +151,10 @@ class Attachment:
             return f"{pin.model!r} is unpinned, and will be unloaded once its requests have ended."
         return f"{pin.model!r} is unloaded from {self.gpu}."
 
-    def _controls(self) -> Residency:
-        if self._residency is not None:
-            return self._residency
-        if self._mirror is None:
+    def _controls(self) -> PinKeeper:
+        if self._keeper is not None:
+            return self._keeper
+        if self._cards is None:
             raise BadRequestError(self._fault or f"{self.gpu} has not answered yet.")
         raise BadRequestError(
             f"tokenroom only observes {self.gpu}. Load the model with its own tools."
@@ -164,18 +164,18 @@ class Attachment:
         kind, engine = await connect(self._spec, endpoint)
         self.gpu = ""
         self.gpu = shorten(f"{kind.key}@{endpoint.name}") if self._is_taken(kind.key) else kind.key
-        self._mirror = Mirror(self._box, group, engine, self.gpu, kind.title)
+        self._cards = EngineCards(self._box, group, engine, self.gpu, kind.title)
         log.info("engine_attached", kind=kind.key, address=endpoint.name)
         if isinstance(engine, SharedEngine):
-            self._residency = Residency(
-                self._box, engine, self._spec, self._ownership, self._sensors, self._mirror.cards
+            self._keeper = PinKeeper(
+                self._box, engine, self._spec, self._ownership, self._sensors, self._cards.cards
             )
-            group.create_task(self._keep_pins(self._residency))
+            group.create_task(self._keep_pins(self._keeper))
 
     async def _follow(self) -> None:
-        assert self._mirror is not None
+        assert self._cards is not None
         async with self._following:  # an older list must not overwrite a newer one
-            models = await self._mirror.engine.models()
+            models = await self._cards.engine.models()
             pins = [*self.pins, self._arriving] if self._arriving else self.pins
             names = {pin.source: pin for pin in pins}
             chosen = {*self._spec.models, *(f"{name}:latest" for name in self._spec.models), *names}
@@ -185,22 +185,22 @@ class Attachment:
                 if 0 < len(model.name) <= NAME_CHARS
                 and (model.name in chosen or not self._spec.models)
             ]
-            faults = self._residency.faults if self._residency else {}
+            faults = self._keeper.faults if self._keeper else {}
             ours = {model.name for model in models} & self._ownership.models.keys()
-            self._mirror.show(shared[:_MOST_MODELS], names, faults, ours)
+            self._cards.show(shared[:_MOST_MODELS], names, faults, ours)
         self._answered_at, self._fault = time.monotonic(), ""
 
     def _mark_down(self, error: TokenroomError) -> None:
-        if isinstance(error, SetupError) and self._is_only and not self.asked:
+        if isinstance(error, SetupError) and self._is_only and not self.was_contacted:
             raise error
         if error.message != self._fault:
             log.warning("engine_unreachable", reason=error.message)
             self._fault = error.message
-        if self._mirror is not None:
+        if self._cards is not None:
             down_s = time.monotonic() - (self._answered_at or 0)
-            self._mirror.mark_down(error.message, for_good=down_s >= self._box.limits.box_grace_s)
+            self._cards.mark_down(error.message, for_good=down_s >= self._box.limits.box_grace_s)
 
-    async def _keep_pins(self, residency: Residency) -> None:
+    async def _keep_pins(self, residency: PinKeeper) -> None:
         """Backs off while loads keep being needed: another program may be undoing them."""
         step_s = self._box.limits.heartbeat_s
         backoff = Backoff(first_s=2 * step_s, longest_s=60 * step_s, healthy_s=120 * step_s)
@@ -221,20 +221,20 @@ class Attachment:
 
     async def _settle(self) -> None:
         with contextlib.suppress(TokenroomError):
-            if self._residency is not None:
-                await self._residency.keep(self.pins)
+            if self._keeper is not None:
+                await self._keeper.keep(self.pins)
                 await self._follow()
 
     async def _ready(self, pin: Pin) -> int:
         """Waits for the warm-up token, and returns the context size."""
-        assert self._mirror is not None
-        self._mirror.renew(pin.source)
+        assert self._cards is not None
+        self._cards.renew(pin.source)
         give_up_at = time.monotonic() + self._box.limits.engine_start_s
         while time.monotonic() < give_up_at:
             await self._follow()
-            card = self._mirror.cards[pin.source]
+            card = self._cards.cards[pin.source]
             if card.warm:
-                return card.facts.ctx
+                return card.engine_model.ctx
             if card.state == CardState.FAILED:
                 raise ModelError(card.fault)
             await asyncio.sleep(self._box.limits.heartbeat_s / 4)

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines import thinking
-from tokenroom_boxagent.engines.base import Engine, EngineDownError
+from tokenroom_boxagent.engines.base import Engine
 from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.engine_errors import EngineDownError
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, NEWER_LIMIT_NAME, EngineKind
 from tokenroom_boxagent.engines.json_path import text
-from tokenroom_boxagent.engines.kinds import KINDS, NEWER_LIMIT_NAME, Kind
 from tokenroom_boxagent.engines.llamacpp import LlamaRouter, LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
 from tokenroom_boxagent.engines.ollama import Ollama
@@ -16,7 +17,7 @@ from tokenroom_boxagent.engines.openai import OpenAIEngine
 from tokenroom_common.hostnames import is_local
 from tokenroom_protocol.errors import SetupError
 
-_ANY = KINDS["openai"]
+_ANY = ENGINE_KINDS["openai"]
 _HOSTED = {
     "api.openai.com": replace(_ANY, renames=NEWER_LIMIT_NAME),
     "api.anthropic.com": replace(_ANY, thinking_switch=thinking.by_budget),
@@ -24,13 +25,13 @@ _HOSTED = {
 }
 
 
-async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[Kind, Engine]:
+async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Engine]:
     if spec.other_urls:
         await _find_port(spec, endpoint)
     if spec.kind == "openai" or spec.host in _HOSTED:
         kind = replace(_HOSTED.get(spec.host, _ANY), prefix=spec.prefix)
     else:
-        kind = KINDS[spec.kind] if spec.kind else await detect(endpoint)
+        kind = ENGINE_KINDS[spec.kind] if spec.kind else await detect(endpoint)
     match kind.key:
         case "ollama":
             return kind, Ollama(endpoint)

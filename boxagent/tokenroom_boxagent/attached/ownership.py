@@ -10,7 +10,7 @@ from pathlib import Path
 import structlog
 from pydantic import TypeAdapter, ValidationError
 
-from tokenroom_boxagent.attached.planner import Owned
+from tokenroom_boxagent.attached.planner import OwnedModel
 from tokenroom_boxagent.system import locks
 from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
@@ -36,10 +36,10 @@ class Ownership:
         self._changing = asyncio.Lock()
         self.models = self._read()
 
-    def _read(self) -> dict[str, Owned]:
+    def _read(self) -> dict[str, OwnedModel]:
         try:
             saved = storage.read_toml(self._path, _VERSION).get("model", {})
-            return TypeAdapter(dict[str, Owned]).validate_python(saved)
+            return TypeAdapter(dict[str, OwnedModel]).validate_python(saved)
         except (storage.DamagedFileError, ValidationError):
             # Owning nothing is safe: what we had loaded now counts as another program's.
             log.warning("damaged_file_rebuilt", file=str(self._path))
@@ -68,7 +68,7 @@ class Ownership:
             self._held.close()
             self._held = None
 
-    async def claim(self, name: str, owned: Owned) -> None:
+    async def claim(self, name: str, owned: OwnedModel) -> None:
         async with self._changing:
             await self._save(self.models | {name: owned})
 
@@ -76,11 +76,11 @@ class Ownership:
         async with self._changing:
             await self._save({n: owned for n, owned in self.models.items() if n not in names})
 
-    async def _save(self, models: dict[str, Owned]) -> None:
+    async def _save(self, models: dict[str, OwnedModel]) -> None:
         if models != self.models:
             await asyncio.wrap_future(self._disk.submit(self._write, models))
             self.models = models
 
-    def _write(self, models: dict[str, Owned]) -> None:
+    def _write(self, models: dict[str, OwnedModel]) -> None:
         table = {name: asdict(owned) for name, owned in models.items()}
         storage.write_toml(self._path, _VERSION, {"engine": self._address, "model": table})

@@ -1,19 +1,19 @@
-"""Residency on an engine that others share, as a pure function: `plan(facts) -> steps`."""
+"""PinKeeper on an engine that others share, as a pure function: `plan(facts) -> steps`."""
 
 from dataclasses import dataclass, field
 
-from tokenroom_boxagent.engines.base import Resident
+from tokenroom_boxagent.engines.base import LoadedModel
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedModel:
     name: str
     ctx: int | None = None
     size: int = 0
 
 
 @dataclass(frozen=True)
-class Owned:
+class OwnedModel:
     """A model that this agent loaded."""
 
     asked_ctx: int = 0
@@ -22,10 +22,10 @@ class Owned:
 
 
 @dataclass(frozen=True)
-class Facts:
-    wanted: list[Wanted]
-    residents: list[Resident]
-    owned: dict[str, Owned] = field(default_factory=dict)
+class PlanInput:
+    wanted: list[WantedModel]
+    loaded: list[LoadedModel]
+    owned: dict[str, OwnedModel] = field(default_factory=dict)
     busy: frozenset[str] = frozenset()
     capacity: int | None = None
     free_bytes: int | None = None
@@ -60,10 +60,10 @@ class WillNotFit:
 Step = Load | Unload | Wait | WillNotFit
 
 
-def plan(facts: Facts) -> list[Step]:
+def plan(facts: PlanInput) -> list[Step]:
     wanted = {pin.name: pin for pin in facts.wanted}
-    present = {resident.name: resident for resident in facts.residents}
-    ours = [r for r in facts.residents if r.name in facts.owned and not r.foreign_pin]
+    present = {resident.name: resident for resident in facts.loaded}
+    ours = [r for r in facts.loaded if r.name in facts.owned and not r.pinned_by_other]
     # While the operator waits, only their pin moves: whatever it displaces must be restorable.
     movers = [wanted[facts.newcomer]] if facts.newcomer else facts.wanted
     room = _Room(facts)
@@ -80,7 +80,7 @@ def plan(facts: Facts) -> list[Step]:
     return steps
 
 
-def _drifted(pin: Wanted, resident: Resident, owned: Owned) -> bool:
+def _drifted(pin: WantedModel, resident: LoadedModel, owned: OwnedModel) -> bool:
     changed_ctx = bool(owned.got_ctx and resident.ctx and resident.ctx != owned.got_ctx)
     return resident.expires or changed_ctx or (pin.ctx or 0) != owned.asked_ctx
 
@@ -88,18 +88,18 @@ def _drifted(pin: Wanted, resident: Resident, owned: Owned) -> bool:
 class _Room:
     """The engine's places and memory, as the steps so far would leave them."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: PlanInput) -> None:
         self._facts = facts
-        self._count = len(facts.residents)
+        self._count = len(facts.loaded)
         self._free = facts.free_bytes
 
-    def release(self, residents: list[Resident]) -> list[Step]:
+    def release(self, residents: list[LoadedModel]) -> list[Step]:
         if busy := [r.name for r in residents if r.name in self._facts.busy]:
             return [Wait(name) for name in busy]
         self._take(-len(residents), -sum(resident.size for resident in residents))
         return [Unload(resident.name) for resident in residents]
 
-    def reload(self, pin: Wanted, resident: Resident) -> list[Step]:
+    def reload(self, pin: WantedModel, resident: LoadedModel) -> list[Step]:
         """A larger context needs room too."""
         if self._count > 1 and self._free is not None and pin.size > self._free + resident.size:
             return [WillNotFit(pin.name, f"it would grow to {pin.size / 1e9:.1f} GB")]
@@ -108,7 +108,7 @@ class _Room:
         self._take(0, pin.size - resident.size)
         return [Unload(pin.name), Load(pin.name, pin.ctx)]
 
-    def admit(self, pin: Wanted, evictable: list[Resident]) -> list[Step]:
+    def admit(self, pin: WantedModel, evictable: list[LoadedModel]) -> list[Step]:
         for number in range(len(evictable) + 1):
             victims = evictable[:number]
             if (reason := self._objection(pin, victims)) is None:
@@ -124,7 +124,7 @@ class _Room:
         self._count += places
         self._free = None if self._free is None else self._free - size
 
-    def _objection(self, pin: Wanted, victims: list[Resident]) -> str | None:
+    def _objection(self, pin: WantedModel, victims: list[LoadedModel]) -> str | None:
         capacity, staying = self._facts.capacity, self._count - len(victims)
         if capacity is not None and staying >= capacity:
             return f"the engine holds {capacity} at once"

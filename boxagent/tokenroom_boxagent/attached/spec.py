@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, urlsplit
 
-from tokenroom_boxagent.engines.kinds import KINDS
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
@@ -31,17 +31,19 @@ class EngineSpec:
         place, _, query = text.partition("?")
         options = parse_qs(query, keep_blank_values=True)
         other_urls: tuple[str, ...] = ()
-        if place in KINDS and KINDS[place].port:
-            other_urls = tuple(f"http://127.0.0.1:{port}" for port in KINDS[place].other_ports)
-            place, options = f"127.0.0.1:{KINDS[place].port}", {"kind": [place]} | options
+        if place in ENGINE_KINDS and ENGINE_KINDS[place].port:
+            other_urls = tuple(
+                f"http://127.0.0.1:{port}" for port in ENGINE_KINDS[place].other_ports
+            )
+            place, options = f"127.0.0.1:{ENGINE_KINDS[place].port}", {"kind": [place]} | options
         url = _checked_url(place)
         if unknown := sorted(options.keys() - set(_OPTIONS)):
             raise SetupError(
                 f"--engine has no option {shorten(unknown[0], 40)!r}. It has {', '.join(_OPTIONS)}."
             )
         kind, variable = (options.get(name, [None])[-1] for name in ("kind", "key_env"))
-        if kind is not None and kind not in KINDS:
-            raise SetupError(f"The kind of an --engine is one of {', '.join(KINDS)}.")
+        if kind is not None and kind not in ENGINE_KINDS:
+            raise SetupError(f"The kind of an --engine is one of {', '.join(ENGINE_KINDS)}.")
         api_key = os.environ.get(variable, "").strip() if variable else default_key
         if variable and not (api_key and api_key.isprintable()):
             raise SetupError("The variable that key_env names in --engine holds no key. Export it.")
@@ -85,7 +87,7 @@ def _checked_url(place: str) -> str:
     if not valid or " " in url:
         raise SetupError(
             "An --engine should look like http://127.0.0.1:8080, with no key in it, "
-            f"or be one of {', '.join(key for key, kind in KINDS.items() if kind.port)}."
+            f"or be one of {', '.join(key for key, kind in ENGINE_KINDS.items() if kind.port)}."
         )
     return url
 

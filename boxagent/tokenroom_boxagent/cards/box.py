@@ -16,7 +16,6 @@ from tokenroom_protocol.commands import Notice, NoticeKind
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import ModelOptions
-from tokenroom_protocol.text import shorten
 
 log = structlog.get_logger()
 
@@ -108,25 +107,6 @@ class Box:
         self.notices.append(
             Notice(number=number, time=now, kind=kind, model=model, message=message)
         )
-
-    async def watch_speed(self) -> None:
-        """Runs until cancelled."""
-        step_s = self.limits.heartbeat_s
-        while True:
-            await asyncio.sleep(step_s)
-            for card in self.cards:
-                if card.traffic.sample_speed(step_s, card.facts.slots):
-                    self._tell_speed(card)
-
-    def _tell_speed(self, card: Card) -> None:
-        speed = f"Card {card.gpu} generates {card.traffic.speed_monitor.tokens_per_s:.1f} tokens/s."
-        if card.traffic.speed_monitor.degraded:
-            resident = [f"{c.model} on {c.gpu}" for c in self.cards if c.state in LOADED_STATES]
-            message = f"{speed} Resident: {shorten(', '.join(resident), 600)}."
-            self.notify(NoticeKind.DEGRADED, card.model, message)
-        else:
-            self.notify(NoticeKind.RECOVERED, card.model, speed)
-        self.announce_change()
 
     def report(self, agent: AgentInfo | None = None) -> BoxReport:
         # Bridges of every release send nothing to a failed card.

@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Callable
 from tokenroom_boxagent.cards import warm_up
 from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.cards.traffic import Traffic
-from tokenroom_boxagent.engines.base import (
-    Engine,
+from tokenroom_boxagent.engines.base import Engine, EngineModel
+from tokenroom_boxagent.engines.engine_errors import (
     EngineCrashError,
     EngineDownError,
-    EngineModel,
     PoolFullError,
 )
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
@@ -41,9 +40,9 @@ class Card:
         self.limits = limits
         self.fault = ""
         """Why it is not ready."""
-        self.listed = EngineModel(model)
+        self.listed_model = EngineModel(model)
         """The model as its engine lists it."""
-        self.facts = self.listed
+        self.engine_model = self.listed_model
         """The same, with what the warm-up found out."""
         self.file_identity: ModelIdentity | None = None
         """What its files say. Only a managed card has this, from before its engine starts."""
@@ -51,7 +50,7 @@ class Card:
         """Why it may not serve: its name stands for another card's embedding model."""
         self.options = ModelOptions()
         self.quirks = Quirks()
-        self.traffic = Traffic(limits)
+        self.traffic = Traffic()
         self.failures = 0
         """Requests in a row that failed through the engine's fault."""
         self.shares_context = False
@@ -69,7 +68,7 @@ class Card:
     @property
     def identity(self) -> ModelIdentity | None:
         """Which model it holds, from its files and from what its engine has shown."""
-        from_file, from_engine = self.file_identity, self.facts.identity
+        from_file, from_engine = self.file_identity, self.engine_model.identity
         if from_file is None or from_engine is None:
             return from_file or from_engine
         measured = {"dimensions": from_engine.dimensions, "sample": from_engine.sample}
@@ -100,7 +99,7 @@ class Card:
     @property
     def pool(self) -> int | None:
         """The tokens that its running requests must fit together."""
-        return self.facts.ctx if self.shares_context and self.facts.ctx else None
+        return self.engine_model.ctx if self.shares_context and self.engine_model.ctx else None
 
     @property
     def busy(self) -> bool:
@@ -150,33 +149,33 @@ class Card:
         )
 
     def report(self) -> CardReport:
-        able, direct = self.facts.capabilities, self.traffic.direct_tokens
+        able, direct = self.engine_model.capabilities, self.traffic.direct_tokens
         return CardReport(
             model=self.model,
             gpu=self.gpu,
             gpu_name=self.gpu_name,
-            ctx=self.facts.ctx,
+            ctx=self.engine_model.ctx,
             state=self.state,
-            slots=self.facts.slots,
+            slots=self.engine_model.slots,
             pool=self.pool,
             direct=len(direct) or None,
             direct_tokens=sum(direct) or None,
             capabilities=None if able is None else list(able),
-            continues=sorted(self.facts.continues),
+            continues=sorted(self.engine_model.continues),
             crashed=self.crashed or None,
-            degraded=self.traffic.speed_monitor.degraded or None,
+            degraded=self.traffic.degraded or None,
             identity=self.identity,
             since=self._embeds_since_ms,
         )
 
     async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:
         """An engine that answers its health check may still fail its first token."""
-        before = self.facts.identity
+        before = self.engine_model.identity
         with self.traffic.own_request():
-            self.facts = await warm_up.warm_up(engine, listed, embedding, self.limits)
-        if (found := self.facts.identity) and (before is None or before.differs_from(found)):
+            self.engine_model = await warm_up.warm_up(engine, listed, embedding, self.limits)
+        if (found := self.engine_model.identity) and (before is None or before.differs_from(found)):
             self._embeds_since_ms = time.time_ns() // 1_000_000 if found.embeds else None
-        self._engine, self.listed, self.failures, self.crashed = engine, listed, 0, False
+        self._engine, self.listed_model, self.failures, self.crashed = engine, listed, 0, False
         self._cooled_as, self.quirks = None, Quirks()
         self.hung.clear()
         self._state, self.fault = CardState.READY, ""
@@ -187,7 +186,7 @@ class Card:
         try:
             async with asyncio.timeout(self.limits.list_timeout_s):
                 with self.traffic.own_request():
-                    return await warm_up.can_greet(self.engine, self.facts, self.limits)
+                    return await warm_up.can_greet(self.engine, self.engine_model, self.limits)
         except TimeoutError:
             return bool(self.traffic.at_engine)
 

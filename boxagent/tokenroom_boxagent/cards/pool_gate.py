@@ -22,7 +22,7 @@ class PoolGate:
         self._left = asyncio.Event()
 
     @contextlib.asynccontextmanager
-    async def together(
+    async def shared(
         self, claim: Claim | None = None, pool: int | None = None
     ) -> AsyncIterator[None]:
         """Waits until the claim fits beside the others, if there is a pool."""
@@ -41,7 +41,7 @@ class PoolGate:
             self._left.set()
 
     @contextlib.asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
+    async def exclusive(self) -> AsyncIterator[None]:
         async with self._door:
             while self._inside:
                 await self._until_one_leaves()

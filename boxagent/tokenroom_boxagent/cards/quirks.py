@@ -30,7 +30,7 @@ class Quirks:
     def refuses(self, effort: str, request: ChatRequest) -> bool:
         return (effort, _use_of_tools(request)) in self.refused_efforts
 
-    def after(self, refusal: str, sent: ChatRequest) -> Self:
+    def learn_from(self, refusal: str, sent: ChatRequest) -> Self:
         """With what the refusal of this request suggests."""
         if _CALL_ID.search(refusal) and not self.short_call_ids:
             return replace(self, short_call_ids=True)

@@ -21,7 +21,7 @@ async def warm_up(
     """`embedding` is the operator's word on what kind of model it is, if there is one."""
     if embedding:
         model = replace(model, capabilities=EMBEDS)
-    if model.hands_off:
+    if model.loaded_by_other:
         return model
     if model.embeds or (embedding is None and await engine.is_set_to_embed(model)):
         return await _as_embedder(engine, model)

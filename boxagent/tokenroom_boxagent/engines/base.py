@@ -5,10 +5,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.errors import (
-    BoxOfflineError,
     ModelError,
     ModelNotLoadedError,
-    TokenroomError,
 )
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continues
@@ -28,7 +26,7 @@ class EngineModel:
     """Tokens per request; 0 if unknown."""
     slots: int = 0
     capabilities: tuple[str, ...] | None = None
-    hands_off: bool = False
+    loaded_by_other: bool = False
     """Another program loaded it, and any request might reload it. So it gets none of our own."""
     continues: frozenset[Continues] = frozenset()
     efforts: tuple[str, ...] = ()
@@ -58,26 +56,6 @@ class Vectors:
         if len(rows) != texts or not all(row and isinstance(row, list) for row in rows):
             raise ModelError("The engine did not send one vector for each text.")
         return cls(rows, tokens)
-
-
-class EngineDownError(BoxOfflineError):
-    """The engine failed, through no fault of the request: another card may well succeed."""
-
-
-class EngineCrashError(EngineDownError):
-    """The engine took the request and then broke the connection."""
-
-
-class PoolFullError(BoxOfflineError):
-    """The requests running together outgrew a KV pool that they share."""
-
-
-class OutputLimitError(Exception):
-    """The engine refused a request's `max_tokens` as more than it can give."""
-
-    def __init__(self, otherwise: TokenroomError) -> None:
-        self.otherwise = otherwise
-        """What the caller is told if a lower limit does not help."""
 
 
 class Engine(Protocol):
@@ -123,20 +101,20 @@ def not_resident(model: EngineModel) -> ModelNotLoadedError:
 
 
 @dataclass(frozen=True)
-class Resident:
+class LoadedModel:
     name: str
     ctx: int = 0
     size: int = 0
     on_gpu: float | None = None
     """The share of it that is on a GPU, if the engine says."""
     expires: bool = False
-    foreign_pin: bool = False
+    pinned_by_other: bool = False
     """Whether the server's own operator pinned it, or it is plainly another program's."""
 
 
 @dataclass(frozen=True)
-class Survey:
-    residents: list[Resident]
+class EngineSnapshot:
+    loaded: list[LoadedModel]
     sizes: dict[str, int]
     """Every model that it could load, with its bytes; 0 if unknown."""
     capacity: int | None
@@ -151,7 +129,7 @@ class Survey:
 class SharedEngine(Engine, Protocol):
     """An engine on which the operator can pin models, beside other programs' models."""
 
-    async def survey(self, wanted: list[str]) -> Survey: ...
+    async def snapshot(self, wanted: list[str]) -> EngineSnapshot: ...
 
     async def is_busy(self, name: str) -> bool:
         """Whether another program has a request running on this model."""

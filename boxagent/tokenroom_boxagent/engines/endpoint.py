@@ -9,9 +9,9 @@ from urllib.parse import quote, urlencode, urlsplit
 import aiohttp
 import orjson
 
-from tokenroom_boxagent.engines import faults, local_http
-from tokenroom_boxagent.engines.base import EngineCrashError, EngineDownError
-from tokenroom_boxagent.engines.kinds import Kind
+from tokenroom_boxagent.engines import engine_errors, local_http
+from tokenroom_boxagent.engines.engine_errors import EngineCrashError, EngineDownError
+from tokenroom_boxagent.engines.engine_kinds import EngineKind
 from tokenroom_boxagent.engines.local_http import Take, Whole
 from tokenroom_common.hostnames import is_local
 from tokenroom_common.os_errors import plain_reason
@@ -82,11 +82,11 @@ class Endpoint:
         async with self.request("POST", path, body, timeout=timeout) as response:
             data = await self.read(response)
         if not response.ok and not optional:
-            raise faults.refusal(response.status, data)
+            raise engine_errors.refusal(response.status, data)
         return _json(data) if response.ok else None
 
     async def stream(
-        self, path: str, body: object, take: Take, query: Query, kind: Kind
+        self, path: str, body: object, take: Take, query: Query, kind: EngineKind
     ) -> Whole | None:
         """Posts, and hands a streamed answer to `take`. Cancelling closes the connection."""
         if self._poster is not None:

@@ -6,10 +6,16 @@ import time
 from http import HTTPStatus
 from typing import Any
 
-from tokenroom_boxagent.engines.base import EngineModel, Resident, Survey, Vectors, leaves_open
+from tokenroom_boxagent.engines.base import (
+    EngineModel,
+    EngineSnapshot,
+    LoadedModel,
+    Vectors,
+    leaves_open,
+)
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.engines.json_path import at, count, items, text
-from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.openai import OpenAIEngine, listed_context
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
@@ -87,7 +93,7 @@ class _Llama(OpenAIEngine):
 
 class LlamaServer(_Llama):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint, KINDS["llamacpp"])
+        super().__init__(endpoint, ENGINE_KINDS["llamacpp"])
 
     async def models(self) -> list[EngineModel]:
         entries = await self._listed()
@@ -97,7 +103,7 @@ class LlamaServer(_Llama):
 
 class LlamaRouter(_Llama):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint, KINDS["llamacpp"], query=_NO_LOAD)
+        super().__init__(endpoint, ENGINE_KINDS["llamacpp"], query=_NO_LOAD)
 
     async def models(self) -> list[EngineModel]:
         return [
@@ -106,18 +112,20 @@ class LlamaRouter(_Llama):
             if _state(entry) in _RESIDENT
         ]
 
-    async def survey(self, wanted: list[str]) -> Survey:
+    async def snapshot(self, wanted: list[str]) -> EngineSnapshot:
         entries, props = await self._entries(), await self._endpoint.get("/props")
         residents = [
-            Resident(
+            LoadedModel(
                 name,
                 ctx=count(entry, "meta", "n_ctx"),
-                foreign_pin="load-on-startup = true" in text(entry, "status", "preset"),
+                pinned_by_other="load-on-startup = true" in text(entry, "status", "preset"),
             )
             for name, entry in entries.items()
             if _state(entry) != "unloaded"
         ]
-        return Survey(residents, dict.fromkeys(entries, 0), count(props, "max_instances") or None)
+        return EngineSnapshot(
+            residents, dict.fromkeys(entries, 0), count(props, "max_instances") or None
+        )
 
     async def is_busy(self, name: str) -> bool:
         if _state((await self._entries()).get(name)) != "loaded":

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from tokenroom_boxagent.engines.base import EMBEDS, EngineDownError, EngineModel, Resident, Survey
+from tokenroom_boxagent.engines.base import EMBEDS, EngineModel, EngineSnapshot, LoadedModel
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.engine_errors import EngineDownError
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.engines.json_path import at, count, items, text
-from tokenroom_boxagent.engines.kinds import KINDS
 from tokenroom_boxagent.engines.openai import OpenAIEngine
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
 from tokenroom_protocol.options import EFFORTS
@@ -13,7 +14,7 @@ from tokenroom_protocol.options import EFFORTS
 
 class LMStudio(OpenAIEngine):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint, KINDS["lmstudio"])
+        super().__init__(endpoint, ENGINE_KINDS["lmstudio"])
 
     async def models(self) -> list[EngineModel]:
         return [
@@ -33,11 +34,11 @@ class LMStudio(OpenAIEngine):
     async def _name_if_loaded(self, model: EngineModel) -> str | None:
         return await self._instance_of(model.name)
 
-    async def survey(self, wanted: list[str]) -> Survey:
+    async def snapshot(self, wanted: list[str]) -> EngineSnapshot:
         catalogue = await self._catalogue()
-        residents = [Resident(model.name, model.ctx) for model in await self.models()]
+        residents = [LoadedModel(model.name, model.ctx) for model in await self.models()]
         sizes = {key: count(entry, "size_bytes") for key, entry in catalogue.items()}
-        return Survey(residents, sizes, capacity=None)
+        return EngineSnapshot(residents, sizes, capacity=None)
 
     async def is_busy(self, name: str) -> bool:
         return False  # it does not say

@@ -10,19 +10,19 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tokenroom_boxagent.engines import faults, ollama_chat
+from tokenroom_boxagent.engines import engine_errors, ollama_chat
 from tokenroom_boxagent.engines.base import (
     EMBEDDING_CTX,
     EMBEDS,
-    EngineDownError,
     EngineModel,
-    Resident,
-    Survey,
+    EngineSnapshot,
+    LoadedModel,
     Vectors,
     leaves_open,
     not_resident,
 )
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.json_path import at, count, event, items, text
 from tokenroom_boxagent.engines.sse import Lines
 from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
@@ -60,7 +60,7 @@ class Ollama:
             model = EngineModel(
                 name,
                 count(entry, "context_length"),
-                hands_off=not _is_ours(entry),
+                loaded_by_other=not _is_ours(entry),
                 identity=shown["identity"],
             )
             if not isinstance(able, list):
@@ -79,14 +79,14 @@ class Ollama:
         body = _body(model, request, entry)
         async with self._endpoint.request("POST", "/api/chat", body) as response:
             if response.status != 200:
-                raise faults.classify(
+                raise engine_errors.classify(
                     response.status, await self._endpoint.read(response), request, ctx
                 )
             lines = Lines(self._endpoint.limits.frame_bytes)
             async for data in response.content.iter_any():
                 for line in filter(None, lines.feed(data)):
                     if at(parsed := event(line), "error"):
-                        raise faults.classify(response.status, line, request, ctx)
+                        raise engine_errors.classify(response.status, line, request, ctx)
                     ollama_chat.take_line(parsed, draft)
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
@@ -102,7 +102,7 @@ class Ollama:
         async with self._endpoint.request("POST", "/api/embed", body) as response:
             whole = await self._endpoint.read(response)
         if response.status != 200:
-            raise faults.classify(response.status, whole, texts, ctx)
+            raise engine_errors.classify(response.status, whole, texts, ctx)
         answer = event(whole)
         return Vectors.checked(
             items(answer, "embeddings"), len(texts), count(answer, "prompt_eval_count")
@@ -128,7 +128,7 @@ class Ollama:
     async def ping(self) -> None:
         await self._endpoint.get("/api/version")
 
-    async def survey(self, wanted: list[str]) -> Survey:
+    async def snapshot(self, wanted: list[str]) -> EngineSnapshot:
         tags = {text(e, "name"): e for e in items(await self._endpoint.get("/api/tags"), "models")}
         weights = {n: await self._weights(n, tags[n]) for n in wanted if n in tags}
         # One look: between two, another program could take a runner over under its own name.
@@ -140,13 +140,13 @@ class Ollama:
         running = self._with_twins(runners)
         hidden = {name for other, name in self._known_as.items() if other != name} - set(wanted)
         residents = [
-            Resident(
+            LoadedModel(
                 name,
                 ctx=count(entry, "context_length"),
                 size=count(entry, "size"),
                 on_gpu=count(entry, "size_vram") / max(count(entry, "size"), 1),
                 expires=_years_left(entry) < _OUR_YEARS.start,
-                foreign_pin=_years_left(entry) >= _OUR_YEARS.stop
+                pinned_by_other=_years_left(entry) >= _OUR_YEARS.stop
                 or (text(entry, "name") != name and not _is_ours(entry)),
             )
             for name, entry in running.items()
@@ -158,7 +158,7 @@ class Ollama:
         sizes = {name: count(entry, "size") for name, entry in tags.items()}
         shown = {name: await self._describe(name, text(tags[name], "digest")) for name in weights}
         kv_bytes = {name: shown[name]["kv_bytes"] for name in shown}
-        return Survey(residents, sizes, capacity, evicts_unasked=True, kv_bytes=kv_bytes)
+        return EngineSnapshot(residents, sizes, capacity, evicts_unasked=True, kv_bytes=kv_bytes)
 
     async def is_busy(self, name: str) -> bool:
         return False  # it does not say, but it lets running requests finish before it unloads

@@ -4,18 +4,12 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines import faults, json_path
-from tokenroom_boxagent.engines.base import (
-    EMBEDS,
-    GREETING,
-    EngineDownError,
-    EngineModel,
-    Vectors,
-    not_resident,
-)
+from tokenroom_boxagent.engines import engine_errors, json_path
+from tokenroom_boxagent.engines.base import EMBEDS, GREETING, EngineModel, Vectors, not_resident
 from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.engine_errors import EngineDownError
+from tokenroom_boxagent.engines.engine_kinds import EngineKind, ModelListRoute
 from tokenroom_boxagent.engines.json_path import at, count, items, text
-from tokenroom_boxagent.engines.kinds import Kind, Listing
 from tokenroom_boxagent.engines.sse import Events
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.errors import SetupError
@@ -41,7 +35,7 @@ class OpenAIEngine:
     def __init__(
         self,
         endpoint: Endpoint,
-        kind: Kind,
+        kind: EngineKind,
         *,
         named: tuple[str, ...] = (),
         query: dict[str, str] | None = None,
@@ -109,7 +103,7 @@ class OpenAIEngine:
         return items(listing, "data")
 
     async def _read(
-        self, listing: Listing, types: tuple[str | None, ...] = _SERVED
+        self, listing: ModelListRoute, types: tuple[str | None, ...] = _SERVED
     ) -> dict[str, int]:
         """The models that a listing names, with their contexts."""
         return {
@@ -138,7 +132,7 @@ class OpenAIEngine:
         ) as response:
             whole = await self._endpoint.read(response)
         if response.status != 200 or at(answer := json_path.event(whole), "error"):
-            raise faults.classify(response.status, whole, texts, model.ctx)
+            raise engine_errors.classify(response.status, whole, texts, model.ctx)
         entries = sorted(items(answer, "data"), key=lambda entry: count(entry, "index"))
         rows = [at(entry, "embedding") for entry in entries]
         return Vectors.checked(rows, len(texts), count(answer, "usage", "prompt_tokens"))
@@ -186,13 +180,13 @@ class OpenAIEngine:
                 if event == b"[DONE]" and draft.finish_reason:
                     return True
                 if event not in (b"", b"[DONE]") and not _take(event, "delta", draft):
-                    raise faults.of_chat(200, event, request, model.ctx)
+                    raise engine_errors.of_chat(200, event, request, model.ctx)
             return False
 
         route = f"{self._kind.prefix}/chat/completions"
         whole = await self._endpoint.stream(route, body, take, self._query, self._kind)
         if whole and (whole.status != 200 or not _take(whole.body, "message", draft)):
-            raise faults.of_chat(whole.status, whole.body, request, model.ctx)
+            raise engine_errors.of_chat(whole.status, whole.body, request, model.ctx)
 
 
 def listed_context(entry: Any) -> int:

@@ -122,7 +122,9 @@ class ModelLoader:
                 new.names_card = True
                 await self._save(new.pin, old)
         card = new.card
-        ready = f"{pin.model!r} is ready on card {card.gpu}, with a context of {card.facts.ctx}."
+        ready = (
+            f"{pin.model!r} is ready on card {card.gpu}, with a context of {card.engine_model.ctx}."
+        )
         return f"{ready} {warning}".rstrip()
 
     def abandon_fetch(self, model: str | None, gpu: str | None) -> str | None:

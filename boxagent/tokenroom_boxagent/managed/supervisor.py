@@ -82,7 +82,9 @@ class Supervisor:
                 async with asyncio.timeout(limits.engine_start_s):
                     ready = await self._make_ready(LlamaServer(endpoint), child)
                 if ready:
-                    log.info("card_ready", model=card.model, gpu=card.gpu, ctx=card.facts.ctx)
+                    log.info(
+                        "card_ready", model=card.model, gpu=card.gpu, ctx=card.engine_model.ctx
+                    )
                     since = time.monotonic()
                     await self.on_answer()
                     fault = await _until_it_ends(card, child)

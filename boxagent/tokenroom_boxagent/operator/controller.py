@@ -139,7 +139,7 @@ class BoxController:
 
     @property
     def has_asked_engines(self) -> bool:
-        return all(attachment.asked for attachment in self._attachments)
+        return all(attachment.was_contacted for attachment in self._attachments)
 
     async def detail(self) -> BoxDetail:
         hardware, stored = await asyncio.gather(

@@ -6,9 +6,9 @@ The outcome does not depend on where the text is cut. Only what may yet become a
 import re
 from collections.abc import Callable
 
-from tokenroom_boxagent.output import leaked_calls, markers
-from tokenroom_boxagent.output.code import Code
-from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.output import markers, text_calls
+from tokenroom_boxagent.output.expected_output import ExpectedOutput
+from tokenroom_boxagent.output.markdown_code import CodeTracker
 from tokenroom_boxagent.output.markers import finder
 
 _MOST_HELD = 600  # of leading space, of a header, or of what may be a call's start
@@ -22,7 +22,7 @@ _Step = Callable[
 
 
 class MarkupParser:
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: ExpectedOutput) -> None:
         self.clear = False
         """Whether text without `<` or a backtick is simply answer, and need not come here."""
         self.calls: list[tuple[str, str]] = []
@@ -35,7 +35,7 @@ class MarkupParser:
         self._closers = _CLOSERS
         self._harmony = False
         self._struck = markers.STRIKE in expected.begun
-        self._code = Code(expected.begun if expected.in_answer else "")
+        self._code = CodeTracker(expected.begun if expected.in_answer else "")
         self._is_last = self._cut_off = False
         self._held = self._tail = self._opener = self._recipient = ""
         self._body: list[str] = []
@@ -145,7 +145,7 @@ class MarkupParser:
 
     def _maybe_call(self, text: str) -> str:
         rest = text[len(self._opener) :]
-        verdict = leaked_calls.begins_call(self._opener, rest[:_MOST_HELD], self._expected.tools)
+        verdict = text_calls.begins_call(self._opener, rest[:_MOST_HELD], self._expected.tools)
         if verdict is None and len(rest) < _MOST_HELD and not self._is_last:
             return self._hold(text)
         self._step = MarkupParser._call if verdict else MarkupParser._answer
@@ -170,7 +170,7 @@ class MarkupParser:
             return  # half a call is no call; the finish reason tells why
         if recipient:
             self.calls.append((recipient, body))
-        elif calls := leaked_calls.read(self._opener, body, self._expected.tools):
+        elif calls := text_calls.read(self._opener, body, self._expected.tools):
             self.calls += calls
             self._trim = True
         else:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import orjson
 
-from tokenroom_boxagent.output.calls import Calls
-from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.markup_parser import MarkupParser
+from tokenroom_boxagent.output.tool_calls import ToolCallAssembler
 from tokenroom_protocol.errors import BoxOfflineError, ModelError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import Delta, OnDelta, Usage
@@ -22,7 +22,7 @@ class PartialAnswer:
         self,
         on_delta: OnDelta,
         limits: Limits,
-        expected: Expectation | None = None,
+        expected: ExpectedOutput | None = None,
         on_held_piece: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_held_piece` is called for each piece that gives no delta, such as a tool call's."""
@@ -35,13 +35,13 @@ class PartialAnswer:
         """Whether the engine called any of it content."""
         self._on_delta = on_delta
         self._on_held_piece = on_held_piece
-        self._expected = expected or Expectation()
+        self._expected = expected or ExpectedOutput()
         self._sieve = MarkupParser(self._expected)
         self._most_bytes = limits.payload_bytes
         self._bytes = 0
         self._content: list[str] = []
         self._reasoning: list[str] = []
-        self._calls = Calls()
+        self._calls = ToolCallAssembler()
 
     def add_text(self, content: str, reasoning: str) -> None:
         if not content and not reasoning:

@@ -29,7 +29,7 @@ class Admission:
     def models_meant(self, kind: WorkKind, model: str | None) -> list[str]:
         """Return the box's models that a request could mean. It can be served if there is one."""
         working = [card for card in self._box.cards if card.state != CardState.FAILED]
-        models = {card.model: card.facts.capabilities for card in working}
+        models = {card.model: card.engine_model.capabilities for card in working}
         return [name for name in models if name == model] if model else kind.likely_models(models)
 
     @contextlib.contextmanager
@@ -39,7 +39,7 @@ class Admission:
         if len(names) != 1:
             raise errors.model_required(names) if names else self._not_loaded(model)
         key = (names[0], kind.takes_slot)
-        slots = sum(card.facts.slots for card in self._box.cards if card.model == names[0])
+        slots = sum(card.engine_model.slots for card in self._box.cards if card.model == names[0])
         if self._held[key] >= slots + limits.waiting_per_model:
             raise errors.overloaded("waiting_per_model", limits.waiting_per_model)
         if self._held_bytes + size > limits.waiting_bytes:

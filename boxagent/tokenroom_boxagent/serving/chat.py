@@ -5,8 +5,8 @@ import time
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pool_gate import Claim
 from tokenroom_boxagent.cards.quirks import Quirks
-from tokenroom_boxagent.engines.base import OutputLimitError, PoolFullError
-from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.engines.engine_errors import OutputLimitError, PoolFullError
+from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.serving import continuation
 from tokenroom_boxagent.serving.count import count_exactly
@@ -30,7 +30,7 @@ async def serve(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
     if job is None or job.continues is None:
         return await _answer(run, request)
     continuation.check(run.card, request, job)
-    return continuation.whole(job.continues, job.first_seq, await _answer(run, request))
+    return continuation.join(job.continues, job.first_seq, await _answer(run, request))
 
 
 async def _answer(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
@@ -48,7 +48,7 @@ def _prepare(run: Run[ChatResult], request: ChatRequest, quirks: Quirks) -> Chat
     prepared, job = prepare(request, run.card, quirks), run.dispatch.job
     if job is None or job.continues is None:
         return prepared
-    return continuation.rest_of(prepared, job.continues, job.first_seq)
+    return continuation.request_for_rest(prepared, job.continues, job.first_seq)
 
 
 async def _reword_until_accepted(
@@ -66,12 +66,12 @@ async def _reword_until_accepted(
             break
         except OutputLimitError as error:
             if run.has_sent_text or limit == REST_OF_CONTEXT or not tries_left:
-                raise error.otherwise from None
+                raise error.fallback from None
             limit = REST_OF_CONTEXT  # which is less than what it refused
         except ModelError as error:
             if run.has_sent_text or not error.engine_status or not tries_left:
                 raise
-            quirks = quirks.after(error.message, prepared)
+            quirks = quirks.learn_from(error.message, prepared)
             if (reworded := _prepare(run, request, quirks)) is None or reworded == prepared:
                 raise
             prepared = reworded
@@ -84,28 +84,28 @@ async def _generate_in_pool(run: Run[ChatResult], request: ChatRequest) -> Parti
     """Generate beside the card's other requests, or alone if their shared context runs out."""
     card, gate = run.card, run.card.traffic.pool_gate
     try:
-        async with gate.together(_claim(card, request), card.pool):
+        async with gate.shared(_claim(card, request), card.pool):
             return await _generate(run, request)
     except PoolFullError:
         card.shares_context = True
         if run.has_sent_text:
             raise
-    async with gate.alone():
+    async with gate.exclusive():
         return await _generate(run, request)
 
 
 async def _generate(run: Run[ChatResult], request: ChatRequest) -> PartialAnswer:
     card = run.card
-    expected = Expectation.of(request, opens_thinking=_opens_thinking(card, request))
+    expected = ExpectedOutput.of(request, opens_thinking=_opens_thinking(card, request))
     answer = PartialAnswer(run.send, card.limits, expected, run.note_progress)
     async with run.calling_engine(answer) as engine:
-        await engine.chat(card.facts, request, answer)
+        await engine.chat(card.engine_model, request, answer)
         answer.check_finished()
     return answer
 
 
 def _claim(card: Card, request: ChatRequest) -> Claim:
-    pool, estimate = card.pool or card.facts.ctx, estimate_tokens(request)
+    pool, estimate = card.pool or card.engine_model.ctx, estimate_tokens(request)
 
     async def count() -> int:
         return pool_demand(await count_exactly(card, request) or estimate, request.max_tokens, pool)
@@ -118,13 +118,13 @@ def _opens_thinking(card: Card, request: ChatRequest) -> bool:
     """Return whether the template makes the answer start inside a thinking tag."""
     wanted = None if request.reasoning_effort is None else request.reasoning_effort != "none"
     if card.options.opens_thinking is None:
-        return wanted in card.facts.opens_thinking
+        return wanted in card.engine_model.opens_thinking
     return card.options.opens_thinking and wanted is not False
 
 
 async def _output_limit(card: Card, request: ChatRequest) -> int | None:
     """Return `max_tokens`, lowered to what the prompt leaves of the context."""
-    limit, ctx = request.max_tokens, card.facts.ctx
+    limit, ctx = request.max_tokens, card.engine_model.ctx
     if limit is None or limit == REST_OF_CONTEXT or not ctx:
         return limit
     if limit + (estimate := estimate_tokens(request)) <= ctx:

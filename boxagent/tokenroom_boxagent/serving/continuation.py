@@ -12,13 +12,13 @@ def check(card: Card, request: ChatRequest, job: JobInfo) -> None:
     """Refuse a continuation that the bridge sent here on the strength of an outdated report."""
     has_reasoning = bool(job.continues and job.continues.reasoning)
     needed = needed_to_continue(has_reasoning=has_reasoning, wants_json=request.wants_json)
-    if not needed <= card.facts.continues:
+    if not needed <= card.engine_model.continues:
         raise BoxOfflineError("This card cannot continue such an answer.")
     if job.written_by and card.identity and job.written_by.differs_from(card.identity):
         raise BoxOfflineError("This card holds a different model than the one that began.")
 
 
-def rest_of(request: ChatRequest, begun: Continuation, tokens: int) -> ChatRequest | None:
+def request_for_rest(request: ChatRequest, begun: Continuation, tokens: int) -> ChatRequest | None:
     """The prepared request for the rest. None if the budget is already spent."""
     budget = request.max_tokens
     if budget is not None and budget != REST_OF_CONTEXT and (budget := budget - tokens) < 1:
@@ -32,7 +32,7 @@ def rest_of(request: ChatRequest, begun: Continuation, tokens: int) -> ChatReque
     return request.model_copy(update={"messages": [*turns, answer], "max_tokens": budget})
 
 
-def whole(begun: Continuation, tokens: int, rest: ChatResult) -> ChatResult:
+def join(begun: Continuation, tokens: int, rest: ChatResult) -> ChatResult:
     """The engine counted the first part as prompt."""
     prompt = max(rest.usage.prompt_tokens - tokens, 0)
     completion, cached = rest.usage.completion_tokens + tokens, rest.usage.cached_tokens

@@ -25,5 +25,5 @@ async def count_exactly(card: Card, prepared: ChatRequest) -> int | None:
         async with asyncio.timeout(card.limits.list_timeout_s), card.traffic.counting:
             if card.state == CardState.READY:
                 with card.traffic.own_request():
-                    return await card.engine.count_tokens(card.facts, prepared)
+                    return await card.engine.count_tokens(card.engine_model, prepared)
     return None

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 
 from tokenroom_boxagent.cards.card import Card
-from tokenroom_boxagent.engines.base import EngineDownError, PoolFullError, Vectors
+from tokenroom_boxagent.engines.base import Vectors
+from tokenroom_boxagent.engines.engine_errors import EngineDownError, PoolFullError
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
@@ -24,7 +25,7 @@ _CUT_MARGIN = 0.95
 
 async def serve(run: Run[EmbedResult], request: EmbedRequest) -> EmbedResult:
     card = run.card
-    if card.facts.lacks("embedding"):
+    if card.engine_model.lacks("embedding"):
         raise BadRequestError(
             f"The model {card.model!r} is a chat model and makes no embeddings. "
             "Use an embedding model, or pin this one with `tokenroom load --embedding`.",
@@ -70,12 +71,12 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
 
 
 async def _embed_batch(run: Run[EmbedResult], texts: list[str], truncate: bool) -> list[Vectors]:
-    turn: Callable[[], AbstractAsyncContextManager[None]] = run.card.traffic.pool_gate.together
+    turn: Callable[[], AbstractAsyncContextManager[None]] = run.card.traffic.pool_gate.shared
     try:
         async with turn():
             return [await _ask(run, texts, truncate)]
     except PoolFullError:
-        turn = run.card.traffic.pool_gate.alone
+        turn = run.card.traffic.pool_gate.exclusive
     except ContextExceededError:
         if not truncate:
             raise
@@ -97,7 +98,7 @@ async def _embed_one(run: Run[EmbedResult], text: str, truncate: bool) -> Vector
 async def _ask(run: Run[EmbedResult], texts: list[str], truncate: bool) -> Vectors:
     progress = PartialAnswer(lambda _: None, run.card.limits)  # so that a hung engine is noticed
     async with run.calling_engine(progress) as engine:
-        found = await engine.embed(run.card.facts, texts, truncate=truncate)
+        found = await engine.embed(run.card.engine_model, texts, truncate=truncate)
         progress.last_piece_at = time.monotonic()
     return found
 

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from typing import Any
 
-from tokenroom_boxagent.output.calls import ID_CHARS
+from tokenroom_boxagent.output.tool_calls import ID_CHARS
 from tokenroom_protocol.work.chat import ChatMessage
 
 

@@ -15,7 +15,9 @@ _NEAREST_EFFORTS = 3
 
 def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
     _refuse_what_it_cannot_take(request, card)
-    toolless = card.facts.lacks("tools") or (quirks.no_tools and _may_drop_tools(request, card))
+    toolless = card.engine_model.lacks("tools") or (
+        quirks.no_tools and _may_drop_tools(request, card)
+    )
     messages = history.for_any_template(request.messages)
     messages = history.with_call_ids(messages, short=quirks.short_call_ids)
     if toolless:
@@ -41,19 +43,19 @@ def _may_drop_tools(request: ChatRequest, card: Card) -> bool:
 
 def _refuse_what_it_cannot_take(request: ChatRequest, card: Card) -> None:
     # llama-server would ignore the tools without a word, and call the images its own fault.
-    if card.facts.embeds:
+    if card.engine_model.embeds:
         raise BadRequestError(
             f"The model {card.model!r} makes embeddings and cannot chat. Use a chat model.",
             {"param": "model"},
         )
     offers_tools = request.tools and request.tool_choice != "none"
-    if offers_tools and card.facts.lacks("tools") and not _may_drop_tools(request, card):
+    if offers_tools and card.engine_model.lacks("tools") and not _may_drop_tools(request, card):
         raise BadRequestError(
             f"The model {card.model!r} cannot call tools. Leave them out, or use a model that can.",
             {"param": "tools"},
         )
     has_images = any(isinstance(turn.content, list) for turn in request.messages)
-    if has_images and card.facts.lacks("vision"):
+    if has_images and card.engine_model.lacks("vision"):
         raise BadRequestError(
             f"The model {card.model!r} cannot read images. "
             "Leave them out, or use a model that can.",
@@ -63,17 +65,19 @@ def _refuse_what_it_cannot_take(request: ChatRequest, card: Card) -> None:
 
 def _effort(wish: str | None, request: ChatRequest, card: Card, quirks: Quirks) -> str | None:
     """The nearest level that the model takes. None leaves it to the model."""
-    if wish is None or (card.facts.lacks("thinking") and not card.facts.efforts):
+    if wish is None or (card.engine_model.lacks("thinking") and not card.engine_model.efforts):
         return None
     place = EFFORTS.index(wish)
-    levels = [level for level in card.facts.efforts or EFFORTS if level != "none" or wish == "none"]
+    levels = [
+        level for level in card.engine_model.efforts or EFFORTS if level != "none" or wish == "none"
+    ]
     levels.sort(key=lambda level: abs(EFFORTS.index(level) - place - 0.1))  # a tie goes up
     untried = (e for e in levels[:_NEAREST_EFFORTS] if not quirks.refuses(e, request))
     return next(untried, None)
 
 
 def _defaults(wish: str | None, card: Card, quirks: Quirks) -> dict[str, Any]:
-    facts, options = card.facts, card.options
+    facts, options = card.engine_model, card.options
     thinks = facts.thinks_unasked if wish is None else wish != "none"
     values: dict[str, Any] = {"max_tokens": DEFAULT_MAX_TOKENS}
     if not quirks.own_temperature:

@@ -10,7 +10,8 @@ from typing import Any, Generic
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
-from tokenroom_boxagent.engines.base import Engine, EngineDownError
+from tokenroom_boxagent.engines.base import Engine
+from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.serving.admission import Admission
 from tokenroom_protocol import errors

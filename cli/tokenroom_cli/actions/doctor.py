@@ -5,9 +5,9 @@ import asyncio
 from tokenroom import Client, ForbiddenError, TokenroomError
 from tokenroom_boxagent.attached.connect import connect
 from tokenroom_boxagent.attached.spec import EngineSpec
-from tokenroom_boxagent.engines.detect import look_around
+from tokenroom_boxagent.engines.detect import find_local_engines
 from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.engines.kinds import KINDS
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_cli.actions.local_box import ThisMachine
 from tokenroom_cli.actions.status import memory_of
@@ -103,10 +103,10 @@ async def _attached_engines(settings: Settings, hardware: Hardware, report: _Rep
             report.line("ok", kind.key, f"Attached at {spec.url}, with {names} loaded.")
         except TokenroomError as error:
             report.fault("engine", f"{error.message} Check it, or drop it from TOKENROOM_ENGINES.")
-    for kind, url in await look_around(settings.limits):
+    for kind, url in await find_local_engines(settings.limits):
         if EngineSpec.parse(url).address not in attached:
             report.line("found", kind.key, f"To share it: {command_name()} box --engine {url}")
-    best = KINDS[hardware.recommended_engine].title
+    best = ENGINE_KINDS[hardware.recommended_engine].title
     default = "" if best == "llama.cpp" else " The managed llama.cpp works too, with no set-up."
     report.line("note", "recommended", f"{best}.{default}")
 

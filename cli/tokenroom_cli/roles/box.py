@@ -9,7 +9,8 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.health import watch_health
 from tokenroom_boxagent.cards.pins import PinStore
-from tokenroom_boxagent.engines.detect import look_around
+from tokenroom_boxagent.cards.speed_monitor import watch_speed
+from tokenroom_boxagent.engines.detect import find_local_engines
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.operator.controller import (
@@ -85,7 +86,7 @@ class BoxRole:
                 self._controller = controller
                 group.create_task(trust.follow_keys())
                 group.create_task(Agent(self.backend, link, CommandRunner(controller, trust)).run())
-                group.create_task(self.box.watch_speed())
+                group.create_task(watch_speed(self.box))
                 group.create_task(watch_health(self.box))
                 if self._listener is not None:
                     group.create_task(
@@ -125,7 +126,7 @@ class BoxRole:
     async def _suggest_engines(self) -> None:
         await asyncio.sleep(self._settings.limits.heartbeat_s)  # a refused token comes first
         command = command_name()
-        for kind, url in await look_around(self._settings.limits):
+        for kind, url in await find_local_engines(self._settings.limits):
             share = f"{command} {self._command} --engine {url}"
             tell(f"Found {kind.title}. To share it with the room: {share}")
         if not self.serves_starter:

@@ -6,7 +6,7 @@ _PIECES = re.compile(r"`+|[^`]+")
 _FENCE = 3
 
 
-class Code:
+class CodeTracker:
     def __init__(self, begun: str) -> None:
         self._opened_by = self._run = 0  # counts of backticks
         self.feed(begun)

@@ -6,7 +6,7 @@ from tokenroom_boxagent.engines import rewording, thinking
 
 
 @dataclass(frozen=True)
-class Listing:
+class ModelListRoute:
     """Where an engine names models: a route, the list in its JSON, and the fields of an entry."""
 
     route: str
@@ -16,7 +16,7 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Kind:
+class EngineKind:
     key: str
     title: str
     port: int | None
@@ -25,9 +25,9 @@ class Kind:
     """What its model list says in `owned_by`."""
     sign: tuple[str, bytes] | None = None
     """Otherwise: a route, and something that only this engine answers there."""
-    loaded: Listing | None = None
+    loaded: ModelListRoute | None = None
     """Says what is loaded, where the model list is a catalogue."""
-    contexts: Listing | None = None
+    contexts: ModelListRoute | None = None
     loads_on_demand: bool = False
     """It loads whatever is named and does not say what is loaded, so the operator must choose."""
     continue_flags: dict[str, bool] | None = None
@@ -59,10 +59,10 @@ _PENALTY = {"repeat_penalty": "repetition_penalty"}
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 NEWER_LIMIT_NAME = {"max_tokens": "max_completion_tokens"}
 
-KINDS = {
+ENGINE_KINDS = {
     kind.key: kind
     for kind in (
-        Kind(
+        EngineKind(
             "llamacpp",
             "llama.cpp",
             8080,
@@ -75,7 +75,7 @@ KINDS = {
             rewordings=(rewording.json_mode_as_llama_schema, rewording.named_tool_as_required),
             other_ports=(9931,),
         ),
-        Kind(
+        EngineKind(
             "lmstudio",
             "LM Studio",
             1234,
@@ -83,8 +83,8 @@ KINDS = {
             answers_while_busy=True,
             rewordings=(rewording.json_mode_as_json_schema, rewording.named_tool_as_required),
         ),
-        Kind("ollama", "Ollama", 11434, sign=("/api/ps", b'"models"')),
-        Kind(
+        EngineKind("ollama", "Ollama", 11434, sign=("/api/ps", b'"models"')),
+        EngineKind(
             "vllm",
             "vLLM",
             8000,
@@ -96,7 +96,7 @@ KINDS = {
             answers_while_busy=True,
             renames=_PENALTY,
         ),
-        Kind(
+        EngineKind(
             "sglang",
             "SGLang",
             30000,
@@ -107,7 +107,7 @@ KINDS = {
             renames=_PENALTY,
             model_type_route="/model_info",
         ),
-        Kind(
+        EngineKind(
             "mlx",
             "MLX",
             8080,
@@ -117,14 +117,14 @@ KINDS = {
             rewordings=(rewording.refuse_constraints_on_mlx,),
             needs_max_tokens=True,
         ),
-        Kind(
+        EngineKind(
             "exo",
             "exo",
             52415,
             owned_by="exo",
-            loaded=Listing("/ollama/api/ps", "models", "name"),
+            loaded=ModelListRoute("/ollama/api/ps", "models", "name"),
         ),
-        Kind(
+        EngineKind(
             "nexa",
             "Nexa",
             18181,
@@ -134,28 +134,28 @@ KINDS = {
             renames=NEWER_LIMIT_NAME,
             needs_max_tokens=True,
         ),
-        Kind(
+        EngineKind(
             "lemonade",
             "Lemonade",
             13305,
             owned_by="lemonade",
             thinking_switch=thinking.by_template_and_flag,
-            loaded=Listing(
+            loaded=ModelListRoute(
                 "/v1/health", "all_models_loaded", "model_name", ("recipe_options", "ctx_size")
             ),
         ),
-        Kind("uzu", "uzu", 8000, prefix="", owned_by="uzu"),
-        Kind("apple_fm", "Apple Foundation Models", 8079, owned_by="apple"),
-        Kind(
+        EngineKind("uzu", "uzu", 8000, prefix="", owned_by="uzu"),
+        EngineKind("apple_fm", "Apple Foundation Models", 8079, owned_by="apple"),
+        EngineKind(
             "litellm",
             "LiteLLM",
             4000,
             sign=("/health/liveliness", b"alive!"),  # its /health would call every model
-            contexts=Listing(
+            contexts=ModelListRoute(
                 "/model/info", "data", "model_name", ("model_info", "max_input_tokens")
             ),
             headers={"x-litellm-num-retries": "0"},
         ),
-        Kind("openai", "OpenAI-compatible", None),
+        EngineKind("openai", "OpenAI-compatible", None),
     )
 }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.peers import user
 from tokenroom import Limits, ModelError
 from tokenroom_boxagent.output import markers
-from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.work.base import Usage
 from tokenroom_protocol.work.chat import ChatRequest
@@ -26,7 +26,7 @@ def begin(opens=False, **fields):
     request = ChatRequest.from_payload({"messages": user("x"), **fields})
     deltas = []
     return PartialAnswer(
-        deltas.append, Limits(), Expectation.of(request, opens_thinking=opens)
+        deltas.append, Limits(), ExpectedOutput.of(request, opens_thinking=opens)
     ), deltas
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from tokenroom_boxagent.output.expectation import Expectation
+from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_protocol.errors import ModelError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
@@ -29,7 +29,7 @@ class _Call:
         return _as_object("".join(self.arguments)) is not None
 
 
-class Calls:
+class ToolCallAssembler:
     def __init__(self) -> None:
         self._calls: list[_Call] = []
 
@@ -48,7 +48,7 @@ class Calls:
             call.arguments.append(arguments)
 
     def finished(
-        self, leaked: list[tuple[str, str]], expected: Expectation, *, cut_off: bool
+        self, leaked: list[tuple[str, str]], expected: ExpectedOutput, *, cut_off: bool
     ) -> list[ToolCall]:
         """An engine that sent calls of its own may also have left them in the text."""
         found = self._calls or [_Call(None, "", name, [arguments]) for name, arguments in leaked]

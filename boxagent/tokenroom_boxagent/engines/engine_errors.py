@@ -4,14 +4,9 @@ import re
 from http import HTTPStatus
 from typing import Any
 
-from tokenroom_boxagent.engines.base import (
-    EngineCrashError,
-    EngineDownError,
-    OutputLimitError,
-    PoolFullError,
-)
 from tokenroom_protocol import errors, json_text
 from tokenroom_protocol.errors import (
+    BoxOfflineError,
     ContextExceededError,
     ModelError,
     ModelNotLoadedError,
@@ -64,6 +59,26 @@ _OUTPUT_LIMIT = re.compile(
     r"(?:too large|exceed|greater than|must be (?:<=|less|at most)|\d > \d)",
     re.IGNORECASE,
 )
+
+
+class EngineDownError(BoxOfflineError):
+    """The engine failed, through no fault of the request: another card may well succeed."""
+
+
+class EngineCrashError(EngineDownError):
+    """The engine took the request and then broke the connection."""
+
+
+class PoolFullError(BoxOfflineError):
+    """The requests running together outgrew a KV pool that they share."""
+
+
+class OutputLimitError(Exception):
+    """The engine refused a request's `max_tokens` as more than it can give."""
+
+    def __init__(self, fallback: TokenroomError) -> None:
+        self.fallback = fallback
+        """What the caller is told if a lower limit does not help."""
 
 
 def of_chat(status: int, body: bytes, request: ChatRequest, ctx: int) -> Exception:

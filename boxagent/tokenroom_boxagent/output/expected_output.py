@@ -8,7 +8,7 @@ from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
 
 @dataclass(frozen=True)
-class Expectation:
+class ExpectedOutput:
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The schemas of the tools that the model may call."""
     one_call: bool = False

@@ -25,7 +25,7 @@ class _WarmUp:
 
 
 @dataclass
-class Mirror:
+class EngineCards:
     box: Box
     group: asyncio.TaskGroup
     engine: Engine
@@ -94,7 +94,7 @@ class Mirror:
         idle = warm_up.task is None or warm_up.task.done()
         if (
             idle
-            and (not card.warm or card.listed != model)
+            and (not card.warm or card.listed_model != model)
             and time.monotonic() >= warm_up.not_before
         ):
             warm_up.task = self.group.create_task(self._warm_up(card, model, warm_up))
@@ -113,4 +113,4 @@ class Mirror:
             warm_up.not_before = time.monotonic() + warm_up.backoff.next_delay(0)
         else:
             warm_up.backoff.next_delay(1)
-            log.info("card_ready", model=card.model, gpu=card.gpu, ctx=card.facts.ctx)
+            log.info("card_ready", model=card.model, gpu=card.gpu, ctx=card.engine_model.ctx)

@@ -8,12 +8,20 @@ from dataclasses import replace
 
 from tokenroom_boxagent.attached import planner
 from tokenroom_boxagent.attached.ownership import Ownership
-from tokenroom_boxagent.attached.planner import Facts, Load, Owned, Unload, Wait, Wanted, WillNotFit
+from tokenroom_boxagent.attached.planner import (
+    Load,
+    OwnedModel,
+    PlanInput,
+    Unload,
+    Wait,
+    WantedModel,
+    WillNotFit,
+)
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
-from tokenroom_boxagent.engines.base import Resident, SharedEngine, Survey
+from tokenroom_boxagent.engines.base import EngineSnapshot, LoadedModel, SharedEngine
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor, free_memory
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.cards import CardState
@@ -26,7 +34,7 @@ _USUAL_CTX = 4096
 _LOCKED_OUT = "Another tokenroom agent manages this engine. Pin it there, or stop that agent."
 
 
-class Residency:
+class PinKeeper:
     def __init__(
         self,
         box: Box,
@@ -49,7 +57,7 @@ class Residency:
         self._found_capacity: int | None = None
 
     async def resolve(self, source: str) -> str:
-        known = (await self._engine.survey([])).sizes
+        known = (await self._engine.snapshot([])).sizes
         for name in (source, f"{source}:latest"):
             if name in known:
                 return name
@@ -129,42 +137,42 @@ class Residency:
         with contextlib.suppress(TimeoutError, TokenroomError):
             async with asyncio.timeout(self._box.limits.release_s):
                 if self._ownership.locked and self._ownership.models:
-                    await self._survey([])
+                    await self._snapshot([])
                     await asyncio.gather(
                         *map(release, self._ownership.models), return_exceptions=True
                     )
         self._ownership.unlock()
 
-    async def _survey(self, wanted: list[str]) -> Survey:
-        survey = await self._engine.survey([*wanted, *self._ownership.models])
-        self._most_seen = max(self._most_seen, len(survey.residents))
+    async def _snapshot(self, wanted: list[str]) -> EngineSnapshot:
+        snapshot = await self._engine.snapshot([*wanted, *self._ownership.models])
+        self._most_seen = max(self._most_seen, len(snapshot.loaded))
         # Gone, or pinned by the server's operator: whoever has it from now on, it is not we.
-        still_ours = {resident.name for resident in survey.residents if not resident.foreign_pin}
+        still_ours = {resident.name for resident in snapshot.loaded if not resident.pinned_by_other}
         if self._seen is None:  # while we were away, another may have loaded it afresh
-            still_ours -= {r.name for r in survey.residents if self._has_changed(r)}
-        self._seen = {resident.name for resident in survey.residents}
+            still_ours -= {r.name for r in snapshot.loaded if self._has_changed(r)}
+        self._seen = {resident.name for resident in snapshot.loaded}
         await self._ownership.disown(*self._ownership.models.keys() - still_ours)
-        return survey
+        return snapshot
 
-    def _has_changed(self, resident: Resident) -> bool:
-        owned = self._ownership.models.get(resident.name, Owned())
+    def _has_changed(self, resident: LoadedModel) -> bool:
+        owned = self._ownership.models.get(resident.name, OwnedModel())
         return resident.expires or owned.got_ctx not in (0, resident.ctx)
 
     async def _plan(self, pins: list[Pin], newcomer: Pin | None) -> list[planner.Step]:
-        survey = await self._survey([pin.source for pin in pins])
-        for resident in survey.residents:
+        snapshot = await self._snapshot([pin.source for pin in pins])
+        for resident in snapshot.loaded:
             self.faults.pop(resident.name, None)
-        facts = Facts(
-            wanted=[_wanted(pin, survey) for pin in pins],
-            residents=survey.residents,
+        facts = PlanInput(
+            wanted=[_wanted(pin, snapshot) for pin in pins],
+            loaded=snapshot.loaded,
             owned=self._ownership.models,
-            capacity=self._capacity(survey),
+            capacity=self._capacity(snapshot),
             newcomer=newcomer.source if newcomer else None,
         )
         steps = planner.plan(facts)
         if steps:  # only now is it worth asking the hardware, and the engine about its requests
             busy = {name for name in facts.owned if await self._engine.is_busy(name)}
-            free = await self._free_bytes() if survey.evicts_unasked else None
+            free = await self._free_bytes() if snapshot.evicts_unasked else None
             busy |= {name for name, card in self._cards.items() if card.busy}
             steps = planner.plan(replace(facts, busy=frozenset(busy), free_bytes=free))
         # No await since counting our requests, so none can start on a model that is to go.
@@ -175,10 +183,10 @@ class Residency:
             card.close_as(state if name in going else None)
         return steps
 
-    def _capacity(self, survey: Survey) -> int | None:
-        known = self._spec.capacity or survey.capacity or self._found_capacity
-        has_strangers = any(not self.owns(resident.name) for resident in survey.residents)
-        if known is None and survey.evicts_unasked and has_strangers:
+    def _capacity(self, snapshot: EngineSnapshot) -> int | None:
+        known = self._spec.capacity or snapshot.capacity or self._found_capacity
+        has_strangers = any(not self.owns(resident.name) for resident in snapshot.loaded)
+        if known is None and snapshot.evicts_unasked and has_strangers:
             return self._most_seen  # we will not find the limit out at someone else's cost
         return known
 
@@ -198,13 +206,13 @@ class Residency:
         before = [name for name in self._ownership.models if name != pin.source]
         theirs = {name for name in self._seen or () if name != pin.source and name not in before}
         theirs -= {other.source for other in others}
-        await self._ownership.claim(pin.source, Owned(pin.ctx or 0))  # first, in case we crash
+        await self._ownership.claim(pin.source, OwnedModel(pin.ctx or 0))  # first, in case we crash
         await self._bounded(lambda: self._engine.load(pin.source, pin.ctx))
-        survey = await self._survey([other.source for other in others])
-        resident = next((r for r in survey.residents if r.name == pin.source), None)
+        snapshot = await self._snapshot([other.source for other in others])
+        resident = next((r for r in snapshot.loaded if r.name == pin.source), None)
         if resident is None:
             raise ModelError("The engine said that it loaded the model, but does not list it.")
-        await self._ownership.claim(pin.source, Owned(pin.ctx or 0, resident.ctx))
+        await self._ownership.claim(pin.source, OwnedModel(pin.ctx or 0, resident.ctx))
         self.faults.pop(pin.source, None)
         if card := self._cards.get(pin.source):
             card.close_as(None)
@@ -212,11 +220,11 @@ class Residency:
         if resident.on_gpu is not None and resident.on_gpu < 1 and (resident.on_gpu or has_gpu):
             why = f"Only {resident.on_gpu:.0%} of it is on the GPU, so it will be slow."
             self._box.notify(NoticeKind.SPILL, pin.model, why)
-        for name in sorted(theirs - {r.name for r in survey.residents}):
+        for name in sorted(theirs - {r.name for r in snapshot.loaded}):
             why = f"Another program's {name!r} left the engine while this was loading."
             self._box.notify(NoticeKind.SWAP, pin.model, why)
         if pushed_out := [name for name in before if not self.owns(name)]:
-            self._found_capacity = len(survey.residents)  # or two pins would take turns for ever
+            self._found_capacity = len(snapshot.loaded)  # or two pins would take turns for ever
         return pushed_out
 
     async def _bounded(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -232,10 +240,10 @@ class Residency:
         self.faults[pin.source] = fault
 
 
-def _wanted(pin: Pin, survey: Survey) -> Wanted:
-    cache_bytes = survey.kv_bytes.get(pin.source, 0) * (pin.ctx or _USUAL_CTX)
-    return Wanted(
-        pin.source, pin.ctx, int(survey.sizes.get(pin.source, 0) * _OVERHEAD) + cache_bytes
+def _wanted(pin: Pin, snapshot: EngineSnapshot) -> WantedModel:
+    cache_bytes = snapshot.kv_bytes.get(pin.source, 0) * (pin.ctx or _USUAL_CTX)
+    return WantedModel(
+        pin.source, pin.ctx, int(snapshot.sizes.get(pin.source, 0) * _OVERHEAD) + cache_bytes
     )
 
 
