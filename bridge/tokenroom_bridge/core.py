@@ -88,7 +88,7 @@ class Bridge:
             # After a restart of relay and bridge together, boxes may still be waiting to redial.
             is_new = self._clock.listened < self._limits.box_silence_s
             actions += self._placer.place(now, expect_boxes=is_new)
-        return actions + self._tell_standbys(actions)
+        return actions + self._tell_standbys(actions) if self.election.peers else actions
 
     def _take_message(self, message: messages.Message) -> list[Action]:
         clock, now = self._clock, self._clock.now
@@ -203,7 +203,7 @@ class Bridge:
         """Return a heartbeat for each request that has ended, so that standbys drop their copy."""
         return [
             self._heartbeat(a.request_id, done=[RequestKey(a.client, a.request_id).digest()])
-            for a in (actions if self.election.peers else ())
+            for a in actions
             if isinstance(a, RequestEnded)
         ]
 

@@ -92,7 +92,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Cancels the requests that are still running, and disconnects."""
+        """Cancel the requests that are still running, and disconnect."""
         if self._open is not None:
             (room, running), self._open = self._open, None
             room.close()
@@ -100,21 +100,21 @@ class AsyncClient:
             await asyncio.gather(running, return_exceptions=True)
 
     async def models(self) -> list[ModelInfo]:
-        """The loaded models, each with its context size and its cards."""
+        """Return the loaded models, each with its context size and its cards."""
         return await self._room().models()
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatResult:
-        """The whole answer to a prompt, or to messages in OpenAI's format."""
+        """Return the whole answer to a prompt, or to messages in OpenAI's format."""
         return await self._room().run(self._chat(messages, options, stream=False))
 
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncStream:
-        """Like `chat`, piece by piece: `async with client.stream(...) as stream`."""
+        """Stream an answer: `async with client.stream(...) as stream`."""
         return AsyncStream(self._room(), self._chat(messages, options, stream=True))
 
     async def embed(
         self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
     ) -> EmbedResult:
-        """One vector for each text, from a card that holds an embedding model."""
+        """Return one vector for each text, from a card that holds an embedding model."""
         fields = {"model": model and self._aliases.exact(model), "dimensions": dimensions}
         request = EmbedRequest.from_payload(
             fields | {"embed": [texts] if isinstance(texts, str) else list(texts)}
@@ -122,7 +122,7 @@ class AsyncClient:
         return await self._room().run(request)
 
     async def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
-        """How many tokens `chat` would send, without waiting for a free slot."""
+        """Count the tokens that `chat` would send, without waiting for a free slot."""
         chat = self._chat(messages, options, stream=False)
         return await self._room().run(CountRequest(count=chat))
 

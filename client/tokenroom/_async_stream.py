@@ -1,4 +1,4 @@
-"""A running request as something to iterate over."""
+"""The asyncio client's stream: a running request whose deltas can be iterated over."""
 
 import asyncio
 from collections import deque
@@ -44,7 +44,7 @@ class AsyncStream:
         return self._deltas.popleft()
 
     async def result(self) -> ChatResult:
-        """The whole answer, with its tool calls and usage, once it is complete."""
+        """Return the whole answer, with its tool calls and usage, once it is complete."""
         return await asyncio.shield(self._task)
 
     def _add(self, delta: Delta) -> None:

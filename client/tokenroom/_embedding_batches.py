@@ -1,4 +1,4 @@
-"""Cuts an embedding request into batches, whose vectors fit a frame and which cards can share."""
+"""Splits an embedding request into batches that fit a frame and can run on several cards."""
 
 import asyncio
 import itertools
@@ -14,7 +14,7 @@ _Embed = Callable[[EmbedRequest], Awaitable[EmbedResult]]
 
 
 async def in_batches(request: EmbedRequest, embed: _Embed) -> EmbedResult:
-    """Returns the vectors of all texts, made by one and the same model."""
+    """Return the vectors of all texts, made by one and the same model."""
     results = await _embed_all(request, embed, request.trace_id)
     if _two_models_in(results):  # the operator replaced the model between two batches
         trace_id = request.trace_id and f"{request.trace_id}.again"
@@ -36,10 +36,12 @@ async def in_batches(request: EmbedRequest, embed: _Embed) -> EmbedResult:
     )
 
 
-async def _embed_all(request: EmbedRequest, embed: _Embed, whole: str | None) -> list[EmbedResult]:
+async def _embed_all(
+    request: EmbedRequest, embed: _Embed, base_id: str | None
+) -> list[EmbedResult]:
     def batch(start: int) -> EmbedRequest:
         texts = request.texts[start : start + _BATCH_TEXTS]
-        trace_id = f"{whole}.{start}" if whole and start else whole
+        trace_id = f"{base_id}.{start}" if base_id and start else base_id
         return request.model_copy(update={"texts": texts, "trace_id": trace_id})
 
     starts = range(0, len(request.texts), _BATCH_TEXTS)

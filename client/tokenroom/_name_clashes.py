@@ -10,7 +10,7 @@ from tokenroom_protocol.overview import Overview
 def holders_by_name(
     boxes: Iterable[BoxReport], overview: Overview | None
 ) -> dict[str, list[Holder]]:
-    """Returns, for each name, the working cards whose model is known.
+    """Return, for each name, the working cards whose model is known.
 
     The bridge's view comes first. It knows which cards it leaves out, and it has measured the
     vectors of boxes that are too old to report their model.
@@ -27,13 +27,13 @@ def holders_by_name(
 
 
 def one_per_model(holders: Iterable[Holder]) -> list[Holder]:
-    """Returns the first card for each identity, up to the number that an order may carry."""
+    """Return the first card for each identity, up to the number that an order may carry."""
     first = {holder.identity: holder for holder in reversed(list(holders))}
     return sorted(first.values(), key=lambda holder: (holder.node, holder.gpu))[:MOST_HOLDERS]
 
 
 def clash_warnings(boxes: Iterable[BoxReport], overview: Overview | None) -> list[str]:
-    """Returns the lines for `status`: the cards left out, and the names with several models."""
+    """Return the lines for `status`: the cards left out, and the names with several models."""
     lines = [
         card.left_out
         for box in (overview.boxes if overview else ())

@@ -77,7 +77,7 @@ class Stream:
             yield delta
 
     def result(self) -> ChatResult:
-        """The whole answer, with its tool calls and usage, once it is complete."""
+        """Return the whole answer, with its tool calls and usage, once it is complete."""
         return self._thread.call(self._stream.result())
 
     async def _next(self) -> Delta | None:
@@ -113,29 +113,29 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Cancels the requests that are still running, and disconnects."""
+        """Cancel the requests that are still running, and disconnect."""
         if not self._thread.stopped:
             self._thread.call(self._client.close())
             self._thread.stop()
 
     def models(self) -> list[ModelInfo]:
-        """The loaded models, each with its context size and its cards."""
+        """Return the loaded models, each with its context size and its cards."""
         return self._thread.call(self._client.models())
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatResult:
-        """The whole answer to a prompt, or to messages in OpenAI's format."""
+        """Return the whole answer to a prompt, or to messages in OpenAI's format."""
         return self._thread.call(self._client.chat(messages, **options))
 
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
-        """Like `chat`, piece by piece: `with client.stream(...) as stream`."""
+        """Stream an answer: `with client.stream(...) as stream`."""
         return Stream(self._thread, self._client.stream(messages, **options))
 
     def embed(
         self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
     ) -> EmbedResult:
-        """One vector for each text, from a card that holds an embedding model."""
+        """Return one vector for each text, from a card that holds an embedding model."""
         return self._thread.call(self._client.embed(texts, model=model, dimensions=dimensions))
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
-        """How many tokens `chat` would send, without waiting for a free slot."""
+        """Count the tokens that `chat` would send, without waiting for a free slot."""
         return self._thread.call(self._client.count_tokens(messages, **options))

@@ -1,1 +1,1 @@
-"""Messages, error codes, limits and the interfaces between roles. No I/O."""
+"""The vocabulary of all roles: messages, kinds of work, errors and limits. It has no I/O."""

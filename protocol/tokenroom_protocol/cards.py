@@ -1,4 +1,4 @@
-"""What boxes say about their cards, and the model list made from it."""
+"""The reports in which boxes describe their cards, and the model list made from them."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -29,7 +29,7 @@ LOADED_STATES = (CardState.READY, CardState.RESTARTING, CardState.COOLING)
 
 
 class CardReport(CamelWire):
-    """One entry of `llm_models`."""
+    """One model on one card, as its box reports it."""
 
     model: Name
     gpu: str = Field(default="0", max_length=NAME_CHARS)
@@ -41,13 +41,13 @@ class CardReport(CamelWire):
     pool: Natural | None = None
     """The tokens that its running requests must fit together, if they share one context."""
     direct: Natural | None = None
-    """Its requests that came past the bridge."""
+    """How many of its requests did not come from a bridge."""
     direct_tokens: Natural | None = None
-    """What those take of the pool."""
+    """How much of the pool those requests take."""
     capabilities: list[Name] | None = None
     """Of `tools`, `vision`, `thinking` and `embedding`; None if unknown."""
     continues: list[Name] = []
-    """The kinds of half-written answer that it can go on with."""
+    """The kinds of half-written answer that it can continue."""
     crashed: bool | None = None
     """True while it restarts because its engine ended by itself, rather than being killed."""
     degraded: bool | None = None
@@ -71,7 +71,7 @@ class CardReport(CamelWire):
 
 
 class AgentInfo(CamelWire):
-    """Marks a box as one of ours."""
+    """What a box adds to its report if it runs tokenroom, and not only the base protocol."""
 
     version: int = VERSION
     oldest_version: int = OLDEST_VERSION
@@ -82,7 +82,7 @@ class AgentInfo(CamelWire):
 
 
 class BoxReport(CamelWire):
-    """The payload of `llm_models`, which is also the heartbeat."""
+    """A box and its cards. Each heartbeat carries one."""
 
     instance_id: Annotated[str, Field(min_length=1, max_length=2 * NAME_CHARS)]
     node: Name
@@ -95,7 +95,7 @@ def instance_id(node: str) -> str:
 
 
 def version_mismatch(agent: AgentInfo) -> str | None:
-    """Why this release cannot work with that box, if it cannot."""
+    """Return why this release cannot work with that box, or None if it can."""
     if agent.oldest_version <= VERSION and agent.version >= OLDEST_VERSION:
         return None
     older = "bridge" if agent.version > VERSION else "box"
@@ -130,7 +130,7 @@ class ModelInfo(CamelWire):
 
 
 def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
-    """Each loaded model once. A model that is only just loading is not among them."""
+    """Return each loaded model once. A model that is still loading is left out."""
     holders: dict[str, list[tuple[BoxReport, CardReport]]] = {}
     for box in boxes:
         for card in box.models:

@@ -128,8 +128,10 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
 
         case m.ClusterResponse():
             # In the base protocol, an answer without tool calls lacks the field.
-            fields = message.outcome.fields.items()
-            return Type.CLUSTER_RESPONSE, {k: v for k, v in fields if v or k != "tool_calls"}
+            payload = message.outcome.fields.copy()
+            if payload.get("tool_calls") == []:
+                del payload["tool_calls"]
+            return Type.CLUSTER_RESPONSE, payload
         case m.BoxResponse():
             return Type.RESPONSE, message.outcome.fields
         case m.DropAttempt():
@@ -172,8 +174,9 @@ def _read_request(frame: Frame, request: m.Request) -> m.Request:
             request.takes_progress = payload.get("progress") is True
             if isinstance(request, m.BoxRequest):
                 request.dispatch = Dispatch.from_payload(payload)
-        if "resumeFrom" in payload:
-            request.resume_from = _Resume.from_payload({"resumeFrom": payload["resumeFrom"]}).seq
+        request.resume_from = seq = payload.get("resumeFrom")
+        if seq is not None and (type(seq) is not int or seq):  # 0 is usual, and plainly valid
+            request.resume_from = _Resume.from_payload(payload).seq
     except BadRequestError as error:
         request.error = error
     return request

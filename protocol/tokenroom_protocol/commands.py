@@ -12,7 +12,7 @@ from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import CamelWire, Flag, Integer, Name, Natural, Text
 
 KEPT_SAMPLES = 300
-"""Of a card's speed: one for each heartbeat."""
+"""How many samples of a card's speed are kept. There is one for each heartbeat."""
 
 Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]*$")]
 Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
@@ -37,7 +37,7 @@ class EngineOrder(CamelWire):
 
 
 class Order(CamelWire):
-    """What the operator wants."""
+    """The arguments of a command."""
 
     model: Source | None = None
     """A model's name; to remove files, also their source."""
@@ -49,7 +49,7 @@ class Order(CamelWire):
     allow_spill: Flag = False
     options: ModelOptions | None = None
     drain: Flag | None = None
-    """In an unload: instead, stop taking requests on the whole box, or take them again."""
+    """Turns an unload into a drain of the whole box. False undoes a drain."""
     holders: Annotated[list[Holder], Field(max_length=MOST_HOLDERS)] | None = None
     """In a load: what the cards of other boxes hold under this name. `Operator` fills it in."""
 
@@ -118,7 +118,7 @@ class Command(CamelWire):
 
 
 class SignedCommand(CamelWire):
-    """The payload of a command frame."""
+    """A command as it travels, with the operator's signature."""
 
     command: Annotated[Text, Field(max_length=32 * 1024)]
     """A Command as JSON text, so that no relay can reorder what was signed."""
@@ -135,7 +135,7 @@ class Operation(CamelWire):
     nonce: str
     model: str | None = None
     gpu: str | None = None
-    """What a load is about, so that anyone who sees it can stop it."""
+    """A load's model and card, so that an operator who sees the load can stop it."""
     task: str = ""
     done: Natural = 0
     total: Natural = 0
@@ -154,6 +154,8 @@ class NoticeKind(StrEnum):
 
 
 class Notice(CamelWire):
+    """Something that a box tells its operator, such as that a card has become slow."""
+
     number: Natural
     """Counts up within one run of the agent."""
     time: Annotated[Natural, Field(lt=2**45)]
@@ -193,10 +195,12 @@ class CardDetail(CamelWire):
     options: str = ""
     """The operator's options for it, in words."""
     tokens_per_s: list[Natural] = []
-    """What it wrote in its latest heartbeats, over all its requests. The newest is last."""
+    """Its speed over all requests, with one sample per heartbeat. The newest is last."""
 
 
 class EngineDetail(CamelWire):
+    """An attached engine: one that another program runs."""
+
     gpu: str
     address: str
     fault: str = ""
@@ -224,6 +228,8 @@ class StoredModel(CamelWire):
 
 
 class BoxDetail(CamelWire):
+    """What `status` and the console show of a box, beyond its report."""
+
     cpu: Device
     devices: list[Device] = []
     cards: list[CardDetail] = []
@@ -238,6 +244,6 @@ class BoxDetail(CamelWire):
 
 
 class BoxStatus(BoxReport):
-    """The `llm_models` that answers a request with `detail: true`."""
+    """A box's report, with its details if they were asked for."""
 
     detail: BoxDetail | None = None

@@ -25,7 +25,7 @@ class TokenroomError(Exception):
 
     @staticmethod
     def from_payload(payload: Mapping[str, Any]) -> "TokenroomError":
-        """A code from a later release becomes the base class and keeps its name."""
+        """Return the error in a response. An unknown code gives the base class, with that code."""
         code = shorten(str(payload.get("errorCode") or ModelError.code))
         details = {k: v for k, v in payload.items() if k not in _RESPONSE_FIELDS}
         kind = TokenroomError._by_code.get(code, TokenroomError)

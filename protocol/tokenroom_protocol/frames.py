@@ -1,4 +1,4 @@
-"""The envelope around every message: its type, payload and addresses."""
+"""A frame is the JSON envelope in which a message travels: a type, a payload and addresses."""
 
 import secrets
 import time
@@ -16,6 +16,8 @@ Payload = dict[str, Any]
 
 
 class Type(StrEnum):
+    """The frame types. Some carry several kinds of message, which `codec.py` tells apart."""
+
     # The base protocol: all that a plain relay passes on.
     CLUSTER_MODELS_REQUEST = "llm_cluster_models_request"
     CLUSTER_MODELS = "llm_cluster_models"
@@ -56,7 +58,7 @@ class Frame:
     to: str | None = None
     sender: str | None = None
     follows: str | None = None
-    """Not sent: the requestId of frames that this one must not overtake."""
+    """The id of a request whose frames this one must not overtake. It is not sent."""
 
     @property
     def request_id(self) -> str:
@@ -74,11 +76,11 @@ class Frame:
 
 
 class JunkFrameError(ValueError):
-    """Not a frame of this protocol. Receivers drop it."""
+    """The data is not a frame of this protocol. Receivers drop it."""
 
 
 class TooDeepError(JunkFrameError):
-    """A frame that is sound but for its nesting, so its sender can be told."""
+    """The frame is valid except that it nests too deeply, so its sender can be told."""
 
     def __init__(self, frame: Frame, refusal: BadRequestError) -> None:
         super().__init__(refusal.message)

@@ -51,25 +51,25 @@ class ModelIdentity(CamelWire):
         return bool(self.sha256 or self.dimensions)
 
     def differs_from(self, other: "ModelIdentity") -> bool:
-        """Returns whether the two are known to be different models."""
+        """Return whether the two are known to be different models."""
         if self == other:
             return False
         if UNKNOWN not in (self, other) and self.embeds != other.embeds:
             return True
         mine, theirs = self._exact_fields(), other._exact_fields()
         if self.sha256 and other.sha256:
-            # The files decide. Until an engine runs, dimensions are only the header's word.
+            # The files decide. Until an engine runs, dimensions are only what the header claims.
             mine.pop("dimensions", None)
         if any(theirs.get(name, value) != value for name, value in mine.items()):
             return True
         return bool(self.sample and other.sample and not _are_close(self.sample, other.sample))
 
     def completed_by(self, other: "ModelIdentity") -> Self:
-        """Returns this identity, with its unknown fields taken from the other."""
+        """Return this identity, with its unknown fields taken from the other."""
         return self.model_copy(update={n: v for n, v in other if getattr(self, n) is None})
 
     def describe(self) -> str:
-        """Returns a phrase for messages, such as `e5.gguf (384 dimensions, file 1a2b3c4d)`."""
+        """Return a phrase for messages, such as `e5.gguf (384 dimensions, file 1a2b3c4d)`."""
         facts = [
             self.dimensions and f"{self.dimensions} dimensions",
             self.pooling and f"{self.pooling} pooling",
@@ -101,7 +101,7 @@ class Holder(CamelWire):
 
 
 def sample_of(vector: Sequence[float]) -> str | None:
-    """Returns the `sample` for an engine's vector, or None if its numbers are of no use."""
+    """Return the `sample` for an engine's vector, or None if its numbers are of no use."""
     start = vector[:_SAMPLE_NUMBERS]
     is_finite = all(isinstance(n, int | float) and math.isfinite(n) for n in start)
     if not is_finite or not (peak := max(map(abs, start))):

@@ -76,6 +76,9 @@ class Dispatch(CamelWire):
     """Acknowledges the responses of these earlier attempts."""
 
 
+NO_DISPATCH = Dispatch()
+"""For a request that no bridge has sent."""
+
 Digests = Annotated[list[Name], Field(fail_fast=True)]
 
 

@@ -1,4 +1,4 @@
-"""Reads JSON from strangers."""
+"""Parses JSON that comes from other programs, and limits how deeply it may nest."""
 
 import json
 import re
@@ -12,7 +12,7 @@ _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def parse(data: bytes) -> Any:
-    """Raises ValueError, with the position, for anything that is not one JSON value."""
+    """Return the one JSON value in `data`, or raise ValueError with the position of the fault."""
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -27,7 +27,7 @@ def parse(data: bytes) -> Any:
 
 
 def check_depth(value: Any, data: bytes, most: int) -> None:
-    """Refuses a value, parsed from `data`, whose arrays and objects nest deeper than `most`."""
+    """Refuse a value, parsed from `data`, whose arrays and objects nest deeper than `most`."""
     if data.count(b"{") + data.count(b"[") <= most:
         return
     level = [value] if isinstance(value, dict | list) else []

@@ -1,4 +1,4 @@
-"""Every bound on a size, a queue or a wait."""
+"""The limits on every size, queue and wait."""
 
 from typing import Annotated, Self
 
@@ -105,14 +105,14 @@ class Limits(BaseModel):
 
     @property
     def payload_bytes(self) -> int:
-        """The largest request or answer: it must still fit a frame inside its envelopes."""
+        """The size of the largest request or answer, which leaves room for the envelope."""
         return self.frame_bytes - self.envelope_bytes
 
     @property
     def outbox_bytes(self) -> int:
-        """What a link may have unsent: every request that its role may hold, and the answers."""
+        """How much a link may have unsent: all requests that its role may hold, and answers."""
         return self.waiting_bytes + self.backlog_bytes
 
     def window_admits(self, in_flight_bytes: int, size: int) -> bool:
-        """Whether one more request may go to a peer without risking its backlog at the relay."""
+        """Return whether one more request can go to a peer without filling its relay backlog."""
         return in_flight_bytes == 0 or in_flight_bytes + size <= self.backlog_bytes // 2

@@ -4,11 +4,11 @@ A client talks to the bridge with the `Cluster...` messages, and the bridge, or 
 goes past it, talks to a box with the `Box...` messages. docs/protocol.md has their wire form.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.jobs import BridgeStatus, Dispatch, JobInfo
+from tokenroom_protocol.jobs import NO_DISPATCH, BridgeStatus, Dispatch, JobInfo
 from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
 from tokenroom_protocol.work.base import Delta
 
@@ -115,7 +115,7 @@ class BridgeAnnouncement(ModelsReply):
 class BoxRequest(Request):
     target: str | None = None
     """The instance id of the box that should answer. None means any box with the model."""
-    dispatch: Dispatch = field(default_factory=Dispatch)
+    dispatch: Dispatch = NO_DISPATCH
 
 
 class BoxChunks(Chunks):

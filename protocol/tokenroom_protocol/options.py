@@ -1,4 +1,4 @@
-"""How the operator wants a model to run and answer. Orders, pins and settings hold this form."""
+"""The operator's options for a model, as commands, pins and settings hold them."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal, Self, get_args
@@ -12,7 +12,7 @@ EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 def effort_named(word: str) -> str | None:
-    """A client's word as one of EFFORTS. None leaves it to the pin."""
+    """Return the one of EFFORTS that a client's word means. None leaves it to the pin."""
     word = word.strip().lower()
     if word in ("auto", "default"):
         return None
@@ -85,6 +85,8 @@ class Tuning(_Strict):
 
 
 class ModelOptions(Tuning):
+    """How a model is started, and how it answers. docs/answers.md describes the options."""
+
     embedding: Flag | None = None
     pooling: Literal["mean", "cls", "last"] | None = None
     thinking: Annotated[Effort, BeforeValidator(_switch_as_effort)] | None = None
@@ -95,7 +97,7 @@ class ModelOptions(Tuning):
 
     @property
     def embeds(self) -> bool | None:
-        """None leaves it to the box to find out."""
+        """Whether it is an embedding model. None leaves it to the box to find out."""
         return True if self.pooling and self.embedding is None else self.embedding
 
     @property
@@ -103,6 +105,7 @@ class ModelOptions(Tuning):
         return Tuning(**{name: getattr(self, name) for name in Tuning.model_fields})
 
     def over(self, weaker: Self) -> Self:
+        """Return these options, with the missing ones taken from `weaker`."""
         merged = weaker.to_payload()
         for name, value in self.to_payload().items():
             merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value

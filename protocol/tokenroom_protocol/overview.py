@@ -10,7 +10,7 @@ REMEMBER_GONE_S = 3600
 class CardLoad(CardReport):
     running: Natural = 0
     reads_per_s: float | None = None
-    """Prompt tokens for one request alone, as measured. None until it has answered."""
+    """Prompt tokens per second, for one request alone. None until it has answered."""
     writes_per_s: float | None = None
     left_out: str | None = None
     """Why the bridge sends it nothing, and how to fix that. Its state is then `failed`."""
@@ -28,6 +28,8 @@ class GoneBox(BoxLoad):
 
 
 class Try(CamelWire):
+    """One attempt of a request, or one refusal of it."""
+
     node: str
     gpu: str
     outcome: str
@@ -36,7 +38,7 @@ class Try(CamelWire):
 
 
 class Finished(CamelWire):
-    """A request, without any of its text."""
+    """A request that has ended, without any of its text."""
 
     request_id: str
     model: str

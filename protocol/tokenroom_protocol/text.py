@@ -1,10 +1,27 @@
-"""Turns other people's text into something safe to put in a message or on a terminal."""
+"""Makes other people's text safe to put in an error message or on a terminal."""
 
 from pydantic import ValidationError
 
+# Our wording for pydantic's documented error types, or for their first word.
+_REASONS = {
+    "value_error": "{error}",
+    "literal_error": "should be {expected}",
+    "greater_than": "should be greater than {gt}",
+    "greater_than_equal": "should be greater than or equal to {ge}",
+    "less_than": "should be less than {lt}",
+    "less_than_equal": "should be less than or equal to {le}",
+    "string_type": "should be a valid string",
+    "int": "should be a valid integer",
+    "float": "should be a valid number",
+    "bool": "should be a valid boolean",
+    "list": "should be a valid list",
+    "dict": "should be an object",
+    "model": "should be an object",
+}
+
 
 def printable(text: str, keep: str = "") -> str:
-    """Spells out control characters, so that text cannot forge a line or drive a terminal."""
+    """Spell out control characters, so that text cannot forge a line or drive a terminal."""
     return "".join(
         char if char in keep or not _is_control(char) else char.encode("unicode_escape").decode()
         for char in text
@@ -20,10 +37,9 @@ def shorten(text: str, most: int = 200) -> str:
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:
-    """The path of the first bad field and what is wrong with it. Never quotes the value."""
+    """Return the path of the first invalid field, and what is wrong with it, without its value."""
     fault = error.errors(include_url=False, include_input=False)[0]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
-    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    if fault["type"] == "model_type":
-        reason = "should be an object"
-    return shorten(path.removeprefix(".")), reason
+    reason = _REASONS.get(fault["type"]) or _REASONS.get(fault["type"].partition("_")[0])
+    shown = reason.format_map(fault.get("ctx", {})) if reason else fault["msg"]
+    return shorten(path.removeprefix(".")), shown

@@ -1,4 +1,4 @@
-"""What the typed payloads have in common."""
+"""The base classes and field types of everything that is validated after crossing the wire."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -25,7 +25,7 @@ Natural = Annotated[int, Field(strict=True, ge=0, lt=2**53), BeforeValidator(_wh
 
 
 class Wire(BaseModel):
-    """Ignores unknown fields, and reads null as absent."""
+    """An immutable set of fields. It ignores unknown fields, and reads null as absent."""
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, defer_build=True)
 
@@ -39,7 +39,7 @@ class Wire(BaseModel):
     @classmethod
     def from_payload(cls, payload: Mapping[str, Any]) -> Self:
         try:
-            return cls.model_validate(payload, by_name=False)  # our own names are unknown fields
+            return cls.model_validate(payload, by_name=False)  # only wire names count
         except ValidationError as error:
             path, reason = first_fault(error)
             raise BadRequestError(f"Invalid `{path}`: {reason}.", {"param": path}) from None
@@ -53,6 +53,6 @@ def _wire_name(name: str) -> str:
 
 
 class CamelWire(Wire):
-    """Our own fields are camelCase on the wire; those that OpenAI named keep its spelling."""
+    """A `Wire` whose fields are camelCase on the wire, but for those that OpenAI has named."""
 
     model_config = ConfigDict(alias_generator=_wire_name)

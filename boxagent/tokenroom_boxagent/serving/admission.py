@@ -49,7 +49,9 @@ class Admission:
         try:
             yield names[0]
         finally:
-            self._held -= Counter([key])
+            self._held[key] -= 1
+            if not self._held[key]:
+                del self._held[key]
             self._held_bytes -= size
 
     async def choose_card(self, kind: WorkKind, model: str, dispatch: Dispatch) -> Card:

@@ -16,7 +16,7 @@ from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.serving.admission import Admission
 from tokenroom_protocol import errors
 from tokenroom_protocol.errors import OverloadedError, TokenroomError
-from tokenroom_protocol.jobs import Dispatch
+from tokenroom_protocol.jobs import NO_DISPATCH, Dispatch
 from tokenroom_protocol.payloads import RawWork
 from tokenroom_protocol.work.base import AnyResult, Delta, OnDelta, Work
 from tokenroom_protocol.work.chat import pool_demand
@@ -40,7 +40,7 @@ class Run(Generic[AnyResult]):
     ) -> None:
         """`on_progress` is called now and then while a stream advances without a delta."""
         self.work, self.kind = work, kind_of(work)
-        self.dispatch = dispatch or Dispatch()
+        self.dispatch = dispatch or NO_DISPATCH
         self.has_sent_text = False
         self.direct_tokens: int | None = None
         """Its share of the card's pool, if no bridge sent it."""

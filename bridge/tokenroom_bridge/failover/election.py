@@ -61,8 +61,9 @@ class Election:
         self.link_up(now)
 
     def take_over_if_due(self, now: float) -> bool:
-        silence_s = self._limits.bridge_silence_s
-        self.peers = {a: peer for a, peer in self.peers.items() if now - peer.heard_at < silence_s}
+        for address, peer in list(self.peers.items()):
+            if now - peer.heard_at >= self._limits.bridge_silence_s:
+                del self.peers[address]
         if self.active or now < self._not_before:
             return False
         if any(peer.active or address < self._address for address, peer in self.peers.items()):

@@ -45,7 +45,7 @@ class Standby:
         held = set(active.holds)
         # A newer request may still be on its way to the active bridge.
         older = [j for j in jobs.all() if now - j.request.received_at > self._limits.heartbeat_s]
-        missed = [job for job in older if job.request.key.digest() not in held]
+        missed = [job for job in older if job.request.digest not in held]
         for job in filter(self._missed_once.__contains__, missed):
             jobs.end(job, now)
         self._missed_once = set(missed)

@@ -1,8 +1,7 @@
 """What a client asked for, in the form in which the bridge keeps it."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.payloads import RawWork
@@ -36,9 +35,9 @@ class Requester(NamedTuple):
     caller: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     key: RequestKey
+    digest: str
     requester: Requester
     work: RawWork
     """Validated, but kept in its wire form, which takes much less memory."""
@@ -52,10 +51,11 @@ class Request:
     received_at: float
 
     @classmethod
-    def of(cls, key: RequestKey, work: Work[Any], now: float, limits: Limits) -> Self:
+    def of(cls, key: RequestKey, work: Work[Any], now: float, limits: Limits) -> "Request":
         raw = RawWork.of(work)
         return cls(
             key,
+            key.digest(),
             Requester(key.client, work.requester),
             raw,
             size=raw.size(limits),

@@ -1,9 +1,9 @@
 """The states of a job, and the one table of the changes between them."""
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 
-class JobState(Enum):
+class JobState(StrEnum):
     WAITING = auto()
     """It is in its model's queue. On a standby bridge it stays there."""
     ORPHANED = auto()
@@ -14,7 +14,7 @@ class JobState(Enum):
     """It has had its response, from this bridge or from the active one."""
 
 
-class JobEvent(Enum):
+class JobEvent(StrEnum):
     DISPATCH = auto()
     """The placer has chosen a card for it."""
     ADOPT = auto()

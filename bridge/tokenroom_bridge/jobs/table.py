@@ -30,7 +30,7 @@ class JobTable:
     def add(self, job: Job) -> None:
         key = job.request.key
         self.held_bytes += job.request.size
-        self.by_digest[key.digest()] = key
+        self.by_digest[job.request.digest] = key
         self.finished.forget(key)
         self.by_key.setdefault(key, []).append(job)
         self._enqueue(job)
@@ -81,7 +81,7 @@ class JobTable:
         self.by_key[key].remove(job)
         if not self.by_key[key]:
             del self.by_key[key]
-            self.by_digest.pop(key.digest(), None)
+            self.by_digest.pop(job.request.digest, None)
 
     def _release(self, job: Job, now: float) -> None:
         attempt, job.attempt = job.attempt, None

@@ -84,8 +84,7 @@ class Result(CamelWire):
 AnyResult = TypeVar("AnyResult", bound=Result)
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(NamedTuple):
     """What one request asks of a card. The bridge places requests by this alone."""
 
     capabilities: frozenset[str] = frozenset()
