@@ -100,6 +100,13 @@ class TwoBridges(RuleBasedStateMachine):
     def a_link_breaks_and_loses_its_messages(self, number):
         pick([peer for peer in self.room.peers.values() if not peer.frozen], number).reconnect()
 
+    @rule(seconds=st.sampled_from([0.5, 2.5]))
+    def the_client_misses_everything_for_a_while(self, seconds):
+        self.client.frozen = True
+        self.room.wait(seconds)
+        self.client.frozen = False
+        self.client.reconnect()
+
     @rule(number=choice)
     def a_box_restarts(self, number):
         box, self.peers_failed = pick(self.room.of(BoxPeer), number), True
