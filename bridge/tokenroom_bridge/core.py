@@ -30,8 +30,8 @@ from tokenroom_protocol.overview import ModelListing, Overview
 from tokenroom_protocol.payloads import Raw
 from tokenroom_protocol.work.base import Result
 
-_Reply = messages.ListModels | tuple[RequestKey, TokenroomError]
-"""A reply that needs no job: to a request for the model list, or a refusal."""
+_Reply = messages.ListModels | list[Action]
+"""A reply that needs no job: a model list that is yet to be made, or a refusal."""
 
 
 class Bridge:
@@ -55,7 +55,7 @@ class Bridge:
         self._ticked_at: float | None = None
         self._heartbeat_at = 0.0
         self._withheld: deque[_Reply] = deque(maxlen=limits.room_peers)
-        """The replies that a standby sends if the active bridge turns out to be dead."""
+        """Lists and refusals that a standby sends if the active bridge turns out to be dead."""
 
     def handle(self, event: Event, now: float) -> list[Action]:
         was_frozen = now - self._clock.now >= self._limits.bridge_silence_s
@@ -76,7 +76,7 @@ class Bridge:
                     actions += self._take_message(event)
                 except TokenroomError as error:  # other malformed messages are ignored
                     if isinstance(event, messages.ClusterRequest):
-                        actions += self._reply((RequestKey(event.sender, event.request_id), error))
+                        actions += self._reply(event, responses.refuse(event, error))
             case Tick():
                 actions += self._tick(event)
             case LinkUp():
@@ -102,7 +102,7 @@ class Bridge:
             case messages.ClusterCancel():
                 return self.intake.take_cancel(message, now)
             case messages.ListModels():
-                return self._reply(message)
+                return self._reply(message, message)
             case messages.CardsReply():
                 report = message.report.read(BoxReport)
                 self.election.hear_of_term(report.agent.term if report.agent else 0, clock.listened)
@@ -176,7 +176,7 @@ class Bridge:
             actions += [LogEntry("bridge_active", {"term": election.term}), self._heartbeat()]
             actions += self._announce()
             while self._withheld:
-                actions += self._reply(self._withheld.popleft())
+                actions += self._reply_now(self._withheld.popleft())
         return actions
 
     def _announce(self) -> list[Action]:
@@ -211,16 +211,18 @@ class Bridge:
         status = BridgeStatus(active=self.election.active, term=self.election.term, **digests)
         return messages.BridgeHeartbeat(to=Role.BRIDGES, status=status, follows=follows)
 
-    def _reply(self, reply: _Reply) -> list[Action]:
-        request_id = reply[0].request_id if isinstance(reply, tuple) else reply.request_id
-        if not self.election.active:
-            if len(request_id) <= self._limits.request_id_bytes:
-                self._withheld.append(reply)
-            return []
-        if isinstance(reply, tuple):
-            return responses.refuse(*reply)
+    def _reply(self, asked: messages.Message, reply: _Reply) -> list[Action]:
+        if self.election.active:
+            return self._reply_now(reply)
+        if len(asked.request_id) <= self._limits.request_id_bytes:
+            self._withheld.append(reply)
+        return []
+
+    def _reply_now(self, reply: _Reply) -> list[Action]:
+        if isinstance(reply, list):
+            return reply
         listing = self._listing(with_overview=reply.with_overview)
-        return [messages.ModelsReply(request_id=request_id, to=reply.sender, listing=listing)]
+        return [messages.ModelsReply(request_id=reply.request_id, to=reply.sender, listing=listing)]
 
     def _listing(self, *, with_overview: bool = False) -> Raw:
         models, deadline_ms = self.roster.listing(), milliseconds(self._limits.deadline_s)

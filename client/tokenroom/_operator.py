@@ -93,7 +93,12 @@ class Operator:
         """Return the active bridge's models and overview, or None if no bridge answers soon."""
         with self._ask(messages.ListModels(to=Role.BRIDGES, with_overview=True)) as replies:
             reply = await _next(replies, self._limits.bridge_silence_s)
-        return reply.listing.read(ModelListing) if isinstance(reply, messages.ModelsReply) else None
+        if not isinstance(reply, messages.ModelsReply):
+            return None
+        try:
+            return reply.listing.read(ModelListing)
+        except BadRequestError:  # another program's bridge must not keep us from the boxes
+            return ModelListing(models=[])
 
     async def command(
         self,

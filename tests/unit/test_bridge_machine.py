@@ -135,7 +135,7 @@ class BridgeMachine(RuleBasedStateMachine):
 
     @invariant()
     def each_request_is_held_or_was_answered_once(self):
-        owed = Counter(key for key, _ in self.rig.bridge._withheld)
+        owed = Counter((m.to, m.request_id) for m, _ in self.rig.bridge._withheld)
         held = Counter(job.request.key for job in self.jobs.all())
         assert self.answered() + held + owed == self.asked
 

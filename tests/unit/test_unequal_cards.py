@@ -114,6 +114,27 @@ def test_a_request_waits_for_the_only_capable_card_while_its_box_restarts(capabi
     assert "text" not in {frame.to for frame in rig.dispatches("r")}
 
 
+def test_a_card_that_does_not_say_comes_before_one_that_is_known_to_lack_the_capability():
+    rig = Rig()
+    rig.box("text", capabilities=[])
+    rig.box("unknown", state="loading")
+    assert rig.ask("r", **PICTURE) == []
+    assert rig.box("unknown", capabilities=[])[0].to in ("text", "unknown")  # for the refusal
+    rig.box("unknown")
+    assert {rig.ask(str(number), **PICTURE)[0].to for number in range(3)} == {"unknown"}
+
+
+def test_a_stream_that_outgrows_its_card_is_continued_on_a_larger_one():
+    rig = room(small=4096, large=32768)
+    (first,) = rig.ask("r", stream=True)
+    rig.chunk(first, 0, "It")
+    rig.box("large", ctx=32768, state="restarting", continues=["text"])
+    too_long(rig, first, 0, 4096)
+    rig.ask("r", stream=True, resumeFrom=1)
+    (second,) = rig.box("large", ctx=32768, continues=["text"])
+    assert second.payload["job"]["continues"]["content"] == "It"
+
+
 def test_a_capable_card_that_stays_away_is_an_outage_and_not_a_bad_request():
     rig = Rig()
     rig.box("text", capabilities=[])

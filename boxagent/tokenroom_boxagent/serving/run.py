@@ -50,7 +50,8 @@ class Run(Generic[AnyResult]):
         self._on_progress = on_progress
         self._time = asyncio.get_running_loop().time
         self._timeout_s = job.chunk_deadline_ms / 1000 if job else limit_s
-        self._deadline = asyncio.timeout(job.deadline_ms / 1000 if job else limit_s)
+        self._expires_at = self._time() + (job.deadline_ms / 1000 if job else limit_s)
+        self._deadline = asyncio.timeout_at(self._expires_at)
         self._renewed_at = -math.inf
         self._abort_error: TokenroomError | None = None
         self._has_reached_engine = False
@@ -58,7 +59,7 @@ class Run(Generic[AnyResult]):
 
     @property
     def seconds_left(self) -> float:
-        return max((self._deadline.when() or 0) - self._time(), 0)
+        return max(self._expires_at - self._time(), 0)
 
     async def execute(self, admission: Admission, serve: Serve) -> AnyResult:
         """Admit the request, wait for a card, and do the work, all within the deadline."""
@@ -122,8 +123,8 @@ class Run(Generic[AnyResult]):
         now, slack_s = self._time(), self._timeout_s / 100
         if now - self._renewed_at <= slack_s or self._abort_error or self._deadline.expired():
             return False
-        self._renewed_at = now
-        self._deadline.reschedule(now + self._timeout_s + slack_s)
+        self._renewed_at, self._expires_at = now, now + self._timeout_s + slack_s
+        self._deadline.reschedule(self._expires_at)
         return True
 
     @contextlib.contextmanager

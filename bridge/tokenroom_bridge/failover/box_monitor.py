@@ -45,7 +45,7 @@ class BoxMonitor:
     def link_up(self, clock: Clock) -> list[Action]:
         for box in self._roster.boxes.values():
             box.heard_at = clock.listened  # after a relay's restart they need time to redial too
-        return [messages.ListCards(to=Role.BOXES), messages.ListCards(to=Role.LEGACY)]
+        return [_poll(Role.BOXES), _poll(Role.LEGACY)]
 
     def take_repeat(self, message: messages.CardsReply, clock: Clock) -> bool:
         """Take a heartbeat if it says nothing new, and return whether it did so."""
@@ -96,7 +96,7 @@ class BoxMonitor:
         interval_s = limits.heartbeat_s if any_legacy else limits.legacy_poll_s
         if clock.listened - self._polled_at >= interval_s:
             self._polled_at = clock.listened
-            actions.append(messages.ListCards(to=Role.LEGACY))
+            actions.append(_poll(Role.LEGACY))
         return actions
 
     def _lose(self, box: Box, why: str, clock: Clock) -> list[Action]:
@@ -122,6 +122,10 @@ class BoxMonitor:
         if box is None and len(self._roster.boxes) >= self._limits.room_peers:
             return f"The room has too many boxes (limit room_peers: {self._limits.room_peers})."
         return None
+
+
+def _poll(boxes: Role) -> Action:
+    return messages.ListCards(request_id="poll", to=boxes)
 
 
 def _connection(report: BoxReport) -> int:

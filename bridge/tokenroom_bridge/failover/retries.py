@@ -57,8 +57,9 @@ class Retries:
                     return self._dispatcher.end(job, error, now)
             case _:
                 return self._dispatcher.end(job, error, now)
-        # The card refused the job without starting on it. That is no attempt, and no failover.
-        job.attempts.count -= 1
+        # A refusal is no failover. It is no attempt either, unless the card wrote some text first.
+        if job.text.next_seq == attempt.first_seq:
+            job.attempts.count -= 1
         self._requeue(job, attempt, error, now)
         return []
 

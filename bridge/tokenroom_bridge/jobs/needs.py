@@ -23,6 +23,7 @@ class Needs:
     output_tokens: float = 0
     whole_pool: bool = False
     """Set once the job has run out of a shared context. It then runs alone."""
+    capable_card_seen: bool = False
     largest_ctx_seen: int = 0
 
     def update(self, demand: Demand, model: Model, written_tokens: int) -> None:
@@ -30,9 +31,10 @@ class Needs:
         self.prompt_tokens = demand.prompt_tokens * stats.tokens_per_estimate + written_tokens
         self.output_tokens = min(stats.output, limit) if limit > 0 else stats.output
 
-        wanted = demand.capabilities
-        if any(offer.capabilities and wanted <= offer.capabilities for offer in model.offers):
-            self.capabilities = wanted  # for good: if that card goes, the fault is not the client's
+        wanted, offered = demand.capabilities, [offer.capabilities for offer in model.offers]
+        # Once a card could do it, losing that card is an outage and not the client's mistake.
+        self.capable_card_seen |= any(known is not None and wanted <= known for known in offered)
+        self.capabilities = wanted if self.capable_card_seen or None in offered else frozenset()
         sizes = [
             offer.ctx
             for offer in model.offers

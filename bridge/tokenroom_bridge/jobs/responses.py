@@ -4,7 +4,7 @@ from tokenroom_bridge.events import Action, RequestEnded
 from tokenroom_bridge.jobs.job import Job, milliseconds
 from tokenroom_bridge.jobs.request import RequestKey
 from tokenroom_protocol.errors import OverloadedError, RequestTimeoutError, TokenroomError
-from tokenroom_protocol.messages import ClusterResponse
+from tokenroom_protocol.messages import ClusterRequest, ClusterResponse
 from tokenroom_protocol.payloads import RawOutcome
 from tokenroom_protocol.work.base import Result
 
@@ -47,6 +47,7 @@ def respond(
     return response, RequestEnded(*key, outcome.code, model, outcome.details.get("node"))
 
 
-def refuse(key: RequestKey, error: TokenroomError) -> list[Action]:
+def refuse(request: ClusterRequest, error: TokenroomError) -> list[Action]:
     """Return the response to a request that does not become a job."""
+    key = RequestKey(request.sender, request.request_id)
     return [*respond(key, error_for(key, error))]
