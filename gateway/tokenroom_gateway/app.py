@@ -1,4 +1,7 @@
-"""The one HTTP app. The gateway gives it a room, and a box gives it its own cards."""
+"""Builds the HTTP app. The gateway serves a room with it, and a box serves its own cards."""
+
+from dataclasses import dataclass
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -10,21 +13,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenroom_common.aliases import Aliases
 from tokenroom_gateway.access import Access
-from tokenroom_gateway.bodies import BodyReader
-from tokenroom_gateway.caller import Desk, refused, with_request_id
-from tokenroom_gateway.console.home import Health
+from tokenroom_gateway.caller import AppState, Caller, caller_of
 from tokenroom_gateway.console.routes import PREFIX, Console, RoomConsole
-from tokenroom_gateway.dialects.encoding import json_response
-from tokenroom_gateway.dialects.routes import ROUTES, error_response
+from tokenroom_gateway.dialects.errors import error_response
+from tokenroom_gateway.dialects.routes import ROUTES
+from tokenroom_gateway.health import check_health
 from tokenroom_gateway.http_errors import HttpError
-from tokenroom_gateway.model_resolver import ModelResolver
 from tokenroom_gateway.monitoring.monitor import Monitor
+from tokenroom_gateway.reply import add_headers, json_response
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 
-_OPEN_PATHS = ("/", "/health", "/dashboard")
+_PATHS_WITHOUT_KEY = ("/", "/health", "/dashboard")
+_OUR_HEADERS = ("X-Aria-Node", "X-Aria-Gpu", "X-Request-Id", "X-Tokenroom-Left-Out", "Retry-After")
 
 
 def create_app(
@@ -32,85 +35,75 @@ def create_app(
     access: Access,
     aliases: Aliases,
     limits: Limits,
-    *,
     needs_model: bool,
     monitor: Monitor | None = None,
     room: RoomConsole | None = None,
 ) -> ASGIApp:
-    """With `needs_model`, the app is healthy only while a card is ready."""
-    desk = Desk(backend, ModelResolver(backend, aliases, limits), BodyReader(limits), limits)
-    desk.meter = monitor.counters if monitor else None
-    routes = [*ROUTES, *(monitor.routes if monitor else ())]
-
-    async def survey() -> Health:
-        try:
-            models = await backend.models()
-        except TokenroomError as error:
-            return Health([], error.message, reachable=False)
-        if needs_model and not any(model.available for model in models):
-            return Health(models, "No model is ready yet.")
-        return Health(models, None)
+    """Return the app for a backend. With `needs_model`, it is healthy only with a ready card."""
 
     async def health(_: Request) -> Response:
-        if fault := (await survey()).fault:
-            return json_response({"status": "unavailable", "detail": fault}, 503)
+        if problem := (await check_health(backend, needs_model)).problem:
+            return json_response({"status": "unavailable", "detail": problem}, 503)
         return json_response({"status": "ok"})
 
-    console = Console(survey, access, room, limits)
-    app = _guarded([*routes, *console.routes(), Route("/health", health)], access, console, desk)
-    # Outermost, so that a preflight needs no key and a refusal can be read by the page.
-    for_pages = CORSMiddleware(
-        app,
-        allow_origins=sorted(access.origins),
-        allow_methods=["*"],
-        allow_headers=["*"],
-        expose_headers=[
-            "X-Aria-Node",
-            "X-Aria-Gpu",
-            "X-Request-Id",
-            "X-Tokenroom-Left-Out",
-            "Retry-After",
-        ],
+    console = Console(partial(check_health, backend, needs_model), access, room, limits)
+    routes = [*ROUTES, *(monitor.routes if monitor else ()), *console.routes()]
+    app = Starlette(
+        routes=[*routes, Route("/health", health)],
+        exception_handlers={TokenroomError: _on_error, HTTPException: _on_unknown_route},
     )
-    return for_pages if access.origins else app
-
-
-def _guarded(routes: list[Route], access: Access, console: Console, desk: Desk) -> ASGIApp:
-    others = Starlette(
-        routes=routes, exception_handlers={TokenroomError: _refuse, HTTPException: _refuse}
-    )
-    # Starlette's layers would each be passed through for every token.
-    posts = {route.path: route.endpoint for route in routes if "POST" in (route.methods or ())}
-
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"]
-        scope["desk"] = desk
-        try:
-            access.check_site(request.headers)
-            if not path.startswith(PREFIX):  # the console's routes each decide whom they admit
-                scope["api_key"] = None if path in _OPEN_PATHS else console.caller_of(request)
-            is_post = scope["method"] == "POST" and path in posts and "{" not in path
-            answer: ASGIApp = others
-            if is_post:
-                answer = with_request_id(request, await posts[path](request))
-        except TokenroomError as error:
-            answer = refused(request, error, error_response(request, error))
-        await answer(scope, receive, send)
-
-    return guard
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        route = f"{request.method} {shorten(request.scope['path'])}"
-        message = (
-            f"There is no route {route}. The base URL ends in /v1 for OpenAI's clients, and has "
-            "no path for Anthropic's and Ollama's; the page at / has more."
+    state = AppState(backend, aliases, limits, monitor.counters if monitor else None)
+    app.add_middleware(_AccessMiddleware, state, access, console)
+    if access.origins:  # outermost, so that a preflight needs no key and a page can read a refusal
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=sorted(access.origins),
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=_OUR_HEADERS,
         )
-        if allowed := (error.headers or {}).get("Allow"):
-            message = f"There is no route {route}. That path takes {allowed}."
-        response = error_response(request, HttpError(error.status_code, "unknown_url", message))
-        response.headers.update(error.headers or {})
-        return response
+    return app
+
+
+@dataclass
+class _AccessMiddleware:
+    """Gives each request its Caller and X-Request-Id, and refuses those that lack access."""
+
+    app: ASGIApp
+    state: AppState
+    access: Access
+    console: Console
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, path, answer = Request(scope), scope["path"], self.app
+        caller = request.state.caller = Caller(self.state, request)
+        try:
+            self.access.check_site(request.headers)
+            # The console's routes each decide whom they admit.
+            if path not in _PATHS_WITHOUT_KEY and not path.startswith(PREFIX):
+                caller.key = self.console.authenticate(request)
+        except TokenroomError as error:
+            caller.record_refusal(error)
+            answer = error_response(request, error)
+        await answer(scope, receive, add_headers(send, {"x-request-id": caller.request_id}))
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, TokenroomError)
+    if request.method == "POST":  # pages and programs poll with GET, which would flood the log
+        caller_of(request).record_refusal(error)
     return error_response(request, error)
+
+
+async def _on_unknown_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    advice = (
+        "The base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's and "
+        "Ollama's; the page at / has more."
+    )
+    if allowed := (error.headers or {}).get("Allow"):
+        advice = f"That path takes {allowed}."
+    message = f"There is no route {request.method} {shorten(request.scope['path'])}. {advice}"
+    response = error_response(request, HttpError(error.status_code, "unknown_url", message))
+    response.headers.update(error.headers or {})
+    return response

@@ -19,7 +19,7 @@ class BodyReader:
         self._limits = limits
         self._arriving_bytes = 0
 
-    async def json_object(self, request: Request) -> dict[str, Any]:
+    async def read_json(self, request: Request) -> dict[str, Any]:
         encoding = request.headers.get("content-encoding", "identity").strip().lower()
         if encoding not in ("", "identity", "gzip"):
             message = f"The encoding {shorten(encoding, 40)!r} is not supported. Use gzip or none."

@@ -1,21 +1,18 @@
-"""The backend as one caller sees it: through the aliases, and within what its key allows."""
+"""Runs work for the sender of an HTTP request: resolves aliases, enforces its key, and counts."""
 
 import asyncio
 import hashlib
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response
 
-from tokenroom_common.aliases import matches
+from tokenroom_common.aliases import Aliases, matches
 from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway.bodies import BodyReader
-from tokenroom_gateway.http_errors import HttpError
+from tokenroom_gateway.http_errors import HttpError, status_of
+from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.model_resolver import ModelResolver
 from tokenroom_gateway.monitoring.counters import RequestCounters
@@ -28,42 +25,56 @@ from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 from tokenroom_protocol.work.kinds import WorkKind, kind_of
 
-_TELLING_HEADERS = (b"authorization", b"x-api-key", b"user-agent", b"x-openwebui-user-id")
+_IDENTIFYING_HEADERS = (b"authorization", b"x-api-key", b"user-agent", b"x-openwebui-user-id")
 _SALT = secrets.token_bytes(16)
 
 
-@dataclass
-class Desk:
-    """What all of an app's callers share."""
+class AppState:
+    """What all requests of one app share."""
 
-    backend: Backend
-    catalogue: ModelResolver
-    bodies: BodyReader
-    limits: Limits
-    meter: RequestCounters | None = None
-    running: Counter[str] = field(default_factory=Counter)
-    """Requests by key name."""
-
-    def __post_init__(self) -> None:
-        self.log = RequestLog("http", self.limits)
-        self.request_ids: Iterator[str] = map(
-            f"{frames.new_id('h')}-{{}}".format, itertools.count()
-        )
+    def __init__(
+        self, backend: Backend, aliases: Aliases, limits: Limits, counters: RequestCounters | None
+    ) -> None:
+        self.backend = backend
+        self.aliases = aliases
+        self.limits = limits
+        self.counters = counters
+        self.resolver = ModelResolver(backend, aliases, limits)
+        self.bodies = BodyReader(limits)
+        self.log = RequestLog("http", limits)
+        self.running_by_key = Counter[str | None]()
+        prefix = frames.new_id("h")
+        self.request_ids = (f"{prefix}-{number}" for number in itertools.count())
 
 
 class Caller:
-    def __init__(self, request: Request, *, latest: bool) -> None:
-        self._scope = request.scope
-        self._desk = _desk(request)
-        self._key: ApiKey | None = request.scope["api_key"]
-        self._marks = {"requester": _requester(request), "trace_id": request_id_of(request)}
-        self._latest = latest
+    """The backend as the sender of one HTTP request may use it."""
+
+    def __init__(self, app: AppState, request: Request) -> None:
+        self.app = app
+        self.request_id = next(app.request_ids)
+        """The bridge and the box log the request under this id too."""
+        self.key: ApiKey | None = None
+        """None for WRAPPER_API_KEY and the operator, and where no key is needed."""
+        self.latest_tag_optional = False
+        """Whether a model's name may have or lack Ollama's `:latest`."""
+        self._requester = _requester_of(request)
+        self._is_counted = False
+
+    @property
+    def limited_key(self) -> str | None:
+        """The name of the caller's key, if that may use only some models."""
+        return self.key.name if self.key and self.key.models else None
+
+    def refuse_limited_key(self, action: str) -> None:
+        if name := self.limited_key:
+            message = f"The key {name!r} is limited to some models, so it may not {action}."
+            raise HttpError(403, "forbidden", message)
 
     async def models(self) -> list[ModelInfo]:
-        """The loaded models, and then their aliases."""
-        catalogue = self._desk.catalogue
-        loaded = {model.model: model for model in await catalogue.models()}
-        targets = {name: name for name in loaded} | dict(catalogue.aliases.targets)
+        """Return the loaded models that the caller may use, and then their aliases."""
+        loaded = await self.app.resolver.list_models()
+        targets = {name: name for name in loaded} | dict(self.app.aliases.targets)
         return [
             loaded[target].model_copy(update={"model": name})
             for name, target in targets.items()
@@ -72,151 +83,108 @@ class Caller:
         ]
 
     async def describe(self, name: str) -> ModelInfo:
-        loaded = {model.model: model for model in await self._desk.catalogue.models()}
+        """Return the model that a name means, under that name."""
+        loaded = await self.app.resolver.list_models()
         if (target := await self._resolve(name)) not in loaded:
             raise errors.model_unavailable(target, filter(self._may_use, loaded))
         return loaded[target].model_copy(update={"model": name})
 
-    async def run(self, request: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
-        if not kind_of(request).takes_slot:  # so it is neither metered nor held to a key's limit
-            return await self._desk.backend.run(await self._named(request))
-        desk, name = self._desk, self._key.name if self._key else None
-        self._scope["counted"] = True
+    async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
+        """Run work on the backend, within the key's limits, and log and count how it ends."""
+        app, key_name = self.app, self.key.name if self.key else None
+        if not kind_of(work).takes_slot:  # so it is neither counted nor held to a key's limit
+            return await app.backend.run(await self._prepare(work))
+        self._is_counted = True
+        app.running_by_key[key_name] += 1
         try:
-            self._take_turn()
-            try:
-                request = await self._named(request)
-                result = await desk.backend.run(request, on_delta)
-            finally:
-                if name:
-                    desk.running[name] -= 1
-        except TokenroomError as error:
-            self._note_failure(name, request.model, error.code)
+            self._check_concurrency()
+            work = await self._prepare(work)
+            result = await app.backend.run(work, on_delta)
+        except (TokenroomError, asyncio.CancelledError) as error:
+            code = error.code if isinstance(error, TokenroomError) else RequestCancelledError.code
+            self._record_failure(key_name, work.model or "", code)
             raise
-        except asyncio.CancelledError:
-            self._note_failure(name, request.model, RequestCancelledError.code)
-            raise
-        if desk.meter:
-            desk.meter.answered(name, result)
-        if desk.log.verbose:
+        finally:
+            app.running_by_key[key_name] -= 1
+        if app.counters:
+            app.counters.answered(key_name, result)
+        if app.log.verbose:
             fields = {"model": result.model, "node": result.node, "ms": result.elapsed_ms}
-            desk.log.ended(self._marks["trace_id"], "ok", key=name, **fields)
+            app.log.ended(self.request_id, "ok", key=key_name, **fields)
         return result
 
-    def _note_failure(self, key_name: str | None, model: str | None, code: str) -> None:
-        desk, model = self._desk, model or ""
-        desk.log.ended(self._marks["trace_id"], code, key=key_name, model=model or None)
-        if desk.meter:
-            if desk.catalogue.has_listed(model):
-                desk.meter.learn([model])
-            desk.meter.failed(key_name, model, code)
+    def record_refusal(self, error: TokenroomError) -> None:
+        """Log and count a refused request, unless `run` has already done so."""
+        if not self._is_counted:
+            self.app.log.ended(self.request_id, error.code, status=status_of(error))
+            if self.app.counters:
+                self.app.counters.refusals[status_of(error)] += 1
 
-    async def _named(self, request: Work[AnyResult]) -> Work[AnyResult]:
-        name = request.model or await self._default(kind_of(request))
-        model = name and await self._resolve(name)
-        return request.model_copy(update={"model": model, **self._marks})
+    def _record_failure(self, key_name: str | None, model: str, code: str) -> None:
+        self.app.log.ended(self.request_id, code, key=key_name, model=model or None)
+        if counters := self.app.counters:
+            if self.app.resolver.has_listed(model):
+                counters.add_models([model])
+            counters.failed(key_name, model, code)
 
-    async def _default(self, kind: WorkKind) -> str | None:
-        """None leaves it to the backend, which knows best what is loaded."""
-        catalogue = self._desk.catalogue
-        default = None if kind.capability else catalogue.aliases.default
-        if default and self._may_use(default, catalogue.aliases.exact(default) or default):
-            return default
-        if self._key is None or not self._key.models:
-            return None
-        allowed = [model for model in await catalogue.models() if self._may_use(model.model)]
-        names = kind.likely_models({model.model: model.capabilities for model in allowed})
-        if len(names) > 1:
-            raise errors.model_required(names)
-        return names[0] if names else self._key.models[0]
-
-    async def _resolve(self, name: str) -> str:
-        target = await self._desk.catalogue.resolve(name, latest=self._latest)
-        if self._key is not None and not self._may_use(name, target):
-            allowed = shorten(", ".join(self._key.models), 1000)
-            message = f"The key {self._key.name!r} may not use {shorten(name)!r}, only: {allowed}."
-            raise HttpError(403, "forbidden", message)
-        return target
-
-    def _may_use(self, name: str, target: str | None = None) -> bool:
-        """A key's pattern must not reach, through an alias, a model that it does not match."""
-        if self._key is None or not self._key.models:
-            return True
-        allowed = self._key.models
-        is_alias = "*" not in name and name in self._desk.catalogue.aliases.targets
-        if is_alias and name in allowed:
-            return True
-        return any(matches(pattern, target or name) for pattern in allowed)
-
-    def _take_turn(self) -> None:
-        key, running = self._key, self._desk.running
-        if key is None:
-            return
-        if key.concurrency is not None and running[key.name] >= key.concurrency:
+    def _check_concurrency(self) -> None:
+        key = self.key
+        if key and key.concurrency and self.app.running_by_key[key.name] > key.concurrency:
             raise OverloadedError(
                 f"The key {key.name!r} already has its {key.concurrency} requests running. "
                 "Retry when one has ended."
             )
-        running[key.name] += 1
+
+    async def _prepare(self, work: Work[AnyResult]) -> Work[AnyResult]:
+        """Return the work with its model's real name, its requester and its id for the logs."""
+        name = work.model or await self._default_model(kind_of(work))
+        sender = {"requester": self._requester, "trace_id": self.request_id}
+        return work.model_copy(update={"model": name and await self._resolve(name), **sender})
+
+    async def _default_model(self, kind: WorkKind) -> str | None:
+        """Choose the model for work that names none. None leaves the choice to the backend."""
+        default = None if kind.capability else self.app.aliases.default
+        if default and self._may_use(default, self.app.aliases.exact(default)):
+            return default
+        if self.key is None or not self.key.models:
+            return None
+        loaded = await self.app.resolver.list_models()
+        names = kind.likely_models({n: loaded[n].capabilities for n in loaded if self._may_use(n)})
+        if len(names) > 1:
+            raise errors.model_required(names)
+        return names[0] if names else self.key.models[0]
+
+    async def _resolve(self, name: str) -> str:
+        target = await self.app.resolver.resolve(name, self.latest_tag_optional)
+        if self.key is not None and not self._may_use(name, target):
+            allowed = shorten(", ".join(self.key.models), 1000)
+            message = f"The key {self.key.name!r} may not use {shorten(name)!r}, only: {allowed}."
+            raise HttpError(403, "forbidden", message)
+        return target
+
+    def _may_use(self, name: str, target: str | None = None) -> bool:
+        """Return whether the key allows a name, which may be an alias for `target`."""
+        if self.key is None or not self.key.models:
+            return True
+        if name in self.key.models and name in self.app.aliases.targets and "*" not in name:
+            return True
+        # A key's pattern must not reach, through an alias, a model that it does not match.
+        return any(matches(pattern, target or name) for pattern in self.key.models)
 
 
-def backend_of(request: Request, *, latest: bool = False) -> Caller:
-    """With `latest`, a model's name may have or lack Ollama's `:latest`."""
-    return Caller(request, latest=latest)
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
 
 
-def request_id_of(request: Request) -> str:
-    """The one that the bridge and the box know it by, too."""
-    scope = request.scope
-    if "request_id" not in scope:
-        scope["request_id"] = next(_desk(request).request_ids)
-    return str(scope["request_id"])
+async def read_body(request: Request) -> JsonField:
+    """Return the request's body, which must be a JSON object within the limits."""
+    return JsonField(await caller_of(request).app.bodies.read_json(request))
 
 
-def with_request_id(request: Request, response: Response) -> Response:
-    response.raw_headers.append((b"x-request-id", request_id_of(request).encode()))
-    return response
-
-
-def refused(request: Request, error: TokenroomError, response: Response) -> Response:
-    """Logs and counts a refusal, unless a Caller has."""
-    desk = _desk(request)
-    if "counted" not in request.scope:
-        desk.log.ended(request_id_of(request), error.code, status=response.status_code)
-        if desk.meter:
-            desk.meter.refusals[response.status_code] += 1
-    return with_request_id(request, response)
-
-
-def _requester(request: Request) -> str:
-    """Tells apart the programs behind this server, so that they take turns, and names none."""
-    signs = [value for name, value in request.scope["headers"] if name in _TELLING_HEADERS]
-    host = (request.scope.get("client") or ("",))[0]
-    return hashlib.blake2s(
-        b"\n".join([host.encode(), *signs]), key=_SALT, digest_size=6
-    ).hexdigest()
-
-
-def limited_key(request: Request) -> str | None:
-    """The name of the caller's key, if that may use only some models."""
-    key: ApiKey | None = request.scope["api_key"]
-    return key.name if key and key.models else None
-
-
-def refuse_limited_key(request: Request, action: str) -> None:
-    if name := limited_key(request):
-        message = f"The key {name!r} is limited to some models, so it may not {action}."
-        raise HttpError(403, "forbidden", message)
-
-
-async def body_of(request: Request) -> dict[str, Any]:
-    return await _desk(request).bodies.json_object(request)
-
-
-def limits_of(request: Request) -> Limits:
-    return _desk(request).limits
-
-
-def _desk(request: Request) -> Desk:
-    desk: Desk = request.scope["desk"]
-    return desk
+def _requester_of(request: Request) -> str:
+    """Return an anonymous id for the sending program, so that the bridge can queue fairly."""
+    values = [value for name, value in request.headers.raw if name in _IDENTIFYING_HEADERS]
+    host = request.client.host if request.client else ""
+    identity = b"\n".join([host.encode(), *values])
+    return hashlib.blake2s(identity, key=_SALT, digest_size=6).hexdigest()

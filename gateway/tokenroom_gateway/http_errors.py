@@ -32,9 +32,3 @@ def status_of(error: TokenroomError) -> int:
     if isinstance(error, ModelError) and error.engine_status in (400, 422):
         return 400  # the engine blames the request, so an SDK should not try it again
     return _STATUS_BY_CODE.get(error.code, 502)
-
-
-def headers_of(error: TokenroomError) -> dict[str, str]:
-    return {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(
-        status_of(error), {}
-    )

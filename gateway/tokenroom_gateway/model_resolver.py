@@ -1,4 +1,4 @@
-"""Which model a name means."""
+"""Resolves the model name in a request, through aliases, patterns and Ollama's default tag."""
 
 import contextlib
 import math
@@ -15,36 +15,37 @@ _LATEST = ":latest"
 
 class ModelResolver:
     def __init__(self, backend: Backend, aliases: Aliases, limits: Limits) -> None:
-        self.aliases = aliases
+        self._aliases = aliases
         self._backend = backend
         self._limits = limits
         self._listed_at = -math.inf
         self._seen_at: dict[str, float] = {}
 
-    async def models(self) -> list[ModelInfo]:
-        models = await self._backend.models()
+    async def list_models(self) -> dict[str, ModelInfo]:
+        """Return the backend's models by name, and remember their names."""
+        models = {model.model: model for model in await self._backend.models()}
         now = self._listed_at = time.monotonic()
         # A model whose box is away for a moment must not be mistaken for a pattern's.
         recent = {m: at for m, at in self._seen_at.items() if now - at < self._limits.deadline_s}
-        self._seen_at = recent | {model.model: now for model in models}
+        self._seen_at = recent | dict.fromkeys(models, now)
         return models
 
     def has_listed(self, model: str) -> bool:
         return model in self._seen_at
 
-    async def resolve(self, name: str, *, latest: bool) -> str:
-        """With `latest`, a name that nobody has may gain or lose Ollama's default tag."""
-        if name in self.aliases.targets:
-            return self.aliases.targets[name]
-        patterned = self.aliases.by_pattern(name)
-        if patterned is None and not latest:
+    async def resolve(self, name: str, tag_optional: bool) -> str:
+        """Return the model for a name. With `tag_optional`, it may gain or lose `:latest`."""
+        if name in self._aliases.targets:
+            return self._aliases.targets[name]
+        by_pattern = self._aliases.by_pattern(name)
+        if by_pattern is None and not tag_optional:
             return name
         if time.monotonic() - self._listed_at >= self._limits.heartbeat_s:
-            with contextlib.suppress(TokenroomError):  # the request itself can wait out a fault
-                await self.models()
+            with contextlib.suppress(TokenroomError):  # the request itself can wait out an outage
+                await self.list_models()
         if name in self._seen_at:
             return name
-        twin = name.removesuffix(_LATEST) if name.endswith(_LATEST) else name + _LATEST
-        if latest and (twin in self._seen_at or twin in self.aliases.targets):
-            return self.aliases.targets.get(twin, twin)
-        return patterned or (latest and self.aliases.by_pattern(twin)) or name
+        retagged = name.removesuffix(_LATEST) if name.endswith(_LATEST) else name + _LATEST
+        if tag_optional and (retagged in self._seen_at or retagged in self._aliases.targets):
+            return self._aliases.targets.get(retagged, retagged)
+        return by_pattern or (tag_optional and self._aliases.by_pattern(retagged)) or name

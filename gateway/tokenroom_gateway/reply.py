@@ -1,161 +1,164 @@
-"""Carries one answer to one HTTP client, in any dialect, and cancels it if the client leaves."""
+"""Sends an answer to an HTTP client, whole or streamed, and cancels it if the client leaves."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Mapping
+from typing import Any, Protocol
 from urllib.parse import quote
 
+import orjson
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from tokenroom_gateway.pace import Pace
+from tokenroom_gateway.caller import caller_of
+from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import RequestCancelledError, TokenroomError
-from tokenroom_protocol.interfaces import Backend
-from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.work.base import Delta, Result
+from tokenroom_protocol.work.base import AnyResult, Delta, Result, Work
 from tokenroom_protocol.work.chat import ChatRequest, ChatResult
 
 _HEADER_SAFE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
-_Outcome = TypeVar("_Outcome")
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Writer(Protocol):
-    """A dialect's wording of one answer."""
+    """Writes one chat's answer in a dialect: as one JSON body, or as the events of a stream."""
 
-    stream_type: str
+    stream_type: str = "text/event-stream; charset=utf-8"
+    headers: Mapping[str, str] = {}
+    errors_in_stream: tuple[type[TokenroomError], ...] = ()
+    """The errors that a stream reports as an event even when they come before its first token."""
 
-    def whole(self, result: ChatResult) -> Response: ...
+    def write_body(self, result: ChatResult) -> Json: ...
 
-    def refusal(self, error: TokenroomError) -> Response: ...
+    def write_start(self, model: str) -> bytes: ...
 
-    def opening(self, model: str) -> bytes: ...
+    def write_delta(self, delta: Delta) -> bytes: ...
 
-    def piece(self, delta: Delta) -> bytes: ...
+    def write_keepalive(self) -> bytes:
+        """Return a real event without content: some clients do not count comments as activity."""
 
-    def nothing(self) -> bytes:
-        """A real event without content: some clients do not count comments as signs of life."""
+    def write_end(self, result: ChatResult) -> bytes: ...
 
-    def closing(self, result: ChatResult) -> bytes: ...
-
-    def failure(self, error: TokenroomError) -> bytes: ...
+    def write_error(self, error: TokenroomError) -> bytes: ...
 
 
-class ChatReply(Response):
-    def __init__(
-        self,
-        backend: Backend,
-        request: ChatRequest,
-        writer: Writer,
-        limits: Limits,
-        headers: dict[str, str],
-    ) -> None:
-        self.raw_headers = []  # whatever is added here goes out with a refusal too
-        self._backend = backend
-        self._request = request
+async def answer_chat(request: Request, chat: ChatRequest, writer: Writer) -> Response:
+    """Run a chat for the request's caller, and return the response that carries the answer."""
+    if chat.stream:
+        return _ChatStream(request, chat, writer)
+    result = await run_work(request, chat)
+    return json_response(writer.write_body(result), 200, {**card_headers(result), **writer.headers})
+
+
+async def run_work(request: Request, work: Work[AnyResult]) -> AnyResult:
+    """Return the result of work that does not stream. Read the request's body first."""
+    working = asyncio.create_task(caller_of(request).run(work))
+    watching = asyncio.create_task(_cancel_on_disconnect(request.receive, working))
+    try:
+        return await working
+    except asyncio.CancelledError:
+        if watching.done():
+            raise RequestCancelledError("The client left.") from None
+        raise
+    finally:
+        watching.cancel()
+
+
+class _ChatStream(Response):
+    """Runs a chat, and streams its deltas. The server drops a client that stops reading them."""
+
+    def __init__(self, request: Request, chat: ChatRequest, writer: Writer) -> None:
+        self._caller = caller_of(request)
+        self._chat = chat
         self._writer = writer
-        self._limits = limits
-        self._own_headers = headers
         self._deltas: list[Delta] = []  # no longer than the answer, which boxes bound
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
+        """Set by a delta, by the end of the answer, and after `http_quiet_s` of silence."""
+        self._loop = asyncio.get_running_loop()
+        self._sent_at = self._loop.time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.create_task(self._backend.run(self._request, self._add))
-        answer.add_done_callback(lambda _: self._news.set())
-        leaving = asyncio.create_task(_until_disconnect(receive))
-        leaving.add_done_callback(lambda _: answer.cancel())
-        cutoff = asyncio.timeout(None)
-        pace = Pace(send, self._limits, self._news.set, cutoff)
+        answer = asyncio.create_task(self._caller.run(self._chat, self._add))
+        answer.add_done_callback(lambda _: self._wake.set())
+        watching = asyncio.create_task(_cancel_on_disconnect(receive, answer))
+        self._check_silence()
         try:
-            async with cutoff:
-                # The status waits for the first token, so that an overflow is still a 400.
-                await self._news.wait()
-                while not (self._request.stream or answer.done()):
-                    self._news.clear()
-                    await self._news.wait()
-                if answer.cancelled():
-                    return
-                refused = answer.done() and answer.exception() and not self._deltas
-                if self._request.stream and not refused:
-                    await self._stream(answer, pace.send)
-                else:
-                    await self._whole(answer)(scope, receive, pace.send)
-        except TimeoutError:
-            pass  # the client stopped reading; returning closes its connection
+            await self._wake.wait()  # the status waits, so that an overflow is still a 400
+            if not answer.cancelled():
+                await self._stream(answer, send)
         finally:
-            pace.stop()
-            leaving.cancel()
+            self._timer.cancel()
+            watching.cancel()
             answer.cancel()
             await asyncio.gather(answer, return_exceptions=True)
 
     def _add(self, delta: Delta) -> None:
         self._deltas.append(delta)
-        self._news.set()
+        self._wake.set()
 
-    def _whole(self, answer: asyncio.Task[ChatResult]) -> Response:
-        try:
-            response = self._writer.whole(answer.result())
-        except TokenroomError as error:
-            response = self._writer.refusal(error)
-        else:
-            response.headers.update(who_answers(answer.result()) | self._own_headers)
-        response.raw_headers += self.raw_headers
-        return response
+    def _check_silence(self) -> None:
+        # One timer serves the whole stream: a timeout around each wait costs more than its token.
+        quiet_s = self._caller.app.limits.http_quiet_s
+        if (left_s := self._sent_at + quiet_s - self._loop.time()) <= 0:
+            self._wake.set()
+            left_s = quiet_s
+        self._timer = self._loop.call_later(left_s, self._check_silence)
 
     async def _stream(self, answer: asyncio.Task[ChatResult], send: Send) -> None:
         writer = self._writer
         first: Delta | ChatResult = Delta()
         if self._deltas:
             first = self._deltas[0]
-        elif answer.done():
-            first = answer.result()
-        headers = who_answers(first) | self._own_headers
-        headers |= {
-            "content-type": writer.stream_type,
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",
-        }
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        raw += self.raw_headers
-        await send({"type": "http.response.start", "status": 200, "headers": raw})
-        body = writer.opening(first.model or self._request.model or "")
+        elif answer.done() and not isinstance(answer.exception(), writer.errors_in_stream):
+            first = answer.result()  # or its error, which the app turns into a status
+        own = {"content-type": writer.stream_type, **writer.headers}
+        headers = _encode_headers(card_headers(first) | own | _UNBUFFERED)
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        body = writer.write_start(first.model or self._chat.model or "")
         while not answer.cancelled():
-            self._news.clear()
+            self._wake.clear()
             deltas, self._deltas, done = self._deltas, [], answer.done()
-            body += b"".join(map(writer.piece, deltas))
+            body += b"".join(map(writer.write_delta, deltas))
             if done:
                 try:
-                    body += writer.closing(answer.result())
+                    body += writer.write_end(answer.result())
                 except TokenroomError as error:
-                    body += writer.failure(error)
-            body = body or writer.nothing()
+                    body += writer.write_error(error)
+            body = body or writer.write_keepalive()
+            self._sent_at = self._loop.time()
             await send({"type": "http.response.body", "body": body, "more_body": not done})
             if done:
                 return
             body = b""
-            await self._news.wait()
+            await self._wake.wait()
 
 
-async def while_client_stays(request: Request, work: Coroutine[None, None, _Outcome]) -> _Outcome:
-    """For work without a stream. Call it after the body has been read."""
-    working = asyncio.create_task(work)
-    leaving = asyncio.create_task(_until_disconnect(request.receive))
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise RequestCancelledError("The client left.")
-        return working.result()
-    finally:
-        leaving.cancel()
-        working.cancel()
-        await asyncio.gather(working, return_exceptions=True)
-
-
-async def _until_disconnect(receive: Receive) -> None:
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+    task.cancel()
 
 
-def who_answers(source: Delta | Result) -> dict[str, str]:
+def json_response(body: object, status: int = 200, headers: Json | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, media_type="application/json")
+
+
+def card_headers(source: Delta | Result) -> dict[str, str]:
+    """Return the headers that name the box and the card that answered."""
     names = {"x-aria-node": source.node, "x-aria-gpu": source.gpu}
     return {header: quote(name, safe=_HEADER_SAFE) for header, name in names.items() if name}
+
+
+def add_headers(send: Send, headers: Mapping[str, str]) -> Send:
+    """Return an ASGI `send` that adds these headers to the response."""
+
+    def send_with_headers(message: Message) -> Awaitable[None]:  # no coroutine: each token passes
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *_encode_headers(headers)]
+        return send(message)
+
+    return send_with_headers
+
+
+def _encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode()) for name, value in headers.items()]

@@ -1,10 +1,11 @@
 import asyncio
 import contextlib
+import signal
 import socket
 
 import pytest
 
-from tests.support.waiting import stop, until
+from tests.support.waiting import PATIENCE_S, stop, until
 from tokenroom_gateway.server import serve_http
 from tokenroom_protocol.limits import Limits
 
@@ -19,7 +20,10 @@ def get(path):
 async def app(scope, receive, send):
     body = b"" if scope["path"] == "/empty" else BODY
     await send({"type": "http.response.start", "status": 200})
-    await send({"type": "http.response.body", "body": body, "more_body": scope["path"] == "/cut"})
+    is_stream = scope["path"] == "/stream"
+    await send({"type": "http.response.body", "body": body, "more_body": is_stream})
+    while is_stream and (await receive())["type"] != "http.disconnect":
+        pass
 
 
 @pytest.fixture
@@ -47,7 +51,7 @@ async def read(client):
     return await asyncio.get_running_loop().sock_recv(client, 2**16)
 
 
-@pytest.mark.parametrize("sent", [b"", b"GET / HT", get("/whole"), get("/cut")])
+@pytest.mark.parametrize("sent", [b"", b"GET / HT", get("/whole"), get("/stream")])
 async def test_a_client_that_stops_sending_or_reading_gives_up_its_place(connect, caplog, sent):
     async def is_served():
         with connect(get("/empty")) as client:
@@ -58,6 +62,28 @@ async def test_a_client_that_stops_sending_or_reading_gives_up_its_place(connect
         assert b" 200 " in await read(stalled)
     await until(is_served)
     assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+async def test_half_a_head_is_dropped_on_a_connection_that_was_used_before(connect):
+    client, answer = connect(get("/empty")), b""
+    while not answer.endswith(b"0\r\n\r\n"):
+        answer += await read(client)
+    client.sendall(b"GET / HT")
+    assert await asyncio.wait_for(read(client), PATIENCE_S) == b""
+
+
+async def test_the_process_keeps_its_own_signal_handlers():
+    def handlers():
+        return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+
+    listener, before = socket.create_server(("127.0.0.1", 0)), handlers()
+    serving = asyncio.create_task(serve_http(app, listener, Limits(), asyncio.Event()))
+    reader, writer = await asyncio.open_connection(*listener.getsockname())
+    writer.write(get("/empty"))
+    assert b" 200 " in await reader.readline()
+    assert handlers() == before
+    writer.close()
+    await stop(serving)
 
 
 async def test_a_slow_reader_and_an_idle_connection_are_kept(connect):

@@ -1,7 +1,10 @@
+"""Builds the HTTP app from the settings, for a gateway or for a box's own port."""
+
 import asyncio
 import socket
 
 import structlog
+from starlette.types import ASGIApp
 
 from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
@@ -18,16 +21,23 @@ log = structlog.get_logger()
 
 
 async def serve_backend(
+    settings: Settings, backend: Backend, listener: socket.socket, role: str, *, needs_model: bool
+) -> None:
+    """Serve a backend over HTTP, without dashboard or monitoring, until cancelled."""
+    app = build_app(settings, backend, listener, role, needs_model)
+    await serve_http(app, listener, settings.limits, asyncio.Event())
+
+
+def build_app(
     settings: Settings,
     backend: Backend,
     listener: socket.socket,
     role: str,
-    *,
     needs_model: bool,
-    closing: asyncio.Event | None = None,
     monitor: Monitor | None = None,
     room: RoomConsole | None = None,
-) -> None:
+) -> ASGIApp:
+    """Return the app to serve on `listener`, and log its address."""
     # Off loopback the operator has waived the key, and others reach it by names we cannot know.
     check_host = settings.check_host or is_loopback(listener.getsockname()[0])
     access = Access(
@@ -36,14 +46,6 @@ async def serve_backend(
         hosts=frozenset(map(str.lower, settings.allowed_hosts)) if check_host else None,
         origins=frozenset(origin.rstrip("/") for origin in settings.allowed_origins),
     )
-    app = create_app(
-        backend,
-        access,
-        settings.model_aliases,
-        settings.limits,
-        needs_model=needs_model,
-        monitor=monitor,
-        room=room,
-    )
     log.info(f"{role}_listening", url=ports.local_url("http", listener))
-    await serve_http(app, listener, settings.limits, closing or asyncio.Event())
+    aliases, limits = settings.model_aliases, settings.limits
+    return create_app(backend, access, aliases, limits, needs_model, monitor, room)

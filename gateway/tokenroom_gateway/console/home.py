@@ -1,43 +1,36 @@
 """The page at `/`. All of it but the chat works without JavaScript."""
 
 import re
-from dataclasses import dataclass
 
 from tokenroom_gateway.console.pages import Html, fill, joined, template
 from tokenroom_gateway.console.snippets import Snippet, snippets
+from tokenroom_gateway.health import Health
 from tokenroom_protocol.cards import ModelInfo
 
 _COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is text
 
 
-@dataclass(frozen=True)
-class Health:
-    models: list[ModelInfo]
-    fault: str | None
-    reachable: bool = True
-
-
-def render(survey: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool) -> Html:
-    chatty = [model.model for model in survey.models if model.capabilities != ["embedding"]]
+def render(health: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool) -> Html:
+    chatty = [model.model for model in health.models if model.capabilities != ["embedding"]]
     model = chosen if chosen in chatty else next(iter(chatty), "MODEL")
     setups = list(enumerate(snippets(origin, model, needs_key=needs_key)))
     options = [fill('<option value="$m" data-key="$m">$m</option>', m=name) for name in chatty]
     return fill(
         template("home"),
-        state=_state(survey, is_box=is_box),
-        models=joined([*map(_model, survey.models)]) or _no_models(survey),
+        state=_state(health, is_box=is_box),
+        models=joined([*map(_model, health.models)]) or _no_models(health),
         options=joined(options),
         tabs=joined([_tab(number, snippet) for number, snippet in setups]),
         setups=joined([_setup(n, snippet, model, needs_key=needs_key) for n, snippet in setups]),
     )
 
 
-def _state(survey: Health, *, is_box: bool) -> Html:
-    cards = [card for model in survey.models for card in model.cards if card.state == "ready"]
+def _state(health: Health, *, is_box: bool) -> Html:
+    cards = [card for model in health.models for card in model.cards if card.state == "ready"]
     boxes = _counted(len({card.node for card in cards}), "box", "boxes")
     ready = f"{_counted(len(cards), 'card', 'cards')} ready"
-    if not survey.reachable:
-        mood, title, words = "bad", "The room is out of reach", survey.fault
+    if not health.reachable:
+        mood, title, words = "bad", "The room is out of reach", health.problem
     elif not cards:
         mood, title, words = "warn", "Connected, with nothing to serve", "No model is ready yet."
     elif is_box:
@@ -74,8 +67,8 @@ def _model(model: ModelInfo) -> Html:
     )
 
 
-def _no_models(survey: Health) -> Html:
-    return Html(template("no-models" if survey.reachable else "no-room"))
+def _no_models(health: Health) -> Html:
+    return Html(template("no-models" if health.reachable else "no-room"))
 
 
 def _tab(number: int, snippet: Snippet) -> Html:

@@ -17,8 +17,8 @@ from starlette.responses import Response
 from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.access import is_own_page, scheme_of
 from tokenroom_gateway.console import login_codes
-from tokenroom_gateway.dialects.encoding import json_response
 from tokenroom_gateway.http_errors import HttpError
+from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
@@ -58,7 +58,7 @@ class Logins:
             return None
         return session.key if session.key == self.key else None
 
-    def log_in(self, request: Request) -> Response:
+    async def log_in(self, request: Request) -> Response:
         key, now = self.key, time.time()
         if key is None:
             raise _refusal(
@@ -73,7 +73,7 @@ class Logins:
             del self._sessions[next(iter(self._sessions))]
         return _with_cookie(json_response({"proof": proof}), request, cookie, lasts_s)
 
-    def log_out(self, request: Request) -> Response:
+    async def log_out(self, request: Request) -> Response:
         self._sessions.pop(_session_id(request), None)
         return _with_cookie(json_response({}), request, "", 0)
 

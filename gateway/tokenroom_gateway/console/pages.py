@@ -1,17 +1,22 @@
 """Fills the pages' templates, and serves their static files."""
 
 import functools
-import hashlib
+import mimetypes
 from html import escape
 from importlib.resources import files
 from string import Template
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse
+from starlette.staticfiles import StaticFiles
+from starlette.types import Receive, Scope, Send
 
-_FOLDER = files("tokenroom_gateway.console")
-_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+from tokenroom_gateway.reply import add_headers
+
+# Windows' registry may name another type, with which browsers would not run the scripts.
+mimetypes.add_type("text/javascript", ".js")
+
+_PACKAGE = "tokenroom_gateway.console"
+_STATIC = StaticFiles(packages=[(_PACKAGE, "static")])
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -38,7 +43,7 @@ def joined(parts: list[Html]) -> Html:
 
 @functools.cache
 def template(name: str) -> str:
-    return _FOLDER.joinpath("templates", f"{name}.html").read_text("utf-8")
+    return files(_PACKAGE).joinpath("templates", f"{name}.html").read_text("utf-8")
 
 
 def page(name: str, title: str, main: Html, *, has_dashboard: bool) -> HTMLResponse:
@@ -57,22 +62,5 @@ def page(name: str, title: str, main: Html, *, has_dashboard: bool) -> HTMLRespo
     return HTMLResponse(html, headers=_HEADERS | {"Content-Security-Policy": _POLICY})
 
 
-async def static_file(request: Request) -> Response:
-    name = request.path_params["name"]
-    if name not in _static_files():
-        raise HTTPException(404)
-    data, tag = _static_files()[name]
-    headers = _HEADERS | {"ETag": tag}
-    if tag in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    return Response(data, headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
-
-
-@functools.cache
-def _static_files() -> dict[str, tuple[bytes, str]]:
-    found = {
-        file.name: file.read_bytes()
-        for file in _FOLDER.joinpath("static").iterdir()
-        if file.name.rpartition(".")[2] in _TYPES
-    }
-    return {n: (data, f'"{hashlib.sha256(data).hexdigest()[:20]}"') for n, data in found.items()}
+async def static_files(scope: Scope, receive: Receive, send: Send) -> None:
+    await _STATIC(scope, receive, add_headers(send, _HEADERS))

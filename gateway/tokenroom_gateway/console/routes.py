@@ -1,24 +1,23 @@
-"""The console's pages, and under /console/ what their scripts call."""
+"""The console's routes: its two pages, and under /console/ what their scripts call."""
 
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Mount, Route
 
-from tokenroom_gateway import caller
 from tokenroom_gateway.access import Access, is_own_page, scheme_of
+from tokenroom_gateway.caller import caller_of, read_body
 from tokenroom_gateway.console import home, pages
 from tokenroom_gateway.console.cached_query import CachedQuery
-from tokenroom_gateway.console.chat import ChatLines
+from tokenroom_gateway.console.chat import ConsoleWriter
 from tokenroom_gateway.console.dashboard import Dashboard
-from tokenroom_gateway.console.home import Health
 from tokenroom_gateway.console.logins import Logins
-from tokenroom_gateway.dialects import serving
-from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.health import Health
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey
+from tokenroom_gateway.reply import answer_chat, json_response
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
@@ -27,6 +26,7 @@ from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
 PREFIX = "/console/"
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
+# Each action's command, and the `drain` of its order.
 _ACTIONS = {
     "load": (CommandType.LOAD, None),
     "unload": (CommandType.UNLOAD, None),
@@ -38,37 +38,45 @@ _ACTIONS = {
 
 @dataclass(frozen=True)
 class RoomConsole:
-    """What a gateway has, and a box's own port has not."""
+    """The parts of the console that only a gateway has. A box's own port has just the home page."""
 
-    watch: Dashboard
+    dashboard: Dashboard
     logins: Logins
 
 
 class Console:
     def __init__(
         self,
-        survey: Callable[[], Coroutine[None, None, Health]],
+        check_health: Callable[[], Coroutine[None, None, Health]],
         access: Access,
         room: RoomConsole | None,
         limits: Limits,
     ) -> None:
-        self._survey = survey
-        self._shared_survey = CachedQuery(survey, limits.heartbeat_s)
+        self._check_health = check_health
+        self._recent_health = CachedQuery(check_health, limits.heartbeat_s)
         self._access = access
         self._room = room
 
-    def routes(self) -> list[Route]:
+    def routes(self) -> list[BaseRoute]:
         routes = [
             Route("/", self._home),
-            Route(PREFIX + "static/{name}", pages.static_file),
-            _call("GET", "home", self._home_again),
-            _call("GET", "viewer", self._viewer),
-            _call("POST", "chat", self._chat),
+            Mount(PREFIX + "static", pages.static_files),
+            _script_route("GET", "home", self._refresh_home),
+            _script_route("GET", "viewer", self._viewer),
+            _script_route("POST", "chat", self._chat),
         ]
-        return routes + (self._room_routes(self._room) if self._room else [])
+        if room := self._room:
+            routes += [
+                Route("/dashboard", _dashboard_page),
+                _script_route("GET", "state", lambda request: self._state(room, request)),
+                _script_route("POST", "login", room.logins.log_in),
+                _script_route("POST", "logout", room.logins.log_out),
+                _script_route("POST", "orders", lambda request: _submit_order(room, request)),
+            ]
+        return routes
 
-    def caller_of(self, request: Request) -> ApiKey | None:
-        """As `Access.check_key`, but an operator's login counts as a key without limits."""
+    def authenticate(self, request: Request) -> ApiKey | None:
+        """Check the API key. An operator's login counts as a key without limits."""
         try:
             return self._access.check_key(request.headers)
         except HttpError:
@@ -80,20 +88,21 @@ class Console:
         return self._room is not None and self._room.logins.key_for(request) is not None
 
     async def _home(self, request: Request) -> Response:
-        return self._home_page(request, await self._survey())
+        return self._home_page(request, await self._check_health())
 
-    async def _home_again(self, request: Request) -> Response:
-        return self._home_page(request, await self._shared_survey.get())
+    async def _refresh_home(self, request: Request) -> Response:
+        return self._home_page(request, await self._recent_health.get())
 
-    def _home_page(self, request: Request, survey: Health) -> Response:
+    def _home_page(self, request: Request, health: Health) -> Response:
         origin = f"{scheme_of(request)}://{request.headers.get('host', 'localhost')}"
         chosen, is_box = request.query_params.get("model", ""), self._room is None
-        main = home.render(survey, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
+        main = home.render(health, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
         return pages.page("home", "tokenroom", main, has_dashboard=not is_box)
 
     async def _viewer(self, request: Request) -> Response:
+        """Tell a page what its user may do."""
         try:
-            self.caller_of(request)
+            self.authenticate(request)
             admitted = True
         except HttpError:
             admitted = False
@@ -107,61 +116,48 @@ class Console:
         )
 
     async def _chat(self, request: Request) -> Response:
-        request.scope["api_key"] = self.caller_of(request)
-        chat = {"max_tokens": REST_OF_CONTEXT} | await caller.body_of(request) | {"stream": True}
-        return serving.answer(request, ChatRequest.from_payload(chat), ChatLines())
+        caller_of(request).key = self.authenticate(request)
+        body = (await read_body(request)).mapping()
+        chat = ChatRequest.from_payload({"max_tokens": REST_OF_CONTEXT} | body | {"stream": True})
+        return await answer_chat(request, chat, ConsoleWriter())
 
-    def _room_routes(self, room: RoomConsole) -> list[Route]:
-        async def dashboard(_: Request) -> Response:
-            main = pages.Html(pages.template("dashboard"))
-            return pages.page("dashboard", "Dashboard · tokenroom", main, has_dashboard=True)
-
-        async def state(request: Request) -> Response:
-            if (key := self.caller_of(request)) is not None and key.models:
-                message = (
-                    f"The key {key.name!r} is limited to some models, and the dashboard shows "
-                    "them all. Use a key without --model, or log in as the operator."
-                )
-                raise HttpError(403, "limited_key", message)
-            return Response(await room.watch.state.get(), media_type="application/json")
-
-        async def log_in(request: Request) -> Response:
-            return room.logins.log_in(request)
-
-        async def log_out(request: Request) -> Response:
-            return room.logins.log_out(request)
-
-        return [
-            Route("/dashboard", dashboard),
-            _call("GET", "state", state),
-            _call("POST", "login", log_in),
-            _call("POST", "logout", log_out),
-            _call("POST", "orders", lambda request: _give_order(room, request)),
-        ]
+    async def _state(self, room: RoomConsole, request: Request) -> Response:
+        if (key := self.authenticate(request)) is not None and key.models:
+            message = (
+                f"The key {key.name!r} is limited to some models, and the dashboard shows "
+                "them all. Use a key without --model, or log in as the operator."
+            )
+            raise HttpError(403, "limited_key", message)
+        return Response(await room.dashboard.state.get(), media_type="application/json")
 
 
-async def _give_order(room: RoomConsole, request: Request) -> Response:
+async def _dashboard_page(_: Request) -> Response:
+    main = pages.Html(pages.template("dashboard"))
+    return pages.page("dashboard", "Dashboard · tokenroom", main, has_dashboard=True)
+
+
+async def _submit_order(room: RoomConsole, request: Request) -> Response:
     if (key := room.logins.key_for(request)) is None:
         message = "Only the operator may do that. Log in with the link from `tokenroom console`."
         raise HttpError(403, "login_needed", message)
-    body = await caller.body_of(request)
+    body = (await read_body(request)).mapping()
     node, action = body.get("node"), body.get("action")
     if not isinstance(node, str) or not isinstance(action, str) or action not in _ACTIONS:
         raise BadRequestError(f"An order needs a `node`, and an `action`: {', '.join(_ACTIONS)}.")
     kind, drain = _ACTIONS[action]
     order = Order.from_payload(body | {"drain": drain})
-    return json_response({"nonce": await room.watch.submit(key, node, kind, order)}, 202)
+    return json_response({"nonce": await room.dashboard.submit(key, node, kind, order)}, 202)
 
 
-def _call(method: str, name: str, endpoint: _Endpoint) -> Route:
-    """For our own pages alone, whatever TOKENROOM_ALLOWED_ORIGINS lets others do with the API."""
+def _script_route(method: str, name: str, handle: _Endpoint) -> Route:
+    """Return a route that only our own pages may call, whatever TOKENROOM_ALLOWED_ORIGINS says."""
 
-    async def guarded(request: Request) -> Response:
+    async def endpoint(request: Request) -> Response:
         if not is_own_page(request.headers):
             raise HttpError(403, "forbidden", "Only the console's own pages may call this route.")
-        response = await endpoint(request)
+        response = await handle(request)
         if method == "GET":
             response.headers["Cache-Control"] = "no-store"
         return response
 
-    return Route(PREFIX + name, guarded, methods=[method])
+    return Route(PREFIX + name, endpoint, methods=[method])

@@ -1,40 +1,24 @@
-"""What the dialects' answers have in common."""
+"""Encodes the parts that all dialects' answers have: lines, events, ids and tool arguments."""
 
 import secrets
 
 import orjson
-from starlette.responses import Response
 
-from tokenroom_gateway import http_errors
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol import json_text
-from tokenroom_protocol.errors import (
-    BadRequestError,
-    ContextExceededError,
-    ModelError,
-    TokenroomError,
-)
+from tokenroom_protocol.errors import BadRequestError, ModelError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
-EVENT_STREAM = "text/event-stream; charset=utf-8"
-HOLE = orjson.Fragment(b"\0")
+GAP = orjson.Fragment(b"\0")
 """Marks where `template` leaves room. No JSON text has this byte, so no value can imitate it."""
 
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 _ARGUMENTS_DEPTH = 200  # orjson writes no deeper than 254
 
 
-def json_response(body: object, status: int = 200, headers: Json | None = None) -> Response:
-    return Response(orjson.dumps(body), status, headers, media_type="application/json")
-
-
-def refusal_response(body: Json, error: TokenroomError) -> Response:
-    return json_response(body, http_errors.status_of(error), http_errors.headers_of(error))
-
-
-def one_line(value: object) -> bytes:
-    """JSON that stays one line for clients that cut lines with a general splitter."""
+def to_json(value: object) -> bytes:
+    """Return JSON that stays one line, even for clients that split on Unicode's line breaks."""
     text = orjson.dumps(value)
     if not text.isascii():
         for raw, escaped in _LINE_BREAKS:
@@ -42,17 +26,22 @@ def one_line(value: object) -> bytes:
     return text
 
 
+def json_line(value: object) -> bytes:
+    return to_json(value) + b"\n"
+
+
 def event(data: Json) -> bytes:
-    return b"data: %b\n\n" % one_line(data)
+    """Return a server-sent event."""
+    return b"data: %b\n\n" % to_json(data)
 
 
 def named_event(kind: str, **fields: object) -> bytes:
     return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))
 
 
-def template(rendered: bytes) -> bytes:
-    """A format with `%b` for each HOLE, so that a token costs no more than its own JSON."""
-    return rendered.replace(b"%", b"%%").replace(b"\0", b"%b")
+def template(encoded: bytes) -> bytes:
+    """Return a format with `%b` for each GAP, so that a token costs no more than its own JSON."""
+    return encoded.replace(b"%", b"%%").replace(b"\0", b"%b")
 
 
 def new_id(prefix: str) -> str:
@@ -64,7 +53,7 @@ def finish_reason_of(result: ChatResult) -> str:
 
 
 def arguments_of(call: ToolCall) -> Json:
-    """Our boxes have checked them; one that knows only the base protocol has not."""
+    """Parse a call's arguments. Our boxes have checked them, but another program's box has not."""
     data = call.function.arguments.encode() or b"{}"
     try:
         arguments = json_text.parse(data)
@@ -75,11 +64,3 @@ def arguments_of(call: ToolCall) -> Json:
         name = shorten(call.function.name, 80)
         raise ModelError(f"The model called {name!r} with arguments that are not a JSON object.")
     return arguments
-
-
-def overflow_message(error: ContextExceededError) -> str:
-    # Coding agents shorten their history only when they see exactly this wording.
-    return (
-        f"This model's maximum context length is {error.ctx} tokens. However, your messages "
-        f"resulted in {error.prompt_tokens} tokens. Please reduce the length of the messages."
-    )

@@ -1,53 +1,77 @@
-"""All dialects' routes, and which dialect a request is in where its route does not say."""
+"""The API's routes: those under /v1 are here, and Ollama's are included from its package."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway import caller
-from tokenroom_gateway.dialects.anthropic import errors as anthropic_errors
+from tokenroom_gateway.caller import caller_of, read_body
 from tokenroom_gateway.dialects.anthropic import models as anthropic_models
-from tokenroom_gateway.dialects.anthropic import routes as anthropic
-from tokenroom_gateway.dialects.encoding import json_response
-from tokenroom_gateway.dialects.ollama import errors as ollama_errors
+from tokenroom_gateway.dialects.anthropic import request as anthropic
+from tokenroom_gateway.dialects.anthropic.writer import MessageWriter
+from tokenroom_gateway.dialects.errors import is_anthropic
 from tokenroom_gateway.dialects.ollama import routes as ollama
-from tokenroom_gateway.dialects.openai import errors as openai_errors
+from tokenroom_gateway.dialects.openai import embeddings
 from tokenroom_gateway.dialects.openai import models as openai_models
-from tokenroom_gateway.dialects.openai import routes as openai
-from tokenroom_gateway.dialects.responses import routes as responses
-from tokenroom_protocol.errors import TokenroomError
+from tokenroom_gateway.dialects.openai import request as openai
+from tokenroom_gateway.dialects.responses import request as responses
+from tokenroom_gateway.dialects.responses.writer import ResponseWriter
+from tokenroom_gateway.reply import answer_chat, card_headers, json_response, run_work
+from tokenroom_protocol.work.count import CountRequest
 
 
-def error_response(request: Request, error: TokenroomError) -> Response:
-    path = request.scope["path"]
-    if path.startswith("/api/"):
-        return ollama_errors.error_response(error)
-    is_openai = any(path == route.path for route in (*openai.ROUTES, *responses.ROUTES))
-    if path.startswith("/v1/messages") or (_from_anthropic(request) and not is_openai):
-        return anthropic_errors.error_response(error)
-    return openai_errors.error_response(error, "messages" if "/chat/" in path else "input")
+async def _chat_completions(request: Request) -> Response:
+    chat, writer = openai.read_request(await read_body(request))
+    return await answer_chat(request, chat, writer)
 
 
-def _from_anthropic(request: Request) -> bool:
-    return "anthropic-version" in request.headers
+async def _embeddings(request: Request) -> Response:
+    work, in_base64 = embeddings.read_request(await read_body(request))
+    result = await run_work(request, work)
+    return json_response(embeddings.embedding_list(result, in_base64), 200, card_headers(result))
+
+
+async def _responses(request: Request) -> Response:
+    body = await read_body(request)
+    chat, tools = responses.read_request(body)
+    return await answer_chat(request, chat, ResponseWriter(body, tools))
+
+
+async def _count_response_tokens(request: Request) -> Response:
+    chat, _ = responses.read_request(await read_body(request))
+    usage = (await run_work(request, CountRequest(count=chat))).usage
+    return json_response({"object": "response.input_tokens", "input_tokens": usage.prompt_tokens})
+
+
+async def _messages(request: Request) -> Response:
+    body = await read_body(request)
+    return await answer_chat(request, anthropic.read_request(body), MessageWriter(body))
+
+
+async def _count_message_tokens(request: Request) -> Response:
+    chat = anthropic.read_request(await read_body(request))
+    usage = (await run_work(request, CountRequest(count=chat))).usage
+    return json_response({"input_tokens": usage.prompt_tokens})
 
 
 async def _models(request: Request) -> Response:
-    backend = caller.backend_of(request)
+    caller = caller_of(request)
+    dialect = anthropic_models if is_anthropic(request) else openai_models
     if name := request.path_params.get("name"):
-        dialect = anthropic_models if _from_anthropic(request) else openai_models
-        return json_response(dialect.model_object(await backend.describe(name)))
-    models = await backend.models()
-    if _from_anthropic(request):
+        return json_response(dialect.model_object(await caller.describe(name)))
+    models = await caller.models()
+    if is_anthropic(request):
         return json_response(anthropic_models.model_page(models, request.query_params))
     return json_response(openai_models.model_list(models))
 
 
 ROUTES = [
-    *openai.ROUTES,
-    *responses.ROUTES,
-    *anthropic.ROUTES,
-    *ollama.ROUTES,
+    Route("/v1/chat/completions", _chat_completions, methods=["POST"]),
+    Route("/v1/embeddings", _embeddings, methods=["POST"]),
+    Route("/v1/responses", _responses, methods=["POST"]),
+    Route("/v1/responses/input_tokens", _count_response_tokens, methods=["POST"]),
+    Route("/v1/messages", _messages, methods=["POST"]),
+    Route("/v1/messages/count_tokens", _count_message_tokens, methods=["POST"]),
     Route("/v1/models", _models),
     Route("/v1/models/{name:path}", _models),
+    *ollama.ROUTES,
 ]

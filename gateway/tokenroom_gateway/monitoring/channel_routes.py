@@ -6,10 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway.caller import body_of, refuse_limited_key
-from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.caller import caller_of, read_body
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.monitoring.channels import Channel
+from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
@@ -30,8 +30,8 @@ def channel_routes(channels: Mapping[str, Channel], limits: Limits) -> list[Rout
 
     async def send(request: Request) -> Response:
         need_channels()
-        refuse_limited_key(request, "send messages")
-        body = await body_of(request)
+        caller_of(request).refuse_limited_key("send messages")
+        body = (await read_body(request)).mapping()
         target, message = (_text(body, field, limits) for field in ("target", "message"))
         if target not in channels:
             known = f"There are: {shorten(', '.join(channels), 600)}."

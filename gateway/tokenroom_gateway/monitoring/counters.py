@@ -41,7 +41,7 @@ class RequestCounters:
         self._models: set[str] = set()
         self._recent: RecentRows = {}
 
-    def learn(self, models: Iterable[str]) -> None:
+    def add_models(self, models: Iterable[str]) -> None:
         """Only models that exist get rows and labels: a client can name anything."""
         for model in models:
             if model and len(self._models) < self._most_models:
@@ -49,7 +49,7 @@ class RequestCounters:
 
     def answered(self, key: str | None, result: Result) -> None:
         if result.model not in self._models:
-            self.learn([result.model])
+            self.add_models([result.model])
         totals, row = self._count(result.model, key, "ok")
         usage = result.usage
         prompt, cached, completion = (
@@ -69,7 +69,7 @@ class RequestCounters:
 
     def failed(self, key: str | None, model: str, code: str) -> None:
         if code in _PROVE_A_MODEL:
-            self.learn([model])
+            self.add_models([model])
         _, row = self._count(model, key, code if code in _OUTCOMES else "other")
         row[1] += code != "cancelled"
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenroom._room_backend import RoomBackend
-from tokenroom_gateway.caller import refuse_limited_key
+from tokenroom_gateway.caller import caller_of
 from tokenroom_gateway.monitoring.alerts import Alerts
 from tokenroom_gateway.monitoring.channel_routes import channel_routes
 from tokenroom_gateway.monitoring.channels import Channel
@@ -67,7 +67,7 @@ class Monitor:
     async def _metrics(self, request: Request) -> Response:
         from tokenroom_gateway.monitoring import metrics  # most gateways are never scraped
 
-        refuse_limited_key(request, "read the metrics")
+        caller_of(request).refuse_limited_key("read the metrics")
         found = await survey(self._room)
         text = metrics.exposition(self.counters, found, saves_usage=self._recorder.fault is None)
         return Response(text, media_type=metrics.CONTENT_TYPE)

@@ -40,7 +40,7 @@ class UsageRecorder:
         self._thread = ThreadPoolExecutor(1, "usage")
         self._unsaved: UsageRows = {}  # only that thread touches it
         try:
-            counters.learn(model for _, model, _ in self._file.read("", None, by_model=True))
+            counters.add_models(model for _, model, _ in self._file.read("", None, by_model=True))
         except LaterFormatError:
             raise
         except _FILE_FAULTS as error:

@@ -8,11 +8,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway.caller import limited_key
-from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.caller import caller_of
 from tokenroom_gateway.monitoring.prices import Prices
 from tokenroom_gateway.monitoring.usage_file import COUNTS
 from tokenroom_gateway.monitoring.usage_recorder import UsageRecorder
+from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
 
@@ -26,7 +26,7 @@ def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> lis
     async def usage(request: Request) -> Response:
         days = _days(request, limits) or min(_USUAL_DAYS, limits.usage_days)
         since = _first_of(days)
-        tally, warning = await recorder.read(since, limited_key(request))
+        tally, warning = await recorder.read(since, caller_of(request).limited_key)
         rows = [
             {"day": day, "model": model, "key": key} | _summed([counts])
             for (day, model, key), counts in sorted(tally.items())
@@ -37,7 +37,7 @@ def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> lis
 
     async def savings(request: Request) -> Response:
         since = _first_of(days) if (days := _days(request, limits)) else ""
-        tally, warning = await recorder.read(since, limited_key(request), by_model=True)
+        tally, warning = await recorder.read(since, caller_of(request).limited_key, by_model=True)
         by_model: dict[str, list[list[int]]] = {}
         for (_, model, _), counts in tally.items():
             by_model.setdefault(model, []).append(counts)

@@ -1,21 +1,18 @@
-"""Words an answer as a message, or as the events that build one."""
+"""Writes an answer as a message, or as the events that build one."""
 
-from starlette.responses import Response
-
-from tokenroom_gateway.dialects.anthropic.errors import error_object, error_response
 from tokenroom_gateway.dialects.anthropic.signature import signature_for
 from tokenroom_gateway.dialects.encoding import (
-    EVENT_STREAM,
-    HOLE,
+    GAP,
     arguments_of,
     finish_reason_of,
-    json_response,
     named_event,
     new_id,
-    one_line,
     template,
+    to_json,
 )
-from tokenroom_gateway.json_fields import Json
+from tokenroom_gateway.dialects.errors import anthropic_error
+from tokenroom_gateway.json_fields import Json, JsonField
+from tokenroom_gateway.reply import Writer
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
@@ -27,17 +24,15 @@ _EMPTY_BLOCKS = {
 }
 
 
-class MessageWriter:
-    stream_type = EVENT_STREAM
-
-    def __init__(self, hide_thinking: bool) -> None:
-        self._hide_thinking = hide_thinking
+class MessageWriter(Writer):
+    def __init__(self, body: JsonField) -> None:
+        self._hide_thinking = body["thinking"]["display"].text("summarized") != "summarized"
         self._hidden: list[str] = []
         self._index = -1
         self._open: str | None = None
         self._delta_event = b""
 
-    def whole(self, result: ChatResult) -> Response:
+    def write_body(self, result: ChatResult) -> Json:
         blocks: list[Json] = []
         if thinking := result.reasoning:
             shown, hidden = ("", thinking) if self._hide_thinking else (thinking, "")
@@ -48,26 +43,23 @@ class MessageWriter:
             blocks.append({"type": "text", "text": result.content})
         blocks += map(_tool_use, result.tool_calls)
         fields = {"content": blocks, "usage": _usage(result.usage)} | _stop(result)
-        return json_response(_empty_message(result.model) | fields)
+        return _empty_message(result.model) | fields
 
-    def refusal(self, error: TokenroomError) -> Response:
-        return error_response(error)
+    def write_start(self, model: str) -> bytes:
+        return named_event("message_start", message=_empty_message(model)) + self.write_keepalive()
 
-    def opening(self, model: str) -> bytes:
-        return named_event("message_start", message=_empty_message(model)) + self.nothing()
-
-    def piece(self, delta: Delta) -> bytes:
+    def write_delta(self, delta: Delta) -> bytes:
         events = self._text("thinking", delta.reasoning) if delta.reasoning else b""
         return events + self._text("text", delta.content) if delta.content else events
 
-    def nothing(self) -> bytes:
+    def write_keepalive(self) -> bytes:
         return named_event("ping")
 
-    def closing(self, result: ChatResult) -> bytes:
+    def write_end(self, result: ChatResult) -> bytes:
         calls = [_tool_use(call) for call in result.tool_calls]
         events = [] if self._open or calls else [self._start(_EMPTY_BLOCKS["text"])]
         for call in calls:
-            arguments = one_line(call["input"]).decode()
+            arguments = to_json(call["input"]).decode()
             events += [
                 self._start(call | {"input": {}}),
                 self._delta(type="input_json_delta", partial_json=arguments),
@@ -75,18 +67,18 @@ class MessageWriter:
         ending = named_event("message_delta", delta=_stop(result), usage=_usage(result.usage))
         return b"".join([*events, self._close(), ending, named_event("message_stop")])
 
-    def failure(self, error: TokenroomError) -> bytes:
-        return named_event("error", error=error_object(error))
+    def write_error(self, error: TokenroomError) -> bytes:
+        return named_event("error", error=anthropic_error(error))
 
     def _text(self, kind: str, text: str) -> bytes:
         events = b""
         if kind != self._open:
             events = self._start(_EMPTY_BLOCKS[kind])
-            self._delta_event = template(self._delta(type=f"{kind}_delta", **{kind: HOLE}))
+            self._delta_event = template(self._delta(type=f"{kind}_delta", **{kind: GAP}))
         if self._hide_thinking and kind == "thinking":
             self._hidden.append(text)
             return events
-        return events + self._delta_event % one_line(text)
+        return events + self._delta_event % to_json(text)
 
     def _start(self, block: Json) -> bytes:
         events = self._close()

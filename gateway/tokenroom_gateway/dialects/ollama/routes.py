@@ -4,9 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenroom_gateway import caller
-from tokenroom_gateway.dialects import serving
-from tokenroom_gateway.dialects.encoding import json_response
+from tokenroom_gateway.caller import caller_of, read_body
 from tokenroom_gateway.dialects.ollama import models
 from tokenroom_gateway.dialects.ollama.request import (
     asks_to_unload,
@@ -18,7 +16,7 @@ from tokenroom_gateway.dialects.ollama.request import (
 from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter, as_message, as_response
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.json_fields import JsonField
-from tokenroom_gateway.reply import who_answers
+from tokenroom_gateway.reply import answer_chat, card_headers, json_response, run_work
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.work.embed import EmbedResult
 
@@ -27,30 +25,35 @@ _API_VERSION = "0.24.0"
 _NOTHING: tuple[object, ...] = (None, "", [])
 
 
+async def _read_body(request: Request) -> JsonField:
+    caller_of(request).latest_tag_optional = True
+    return await read_body(request)
+
+
 async def _chat(request: Request) -> Response:
-    body = await serving.body_of(request)
+    body = await _read_body(request)
     writer = LineWriter(as_message, model_name(body))
     if body["messages"].value in _NOTHING:
         return await _without_prompt(request, body, writer)
-    return serving.answer(request, read_chat(body), writer, latest=True)
+    return await answer_chat(request, read_chat(body), writer)
 
 
 async def _generate(request: Request) -> Response:
-    body = await serving.body_of(request)
+    body = await _read_body(request)
     writer = LineWriter(as_response, model_name(body))
     if body["prompt"].value in _NOTHING and body["images"].value in _NOTHING:
         return await _without_prompt(request, body, writer)
-    return serving.answer(request, read_generate(body), writer, latest=True)
+    return await answer_chat(request, read_generate(body), writer)
 
 
 async def _without_prompt(request: Request, body: JsonField, writer: LineWriter) -> Response:
     """Ollama's way to load or unload. That is the operator's choice, so nothing happens."""
     await _describe(request, body)
-    return writer.without_answer("unload" if asks_to_unload(body) else "load")
+    return json_response(writer.without_answer("unload" if asks_to_unload(body) else "load"))
 
 
 async def _embed(request: Request) -> Response:
-    body = await serving.body_of(request)
+    body = await _read_body(request)
     result = await _embedded(request, body, body["input"])
     fields = {
         "model": model_name(body) or result.model,
@@ -59,38 +62,38 @@ async def _embed(request: Request) -> Response:
         "load_duration": 0,
         "prompt_eval_count": result.usage.prompt_tokens,
     }
-    return json_response(fields, 200, who_answers(result))
+    return json_response(fields, 200, card_headers(result))
 
 
 async def _embeddings(request: Request) -> Response:
-    body = await serving.body_of(request)
+    body = await _read_body(request)
     result = await _embedded(request, body, JsonField(body["prompt"].text(""), "prompt"))
-    return json_response({"embedding": next(iter(result.vectors), [])}, 200, who_answers(result))
+    return json_response({"embedding": next(iter(result.vectors), [])}, 200, card_headers(result))
 
 
 async def _embedded(request: Request, body: JsonField, texts: JsonField) -> EmbedResult:
     if texts.value in _NOTHING:
         return EmbedResult(model=(await _describe(request, body)).model, embeddings=[])
-    return await serving.run(request, read_embed(body, texts), latest=True)
+    return await run_work(request, read_embed(body, texts))
 
 
 async def _tags(request: Request) -> Response:
-    loaded = await caller.backend_of(request).models()
+    loaded = await caller_of(request).models()
     return json_response({"models": [models.listed(model) for model in loaded]})
 
 
 async def _ps(request: Request) -> Response:
-    loaded = await caller.backend_of(request).models()
+    loaded = await caller_of(request).models()
     return json_response({"models": [models.running(model) for model in loaded]})
 
 
 async def _show(request: Request) -> Response:
-    return json_response(models.shown(await _describe(request, await serving.body_of(request))))
+    return json_response(models.shown(await _describe(request, await _read_body(request))))
 
 
 async def _describe(request: Request, body: JsonField) -> ModelInfo:
     name = model_name(body) or body["model"].name()
-    return await caller.backend_of(request, latest=True).describe(name)
+    return await caller_of(request).describe(name)
 
 
 async def _version(_: Request) -> Response:

@@ -1,19 +1,12 @@
-"""Words an answer as Ollama's lines of JSON."""
+"""Writes an answer as Ollama's lines of JSON."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from starlette.responses import Response
-
-from tokenroom_gateway.dialects.encoding import (
-    HOLE,
-    arguments_of,
-    json_response,
-    one_line,
-    template,
-)
-from tokenroom_gateway.dialects.ollama.errors import error_body, error_response
+from tokenroom_gateway.dialects.encoding import GAP, arguments_of, json_line, template, to_json
+from tokenroom_gateway.dialects.errors import ollama_error
 from tokenroom_gateway.json_fields import Json
+from tokenroom_gateway.reply import Writer
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta
 from tokenroom_protocol.work.chat import ChatResult
@@ -32,7 +25,7 @@ def as_response(text: object, others: Json) -> Json:
     return {"response": text} | others
 
 
-class LineWriter:
+class LineWriter(Writer):
     stream_type = "application/x-ndjson"
 
     def __init__(self, shape: Shape, model: str | None) -> None:
@@ -40,44 +33,37 @@ class LineWriter:
         self._model = model
         self._content_line = self._thinking_line = b""
 
-    def whole(self, result: ChatResult) -> Response:
+    def write_body(self, result: ChatResult) -> Json:
         self._model = self._model or result.model
         others = _calls(result) | ({"thinking": result.reasoning} if result.reasoning else {})
-        return json_response(self._fields(result.content, others) | _ending(result))
+        return self._fields(result.content, others) | _ending(result)
 
-    def without_answer(self, reason: str) -> Response:
-        return json_response(self._fields("", {}) | {"done": True, "done_reason": reason})
+    def without_answer(self, reason: str) -> Json:
+        return self._fields("", {}) | {"done": True, "done_reason": reason}
 
-    def refusal(self, error: TokenroomError) -> Response:
-        return error_response(error)
-
-    def opening(self, model: str) -> bytes:
+    def write_start(self, model: str) -> bytes:
         self._model = self._model or model
-        self._content_line = template(_line(self._fields(HOLE, {})))
-        self._thinking_line = template(_line(self._fields("", {"thinking": HOLE})))
+        self._content_line = template(json_line(self._fields(GAP, {})))
+        self._thinking_line = template(json_line(self._fields("", {"thinking": GAP})))
         return b""
 
-    def piece(self, delta: Delta) -> bytes:
-        lines = self._thinking_line % one_line(delta.reasoning) if delta.reasoning else b""
-        return lines + self._content_line % one_line(delta.content) if delta.content else lines
+    def write_delta(self, delta: Delta) -> bytes:
+        lines = self._thinking_line % to_json(delta.reasoning) if delta.reasoning else b""
+        return lines + self._content_line % to_json(delta.content) if delta.content else lines
 
-    def nothing(self) -> bytes:
-        return _line(self._fields("", {}))
+    def write_keepalive(self) -> bytes:
+        return json_line(self._fields("", {}))
 
-    def closing(self, result: ChatResult) -> bytes:
-        calls = _line(self._fields("", _calls(result))) if result.tool_calls else b""
-        return calls + _line(self._fields("", {}) | _ending(result))
+    def write_end(self, result: ChatResult) -> bytes:
+        calls = json_line(self._fields("", _calls(result))) if result.tool_calls else b""
+        return calls + json_line(self._fields("", {}) | _ending(result))
 
-    def failure(self, error: TokenroomError) -> bytes:
-        return _line(error_body(error))
+    def write_error(self, error: TokenroomError) -> bytes:
+        return json_line(ollama_error(error))
 
     def _fields(self, text: object, others: Json) -> Json:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         return {"model": self._model, "created_at": now, **self._shape(text, others), "done": False}
-
-
-def _line(fields: Json) -> bytes:
-    return one_line(fields) + b"\n"
 
 
 def _calls(result: ChatResult) -> Json:

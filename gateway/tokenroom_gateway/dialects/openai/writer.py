@@ -1,30 +1,25 @@
-"""Words an answer as a chat completion or its chunks."""
+"""Writes an answer as a chat completion or its chunks."""
 
 import time
 
-from starlette.responses import Response
-
 from tokenroom_gateway.dialects.encoding import (
-    EVENT_STREAM,
-    HOLE,
+    GAP,
     event,
     finish_reason_of,
-    json_response,
     new_id,
-    one_line,
     template,
+    to_json,
 )
-from tokenroom_gateway.dialects.openai.errors import error_object, error_response
+from tokenroom_gateway.dialects.errors import openai_error
 from tokenroom_gateway.dialects.tools import ToolSet, text_of
 from tokenroom_gateway.json_fields import Json
+from tokenroom_gateway.reply import Writer
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Delta, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
 
-class CompletionWriter:
-    stream_type = EVENT_STREAM
-
+class CompletionWriter(Writer):
     def __init__(
         self, tools: ToolSet, *, include_usage: bool, include_reasoning: bool, legacy_calls: bool
     ) -> None:
@@ -35,7 +30,7 @@ class CompletionWriter:
         self._head: Json = {"id": new_id("chatcmpl-"), "created": int(time.time())}
         self._content_chunk = self._reasoning_chunk = b""
 
-    def whole(self, result: ChatResult) -> Response:
+    def write_body(self, result: ChatResult) -> Json:
         message: Json = {"role": "assistant", "content": result.content}
         if result.tool_calls:
             message["content"] = result.content or None
@@ -47,27 +42,24 @@ class CompletionWriter:
             message["reasoning_content"] = result.reasoning
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason(result)}
         body = {"object": "chat.completion", "model": result.model, "choices": [choice]}
-        return json_response(self._head | body | {"usage": _usage(result.usage)})
+        return self._head | body | {"usage": _usage(result.usage)}
 
-    def refusal(self, error: TokenroomError) -> Response:
-        return error_response(error)
-
-    def opening(self, model: str) -> bytes:
+    def write_start(self, model: str) -> bytes:
         self._name(model)
         return self._chunk({"role": "assistant", "content": ""})
 
-    def piece(self, delta: Delta) -> bytes:
+    def write_delta(self, delta: Delta) -> bytes:
         if delta.model and delta.model != self._head["model"]:
             self._name(delta.model)
-        chunks = self._content_chunk % one_line(delta.content) if delta.content else b""
+        chunks = self._content_chunk % to_json(delta.content) if delta.content else b""
         if delta.reasoning and self._include_reasoning:
-            return self._reasoning_chunk % one_line(delta.reasoning) + chunks
+            return self._reasoning_chunk % to_json(delta.reasoning) + chunks
         return chunks
 
-    def nothing(self) -> bytes:
+    def write_keepalive(self) -> bytes:
         return self._chunk({})
 
-    def closing(self, result: ChatResult) -> bytes:
+    def write_end(self, result: ChatResult) -> bytes:
         deltas: list[Json]
         if self._legacy_calls:
             deltas = [{"function_call": c.function.to_payload()} for c in result.tool_calls[:1]]
@@ -81,13 +73,13 @@ class CompletionWriter:
             events.append(event(self._head | {"choices": [], "usage": _usage(result.usage)}))
         return b"".join(events) + b"data: [DONE]\n\n"
 
-    def failure(self, error: TokenroomError) -> bytes:
-        return event({"error": error_object(error)})
+    def write_error(self, error: TokenroomError) -> bytes:
+        return event({"error": openai_error(error)})
 
     def _name(self, model: str) -> None:
         self._head |= {"object": "chat.completion.chunk", "model": model}
-        self._content_chunk = template(self._chunk({"content": HOLE}))
-        self._reasoning_chunk = template(self._chunk({"reasoning_content": HOLE}))
+        self._content_chunk = template(self._chunk({"content": GAP}))
+        self._reasoning_chunk = template(self._chunk({"reasoning_content": GAP}))
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}

@@ -1,25 +1,16 @@
-"""Words an answer as a response object, or as the events that build one."""
+"""Writes an answer as a response object, or as the events that build one."""
 
 import itertools
 import time
 from dataclasses import dataclass
 
-from starlette.responses import Response
-
 from tokenroom_gateway import http_errors
-from tokenroom_gateway.dialects.encoding import (
-    EVENT_STREAM,
-    HOLE,
-    json_response,
-    named_event,
-    new_id,
-    one_line,
-    template,
-)
-from tokenroom_gateway.dialects.openai.errors import error_object, error_response
+from tokenroom_gateway.dialects.encoding import GAP, named_event, new_id, template, to_json
+from tokenroom_gateway.dialects.errors import openai_error
 from tokenroom_gateway.dialects.responses.tools import Offer
 from tokenroom_gateway.dialects.tools import text_of
 from tokenroom_gateway.json_fields import Json, JsonField
+from tokenroom_gateway.reply import Writer
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 from tokenroom_protocol.work.base import Delta, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
@@ -51,12 +42,12 @@ _MESSAGE = _TextKind(
 _REASONING = _TextKind("rs_", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"}, {})
 
 
-class ResponseWriter:
-    stream_type = EVENT_STREAM
+class ResponseWriter(Writer):
+    errors_in_stream = (ContextExceededError,)  # Codex recognises an overflow only in this form
 
     def __init__(self, body: JsonField, offer: Offer) -> None:
         self._tools = offer.tools
-        self._streams = body["stream"].flag()
+        self.headers = {"x-tokenroom-left-out": "web_search"} if offer.left_out else {}
         self._numbers = itertools.count()
         self._output: list[Json] = []
         self._response: Json = {name: body[name].value for name in _ECHOED} | {
@@ -78,35 +69,28 @@ class ResponseWriter:
         self._texts: list[str] = []
         self._delta_event = b""
 
-    def whole(self, result: ChatResult) -> Response:
-        self.piece(Delta(result.content, result.reasoning or ""))
+    def write_body(self, result: ChatResult) -> Json:
+        self.write_delta(Delta(result.content, result.reasoning or ""))
         self._finish(result)
-        return json_response(self._response)
+        return self._response
 
-    def refusal(self, error: TokenroomError) -> Response:
-        if not (self._streams and isinstance(error, ContextExceededError)):
-            return error_response(error, "input")
-        # Codex recognises an overflow only in this form.
-        events = self.opening(self._response["model"]) + self.failure(error)
-        return Response(events, media_type=EVENT_STREAM)
-
-    def opening(self, model: str) -> bytes:
+    def write_start(self, model: str) -> bytes:
         self._response["model"] = model
-        return self._event("created", response=self._response) + self.nothing()
+        return self._event("created", response=self._response) + self.write_keepalive()
 
-    def piece(self, delta: Delta) -> bytes:
+    def write_delta(self, delta: Delta) -> bytes:
         events = self._text(_REASONING, delta.reasoning) if delta.reasoning else b""
         return events + self._text(_MESSAGE, delta.content) if delta.content else events
 
-    def nothing(self) -> bytes:
+    def write_keepalive(self) -> bytes:
         return self._event("in_progress", response=self._response)
 
-    def closing(self, result: ChatResult) -> bytes:
+    def write_end(self, result: ChatResult) -> bytes:
         events = self._finish(result)
         return events + self._event(self._response["status"], response=self._response)
 
-    def failure(self, error: TokenroomError) -> bytes:
-        described = error_object(error, "input")
+    def write_error(self, error: TokenroomError) -> bytes:
+        described = openai_error(error, "input")
         if not isinstance(error, ContextExceededError):
             described["code"] = _CODE_BY_STATUS.get(http_errors.status_of(error), "server_error")
         self._response |= {"status": "failed", "error": described}
@@ -130,13 +114,13 @@ class ResponseWriter:
     def _text(self, kind: _TextKind, text: str) -> bytes:
         events = b"" if kind is self._open else self._close("completed") + self._start(kind)
         self._texts.append(text)
-        return events + self._delta_event % (b"%d" % next(self._numbers), one_line(text))
+        return events + self._delta_event % (b"%d" % next(self._numbers), to_json(text))
 
     def _start(self, kind: _TextKind) -> bytes:
         item = kind.item | {"id": new_id(kind.id_prefix), "status": "in_progress", "content": []}
         self._open, self._texts = kind, []
         self._place = {"item_id": item["id"], "output_index": len(self._output), "content_index": 0}
-        fields = {"sequence_number": HOLE, "delta": HOLE} | self._place | kind.event_fields
+        fields = {"sequence_number": GAP, "delta": GAP} | self._place | kind.event_fields
         self._delta_event = template(named_event(f"response.{kind.part['type']}.delta", **fields))
         events = self._event("output_item.added", output_index=len(self._output), item=item)
         part = kind.part | {"text": ""}
