@@ -1,5 +1,7 @@
 """Asks boxes which jobs they hold, and carries on with those that another bridge started."""
 
+from dataclasses import dataclass, field
+
 from tokenroom_bridge.boxes.card import Box, Card
 from tokenroom_bridge.boxes.roster import Roster
 from tokenroom_bridge.events import Action, Clock
@@ -15,18 +17,16 @@ from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
 
 
+@dataclass
 class Adoption:
-    def __init__(
-        self, jobs: JobTable, dispatcher: Dispatcher, roster: Roster, limits: Limits
-    ) -> None:
-        self._jobs = jobs
-        self._dispatcher = dispatcher
-        self._roster = roster
-        self._limits = limits
-        self._unanswered: set[str] = set()
-        """The addresses of the boxes whose lists of jobs are still to come."""
-        self._asked_at_takeover: set[str] = set()
-        self._asked_at = 0.0
+    _jobs: JobTable
+    _dispatcher: Dispatcher
+    _roster: Roster
+    _limits: Limits
+    _unanswered: set[str] = field(default_factory=set)
+    """The addresses of the boxes whose lists of jobs are still to come."""
+    _asked_at_takeover: set[str] = field(default_factory=set)
+    _asked_at: float = 0.0
 
     def is_complete(self, clock: Clock) -> bool:
         """Return whether the boxes have answered. Until then, any waiting job may be running."""

@@ -1,5 +1,7 @@
 """Follows the boxes' heartbeats, and notices when a box joins, returns or is lost."""
 
+from dataclasses import dataclass, field
+
 from tokenroom_bridge.boxes.card import Box
 from tokenroom_bridge.boxes.roster import Roster
 from tokenroom_bridge.events import Action, Clock, LogEntry
@@ -15,24 +17,16 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, BoxLoad, GoneBox
 
 
+@dataclass
 class BoxMonitor:
-    def __init__(
-        self,
-        jobs: JobTable,
-        dispatcher: Dispatcher,
-        roster: Roster,
-        retries: Retries,
-        adoption: Adoption,
-        limits: Limits,
-    ) -> None:
-        self._jobs = jobs
-        self._dispatcher = dispatcher
-        self._roster = roster
-        self._retries = retries
-        self._adoption = adoption
-        self._limits = limits
-        self._polled_at = 0.0
-        self._gone: dict[str, tuple[BoxLoad, float]] = {}
+    _jobs: JobTable
+    _dispatcher: Dispatcher
+    _roster: Roster
+    _retries: Retries
+    _adoption: Adoption
+    _limits: Limits
+    _polled_at: float = 0.0
+    _gone: dict[str, tuple[BoxLoad, float]] = field(default_factory=dict)
 
     def recently_gone(self, clock: Clock) -> list[GoneBox]:
         """Return the lost boxes for the overview, also those that the roster has forgotten."""

@@ -1,5 +1,7 @@
 """Decides what becomes of a job whose card fails: another attempt, a wait, or an error."""
 
+from dataclasses import dataclass
+
 from tokenroom_bridge.boxes.roster import Roster
 from tokenroom_bridge.events import Action, FailedOver
 from tokenroom_bridge.jobs.dispatcher import Dispatcher
@@ -18,23 +20,16 @@ from tokenroom_protocol.errors import (
 from tokenroom_protocol.limits import Limits
 
 
+@dataclass
 class Retries:
     """Puts jobs back at the head of their queue. The placer then finds them another card."""
 
-    def __init__(
-        self,
-        jobs: JobTable,
-        dispatcher: Dispatcher,
-        roster: Roster,
-        quarantine: Quarantine,
-        limits: Limits,
-    ) -> None:
-        self.failovers = 0
-        self._jobs = jobs
-        self._dispatcher = dispatcher
-        self._roster = roster
-        self._quarantine = quarantine
-        self._limits = limits
+    _jobs: JobTable
+    _dispatcher: Dispatcher
+    _roster: Roster
+    _quarantine: Quarantine
+    _limits: Limits
+    failovers: int = 0
 
     def take_error(
         self, job: Job, attempt: Attempt, error: TokenroomError, now: float

@@ -1,5 +1,7 @@
 """Takes what clients send: new requests, resumed ones and cancels."""
 
+from dataclasses import dataclass, field
+
 from tokenroom_bridge.boxes.roster import Roster
 from tokenroom_bridge.events import Action, Clock
 from tokenroom_bridge.jobs.dispatcher import Dispatcher
@@ -14,24 +16,17 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.payloads import RawWork
 
 
+@dataclass
 class Intake:
-    def __init__(
-        self,
-        jobs: JobTable,
-        dispatcher: Dispatcher,
-        roster: Roster,
-        quarantine: Quarantine,
-        limits: Limits,
-    ) -> None:
-        self.closed = False
-        """Set while the bridge is stopping. It then refuses new requests."""
-        self._jobs = jobs
-        self._dispatcher = dispatcher
-        self._roster = roster
-        self._quarantine = quarantine
-        self._limits = limits
-        self._away_since: dict[str, float] = {}
-        """The clients that have disconnected while they had jobs."""
+    _jobs: JobTable
+    _dispatcher: Dispatcher
+    _roster: Roster
+    _quarantine: Quarantine
+    _limits: Limits
+    closed: bool = False
+    """Set while the bridge is stopping. It then refuses new requests."""
+    _away_since: dict[str, float] = field(default_factory=dict)
+    """The clients that have disconnected while they had jobs."""
 
     def take_request(self, message: messages.ClusterRequest, now: float) -> list[Action]:
         """Accept or resume a request. Raise a TokenroomError to refuse it."""

@@ -1,5 +1,7 @@
 """Goes through the waiting jobs: starts those that can start, and ends those that never will."""
 
+from dataclasses import dataclass, field
+
 from tokenroom_bridge.boxes.card import Card
 from tokenroom_bridge.boxes.roster import Model, Roster
 from tokenroom_bridge.events import Action
@@ -19,21 +21,14 @@ _MOST_WAITING_BY_CHOICE = 32
 _MOST_SKIPPED = 48  # bounds the work for one event
 
 
+@dataclass
 class Placer:
-    def __init__(
-        self,
-        jobs: JobTable,
-        dispatcher: Dispatcher,
-        roster: Roster,
-        policy: type[Policy],
-        limits: Limits,
-    ) -> None:
-        self._jobs = jobs
-        self._dispatcher = dispatcher
-        self._roster = roster
-        self._policy = policy
-        self._limits = limits
-        self._prefix_cache = PrefixCache()
+    _jobs: JobTable
+    _dispatcher: Dispatcher
+    _roster: Roster
+    _policy: type[Policy]
+    _limits: Limits
+    _prefix_cache: PrefixCache = field(default_factory=PrefixCache)
 
     def place(self, now: float, *, expect_boxes: bool) -> list[Action]:
         """Place what can be placed. With `expect_boxes`, a job without a card keeps waiting."""
