@@ -1,1 +1,1 @@
-"""Settings, commands, and the wiring of roles."""
+"""The `tokenroom` command: it parses flags and settings, wires up the roles and prints."""

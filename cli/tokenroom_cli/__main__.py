@@ -1,3 +1,5 @@
+"""Runs the `tokenroom` command for `python -m tokenroom_cli`."""
+
 from tokenroom_cli.main import main
 
 main()

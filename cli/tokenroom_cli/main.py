@@ -1,8 +1,6 @@
-"""The entry point. It imports nothing until Ctrl-C can no longer print a traceback."""
+"""The entry point. It delays its imports, so that an early Ctrl-C prints no traceback."""
 
 import sys
-
-_INTERRUPTED = 130
 
 
 def main() -> None:
@@ -11,4 +9,4 @@ def main() -> None:
 
         run()
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(130)  # as a shell reports SIGINT

@@ -1,4 +1,4 @@
-"""Reads a model's options as people write them: in flags, and in tables of `config.toml`."""
+"""Parses a model's options from the flags of `load`, and from the tables of `config.toml`."""
 
 import json
 from typing import Any
@@ -10,22 +10,23 @@ from tokenroom_protocol.options import ModelOptions, Sampling
 from tokenroom_protocol.text import first_fault, shorten
 
 
-def from_flags(**flags: str | int | None) -> ModelOptions | None:
+def from_flags(**flags: Any) -> ModelOptions | None:
+    """Return the options among a command's flags, or None if none of them was given."""
     given = {
-        name: _numbers(name, str(value)) if name.endswith("sampling") else value
-        for name, value in flags.items()
-        if value is not None and value is not False and value != ""
+        name: _parse_sampling(name, value) if name.endswith("sampling") else value
+        for name in ModelOptions.model_fields
+        if (value := flags.get(name)) is not False and value not in (None, "", (), [], ("",))
     }
     try:
         return ModelOptions.model_validate(given) if given else None
     except ValidationError as error:
-        path, reason = _fault(error)
+        path, reason = _explain(error)
         name, _, inner = path.partition(".")
         raise SetupError(f"Bad {f'{inner} in ' if inner else ''}{_flag(name)}: {reason}.") from None
 
 
 def from_tables(tables: object, prefix: str = "") -> dict[str, ModelOptions]:
-    """By model. TOML reads an unquoted name such as qwen2.5 as a table within the table."""
+    """Return the options by model. An unquoted name such as qwen2.5 arrives as nested tables."""
     try:
         tables = json.loads(tables) if isinstance(tables, str) else tables
     except ValueError:
@@ -40,7 +41,7 @@ def from_tables(tables: object, prefix: str = "") -> dict[str, ModelOptions]:
             if own := {key: value for key, value in table.items() if key not in inner}:
                 found[prefix + name] = ModelOptions.model_validate(own)
         except ValidationError as error:
-            path, reason = _fault(error)
+            path, reason = _explain(error)
             raise ValueError(f"{path} of {shorten(prefix + name, 80)!r} {reason}") from None
     return found
 
@@ -49,7 +50,8 @@ def _continues_name(key: str, value: object) -> bool:
     return isinstance(value, dict) and key not in ModelOptions.model_fields
 
 
-def _numbers(name: str, pairs: str) -> dict[str, Any]:
+def _parse_sampling(name: str, value: str | list[str]) -> dict[str, float]:
+    pairs = value if isinstance(value, str) else ",".join(value)
     try:
         tight = "=".join(side.strip() for side in pairs.split("="))
         split = (pair.split("=") for pair in tight.replace(",", " ").split())
@@ -58,7 +60,7 @@ def _numbers(name: str, pairs: str) -> dict[str, Any]:
         raise SetupError(f"{_flag(name)} should look like temperature=0.6,top_k=20.") from None
 
 
-def _fault(error: ValidationError) -> tuple[str, str]:
+def _explain(error: ValidationError) -> tuple[str, str]:
     path, reason = first_fault(error)
     if error.errors()[0]["type"] == "extra_forbidden":
         known = Sampling if "." in path else ModelOptions

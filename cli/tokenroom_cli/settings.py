@@ -1,4 +1,4 @@
-"""Every setting of the command line. docs/settings.md describes them."""
+"""Declares and validates every setting of the command line. docs/settings.md describes them."""
 
 import re
 import socket
@@ -54,7 +54,7 @@ def _channel(entry: str) -> str:
 
 
 def _channel_entries(value: object) -> object:
-    """A URL may have commas of its own, so one splits only before the next name."""
+    """Split a list of channels. A URL may contain commas, so split only before the next name."""
     if isinstance(value, str):
         return re.split(r",\s*(?=(?:[\w.@ -]+=\s*)?\w[\w+-]*://)", value.strip(", "))
     return table_as_entries(value)
@@ -72,28 +72,33 @@ def _nats_url(url: str) -> str:
     return url
 
 
-def _off_or_text(value: object) -> object:
-    return "off" if str(value).lower() in ("off", "false") else value
-
-
-def _release_list(url: str) -> str:
-    if url != "off" and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[^\s?#]*)?", url):
+def _release_list(value: object) -> str:
+    url = str(value).strip()
+    if url.lower() in ("off", "false"):
+        return "off"
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[^\s?#]*)?", url):
         raise ValueError(f"should be off, or an address like {LLAMA_RELEASES}")
     return url
 
 
 def _public_key(key: str) -> str:
     if not re.fullmatch("[A-Za-z0-9_-]{43}", key):
-        raise ValueError("should be a key of 43 letters, as `tokenroom join` saves it")
+        raise ValueError("should be a key of 43 characters, as `tokenroom join` saves it")
     return key
 
 
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Positive = Annotated[Integer, Field(gt=0, lt=2**31)]
+TableAsEntries = BeforeValidator(lambda value: table_as_entries(value))
+NamedSource = Annotated[SingleLine, AfterValidator(_named_source)]
+PriceEntry = Annotated[SingleLine, AfterValidator(_price)]
+NatsUrl = Annotated[SingleLine, AfterValidator(_nats_url)]
 PublicKey = Annotated[str, AfterValidator(_public_key)]
 
 
 class Settings(RoomSettings):
+    """The settings of all roles, in groups: general, relay, bridge, box, HTTP and monitoring."""
+
     refuses_unknown_names: ClassVar[bool] = True
 
     cache: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("tokenroom"))
@@ -103,9 +108,7 @@ class Settings(RoomSettings):
     relay_host: Host = "127.0.0.1"
     relay_port: Port = RELAY_PORT
     relay_names: Annotated[list[Host], CommaSeparated] = []
-    nats: Annotated[list[Annotated[SingleLine, AfterValidator(_nats_url)]], CommaSeparated] = Field(
-        default=[], repr=False
-    )
+    nats: Annotated[list[NatsUrl], CommaSeparated] = Field(default=[], repr=False)
     relay_open: bool = False
     tls_cert: UserPath | None = None
     tls_key: UserPath | None = None
@@ -115,20 +118,14 @@ class Settings(RoomSettings):
     node: Annotated[SingleLine, Field(max_length=NAME_CHARS)] = Field(
         default_factory=socket.gethostname
     )
-    models: Annotated[
-        list[Annotated[SingleLine, AfterValidator(_named_source)]],
-        CommaSeparated,
-        BeforeValidator(lambda value: table_as_entries(value)),
-    ] = []
+    models: Annotated[list[NamedSource], CommaSeparated, TableAsEntries] = []
     model_options: Annotated[
         dict[str, ModelOptions], BeforeValidator(lambda value: from_tables(value))
     ] = {}
     engines: Annotated[list[SingleLine], CommaSeparated] = []
     engine_api_key: SingleLine | None = Field(default=None, repr=False)
     llama_server: UserPath | None = None
-    llama_releases: Annotated[
-        SingleLine, BeforeValidator(_off_or_text), AfterValidator(_release_list)
-    ] = LLAMA_RELEASES
+    llama_releases: Annotated[SingleLine, BeforeValidator(_release_list)] = LLAMA_RELEASES
     allow_spill: bool = False
     ctx: Positive | None = None
     slots: Positive | None = None
@@ -148,11 +145,7 @@ class Settings(RoomSettings):
     check_host: bool = False
     allowed_origins: Annotated[list[SingleLine], CommaSeparated] = []
 
-    prices: Annotated[
-        list[Annotated[SingleLine, AfterValidator(_price)]],
-        CommaSeparated,
-        BeforeValidator(lambda value: table_as_entries(value)),
-    ] = []
+    prices: Annotated[list[PriceEntry], CommaSeparated, TableAsEntries] = []
     currency: Annotated[SingleLine, Field(max_length=16)] = "USD"
     channels: Annotated[
         list[Annotated[SingleLine, AfterValidator(_channel)]],

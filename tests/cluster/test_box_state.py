@@ -47,9 +47,12 @@ def up(cluster, settings):
         tasks.clear()
         given = cluster.settings(node="b", **settings, **changes)
         role = BoxRole(given, "up")
+        service, box = role.service, role.service.box
         tasks.append(cluster.run(role.run(WebSocketLink(given, Role.BOXES))))
-        await until(lambda: role.settled and all(c.state == "ready" for c in role.box.cards))
-        return {card.model: card.gpu for card in role.box.cards}
+        await until(
+            lambda: service.has_initial_cards and all(c.state == "ready" for c in box.cards)
+        )
+        return {card.model: card.gpu for card in box.cards}
 
     return start
 

@@ -166,7 +166,7 @@ async def test_a_stopping_box_and_gateway_finish_what_they_have(cluster):
     http, body = await cluster.gateway(), {"messages": user("one PAUSE two")}
     answering = asyncio.create_task(http.post("/v1/chat/completions", json=body))
     victim, survivor = await victim_and_survivor(cluster)
-    finishing = asyncio.gather(victim.role.finish(), cluster.gateway_role.finish())
+    finishing = asyncio.gather(victim.role.service.finish(), cluster.gateway_role.finish())
     await cluster.serving(1)
     assert {(await cluster.ask.chat("hi")).node for _ in range(3)} == {survivor.box.node}
     assert not finishing.done()

@@ -65,7 +65,7 @@ def serve(cluster, monkeypatch):
         engine = engine or await cluster.engine(*[SCRIPTED[kind]] if kind else [], **fields)
         address = engine.url + getattr(engine, "options", "")
         settings = {"engines": [address], "model_options": {"m": options or {}}}
-        backend = (await cluster.own_box(f"b{engine.port}", **settings)).role.backend
+        backend = (await cluster.own_box(f"b{engine.port}", **settings)).role.service.backend
         await until(lambda: backend.box.cards and backend.box.cards[0].warm)
         return Asked(backend, engine)
 

@@ -51,7 +51,7 @@ async def test_2048_texts_come_back_in_order_and_of_length_1(cluster):
 async def test_a_chat_card_refuses_embeddings_and_one_of_unknown_kind_tries(cluster):
     await cluster.start(props={"chat_template_caps": {"supports_tools": True}})
     with pytest.raises(BadRequestError, match="load --embedding"):
-        await cluster.boxes[0].role.backend.run(EmbedRequest(texts=["a"]))
+        await cluster.boxes[0].role.service.backend.run(EmbedRequest(texts=["a"]))
     engine = await cluster.engine()
     box = await box_on(cluster, engine.url)
     engine.embedding = True

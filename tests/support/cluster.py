@@ -129,7 +129,7 @@ class Cluster:
         settings = self.settings(**changes | (settings or {}))
         role = BoxRole(settings)
         task = self.run(role.run(WebSocketLink(settings, Role.BOXES)))
-        return RunningBox(role.box, engine, task, role.url, line, role)
+        return RunningBox(role.service.box, engine, task, role.url, line, role)
 
     async def own_box(self, node="b", **changes):
         """A box with the given settings and no scripted engine, which obeys `order`."""
@@ -138,8 +138,8 @@ class Cluster:
         settings = self.settings(node=node, **changes)
         role = BoxRole(settings)
         task = self.run(role.run(WebSocketLink(settings, Role.BOXES)))
-        await until(lambda: role.settled or task.done())
-        return RunningBox(role.box, None, task, role.url, None, role)
+        await until(lambda: role.service.has_initial_cards or task.done())
+        return RunningBox(role.service.box, None, task, role.url, None, role)
 
     async def operator(self, node="b"):
         room = await self.exits.enter_async_context(connect_operator(self.settings()))

@@ -1,21 +1,18 @@
-"""The commands that ask a running cluster: `models` and `chat`."""
+"""Lists the models and chats with them, for `tokenroom models` and `tokenroom chat`."""
 
 import contextlib
 import sys
 from typing import Any
 
 from tokenroom import ChatOptions, Client, ContextExceededError, TokenroomError
-from tokenroom_cli.output.terminal import (
-    at_terminal,
-    command_name,
-    print_json,
-    print_table,
-    read_input,
-    tell,
-)
+from tokenroom_cli.output import terminal
+from tokenroom_cli.output.terminal import command_name, print_json, print_table, tell
 from tokenroom_cli.settings import Settings
+from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import printable
+
+Turn = dict[str, Any]
 
 
 def _client(settings: Settings) -> Client:
@@ -29,48 +26,47 @@ def list_models(settings: Settings, *, as_json: bool) -> None:
         models = client.models()
     if as_json:
         print_json({"models": [model.to_payload() for model in models]})
-        return
-    if not models:
+    elif models:
+        rows = [[m.model, m.ctx or "unknown", m.available, _card_names(m)] for m in models]
+        print_table(["MODEL", "CONTEXT", "READY", "CARDS"], rows)
+    else:
         print(f"No model is loaded. Add one with `{command_name()} box --model NAME=SOURCE`.")
-        return
-    rows = [["MODEL", "CONTEXT", "READY", "CARDS"]]
-    for model in models:
-        cards = ", ".join(
-            f"{card.node}:{card.gpu}" + ("" if card.state == "ready" else f" ({card.state})")
-            for card in model.cards
-        )
-        rows.append([model.model, str(model.ctx or "unknown"), str(model.available), cards])
-    print_table(rows)
 
 
-def chat(
+def _card_names(model: ModelInfo) -> str:
+    return ", ".join(
+        f"{card.node}:{card.gpu}" + ("" if card.state == "ready" else f" ({card.state})")
+        for card in model.cards
+    )
+
+
+def run_chat(
     settings: Settings, prompt: str | None, system: str | None, stream: bool, options: ChatOptions
 ) -> None:
-    """One answer to a prompt or to standard input; at a terminal without one, a conversation."""
-    history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    if prompt is None and not at_terminal():
-        prompt = read_input(settings.limits.frame_bytes)
+    """Answer the prompt or standard input. At a terminal without a prompt, hold a conversation."""
+    history: list[Turn] = [{"role": "system", "content": system}] if system else []
+    if prompt is None and not terminal.at_terminal():
+        prompt = terminal.read_input(settings.limits.frame_bytes)
     if prompt is not None and not prompt.strip():
         raise BadRequestError('The prompt is empty. Give one, as in: chat "Hello!"')
     with _client(settings) as client:
         if prompt is None:
             _converse(client, history, stream, options)
         else:
-            _answer(client, [*history, {"role": "user", "content": prompt}], stream, options)
+            _print_answer(client, [*history, {"role": "user", "content": prompt}], stream, options)
 
 
-def _converse(
-    client: Client, opening: list[dict[str, Any]], stream: bool, options: ChatOptions
-) -> None:
+def _converse(client: Client, system: list[Turn], stream: bool, options: ChatOptions) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing)
     tell("Type a message. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
-    turns: list[dict[str, Any]] = []
+    turns: list[Turn] = []
     while (line := _read_line()) is not None:
         question = {"role": "user", "content": line}
         while line.strip():
             try:
-                turns += [question, _answer(client, [*opening, *turns, question], stream, options)]
+                answer = _print_answer(client, [*system, *turns, question], stream, options)
+                turns += [question, answer]
             except TokenroomError as error:
                 if isinstance(error, ContextExceededError) and turns:
                     tell("(The context is full, so the older half of this chat is forgotten.)")
@@ -90,9 +86,7 @@ def _read_line() -> str | None:
         return None
 
 
-def _answer(
-    client: Client, messages: list[dict[str, Any]], stream: bool, options: ChatOptions
-) -> dict[str, Any]:
+def _print_answer(client: Client, messages: list[Turn], stream: bool, options: ChatOptions) -> Turn:
     if stream:
         with client.stream(messages, **options) as deltas:
             shown = False
@@ -100,20 +94,20 @@ def _answer(
                 for delta in deltas:
                     shown = True
                     if sys.stderr.isatty():
-                        print(_safe(delta.reasoning), end="", file=sys.stderr, flush=True)
-                    print(_safe(delta.content), end="", flush=True)
+                        print(_sanitize(delta.reasoning), end="", file=sys.stderr, flush=True)
+                    print(_sanitize(delta.content), end="", flush=True)
             finally:
                 if shown:
                     print(flush=True)
             result = deltas.result()
     else:
         result = client.chat(messages, **options)
-        print(_safe(result.content), flush=True)
+        print(_sanitize(result.content), flush=True)
     if result.finish_reason == "length":
         print("(The answer stops here because it reached its token limit.)", file=sys.stderr)
     return result.to_message()
 
 
-def _safe(text: str) -> str:
-    """A model must not drive the terminal; a pipe gets its text as it is."""
+def _sanitize(text: str) -> str:
+    """Remove control characters for a terminal. A pipe gets the model's text unchanged."""
     return printable(text, keep="\n\t") if sys.stdout.isatty() else text

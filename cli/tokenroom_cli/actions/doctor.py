@@ -1,4 +1,4 @@
-"""`doctor`: what this machine has and what answers, each fault with its fix."""
+"""Checks the hardware, the engines and the room, for `tokenroom doctor`."""
 
 import asyncio
 
@@ -9,8 +9,8 @@ from tokenroom_boxagent.engines.detect import find_local_engines
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.hardware.monitor import Hardware
-from tokenroom_cli.actions.local_box import ThisMachine
-from tokenroom_cli.actions.status import memory_of
+from tokenroom_cli.actions.local_box import LocalBox
+from tokenroom_cli.actions.status import memory_text
 from tokenroom_cli.output.terminal import command_name, print_json
 from tokenroom_cli.settings import Settings
 from tokenroom_common.dial import display_url
@@ -20,8 +20,9 @@ from tokenroom_protocol.text import printable
 
 
 class _Report:
+    """Collects the checks, and prints each one at once unless it is quiet."""
+
     def __init__(self, *, quiet: bool) -> None:
-        self.healthy = True
         self.checks: list[dict[str, str]] = []
         self._quiet = quiet
         self._section = ""
@@ -31,50 +32,50 @@ class _Report:
         if not self._quiet:
             print(title)
 
-    def line(self, mark: str, subject: str, text: str) -> None:
-        check = {"section": self._section, "result": mark.lower(), "subject": subject}
+    def add(self, result: str, subject: str, text: str) -> None:
+        check = {"section": self._section, "result": result.lower(), "subject": subject}
         self.checks.append(check | {"text": text})
         if not self._quiet:
-            print(printable(f"  {mark:<5}  {subject:<12}  {text}"), flush=True)
+            print(printable(f"  {result:<5}  {subject:<12}  {text}"), flush=True)
 
     def fault(self, subject: str, text: str) -> None:
-        self.healthy = False
-        self.line("FAULT", subject, text)
+        self.add("FAULT", subject, text)
 
 
-def examine(settings: Settings, *, as_json: bool) -> bool:
-    """True if nothing is at fault."""
+def run_checks(settings: Settings, *, as_json: bool) -> bool:
+    """Print every check, each fault with its fix. Return whether all are healthy."""
     report = _Report(quiet=as_json)
-    asyncio.run(_machine(settings, report))
+    asyncio.run(_check_machine(settings, report))
     report.section("Room")
-    _room(settings, report)
+    _check_room(settings, report)
+    healthy = all(check["result"] != "fault" for check in report.checks)
     if as_json:
-        print_json({"healthy": report.healthy, "checks": report.checks})
-    return report.healthy
+        print_json({"healthy": healthy, "checks": report.checks})
+    return healthy
 
 
-async def _machine(settings: Settings, report: _Report) -> None:
-    machine = ThisMachine(settings)
+async def _check_machine(settings: Settings, report: _Report) -> None:
+    machine = LocalBox(settings)
     await machine.builds.open()
     hardware, layout = machine.monitor.latest, machine.layout
     report.section("Hardware")
     gpus = [device for device in layout.cards if device.kind != "cpu"]
     for device in [*gpus, hardware.cpu]:
         uuid = f", {device.uuid}" if device.uuid else ""
-        report.line("ok", f"card {device.id}", f"{device.name}, memory {memory_of(device)}{uuid}")
+        report.add("ok", f"card {device.id}", f"{device.name}, memory {memory_text(device)}{uuid}")
     for device in layout.unusable:
-        report.line("note", f"card {device.id}", f"{device.name}, which llama-server cannot use.")
+        report.add("note", f"card {device.id}", f"{device.name}, which llama-server cannot use.")
     if not gpus and not layout.unusable:
         if hardware.machine.other_gpus and machine.builds.current is None:
-            report.line("note", "GPU", "There is one. llama-server will look for it with Vulkan.")
+            report.add("note", "GPU", "There is one. llama-server will look for it with Vulkan.")
         else:
-            report.line("note", "GPU", "None found. If there is one, install its driver.")
+            report.add("note", "GPU", "None found. If there is one, install its driver.")
     report.section("Engines")
-    await _llama_server(machine, report)
-    await _attached_engines(settings, hardware, report)
+    await _check_llama_server(machine, report)
+    await _check_attached_engines(settings, hardware, report)
 
 
-async def _llama_server(machine: ThisMachine, report: _Report) -> None:
+async def _check_llama_server(machine: LocalBox, report: _Report) -> None:
     builds = machine.builds
     try:
         await builds.own_build()
@@ -82,16 +83,16 @@ async def _llama_server(machine: ThisMachine, report: _Report) -> None:
         report.fault("llama-server", error.message)
         return
     if builds.current is None or (detail := builds.detail()) is None:
-        report.line("ok", "llama-server", "It is fetched when first needed.")
+        report.add("ok", "llama-server", "It is fetched when first needed.")
         return
     build = builds.current.build
     where = f", {build.program}" if build.variant else ""
-    report.line("ok", "llama-server", build.title + where)
+    report.add("ok", "llama-server", build.title + where)
     for remark in detail.remarks:
-        report.line("note", "llama-server", remark)
+        report.add("note", "llama-server", remark)
 
 
-async def _attached_engines(settings: Settings, hardware: Hardware, report: _Report) -> None:
+async def _check_attached_engines(settings: Settings, hardware: Hardware, report: _Report) -> None:
     attached = set()
     for text in settings.engines:
         try:
@@ -100,18 +101,18 @@ async def _attached_engines(settings: Settings, hardware: Hardware, report: _Rep
             async with Endpoint(spec.url, spec.api_key, settings.limits) as endpoint:
                 kind, engine = await connect(spec, endpoint)
                 names = ", ".join(model.name for model in await engine.models()) or "no model"
-            report.line("ok", kind.key, f"Attached at {spec.url}, with {names} loaded.")
+            report.add("ok", kind.key, f"Attached at {spec.url}, with {names} loaded.")
         except TokenroomError as error:
             report.fault("engine", f"{error.message} Check it, or drop it from TOKENROOM_ENGINES.")
     for kind, url in await find_local_engines(settings.limits):
         if EngineSpec.parse(url).address not in attached:
-            report.line("found", kind.key, f"To share it: {command_name()} box --engine {url}")
+            report.add("found", kind.key, f"To share it: {command_name()} box --engine {url}")
     best = ENGINE_KINDS[hardware.recommended_engine].title
     default = "" if best == "llama.cpp" else " The managed llama.cpp works too, with no set-up."
-    report.line("note", "recommended", f"{best}.{default}")
+    report.add("note", "recommended", f"{best}.{default}")
 
 
-def _room(settings: Settings, report: _Report) -> None:
+def _check_room(settings: Settings, report: _Report) -> None:
     try:
         token = settings.token
     except TokenroomError as error:
@@ -122,34 +123,30 @@ def _room(settings: Settings, report: _Report) -> None:
         try:
             client = Client(url, token, ca_file=settings.rvs_ca_file, limits=settings.limits)
         except ForbiddenError as error:
-            report.line("ok", "relay", display_url(url))
+            report.add("ok", "relay", display_url(url))
             report.fault("token", error.message)
         except TokenroomError as error:
-            fix = (
-                " Start it, open its port, or correct RVS_URL."
-                if error.code == "unreachable"
-                else ""
-            )
-            report.fault("relay", error.message + fix)
+            fix = " Start it, open its port, or correct RVS_URL."
+            report.fault("relay", error.message + (fix if error.code == "unreachable" else ""))
         else:
             with client:
-                report.line("ok", "relay", display_url(url))
-                report.line("ok", "token", "The relay admits it.")
+                report.add("ok", "relay", display_url(url))
+                report.add("ok", "token", "The relay admits it.")
                 if not bridge_checked:
                     bridge_checked = True
-                    _bridge(client, report)
+                    _check_bridge(client, report)
     if len(settings.relay_urls) > 1 and (fault := asyncio.run(unjoined_relays(settings))):
         report.fault("relays", fault)
     if OperatorKey.load(settings.home):
-        report.line("ok", "operator", "This machine holds an operator's key.")
+        report.add("ok", "operator", "This machine holds an operator's key.")
     elif not settings.operator_keys and not settings.trust_room:
-        report.line("note", "operator", "No key, so a box here takes no orders. See `invite`.")
+        report.add("note", "operator", "A box here takes no orders without a key. See `invite`.")
 
 
-def _bridge(client: Client, report: _Report) -> None:
+def _check_bridge(client: Client, report: _Report) -> None:
     try:
         names = ", ".join(model.model for model in client.models())
     except TokenroomError as error:
         report.fault("bridge", error.message)
     else:
-        report.line("ok", "bridge", f"It lists {names}." if names else "It has no model yet.")
+        report.add("ok", "bridge", f"It lists {names}." if names else "It has no model yet.")

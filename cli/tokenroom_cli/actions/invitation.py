@@ -1,4 +1,7 @@
-"""`invite` and `join`: everything that a machine needs to enter the room, as one line."""
+"""Writes and reads invitations, for `tokenroom invite` and `tokenroom join`.
+
+An invitation is one line with everything that a machine needs to enter the room.
+"""
 
 import getpass
 import json
@@ -20,7 +23,7 @@ from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
 
 _PREFIX = "tokenroom1:"
-_MOST_BYTES = 64 * 1024
+_MAX_BYTES = 64 * 1024
 
 
 class _Invitation(BaseModel):
@@ -28,7 +31,7 @@ class _Invitation(BaseModel):
     token: SingleLine
     keys: list[PublicKey]
     operator: PublicKey | None = None
-    """The private key, which has the same form."""
+    """The operator's private key, which has the same form as a public one."""
 
 
 def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> None:
@@ -41,7 +44,7 @@ def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> No
         urls = hosted.get("public_urls") or urls
     try:
         invitation = _Invitation(
-            urls=[_at(address, urls[0]) for address in addresses] or urls,
+            urls=[_with_address(address, urls[0]) for address in addresses] or urls,
             token=token,
             keys=settings.operator_keys or ([key.public] if key else []),
             operator=key.private if key and as_operator else None,
@@ -51,7 +54,7 @@ def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> No
     print(_PREFIX + signing.encode(invitation.model_dump_json(exclude_none=True).encode()))
     tell(
         f"\nOn the other machine, run `tokenroom join` and paste that line. It holds the room's "
-        f"token{' and the power to load and remove models' if as_operator else ''}."
+        f"token{' and the right to load and remove models' if as_operator else ''}."
     )
     tell(f"It leads to {', '.join(map(display_url, invitation.urls))}; --address changes that.")
     hosts = [urlsplit(url).hostname or "" for url in invitation.urls]
@@ -62,11 +65,11 @@ def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> No
         tell("That is private. For a machine on another network, give the public --address.")
 
 
-def _at(address: str, like: str) -> str:
-    """The relay under another address, with the port and the pin that it has under `like`."""
+def _with_address(address: str, url: str) -> str:
+    """Return the relay's URL with another host. It keeps its pin, and by default its port."""
     if "://" in address:
         return address
-    parts = urlsplit(like)
+    parts = urlsplit(url)
     host = f"[{address}]" if address.count(":") > 1 and "[" not in address else address
     has_port = re.search(r":\d+$", host) or parts.port is None
     return parts._replace(netloc=host if has_port else f"{host}:{parts.port}").geturl()
@@ -74,35 +77,35 @@ def _at(address: str, like: str) -> str:
 
 def join(settings: Settings) -> None:
     prompt = "Paste the invitation (it stays hidden): "
-    pasted = getpass.getpass(prompt) if at_terminal() else read_input(_MOST_BYTES)
-    invitation = _read(pasted)
+    pasted = getpass.getpass(prompt) if at_terminal() else read_input(_MAX_BYTES)
+    invitation = _parse(pasted)
     own = OperatorKey.load(settings.home)
     if invitation.operator and own and own.private != invitation.operator:
         path = settings.home / signing.KEY_FILE
         raise SetupError(f"This machine has another operator's key. Move {path} away.")
     if hosted_room.read_room(settings.home).get("rvs_token") == invitation.token:
-        raise SetupError("This machine hosts that room, so it is in it. Run `join` on the other.")
+        raise SetupError("This machine hosts that room. Run `join` on the other machine.")
     try:
         Client(invitation.urls, invitation.token, ca_file=settings.rvs_ca_file).close()
     except UnreachableError as error:
         tell(f"{error.message} The room is saved all the same.")
     _save(settings.home, invitation)
-    now = RoomSettings.load()
-    if (now.relay_urls, now.rvs_token) != (invitation.urls, [invitation.token]):
-        tell("An RVS_ setting in the environment, .env or config.toml overrules it. Remove that.")
+    loaded = RoomSettings.load()
+    if (loaded.relay_urls, loaded.rvs_token) != (invitation.urls, [invitation.token]):
+        tell("An RVS_ setting in the environment, .env or config.toml overrides it. Remove that.")
     command = command_name()
     print(f"Joined. Serve models with `{command} box`, or programs with `{command} gateway`.")
 
 
-def _read(pasted: str) -> _Invitation:
-    """Mail programs wrap and quote a long line, so we look for where its JSON ends."""
+def _parse(pasted: str) -> _Invitation:
+    """Decode an invitation, even if a mail program has wrapped it, quoted it or added text."""
     if _PREFIX not in pasted:
         newer = re.search(r"tokenroom\d+:", pasted)
         fix = "Upgrade tokenroom." if newer else "Get one with `tokenroom invite` and paste it."
         raise SetupError(f"That is not an invitation that this release reads. {fix}")
-    letters = re.sub(r"[^A-Za-z0-9_-]", "", pasted.partition(_PREFIX)[2])
+    encoded = re.sub(r"[^A-Za-z0-9_-]", "", pasted.partition(_PREFIX)[2])
     try:
-        text = signing.decode(letters + "A" * (-len(letters) % 4)).decode(errors="replace")
+        text = signing.decode(encoded + "A" * (-len(encoded) % 4)).decode(errors="replace")
         invitation = _Invitation.model_validate(json.JSONDecoder().raw_decode(text)[0])
     except ValueError:
         invitation = None

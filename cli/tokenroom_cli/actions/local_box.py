@@ -1,4 +1,4 @@
-"""Looks at and changes this machine's llama-server while no box runs on it."""
+"""Stands in for a box agent on this machine, so that commands also work while none runs."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ from tokenroom_protocol.commands import CardFit, EngineOrder, Order
 from tokenroom_protocol.errors import BadRequestError
 
 
-class ThisMachine:
+class LocalBox:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.monitor = HardwareMonitor(settings.limits.list_timeout_s)
@@ -31,12 +31,12 @@ class ThisMachine:
         return CardLayout(self.monitor.latest, self.builds.current, self._settings.cpu_cards)
 
     async def change_engine(self, order: EngineOrder, progress: Progress) -> str:
-        """No model can try the build now. If the first one fails on it, the box rolls back."""
-        with contextlib.ExitStack() as held:
-            if not locks.try_lock_state(state_folder(self._settings), held):
+        """Update or roll back the build. The box tests it later, with the first model it loads."""
+        with contextlib.ExitStack() as stack:
+            if not locks.try_lock_state(state_folder(self._settings), stack):
                 raise BadRequestError(
                     "A box is running on this machine, but its room does not answer. "
-                    "Stop the box, or mend its connection."
+                    "Stop the box, or repair its connection."
                 )
             await self.builds.open()
             return await change_build(self.builds, order, self.builds.adopt, progress)

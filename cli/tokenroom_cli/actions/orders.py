@@ -1,4 +1,4 @@
-"""Gives the operator's orders to a box, and shows how they go on."""
+"""Sends the operator's orders to a box, and shows their progress."""
 
 import asyncio
 import contextlib
@@ -7,35 +7,46 @@ from collections.abc import AsyncIterator
 from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.actions.status import choose_box, notice_line
 from tokenroom_cli.output.progress import ProgressDisplay
-from tokenroom_cli.output.terminal import command_name, tell
+from tokenroom_cli.output.terminal import command_name, print_lines, tell
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.commands import CommandResult, CommandType, Operation, Order
 from tokenroom_protocol.errors import UnreachableError
-from tokenroom_protocol.text import printable
 
 
 def give_order(settings: Settings, node: str | None, kind: CommandType, order: Order) -> None:
-    async def give() -> CommandResult:
+    async def give() -> None:
         async with connect_operator(settings) as room:
-            return await carry_out(room, choose_box(await room.boxes(), node), kind, order)
+            await run_order(room, choose_box(await room.boxes(), node), kind, order)
 
-    print(printable(asyncio.run(give()).message))
+    asyncio.run(give())
 
 
-async def carry_out(
-    room: Operator, box: RemoteBox, kind: CommandType, order: Order
-) -> CommandResult:
+def print_logs(settings: Settings, node: str | None, gpu: str | None) -> None:
+    async def fetch() -> None:
+        async with connect_operator(settings) as room:
+            logs = await room.logs(choose_box(await room.boxes(), node), gpu)
+        for log in logs:
+            print_lines([f"== card {log.gpu} ==", *log.lines] if len(logs) > 1 else log.lines)
+
+    asyncio.run(fetch())
+
+
+async def run_order(room: Operator, box: RemoteBox, kind: CommandType, order: Order) -> None:
+    """Send an order, and print its progress and its result."""
     with ProgressDisplay() as progress:
         try:
-            return await follow(room, box, kind, order, progress)
+            result = await follow_order(room, box, kind, order, progress)
         except asyncio.CancelledError:
             tell(f"The box carries on. `{command_name()} status` shows how far it is.")
             raise
+    print_lines([result.message])
 
 
-async def follow(
+async def follow_order(
     room: Operator, box: RemoteBox, kind: CommandType, order: Order, progress: ProgressDisplay
 ) -> CommandResult:
+    """Send an order, show its progress and notices, and return its result."""
+
     def show(operation: Operation) -> None:
         if operation.task:
             progress(operation.task, operation.done, operation.total)
@@ -47,17 +58,18 @@ async def follow(
 async def room_or_none(
     settings: Settings, node: str | None
 ) -> AsyncIterator[tuple[Operator | None, list[RemoteBox]]]:
-    """The room and its boxes. With no box named and none answering, this machine is meant."""
-    async with contextlib.AsyncExitStack() as held:
+    """Yield the room with the named box, or with all. Yield no room if this machine is meant."""
+    async with contextlib.AsyncExitStack() as stack:
         room, boxes = None, []
         if node or settings.rvs_token:
             try:
-                room = await held.enter_async_context(connect_operator(settings))
+                room = await stack.enter_async_context(connect_operator(settings))
                 boxes = await room.boxes()
             except UnreachableError:
                 if node:
                     raise
-        if not boxes and not node:
+        if node:
+            boxes = [choose_box(boxes, node)]
+        elif not boxes:
             tell("No box answers, so this is about this machine alone.")
-            room = None
-        yield room, boxes
+        yield room if boxes else None, boxes

@@ -1,4 +1,4 @@
-"""`status`: the boxes, their cards and the bridge, once or for as long as someone watches."""
+"""Shows the boxes, their cards and the bridge, for `tokenroom status`."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,7 @@ from tokenroom._name_clashes import clash_warnings
 from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.output.terminal import command_name, print_json, table_lines
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.commands import (
-    BoxDetail,
-    BoxStatus,
-    Device,
-    Notice,
-)
+from tokenroom_protocol.commands import BoxDetail, BoxStatus, Device, Notice
 from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, UnreachableError
 from tokenroom_protocol.overview import Overview
 from tokenroom_protocol.text import printable
@@ -45,7 +40,7 @@ class _Status:
             return printable(self.error)
         lines = [f"No box is in this room. Start one with `{command_name()} box`."]
         if self.boxes:
-            lines = table_lines([_HEADER, *(row for box in self.boxes for row in _rows(box))])
+            lines = table_lines(_HEADER, (row for box in self.boxes for row in _rows(box)))
         lines += ["", *self._bridge_lines()]
         remarks = [
             f"{b.node}: {line}" for b in self.boxes if b.detail for line in _remarks(b.detail)
@@ -57,7 +52,7 @@ class _Status:
         if not self.has_bridge:
             return [f"Bridge: none answers. Start one with `{command_name()} bridge`."]
         if (overview := self.overview) is None:
-            return ["Bridge: an earlier release, which does not tell its queue."]
+            return ["Bridge: an earlier release, which does not report its queue."]
         waiting = [f"{count} for {model}" for model, count in overview.waiting.items() if count]
         return [
             f"Bridge: {overview.bridge}, {overview.policy}, standbys {overview.standbys}, "
@@ -67,11 +62,11 @@ class _Status:
 
 
 def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
-    async def look_once() -> _Status:
+    async def fetch_once() -> _Status:
         async with connect_operator(settings) as room:
-            return await _look(room, node)
+            return await _fetch_status(room, node)
 
-    status = asyncio.run(look_once())
+    status = asyncio.run(fetch_once())
     if as_json:
         print_json(status.to_payload())
     else:
@@ -83,9 +78,9 @@ def watch(settings: Settings, node: str | None, *, as_json: bool) -> None:
         while True:
             try:
                 async with connect_operator(settings) as room:
-                    while True:  # a look takes a heartbeat, which sets the pace
+                    while True:  # each fetch takes one heartbeat, so no sleep is needed
                         try:
-                            draw(await _look(room, node))
+                            draw(await _fetch_status(room, node))
                         except BadRequestError as no_such_box:
                             draw(_Status(error=no_such_box.message))
             except UnreachableError as error:
@@ -113,7 +108,7 @@ def _display(*, as_json: bool) -> Iterator[Callable[[_Status], None]]:
             yield lambda status: live.update(Text(stamped(status)), refresh=True)
 
 
-async def _look(room: Operator, node: str | None) -> _Status:
+async def _fetch_status(room: Operator, node: str | None) -> _Status:
     boxes, listing = await asyncio.gather(room.boxes(), room.bridge_listing())
     if room.down:
         raise UnreachableError(room.down.reason)
@@ -127,6 +122,7 @@ async def _look(room: Operator, node: str | None) -> _Status:
 
 
 def choose_box(boxes: list[RemoteBox], node: str | None) -> RemoteBox:
+    """Return the box with this name, or the only box if no name is given."""
     chosen = [box for box in boxes if node in (None, box.status.node, box.status.instance_id)]
     if len(chosen) == 1:
         return chosen[0]
@@ -139,17 +135,17 @@ def choose_box(boxes: list[RemoteBox], node: str | None) -> RemoteBox:
 
 
 def _rows(box: BoxStatus) -> list[list[str]]:
+    """Return a row for each card of a box, and for each device or engine without a model."""
     devices = {device.id: device for device in box.detail.devices} if box.detail else {}
     running = {(c.gpu, c.model): c.in_flight for c in box.detail.cards} if box.detail else {}
     rows = []
     for card in box.models:
-        own = [devices[name] for name in card.gpu.split(",") if name in devices]
+        card_devices = [devices[name] for name in card.gpu.split(",") if name in devices]
         state = "degraded" if card.degraded and card.state == "ready" else card.state
-        load = f"{running.get((card.gpu, card.model), '-')}" + (
-            f"/{card.slots}" if card.slots else ""
-        )
-        cells = [card.gpu, card.gpu_name, card.model, state, str(card.ctx or "-"), load]
-        rows.append([box.node, *cells, *_readings(own)])
+        slots = f"/{card.slots}" if card.slots else ""
+        busy = f"{running.get((card.gpu, card.model), '-')}{slots}"
+        cells = [card.gpu, card.gpu_name, card.model, state, str(card.ctx or "-"), busy]
+        rows.append([box.node, *cells, *_readings(card_devices)])
     used = {name for card in box.models for name in card.gpu.split(",")}
     idle = [(d.id, d.name, [d]) for d in devices.values() if d.id not in used]
     engines = box.detail.engines if box.detail else []
@@ -159,16 +155,16 @@ def _rows(box: BoxStatus) -> list[list[str]]:
 
 
 def _readings(devices: list[Device]) -> list[str]:
-    return [" + ".join(map(reading, devices)) or "-" for reading in (memory_of, _load_of)]
+    return [" + ".join(map(reading, devices)) or "-" for reading in (memory_text, _load_text)]
 
 
-def memory_of(device: Device) -> str:
+def memory_text(device: Device) -> str:
     if device.memory_total is None:
         return "unknown"
     return f"{(device.memory_used or 0) / 1e9:.1f}/{device.memory_total / 1e9:.1f} GB"
 
 
-def _load_of(device: Device) -> str:
+def _load_text(device: Device) -> str:
     figures = ((device.load_percent, "%"), (device.temperature_c, " C"), (device.power_w, " W"))
     return ", ".join(f"{value:.0f}{unit}" for value, unit in figures if value is not None) or "-"
 

@@ -1,4 +1,7 @@
-"""The `tokenroom` command. Each command imports only what it runs."""
+"""Declares every command with its flags and help text.
+
+A command imports its module of `actions` or `roles` only when it runs, to keep start-up fast.
+"""
 
 import logging
 import sys
@@ -7,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from tokenroom_cli.commands import client, console, engine, keys, machine, operator, start
+from tokenroom_cli.commands import client, engine, keys, machine, operator, start
 from tokenroom_cli.output.terminal import tell
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.text import printable
@@ -18,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (start, client, operator, console, machine):
+for group in (start, client, operator, machine):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="keys")
 app.add_typer(engine.app, name="engine")
@@ -36,10 +39,11 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Turns your GPU boxes into one cluster for language models. Start with `up`."""
+    """Turn your GPU boxes into one cluster for language models. Start with `up`."""
 
 
 def run() -> None:
+    """Run the command line. A bad setting exits with 2, and any other error with 1."""
     try:
         app(prog_name="tokenroom")
     except TokenroomError as error:

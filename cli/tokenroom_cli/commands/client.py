@@ -1,4 +1,4 @@
-"""The commands that ask the cluster, as any program may."""
+"""The commands that use the cluster as any program would: `models` and `chat`."""
 
 from typing import Annotated
 
@@ -14,29 +14,25 @@ app = typer.Typer()
 @app.command()
 def models(as_json: AsJson = False) -> None:
     """List the loaded models."""
-    from tokenroom_cli.actions import chat
+    from tokenroom_cli.actions.chat import list_models
 
-    chat.list_models(Settings.load(), as_json=as_json)
+    list_models(Settings.load(), as_json=as_json)
 
 
 @app.command()
 def chat(
     words: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]")] = None,
     name: Annotated[
-        str | None, option("--model", "-m", text="Needed if several are loaded.")
+        str | None, option("--model", "-m", text="The model. Needed if several are loaded.")
     ] = None,
     system: Annotated[str | None, option(text="A system prompt.")] = None,
     max_tokens: Annotated[int, option(text="Default: the rest of the context.")] = REST_OF_CONTEXT,
-    temperature: Annotated[float | None, option(text="Default: 0.7.")] = None,
+    temperature: Annotated[float | None, option(text="Sampling temperature. Default: 0.7.")] = None,
     stream: Annotated[bool, option(text="Print the answer as it comes. Default: yes.")] = True,
 ) -> None:
     """Ask a model. Without a prompt, read standard input or hold a conversation."""
-    from tokenroom_cli.actions import chat
+    from tokenroom import ChatOptions
+    from tokenroom_cli.actions.chat import run_chat
 
-    chat.chat(
-        Settings.load(),
-        " ".join(words) if words else None,
-        system,
-        stream,
-        {"model": name, "max_tokens": max_tokens, "temperature": temperature},
-    )
+    options = ChatOptions(model=name, max_tokens=max_tokens, temperature=temperature)
+    run_chat(Settings.load(), " ".join(words) if words else None, system, stream, options)

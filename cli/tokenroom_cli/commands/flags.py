@@ -6,13 +6,14 @@ import typer
 
 
 def option(*names: str, text: str, metavar: str | None = None) -> Any:
+    """Declare a flag. Its help text names the default, which often comes from the settings."""
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
-Ctx = Annotated[int | None, option(text="Context size in tokens. Default: the model's own.")]
-Slots = Annotated[int | None, option(text="Requests that a card serves at once.")]
+CTX_HELP = "Context size in tokens. Default: the model's own."
+SLOTS_HELP = "How many requests a card serves at once."
+SPILL_HELP = "Run what does not fit the card on the CPU, which is far slower."
+NODE_HELP = "The box. Needed if there are several."
+
 AsJson = Annotated[bool, option("--json", text="Print JSON, for programs.")]
-AllowSpill = Annotated[
-    bool, option("--allow-spill", text="Run what does not fit the card on the CPU, far slower.")
-]
-TargetNode = Annotated[str | None, option("--node", text="The box. Needed if there are several.")]
+TargetNode = Annotated[str | None, option("--node", text=NODE_HELP)]

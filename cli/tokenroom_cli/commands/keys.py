@@ -1,4 +1,4 @@
-"""`tokenroom keys`: the API keys of the gateway and the box on this machine."""
+"""`tokenroom keys`: the commands that manage the API keys of this machine's gateway and box."""
 
 from typing import Annotated
 
@@ -17,9 +17,9 @@ def add(
     model: Annotated[
         list[str] | None, typer.Option(help="Allow only this model. Repeat it for more.")
     ] = None,
-    concurrency: Annotated[int | None, typer.Option(help="The most requests at once.")] = None,
+    concurrency: Annotated[int | None, typer.Option(help="Limit its parallel requests.")] = None,
 ) -> None:
-    """Make a key, and print it this once."""
+    """Create a key and print it. It cannot be shown again."""
     from tokenroom_cli.home.hosted_room import locked_home
     from tokenroom_gateway.keys import KeyStore
 
@@ -28,7 +28,7 @@ def add(
         store = KeyStore(settings.home)
         was_keyless = not store.in_use and not settings.wrapper_api_key
         print(store.add(name.strip(), [entry.strip() for entry in model or ()], concurrency))
-    tell("Copy it now: only its hash is kept.")
+    tell("Copy the key now. Only its hash is stored.")
     if was_keyless:
         tell("From now on, HTTP requests to this machine's gateway and box need a key.")
 
@@ -41,18 +41,12 @@ def list_keys(as_json: AsJson = False) -> None:
     keys = KeyStore(Settings.load().home).read()
     if as_json:
         print_json({"keys": [key.model_dump(mode="json", exclude={"sha256"}) for key in keys]})
-        return
-    rows = [
-        [
-            key.name,
-            ", ".join(key.models) or "any",
-            str(key.concurrency or "any"),
-            str(key.created or "-"),
+    elif keys:
+        rows = [
+            [key.name, ", ".join(key.models) or "any", key.concurrency or "any", key.created]
+            for key in keys
         ]
-        for key in keys
-    ]
-    if rows:
-        print_table([["NAME", "MODELS", "AT ONCE", "CREATED"], *rows])
+        print_table(["NAME", "MODELS", "AT ONCE", "CREATED"], rows)
     else:
         print(f"There are no keys. Make one with `{command_name()} keys add NAME`.")
 
@@ -69,4 +63,5 @@ def remove(name: str) -> None:
         store.remove(name)
     print(f"The key {name!r} is revoked.")
     if not store.read() and not settings.wrapper_api_key:
-        tell(f"No key is left, so all are refused. To need none, delete {store.path} and restart.")
+        tell("No key is left, so every request is refused.")
+        tell(f"To serve without keys, delete {store.path} and restart.")

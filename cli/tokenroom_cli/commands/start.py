@@ -1,202 +1,160 @@
-"""The commands that run roles, until they are stopped."""
+"""The commands that start roles: `up`, `relay`, `bridge`, `box` and `gateway`."""
 
-from collections.abc import Callable, Coroutine
+import functools
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from tokenroom_cli.commands.flags import AllowSpill, Ctx, Slots, option
-from tokenroom_cli.settings import Settings
+from tokenroom_cli.commands.flags import CTX_HELP, SLOTS_HELP, SPILL_HELP, option
+from tokenroom_cli.settings import BOX_PORT, GATEWAY_PORT, Settings
 from tokenroom_common.setting_sources import SettingValue
+from tokenroom_common.settings import RELAY_PORT
 from tokenroom_protocol.frames import Role
-from tokenroom_protocol.interfaces import Link
 
 app = typer.Typer()
 
-Work = Coroutine[Any, Any, None]
 
-Models = Annotated[
-    list[str] | None,
-    option("--model", metavar="NAME=SOURCE", text="Serve a GGUF file or hf:org/repo[:quant]."),
-]
-Engines = Annotated[
-    list[str] | None, option("--engine", metavar="URL", text="Attach to a running engine.")
-]
-Node = Annotated[str | None, option(text="This box's name. Default: the host name.")]
-Threads = Annotated[int | None, option(text="CPU threads for each engine.")]
-Host = Annotated[str | None, option(text="The address to listen on. Default: 127.0.0.1.")]
-GatewayPort = Annotated[int | None, option(text="The gateway's port. Default: 8099.")]
-RelayPort = Annotated[int | None, option(text="The relay's port. Default: 8444.")]
-BoxPort = Annotated[int | None, option(text="The box's own HTTP port. Default: 8081.")]
-TlsCert = Annotated[Path | None, option(text="The relay's PEM certificate, for wss.")]
-TlsKey = Annotated[Path | None, option(text="The certificate's key.")]
-Keyless = Annotated[
-    bool, option("--allow-keyless", text="Serve HTTP off loopback without WRAPPER_API_KEY.")
-]
-CpuCards = Annotated[int | None, option(text="Models to run on the CPU. Default: 1 without a GPU.")]
-TrustRoom = Annotated[
-    bool, option("--trust-room", text="Let every member of the room load and remove models.")
-]
-RelayNames = Annotated[
-    list[str] | None,
-    option(metavar="HOST", text="How others reach the relay, if not by its own IP."),
-]
-Policy = Annotated[
-    str | None, option(text="How a card is chosen: least-in-flight (default) or earliest-finish.")
-]
-Timeout = Annotated[float | None, option(text="Seconds until a request times out. Default: 600.")]
-LogFormat = Annotated[str | None, option(text="text (default), or json for one object a line.")]
+class _Flag(NamedTuple):
+    """A flag that overrides a setting."""
 
-# Flags that are spelled as their setting, and mean the same in every command.
-_PLAIN_FLAGS = (
-    *("node", "ctx", "slots", "threads", "policy", "allow_keyless", "cpu_cards", "trust_room"),
-    *("relay_host", "relay_port", "box_port", "tls_cert", "tls_key", "nats", "log_format"),
-    "allow_spill",
+    name: str
+    setting: str
+    type: Any
+    help: str
+    metavar: str | None = None
+
+    def as_parameter(self, key: str) -> Parameter:
+        kind: Any = self.type
+        declared = Annotated[kind, option(self.name, text=self.help, metavar=self.metavar)]
+        return Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=declared)
+
+
+def _address(role: str, port: int, prefix: str = "--") -> tuple[_Flag, _Flag]:
+    return (
+        _Flag(f"{prefix}host", f"{role}_host", str, f"The {role}'s address. Default: 127.0.0.1."),
+        _Flag(f"{prefix}port", f"{role}_port", int, f"The {role}'s port. Default: {port}."),
+    )
+
+
+_RELAY = (
+    _Flag("--tls-cert", "tls_cert", Path, "The relay's PEM certificate, for wss."),
+    _Flag("--tls-key", "tls_key", Path, "The certificate's key."),
+    _Flag("--relay-name", "relay_names", list[str], "The relay's public name or IP.", "HOST"),
 )
-_SETTING_OF = {name: name for name in _PLAIN_FLAGS} | {
-    "model": "models",
-    "engine": "engines",
-    "timeout": "limits.deadline_s",
-    "open_": "relay_open",
-    "relay_name": "relay_names",
-}
+_BRIDGE = (
+    _Flag("--policy", "policy", str, "Card choice: least-in-flight (default) or earliest-finish."),
+    _Flag("--timeout", "limits.deadline_s", float, "A request's timeout in seconds. Default: 600."),
+)
+_BOX = (
+    _Flag("--model", "models", list[str], "Serve a GGUF or hf:org/repo[:quant].", "NAME=SOURCE"),
+    _Flag("--engine", "engines", list[str], "Attach to a running engine.", "URL"),
+    _Flag("--node", "node", str, "This box's name. Default: the host name."),
+    _Flag("--ctx", "ctx", int, CTX_HELP),
+    _Flag("--slots", "slots", int, SLOTS_HELP),
+    _Flag("--threads", "threads", int, "CPU threads for each engine."),
+    _Flag("--cpu-cards", "cpu_cards", int, "Models to run on the CPU. Default: 1 without a GPU."),
+    _Flag("--allow-spill", "allow_spill", bool, SPILL_HELP),
+    _Flag("--trust-room", "trust_room", bool, "Let every room member load and remove models."),
+)
+_KEYLESS = _Flag("--allow-keyless", "allow_keyless", bool, "Serve other machines without a key.")
+_LOG_FORMAT = _Flag("--log-format", "log_format", str, "text (default), or json for programs.")
 
 
-def _start(context: typer.Context, listener: str = "") -> Settings:
-    """Reads the settings and sets up the log. --host and --port belong to `listener`."""
-    from tokenroom_cli.output import log_setup
+def _role_command(*flags: _Flag) -> Callable[[Callable[..., None]], None]:
+    """Register a command that applies `flags` to the settings and sets up the log.
 
-    names = _SETTING_OF | {"host": f"{listener}_host", "port": f"{listener}_port"}
-    flags = {
-        names[flag]: SettingValue(value, "--" + flag.strip("_").replace("_", "-"))
-        for flag, value in context.params.items()
-        if flag in names and value is not None and value is not False and value not in ((), [])
-    }
-    settings = Settings.load(flags)
-    log_setup.configure(settings.log_level, settings.log_format)
-    return settings
+    The function gets the settings first. Any further parameter is an ordinary typer option.
+    """
+    by_key = {flag.setting.replace(".", "_"): flag for flag in (*flags, _LOG_FORMAT)}
+
+    def register(start: Callable[..., None]) -> None:
+        @functools.wraps(start)
+        def command(**values: Any) -> None:
+            from tokenroom_cli.output import log_setup
+
+            overrides = {}
+            for key, flag in by_key.items():
+                if (value := values.pop(key)) is not None:
+                    overrides[flag.setting] = SettingValue(value, flag.name)
+            settings = Settings.load(overrides)
+            log_setup.configure(settings.log_level, settings.log_format)
+            start(settings, **values)
+
+        _, *own = signature(start).parameters.values()
+        added = [flag.as_parameter(key) for key, flag in by_key.items()]
+        command.__signature__ = Signature(own + added)  # type: ignore[attr-defined]
+        app.command()(command)
+
+    return register
 
 
-def _link(settings: Settings, role: Role) -> Link:
-    from tokenroom_common.link import WebSocketLink
-
-    return WebSocketLink(settings, role)
-
-
-def _serve(settings: Settings, work: Work, finish: Callable[[], Work] | None = None) -> None:
-    from tokenroom_cli.roles.event_loop import run_until_stopped
-
-    run_until_stopped(work, finish, settings.limits.drain_s)
-
-
-@app.command()
+@_role_command(
+    *_BOX,
+    _Flag("--box-port", "box_port", int, f"The box's port. Default: {BOX_PORT}."),
+    *_address("gateway", GATEWAY_PORT),
+    _KEYLESS,
+    *_address("relay", RELAY_PORT, prefix="--relay-"),
+    *_RELAY,
+    *_BRIDGE,
+)
 def up(
-    context: typer.Context,
-    model: Models = None,
-    engine: Engines = None,
+    settings: Settings,
     no_box: Annotated[bool, option("--no-box", text="Run only relay, bridge and gateway.")] = False,
-    host: Host = None,
-    port: GatewayPort = None,
-    relay_host: Host = None,
-    relay_port: RelayPort = None,
-    box_port: BoxPort = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    relay_name: RelayNames = None,
-    allow_keyless: Keyless = False,
-    node: Node = None,
-    ctx: Ctx = None,
-    slots: Slots = None,
-    threads: Threads = None,
-    cpu_cards: CpuCards = None,
-    allow_spill: AllowSpill = False,
-    trust_room: TrustRoom = False,
-    policy: Policy = None,
-    timeout: Timeout = None,
-    log_format: LogFormat = None,
 ) -> None:
-    """Run a whole cluster here: relay, bridge, box and gateway."""
-    from tokenroom_cli.roles import up
+    """Run a whole cluster on this machine: relay, bridge, box and gateway."""
+    from tokenroom_cli.roles.up import run_cluster
 
-    up.up(_start(context, "gateway"), with_box=not no_box)
+    run_cluster(settings, with_box=not no_box)
 
 
-@app.command()
-def relay(
-    context: typer.Context,
-    host: Host = None,
-    port: RelayPort = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    relay_name: RelayNames = None,
-    nats: Annotated[
-        list[str] | None, option(metavar="URL", text="Join other relays through NATS.")
-    ] = None,
-    open_: Annotated[bool, option("--open", text="Admit any token, each as a room.")] = False,
-    log_format: LogFormat = None,
-) -> None:
-    """Run the relay that everything else dials."""
+@_role_command(
+    *_address("relay", RELAY_PORT),
+    *_RELAY,
+    _Flag("--nats", "nats", list[str], "Join other relays through NATS.", "URL"),
+    _Flag("--open", "relay_open", bool, "Admit any token. Each token is a room of its own."),
+)
+def relay(settings: Settings) -> None:
+    """Run the relay, which passes messages between all other roles."""
+    from tokenroom_cli.roles.event_loop import run_until_stopped
     from tokenroom_cli.roles.relay import RelayRole
 
-    settings = _start(context, "relay")
-    _serve(settings, RelayRole(settings, "--port").run())
+    run_until_stopped(RelayRole(settings, "--port").run())
 
 
-@app.command()
-def bridge(
-    context: typer.Context,
-    policy: Policy = None,
-    timeout: Timeout = None,
-    log_format: LogFormat = None,
-) -> None:
+@_role_command(*_BRIDGE)
+def bridge(settings: Settings) -> None:
     """Run the bridge, which sends each request to a card."""
     from tokenroom_bridge.service import BridgeService
+    from tokenroom_cli.roles.event_loop import run_until_stopped
+    from tokenroom_common.link import WebSocketLink
 
-    settings = _start(context)
-    service = BridgeService(_link(settings, Role.BRIDGES), settings.limits, settings.policy)
-    _serve(settings, service.run(), service.finish)
+    service = BridgeService(WebSocketLink(settings, Role.BRIDGES), settings.limits, settings.policy)
+    run_until_stopped(service.run(), service.finish, settings.limits.drain_s)
 
 
-@app.command()
-def box(
-    context: typer.Context,
-    node: Node = None,
-    model: Models = None,
-    engine: Engines = None,
-    host: Host = None,
-    port: BoxPort = None,
-    allow_keyless: Keyless = False,
-    ctx: Ctx = None,
-    slots: Slots = None,
-    threads: Threads = None,
-    cpu_cards: CpuCards = None,
-    allow_spill: AllowSpill = False,
-    trust_room: TrustRoom = False,
-    log_format: LogFormat = None,
-) -> None:
+@_role_command(*_BOX, *_address("box", BOX_PORT), _KEYLESS)
+def box(settings: Settings) -> None:
     """Run the box agent, which serves this machine's models to the room."""
     from tokenroom_cli.roles.box import BoxRole
+    from tokenroom_cli.roles.event_loop import run_until_stopped
+    from tokenroom_common.link import WebSocketLink
 
-    settings = _start(context, "box")
-    link = _link(settings, Role.BOXES)
+    link = WebSocketLink(settings, Role.BOXES)
     role = BoxRole(settings)
-    _serve(settings, role.run(link), role.finish)
+    run_until_stopped(role.run(link), role.service.finish, settings.limits.drain_s)
 
 
-@app.command()
-def gateway(
-    context: typer.Context,
-    host: Host = None,
-    port: GatewayPort = None,
-    allow_keyless: Keyless = False,
-    log_format: LogFormat = None,
-) -> None:
-    """Run the gateway, an OpenAI-compatible door to the room."""
+@_role_command(*_address("gateway", GATEWAY_PORT), _KEYLESS)
+def gateway(settings: Settings) -> None:
+    """Run the gateway, which serves the room's models to OpenAI, Anthropic and Ollama clients."""
     from tokenroom._room_backend import RoomBackend
+    from tokenroom_cli.roles.event_loop import run_until_stopped
     from tokenroom_cli.roles.gateway import GatewayRole
+    from tokenroom_common.link import WebSocketLink
 
-    settings = _start(context, "gateway")
-    room = RoomBackend(_link(settings, Role.CLIENTS), settings.limits)
+    room = RoomBackend(WebSocketLink(settings, Role.CLIENTS), settings.limits)
     role = GatewayRole(settings)
-    _serve(settings, role.run(room), role.finish)
+    run_until_stopped(role.run(room), role.finish, settings.limits.drain_s)

@@ -1,4 +1,4 @@
-"""The relay's certificate: the operator's own, or one made here that peers pin."""
+"""Loads the relay's TLS certificate, or creates a self-signed one that peers pin."""
 
 import contextlib
 import datetime
@@ -17,7 +17,7 @@ from tokenroom_common import storage
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
-CERT_FILE, _KEY_FILE = "relay-cert.pem", "relay-key.pem"
+_CERT_FILE, _KEY_FILE = "relay-cert.pem", "relay-key.pem"
 _LIFETIME = datetime.timedelta(days=20 * 365)
 
 
@@ -36,10 +36,10 @@ class Certificate:
             context.load_cert_chain(cert, key, password="")  # never prompt for a passphrase
             leaf = x509.load_pem_x509_certificates(cert.read_bytes())[0]
         except (OSError, ValueError) as error:
-            unfit = isinstance(error, ssl.SSLError | ValueError)
+            invalid = isinstance(error, ssl.SSLError | ValueError)
             raise SetupError(
                 f"Cannot use the certificate {cert} with the key {key}: "
-                f"{'they do not fit' if unfit else plain_reason(error)}. "
+                f"{'they are invalid or do not match' if invalid else plain_reason(error)}. "
                 "Give a PEM certificate and its unencrypted key."
             ) from None
         names: list[str] = []
@@ -53,22 +53,22 @@ class Certificate:
 
     @classmethod
     def load_or_create(cls, home: Path, names: list[str]) -> "Certificate":
-        """Made once and never renewed, because peers pin it."""
-        if not (home / CERT_FILE).exists():
-            _make(home, ["localhost", "127.0.0.1", "::1", socket.gethostname(), *names])
-        return cls.load(home / CERT_FILE, home / _KEY_FILE)
+        """Return the self-signed certificate. It is never renewed, because peers pin it."""
+        if not (home / _CERT_FILE).exists():
+            _create(home, ["localhost", "127.0.0.1", "::1", socket.gethostname(), *names])
+        return cls.load(home / _CERT_FILE, home / _KEY_FILE)
 
 
-def _make(home: Path, names: list[str]) -> None:
+def _create(home: Path, names: list[str]) -> None:
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "tokenroom relay")])
     start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=1)
-    alternatives = [name for text in dict.fromkeys(names) if (name := _alternative(text))]
+    alternatives = [name for text in dict.fromkeys(names) if (name := _alternative_name(text))]
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(start)
         .not_valid_after(start + _LIFETIME)
-        # No authority: a program that trusts this file must not thereby trust us for other sites.
+        # Not a CA: a program that trusts this file must not also trust us for other sites.
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.SubjectAlternativeName(alternatives), critical=False)
@@ -79,10 +79,11 @@ def _make(home: Path, names: list[str]) -> None:
         pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     storage.write_private(home / _KEY_FILE, private)
-    storage.write_private(home / CERT_FILE, certificate.public_bytes(pem))  # last: it marks both
+    # The certificate goes last, because its presence means that both files are complete.
+    storage.write_private(home / _CERT_FILE, certificate.public_bytes(pem))
 
 
-def _alternative(name: str) -> x509.GeneralName | None:
+def _alternative_name(name: str) -> x509.GeneralName | None:
     with contextlib.suppress(ValueError):
         return x509.IPAddress(ipaddress.ip_address(name))
     with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Keeps the room that this machine hosts, so that its other commands find it unasked."""
+"""Saves the room that this machine's relay hosts, so that other commands here can find it."""
 
 import contextlib
 import secrets
@@ -13,6 +13,7 @@ from filelock import FileLock
 from tokenroom_cli.settings import Settings
 from tokenroom_common import setting_sources, storage
 from tokenroom_common.os_errors import plain_reason
+from tokenroom_common.setting_sources import HAS_TOKEN, ROOM_FILE, ROOM_VERSION
 from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
 
@@ -21,7 +22,7 @@ _LOCK_WAIT_S = 10
 
 @contextlib.contextmanager
 def locked_home(home: Path) -> Iterator[None]:
-    """Two commands that start together must not each make a token, key or certificate."""
+    """Lock the home folder, so that two commands do not each create a token or a key."""
     try:
         home.mkdir(parents=True, exist_ok=True, mode=0o700)
         with FileLock(home / "lock", timeout=_LOCK_WAIT_S):
@@ -34,7 +35,7 @@ def locked_home(home: Path) -> Iterator[None]:
 
 
 def read_room(home: Path) -> dict[str, Any]:
-    """The saved room. A damaged file counts as empty: loading the settings reports that."""
+    """Return the saved room. A damaged file counts as empty; loading the settings reports it."""
     try:
         return setting_sources.read_room(home)
     except storage.DamagedFileError:
@@ -42,7 +43,7 @@ def read_room(home: Path) -> dict[str, Any]:
 
 
 def operator_key(settings: Settings) -> OperatorKey | None:
-    """Makes one, unless this machine already answers to another operator."""
+    """Return this machine's operator key. Create it unless another operator is configured."""
     if (key := OperatorKey.load(settings.home)) or settings.operator_keys:
         return key
     with locked_home(settings.home):
@@ -52,7 +53,7 @@ def operator_key(settings: Settings) -> OperatorKey | None:
 
 
 def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> list[str]:
-    """The tokens that the relay admits. Makes and keeps one if none is set."""
+    """Save the relay's addresses, and return the tokens that it admits. Create one if needed."""
     try:
         operator_key(settings)
     except SetupError as error:
@@ -66,25 +67,23 @@ def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> lis
             if not settings.rvs_token:
                 room.setdefault("rvs_token", secrets.token_urlsafe(24))
             if "rvs_token" in room:
-                room = {setting_sources.HAS_TOKEN: True} | room
-            storage.write_toml(
-                settings.home / setting_sources.ROOM_FILE, setting_sources.ROOM_VERSION, room
-            )
+                room = {HAS_TOKEN: True} | room
+            storage.write_toml(settings.home / ROOM_FILE, ROOM_VERSION, room)
     except SetupError:
-        if not settings.rvs_token:  # with a token, a read-only or damaged home loses nothing
+        if not settings.rvs_token:  # with RVS_TOKEN, the relay also runs without the file
             raise
     return settings.rvs_token or [str(room["rvs_token"])]
 
 
-def _another_relay_runs(kept_urls: object, local_url: str) -> bool:
-    """A second relay on this machine leaves the first one's commands working."""
-    if not isinstance(kept_urls, list) or not kept_urls:
+def _another_relay_runs(saved_urls: object, local_url: str) -> bool:
+    """Return whether another relay listens at the saved address, which must then stay saved."""
+    if not isinstance(saved_urls, list) or not saved_urls:
         return False
-    kept = urlsplit(str(kept_urls[0]))
-    if kept.port == urlsplit(local_url).port:
+    saved = urlsplit(str(saved_urls[0]))
+    if saved.port == urlsplit(local_url).port:
         return False
     try:
-        socket.create_connection((kept.hostname, kept.port or 0), timeout=1).close()
+        socket.create_connection((saved.hostname, saved.port or 0), timeout=1).close()
     except OSError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""Logs go to standard error, one line per event: as JSON, or with other people's text quoted."""
+"""Sets up the log: one line for each event on standard error, as text or as JSON."""
 
 import contextlib
 import logging
@@ -11,18 +11,18 @@ from tokenroom_cli.output.terminal import MESSAGES
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: progress bars replace it while they are drawn.
+        # sys.stderr is looked up each time, because progress bars replace it while they are drawn.
         with contextlib.suppress(OSError):
             print(self.format(record), file=sys.stderr, flush=True)
 
 
-def configure(level: str, form: str = "text") -> None:
-    as_json = form == "json"
-    stamp: list[structlog.typing.Processor] = [
+def configure(level: str, log_format: str) -> None:
+    as_json = log_format == "json"
+    add_level_and_time: list[structlog.typing.Processor] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(fmt="iso" if as_json else "%H:%M:%S", utc=as_json),
     ]
-    for_people = structlog.dev.ConsoleRenderer(
+    text_renderer = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(),
         sort_keys=False,
         pad_event_to=18,
@@ -32,13 +32,13 @@ def configure(level: str, form: str = "text") -> None:
     rendering: list[structlog.typing.Processor] = (
         [structlog.processors.format_exc_info, structlog.processors.JSONRenderer(default=str)]
         if as_json
-        else [for_people]
+        else [text_renderer]
     )
     handler = _ToStderr()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *rendering],
-            foreign_pre_chain=[*stamp, structlog.stdlib.ExtraAdder()],
+            foreign_pre_chain=[*add_level_and_time, structlog.stdlib.ExtraAdder()],
         )
     )
     # Other libraries stay at warnings even when debugging: they log URLs and bodies.
@@ -51,7 +51,7 @@ def configure(level: str, form: str = "text") -> None:
     structlog.configure(
         processors=[
             structlog.stdlib.filter_by_level,
-            *stamp,
+            *add_level_and_time,
             structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
         ],
         logger_factory=lambda *_: logging.getLogger("tokenroom"),

@@ -10,11 +10,11 @@ from tokenroom_protocol.text import printable
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
-_LINE_EVERY_S = 5
+_LINE_INTERVAL_S = 5
 
 
 class ProgressDisplay:
-    """Bars on a terminal; elsewhere a line when a step starts, ends and every few seconds."""
+    """Draws bars on a terminal. Elsewhere it prints a line for each step, and every few seconds."""
 
     def __init__(self) -> None:
         self._bars: Progress | None = None
@@ -38,7 +38,7 @@ class ProgressDisplay:
         now, last = time.monotonic(), self._printed_at.get(task)
         if total and sys.stderr.isatty():
             self._draw(task, done, total, amount)
-        elif last is None or now - last >= _LINE_EVERY_S or task in self._finished:
+        elif last is None or now - last >= _LINE_INTERVAL_S or task in self._finished:
             self._printed_at[task] = now
             tell(f"{task} ... {amount}".rstrip())
 

@@ -1,32 +1,33 @@
-"""What commands print for people."""
+"""Prints messages, tables and JSON, and reads standard input."""
 
 import codecs
 import json
 import logging
 import os
 import sys
+from collections.abc import Iterable
 
 from tokenroom_protocol.text import printable
 
 MESSAGES = logging.getLogger("tokenroom.messages")
-"""Has a handler only while standard error must hold nothing but JSON."""
+"""Takes the messages of `tell` when the log is JSON. Otherwise it has no handler."""
 
 
 def command_name() -> str:
-    """How the user calls us: from a checkout, `tokenroom` is not on their PATH."""
+    """Return what the user types to run us. In a checkout, that is not `tokenroom`."""
     return os.environ.get("TOKENROOM_COMMAND", "tokenroom")
 
 
 def tell(text: str, level: int = logging.INFO) -> None:
-    """For people, beside whatever standard output carries."""
+    """Print a message for the user on standard error."""
     if MESSAGES.handlers:
         MESSAGES.log(level, "message", extra={"text": text})
     else:
         print(printable(text, keep="\n"), file=sys.stderr, flush=True)
 
 
-def read_input(most_bytes: int) -> str:
-    data = sys.stdin.buffer.read(most_bytes) if sys.stdin else b""
+def read_input(max_bytes: int) -> str:
+    data = sys.stdin.buffer.read(max_bytes) if sys.stdin else b""
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if utf16 else "utf-8-sig", "replace")
 
@@ -36,15 +37,22 @@ def at_terminal() -> bool:
 
 
 def print_json(value: object) -> None:
-    """One line of ASCII, so that no name can drive a terminal."""
+    """Print one line of JSON. It is ASCII, so no name in it can control the terminal."""
     print(json.dumps(value), flush=True)
 
 
-def print_table(rows: list[list[str]]) -> None:
-    print("\n".join(table_lines(rows)))
+def print_lines(lines: Iterable[str]) -> None:
+    """Print text from other machines, without its control characters."""
+    for line in lines:
+        print(printable(line))
 
 
-def table_lines(rows: list[list[str]]) -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
+    print_lines(table_lines(header, rows))
+
+
+def table_lines(header: list[str], rows: Iterable[Iterable[object]]) -> list[str]:
+    """Return a table as lines with aligned columns. None is shown as a dash."""
+    table = [header, *([printable("-" if c is None else str(c)) for c in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -1,1 +1,1 @@
-"""Each role, made from the settings. A command imports only the ones that it runs."""
+"""Builds each role from the settings, and runs it in this process."""

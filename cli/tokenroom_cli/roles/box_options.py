@@ -1,4 +1,4 @@
-"""The settings of a box, in the forms that the box agent takes."""
+"""Converts the settings into the option objects that the box agent takes."""
 
 import hashlib
 import re
@@ -26,10 +26,10 @@ def engine_options(settings: Settings) -> EngineOptions:
 
 
 def state_folder(settings: Settings) -> Path:
-    """By name, so that boxes can share a home. Not by the host name, which may change."""
+    """Return the box's folder. It depends on --node, but not on the host name, which may change."""
     if "node" not in settings.model_fields_set:
         return settings.home / "boxes" / "default"
-    plain = re.sub(r"[^a-z0-9_-]", "_", settings.node)[:40]
-    if plain != settings.node or plain == "default":
-        plain += "-" + hashlib.sha256(settings.node.encode()).hexdigest()[:8]
-    return settings.home / "boxes" / plain
+    name = re.sub(r"[^a-z0-9_-]", "_", settings.node)[:40]
+    if name != settings.node or name == "default":
+        name += "-" + hashlib.sha256(settings.node.encode()).hexdigest()[:8]
+    return settings.home / "boxes" / name

@@ -1,4 +1,4 @@
-"""Runs a command's coroutine: the event loop, signals, and errors that end the process."""
+"""Runs a role's event loop until a signal or an error stops it."""
 
 import asyncio
 import contextlib
@@ -12,68 +12,68 @@ import structlog
 
 from tokenroom_protocol.errors import TokenroomError
 
-Work = Coroutine[Any, Any, None]
+Run = Coroutine[Any, Any, None]
 
 
 def run_until_stopped(
-    work: Work, finish: Callable[[], Work] | None = None, finish_s: float = 0
+    main: Run, finish: Callable[[], Run] | None = None, finish_timeout_s: float = 0
 ) -> None:
-    """A signal cancels the work. The first SIGTERM runs `finish` before that, for `finish_s`."""
-    if sys.platform == "win32":
-        factory = None
-    else:
+    """Run `main` until a signal cancels it. On the first SIGTERM, wait for `finish` before that."""
+    loop_factory = None
+    if sys.platform != "win32":
         import uvloop
 
-        factory = uvloop.new_event_loop
-        _allow_many_connections()
+        loop_factory = uvloop.new_event_loop
+        _raise_open_file_limit()
+    gc.freeze()  # what the imports created lives for ever, so the collector can skip it
     try:
-        with asyncio.Runner(loop_factory=factory) as runner:
-            runner.run(_stoppable(work, finish, finish_s))
+        with asyncio.Runner(loop_factory=loop_factory) as runner:
+            runner.run(_run_with_signals(main, finish, finish_timeout_s))
     except BaseExceptionGroup as group:
-        # Task groups wrap errors; the user needs only the one that ended the rest.
+        # Task groups wrap errors, but the user needs only the one that stopped the role.
         cause: BaseException | None = group.subgroup(TokenroomError)
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
         raise cause or group from None
 
 
-async def _stoppable(work: Work, finish: Callable[[], Work] | None, finish_s: float) -> None:
-    # What the imports made lives for ever, so the collector need not look at it again.
-    gc.freeze()
-    task = asyncio.create_task(work)
-    finishing: list[asyncio.Task[None]] = []
+async def _run_with_signals(main: Run, finish: Callable[[], Run] | None, timeout_s: float) -> None:
+    task, loop = asyncio.create_task(main), asyncio.get_running_loop()
+    finishing: asyncio.Task[None] | None = None
 
-    async def finish_and_stop(first: Work) -> None:
+    async def finish_and_stop(finished: Run) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(first, finish_s)
+            await asyncio.wait_for(finished, timeout_s)
         task.cancel()
 
-    def on_signal(number: int) -> None:
-        if number == signal.SIGTERM and finish is not None and not finishing:
-            finishing.append(asyncio.create_task(finish_and_stop(finish())))
-        else:
+    def on_sigterm() -> None:
+        nonlocal finishing
+        if finish is None or finishing:
             task.cancel()
+        else:
+            finishing = asyncio.create_task(finish_and_stop(finish()))
 
     if sys.platform != "win32":
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, _log_tasks)
+        loop.add_signal_handler(signal.SIGTERM, on_sigterm)
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(signal.SIGHUP, task.cancel)
+        loop.add_signal_handler(signal.SIGUSR1, _log_task_count)
     with contextlib.suppress(asyncio.CancelledError):
         await task
 
 
-def _log_tasks() -> None:
+def _log_task_count() -> None:
     structlog.get_logger().warning("diagnostics", tasks=len(asyncio.all_tasks()))
 
 
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is below our limits on peers and clients."""
+def _raise_open_file_limit() -> None:
+    """Raise the usual soft limit of 1,024 files, which is below our limits on connections."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (65536, 10240):  # macOS refuses more than the second
         with contextlib.suppress(ValueError, OSError):
-            most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
             return

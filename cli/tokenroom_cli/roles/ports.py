@@ -1,4 +1,4 @@
-"""Binds ports before anything slow happens, so that a busy one is known at once."""
+"""Opens the roles' listening sockets. They are bound first, so a busy port fails at once."""
 
 import errno
 import ipaddress
@@ -17,23 +17,24 @@ _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr")
 
 
 class PortInUseError(SetupError):
-    pass
+    """Another program listens on the port."""
 
 
 def bind(host: str, port: int, role: str, flag: str) -> socket.socket:
+    """Return a listening socket. `role` and `flag` appear in the error messages."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, TypeError, UnicodeError) as error:
-        place = host_and_port(host, port)
+        address = host_and_port(host, port)
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise PortInUseError(
-                f"The {role} cannot listen on {place}: the port is in use. "
+                f"The {role} cannot listen on {address}: the port is in use. "
                 f"Stop the program that has it, or choose another with {flag}."
             ) from None
         known = isinstance(error, OSError) and (error.errno or 0) > 0
         raise SetupError(
-            f"The {role} cannot listen on {place}: "
+            f"The {role} cannot listen on {address}: "
             f"{plain_reason(error) if known else 'unknown host name'}. "
             "Give an address of this machine, or 0.0.0.0 for all, and a port above 1023."
         ) from None
@@ -42,6 +43,7 @@ def bind(host: str, port: int, role: str, flag: str) -> socket.socket:
 
 
 def bind_http(settings: Settings, host: str, port: int, role: str, flag: str) -> socket.socket:
+    """Bind an HTTP port. Refuse to serve other machines without an API key, unless allowed."""
     has_keys = KeyStore(settings.home).in_use or settings.wrapper_api_key
     if not (is_loopback(host) or has_keys or settings.allow_keyless):
         raise SetupError(
@@ -53,7 +55,7 @@ def bind_http(settings: Settings, host: str, port: int, role: str, flag: str) ->
 
 
 def own_addresses(family: socket.AddressFamily) -> list[str]:
-    """This machine's addresses that another could use, public ones first."""
+    """Return the addresses at which others could reach this machine, public ones first."""
     found = [
         ipaddress.ip_address(entry.address.partition("%")[0])
         for interface, entries in psutil.net_if_addrs().items()
@@ -65,9 +67,9 @@ def own_addresses(family: socket.AddressFamily) -> list[str]:
 
 
 def local_url(scheme: str, listener: socket.socket) -> str:
-    return f"{scheme}://{address_for_locals(*listener.getsockname()[:2])}"
+    return f"{scheme}://{local_address(*listener.getsockname()[:2])}"
 
 
-def address_for_locals(host: str, port: int) -> str:
-    """How a program on this machine reaches what listens there."""
+def local_address(host: str, port: int) -> str:
+    """Return the address at which a program on this machine reaches a listener."""
     return host_and_port(_LOOPBACK_FOR.get(host, host), port)

@@ -1,4 +1,4 @@
-"""All four roles in one process, joined by links in memory."""
+"""Runs all four roles in one process, joined by in-memory links, for `tokenroom up`."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ from tokenroom_relay.memory import MemoryLink
 _POLL_S = 0.05
 
 
-def up(settings: Settings, *, with_box: bool) -> None:
+def run_cluster(settings: Settings, *, with_box: bool) -> None:
     if (settings.models or settings.engines) and not with_box:
         raise SetupError("--no-box leaves no box for the models or engines. Drop one of the two.")
     if (joined := settings.home / setting_sources.JOINED_FILE).exists():
@@ -40,7 +40,7 @@ def up(settings: Settings, *, with_box: bool) -> None:
     relay = RelayRole(settings, "--relay-port")
 
     async def finish() -> None:
-        await asyncio.gather(gateway.finish(), *([box.finish()] if box else []))
+        await asyncio.gather(gateway.finish(), *([box.service.finish()] if box else []))
 
     run_until_stopped(_run(settings, relay, gateway, box), finish, settings.limits.drain_s)
 
@@ -48,8 +48,6 @@ def up(settings: Settings, *, with_box: bool) -> None:
 async def _run(
     settings: Settings, relay: RelayRole, gateway: GatewayRole, box: BoxRole | None
 ) -> None:
-    with_box = box is not None
-
     def link(role: Role) -> MemoryLink:
         return MemoryLink(relay.rooms, relay.tokens[0], role)
 
@@ -57,24 +55,21 @@ async def _run(
     async with asyncio.TaskGroup() as group:
         group.create_task(relay.run())
         group.create_task(BridgeService(link(Role.BRIDGES), settings.limits, settings.policy).run())
-        group.create_task(gateway.run(room, needs_model=with_box, console_link=link(Role.CLIENTS)))
+        group.create_task(gateway.run(room, needs_model=bool(box), console_link=link(Role.CLIENTS)))
         if box is not None:
             group.create_task(box.run(link(Role.BOXES)))
-        models = await _serving(room, box)
-        starter = box is not None and box.serves_starter
-        welcome = partial(
-            _welcome, settings, gateway.url, relay, models, starter=starter, with_box=with_box
-        )
+        models = await _wait_until_ready(room, box)
+        welcome = partial(_welcome, settings, gateway.url, relay, box, models)
         print(await run_in_thread(welcome), flush=True)  # it reads the settings
 
 
-async def _serving(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:
-    """Waits until a request would be answered."""
+async def _wait_until_ready(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:
+    """Wait until a request would be answered, and return the models."""
     while True:
-        cards = box.box.cards if box else []
+        cards = box.service.box.cards if box else []
         ready = {card.model for card in cards if card.state == CardState.READY}
         loading = any(card.state == CardState.LOADING for card in cards)
-        if box is None or (box.settled and not loading):
+        if box is None or (box.service.has_initial_cards and not loading):
             with contextlib.suppress(UnreachableError):
                 models = await room.models()
                 if ready <= {model.model for model in models}:
@@ -83,50 +78,45 @@ async def _serving(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:
 
 
 def _welcome(
-    settings: Settings,
-    gateway_url: str,
-    relay: RelayRole,
-    models: list[ModelInfo],
-    *,
-    starter: bool,
-    with_box: bool,
+    settings: Settings, url: str, relay: RelayRole, box: BoxRole | None, models: list[ModelInfo]
 ) -> str:
+    """Return the text that says that the cluster is ready at `url`, and what to try next."""
     command = command_name()
     room_file = settings.home / setting_sources.ROOM_FILE
     saved = read_room(settings.home)
-    kept = saved.get("rvs_token") == relay.tokens[0]
+    token_is_saved = saved.get("rvs_token") == relay.tokens[0]
     # Another terminal has none of this one's variables, and would dial whatever is saved.
-    asking = command if kept else f"RVS_TOKEN=... {command}"
+    prefix = command if token_is_saved else f"RVS_TOKEN=... {command}"
     if not saved.get("rvs_url") == Settings.load().relay_urls == [relay.pinned_url]:
-        asking = f"RVS_URL={shlex.quote(relay.pinned_url)} {asking}"
+        prefix = f"RVS_URL={shlex.quote(relay.pinned_url)} {prefix}"
     listed = ", ".join(f"{m.model} (context {m.ctx or 'unknown'})" for m in models)
     lines = [
         "",
         "tokenroom is ready.",
         "",
-        f"  OpenAI API  {gateway_url}/v1",
-        f"  Console     {gateway_url}/",
+        f"  OpenAI API  {url}/v1",
+        f"  Console     {url}/",
         f"  Relay       {relay.url}",
-        f"  Room token  {f'kept in {room_file}' if kept else 'your RVS_TOKEN'}",
+        f"  Room token  {f'kept in {room_file}' if token_is_saved else 'your RVS_TOKEN'}",
         f"  Models      {listed or 'none yet'}",
         "",
     ]
     if models:
         choice = f"--model {shlex.quote(models[0].model)} " if len(models) > 1 else ""
         lines.append("Try, in another terminal:")
-        lines.append(f'  {asking} chat {choice}"What is the capital of France?"')
+        lines.append(f'  {prefix} chat {choice}"What is the capital of France?"')
     else:
         lines.append("Add a model, in another terminal:")
-        lines.append(f"  {asking} {'load NAME SOURCE' if with_box else 'box --model NAME=SOURCE'}")
+        lines.append(f"  {prefix} {'load NAME SOURCE' if box else 'box --model NAME=SOURCE'}")
     default_url = f"http://127.0.0.1:{GATEWAY_PORT}"
-    at = "" if gateway_url == default_url else f" --url {shlex.quote(gateway_url)}"
-    lines += ["", f"To manage models in the browser: {command} console{at}"]
+    url_flag = "" if url == default_url else f" --url {shlex.quote(url)}"
+    lines += ["", f"To manage models in the browser: {command} console{url_flag}"]
     if not is_loopback(settings.relay_host):
-        lines += ["", f"To add a machine: {asking} invite"]
-    if starter:
+        lines += ["", f"To add a machine: {prefix} invite"]
+    if box and box.serves_starter:
         lines += [
             "",
             f"{sources.STARTER_NAME} is only a smoke test. To pin a serious model:",
-            f"  {asking} load qwen3-8b hf:Qwen/Qwen3-8B-GGUF:Q4_K_M",
+            f"  {prefix} load qwen3-8b hf:Qwen/Qwen3-8B-GGUF:Q4_K_M",
         ]
     return "\n".join(map(printable, [*lines, ""]))
