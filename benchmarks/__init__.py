@@ -1,1 +1,1 @@
-"""Measurements. They run from a checkout: python -m benchmarks.NAME"""
+"""Benchmarks and stress tests. Run one from a checkout with `python -m benchmarks.NAME`."""

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.engine import TOKEN_S
 from benchmarks.load import Load
-from benchmarks.process_cluster import Yard
+from benchmarks.process_cluster import ProcessCluster
+from benchmarks.scripted_engine import TOKEN_S
 from tests.support.waiting import until
 
 PARTS = ["box", "engine", "bridge", "relay", "nats"]
@@ -24,49 +24,49 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "restart": signal.S
 WORKERS, TOKENS = 8, 16
 
 
-async def strike(yard, load, member, how):
-    """One fault. A killed or frozen part stays down until the work has got past it."""
+async def inject_fault(cluster, load, child, how):
+    """Inject one fault. A killed or frozen part stays down until the affected requests end."""
 
-    async def get_past():
+    async def outlast_requests():
         for _ in range(2):
-            struck = set(load.running)
-            await until(lambda struck=struck: not struck & load.running)
+            affected = set(load.running)
+            await until(lambda affected=affected: not affected & load.running)
 
-    member.process.send_signal(SIGNALS[how])
+    child.process.send_signal(SIGNALS[how])
     if how != "restart":
-        await get_past()
+        await outlast_requests()
     if how == "freeze":
-        member.process.send_signal(signal.SIGCONT)
+        child.process.send_signal(signal.SIGCONT)
     else:
-        await until(lambda: member.process.poll() is not None)
-        member.start()
-        await member.ready()
-    await get_past()
-    await until(yard.is_whole, 60)
-    await get_past()
+        await until(lambda: child.process.poll() is not None)
+        child.start()
+        await child.ready()
+    await outlast_requests()
+    await until(cluster.is_healthy, 60)
+    await outlast_requests()
 
 
 async def run(folder, plan, requests, seed):
-    """Returns the load, and for each kind of fault the longest gaps, streamed and not."""
-    chance, stalls, stopping = random.Random(seed), {}, False
+    """Return the load, and for each kind of fault the longest pauses with and without a stream."""
+    rng, stalls, stopping = random.Random(seed), {}, False
 
     async def work():
         while not stopping:
-            await load.one()
+            await load.send_one()
 
-    async with Yard(folder).running() as yard, aiohttp.ClientSession() as http:
-        load = Load(yard, http, TOKENS)
+    async with ProcessCluster(folder).running() as cluster, aiohttp.ClientSession() as http:
+        load = Load(cluster, http, TOKENS)
         workers = [asyncio.create_task(work()) for _ in range(WORKERS)]
         try:
             for part, how in plan:
-                member = chance.choice(yard.in_use(part))
+                child = rng.choice(cluster.in_use(part))
                 load.longest_gap_s = {True: 0.0, False: 0.0}
-                await asyncio.sleep(chance.uniform(0.1, 0.5))
-                await strike(yard, load, member, how)
+                await asyncio.sleep(rng.uniform(0.1, 0.5))
+                await inject_fault(cluster, load, child, how)
                 gaps = load.longest_gap_s
                 stalls.setdefault((part, how), []).append((gaps[True], gaps[False]))
                 print(
-                    f"{how} {member.name}: {gaps[True]:.2f} s, {len(load.wrong)} wrong",
+                    f"{how} {child.name}: {gaps[True]:.2f} s, {len(load.wrong)} wrong",
                     file=sys.stderr,
                 )
             await until(lambda: load.done >= requests, 600)
@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    # Every part within five faults, and every kind within fifteen.
+    # Five faults cover every part, and fifteen cover every signal for every part.
     plan = [(PARTS[n % len(PARTS)], list(SIGNALS)[n % len(SIGNALS)]) for n in range(options.faults)]
     random.Random(options.seed).shuffle(plan)
     folder = Path(tempfile.mkdtemp(prefix="tokenroom-chaos-"))

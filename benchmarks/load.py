@@ -1,4 +1,4 @@
-"""Checked requests, half through the Python client and half through the gateway."""
+"""Sends requests and checks their answers, half by the Python client and half by the gateway."""
 
 import itertools
 import json
@@ -6,23 +6,23 @@ import time
 
 import aiohttp
 
-from benchmarks.engine import words_for
+from benchmarks.scripted_engine import words_for
 from tokenroom import TokenroomError
 
 
 class Load:
-    def __init__(self, yard, http, tokens):
+    def __init__(self, cluster, http, tokens):
         self.done = 0
         self.wrong = []
         self.running = set()
         self.longest_gap_s = {True: 0.0, False: 0.0}
-        """Between two pieces of a stream, and for a whole answer that is not streamed."""
-        self._yard = yard
+        """The longest wait for a stream's next piece (True), and for a whole answer (False)."""
+        self._cluster = cluster
         self._http = http
         self._tokens = tokens
         self._numbers = itertools.count()
 
-    async def one(self):
+    async def send_one(self):
         number = next(self._numbers)
         prompt, stream = f"r{number} {self._tokens}", number % 7 < 5
         ask = self._by_http if number % 2 else self._by_client
@@ -42,10 +42,10 @@ class Load:
 
     async def _by_client(self, prompt, stream):
         if not stream:
-            result = await self._yard.client.chat(prompt, model="m")
+            result = await self._cluster.client.chat(prompt, model="m")
             yield result.content, result.usage.completion_tokens
             return
-        async with self._yard.client.stream(prompt, model="m") as deltas:
+        async with self._cluster.client.stream(prompt, model="m") as deltas:
             async for delta in deltas:
                 yield delta.content, None
             yield "", (await deltas.result()).usage.completion_tokens
@@ -53,7 +53,7 @@ class Load:
     async def _by_http(self, prompt, stream):
         body = {"model": "m", "messages": [{"role": "user", "content": prompt}], "stream": stream}
         body["stream_options"] = {"include_usage": True}
-        url = f"{self._yard.gateway_url}/v1/chat/completions"
+        url = f"{self._cluster.gateway_url}/v1/chat/completions"
         async with self._http.post(url, json=body) as response:
             async for line in response.content:
                 if (data := line.removeprefix(b"data: ").strip()) not in (b"", b"[DONE]"):

@@ -1,4 +1,4 @@
-"""A redundant cluster of separate processes on loopback, with scripted engines."""
+"""Runs a redundant cluster as separate processes on loopback, with scripted engines."""
 
 import contextlib
 import os
@@ -23,7 +23,9 @@ def nats_server():
     return shutil.which("nats-server", path=os.environ["PATH"] + ":/usr/sbin")
 
 
-class Member:
+class ChildProcess:
+    """A program with its own home folder and log. It is ready once the log matches `ready`."""
+
     def __init__(self, folder, name, command, ready, **environment):
         self.name = name
         self._log = folder / f"{name}.log"
@@ -59,95 +61,93 @@ class Member:
             self.process.wait()
 
 
-class Yard:
+class ProcessCluster:
     """Two NATS nodes, two relays, two bridges, some boxes with their engines, and a gateway."""
 
     def __init__(self, folder, boxes=3, **environment):
-        nats, routes, relays, engines, (gateway,) = _deal(free_ports(7 + boxes), 2, 2, 2, boxes, 1)
+        nats, routes, relays, engines, (gateway,) = _split(free_ports(7 + boxes), 2, 2, 2, boxes, 1)
         self.urls = [f"ws://127.0.0.1:{port}" for port in relays]
         self.gateway_url = f"http://127.0.0.1:{gateway}"
         nats_urls = [f"nats://127.0.0.1:{port}" for port in nats]
 
-        def member(name, command, ready, turn=0):
+        def child(name, command, ready, turn=0):
             urls = ",".join(self.urls[turn % 2 :] + self.urls[: turn % 2])
-            return Member(folder, name, command, ready, RVS_URL=urls, **environment)
+            return ChildProcess(folder, name, command, ready, RVS_URL=urls, **environment)
 
         def nats_node(n):
-            cluster = ["--cluster_name", "yard", "--cluster", f"nats://127.0.0.1:{routes[n]}"]
+            cluster = ["--cluster_name", "benchmark", "--cluster", f"nats://127.0.0.1:{routes[n]}"]
             other = ["--routes", f"nats://127.0.0.1:{routes[1 - n]}"]
             command = [nats_server(), "-a", "127.0.0.1", "-p", nats[n], *cluster, *other]
-            return member(f"nats{n}", command, "Route connection created")
+            return child(f"nats{n}", command, "Route connection created")
 
         def relay(n):
             joins = ["--nats", nats_urls[n], "--nats", nats_urls[1 - n]]
             command = [*TOKENROOM, "relay", "--port", relays[n], *joins]
-            return member(f"relay{n}", command, "nats_connected")
+            return child(f"relay{n}", command, "nats_connected")
 
         def box(n):
             engine = ["--engine", f"http://127.0.0.1:{engines[n]}"]
             command = [*TOKENROOM, "box", "--node", f"box{n}", "--port", 0, *engine]
-            return member(f"box{n}", command, "card_ready", n)
+            return child(f"box{n}", command, "card_ready", n)
 
-        script = [sys.executable, "-m", "benchmarks.engine"]
-        self.members = {
+        script = [sys.executable, "-m", "benchmarks.scripted_engine"]
+        self.children = {
             "nats": [nats_node(n) for n in range(2)],
             "relay": [relay(n) for n in range(2)],
-            "engine": [
-                member(f"engine{n}", [*script, p], "Running") for n, p in enumerate(engines)
-            ],
+            "engine": [child(f"engine{n}", [*script, p], "Running") for n, p in enumerate(engines)],
             "bridge": [
-                member(f"bridge{n}", [*TOKENROOM, "bridge"], "relay_conn", n) for n in range(2)
+                child(f"bridge{n}", [*TOKENROOM, "bridge"], "relay_conn", n) for n in range(2)
             ],
             "box": [box(n) for n in range(boxes)],
             "gateway": [
-                member("gateway", [*TOKENROOM, "gateway", "--port", gateway], "relay_conn", 1)
+                child("gateway", [*TOKENROOM, "gateway", "--port", gateway], "relay_conn", 1)
             ],
         }
 
     @contextlib.asynccontextmanager
     async def running(self):
-        everyone = [member for group in self.members.values() for member in group]
+        children = [child for group in self.children.values() for child in group]
         try:
-            for member in everyone:
-                member.start()
-            for member in everyone:
-                await member.ready()
+            for child in children:
+                child.start()
+            for child in children:
+                await child.ready()
             async with AsyncClient(self.urls, TOKEN) as self.client:
-                await until(self.is_whole, 60)
+                await until(self.is_healthy, 60)
                 yield self
         finally:
-            for member in everyone:
-                member.stop()
+            for child in children:
+                child.stop()
 
-    async def is_whole(self):
+    async def is_healthy(self):
         with contextlib.suppress(TokenroomError):
             ready = sum(model.available for model in await self.client.models())
-            return ready == len(self.members["box"]) and len(self.active_bridges()) == 1
+            return ready == len(self.children["box"]) and len(self.active_bridges()) == 1
 
     def in_use(self, part):
-        """A fault in a spare would prove nothing."""
+        """Return the part's processes that carry traffic. A fault in a spare proves nothing."""
         if part == "bridge":
             return self.active_bridges()
         users = {
-            "nats": self.members["relay"],
-            "relay": self.members["bridge"] + self.members["box"],
+            "nats": self.children["relay"],
+            "relay": self.children["bridge"] + self.children["box"],
         }
         if part not in users:
-            return self.members[part]
+            return self.children[part]
         dialled = {c.raddr.port for user in users[part] for c in user.connections() if c.raddr}
         return [
-            member
-            for member in self.members[part]
-            if dialled & {c.laddr.port for c in member.connections() if not c.raddr}
+            child
+            for child in self.children[part]
+            if dialled & {c.laddr.port for c in child.connections() if not c.raddr}
         ]
 
     def active_bridges(self):
         return [
             bridge
-            for bridge in self.members["bridge"]
+            for bridge in self.children["bridge"]
             if re.findall("bridge_(active|standby)", bridge.output)[-1:] == ["active"]
         ]
 
 
-def _deal(items, *counts):
+def _split(items, *counts):
     return [items[sum(counts[:n]) : sum(counts[: n + 1])] for n in range(len(counts))]

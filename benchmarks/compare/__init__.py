@@ -1,1 +1,1 @@
-"""Runs tokenroom beside the engine alone, nginx, sglang-router and LiteLLM."""
+"""Compares tokenroom with the engine alone, nginx, sglang-router and LiteLLM."""

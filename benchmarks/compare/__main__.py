@@ -1,4 +1,7 @@
-"""docs/performance.md describes the method. Exits with 1 if a target is missed."""
+"""Compares tokenroom with other proxies. Exits with 1 if a target is missed.
+
+docs/performance.md describes the method.
+"""
 
 import argparse
 import json
@@ -36,7 +39,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=10, help="scales every measurement")
     peers = platformdirs.user_cache_path("tokenroom") / "peers"
-    parser.add_argument("--peers", type=Path, default=peers, help="where to install the peers")
+    parser.add_argument("--peers", type=Path, default=peers, help="where to install the proxies")
     parser.add_argument("--plot", type=Path, help="a picture to write")
     options = parser.parse_args()
     if options.plot and not {"cost", "placement"} <= set(options.only):

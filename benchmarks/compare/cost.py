@@ -1,4 +1,4 @@
-"""What a subject adds to each request and each token."""
+"""Measures the latency, CPU time and memory that each proxy adds to requests and tokens."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 
-from benchmarks.compare.card import Spec
+from benchmarks.compare.scripted_card import Spec
 from benchmarks.compare.subjects import running
 
 SUBJECTS = ["engine alone", "nginx", "sglang-router", "LiteLLM", "tokenroom", "tokenroom up"]
@@ -22,17 +22,17 @@ def question():
 
 
 async def keep_asking(subject, clients, seconds):
-    async def client():
+    async def user():
         while time.monotonic() < end:
-            times.append((await subject.caller.ask(question(), SHORT_TOKENS)).seconds)
+            times.append((await subject.client.ask(question(), SHORT_TOKENS)).seconds)
 
     times, end = [], time.monotonic() + seconds
-    await asyncio.gather(*(client() for _ in range(clients)))
+    await asyncio.gather(*(user() for _ in range(clients)))
     return times
 
 
 async def stream_together(subject, tokens):
-    streams = [subject.caller.ask(question(), tokens, stream=True) for _ in range(CLIENTS)]
+    streams = [subject.client.ask(question(), tokens, stream=True) for _ in range(CLIENTS)]
     return await asyncio.gather(*streams)
 
 
@@ -48,8 +48,8 @@ async def all_running(spec, peers):
         yield {n: await stack.enter_async_context(running(n, [spec], peers)) for n in SUBJECTS}
 
 
-async def in_turns(subjects, rounds, work):
-    """The machine's speed drifts, so the subjects take short turns. Gives CPU and outcomes."""
+async def take_turns(subjects, rounds, work):
+    """Return each subject's CPU time and outcomes. They alternate, as the CPU's speed drifts."""
     cpu, outcomes = defaultdict(Counter), defaultdict(list)
     for _ in range(rounds):
         for name, subject in subjects.items():
@@ -69,15 +69,15 @@ async def measure(peers, seconds):
             row["memory_mb"] = max(row.get("memory_mb", 0), subjects[name].memory_mb())
 
     async with all_running(Spec(), peers) as subjects:
-        await in_turns(subjects, 1, lambda subject: keep_asking(subject, 8, seconds / 10))
-        cpu, times = await in_turns(subjects, 20, lambda s: keep_asking(s, 1, seconds / 40))
+        await take_turns(subjects, 1, lambda subject: keep_asking(subject, 8, seconds / 10))
+        cpu, times = await take_turns(subjects, 20, lambda s: keep_asking(s, 1, seconds / 40))
         note("lone_request_ms", cpu, times, 1e3)
         for name, row in rows.items():
             row["latency_ms"] = 1e3 * statistics.median(times[name])
-        cpu, times = await in_turns(subjects, 4, lambda s: keep_asking(s, CLIENTS, seconds / 4))
+        cpu, times = await take_turns(subjects, 4, lambda s: keep_asking(s, CLIENTS, seconds / 4))
         note("request_ms", cpu, times, 1e3)
     async with all_running(Spec(write_per_s=50), peers) as subjects:
-        await in_turns(subjects, 1, lambda subject: stream_together(subject, SHORT_TOKENS))
-        cpu, streams = await in_turns(subjects, 2, lambda s: stream_together(s, STREAM_TOKENS))
+        await take_turns(subjects, 1, lambda subject: stream_together(subject, SHORT_TOKENS))
+        cpu, streams = await take_turns(subjects, 2, lambda s: stream_together(s, STREAM_TOKENS))
         note("token_us", cpu, streams, 1e6 / STREAM_TOKENS)
     return rows

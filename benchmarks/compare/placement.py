@@ -1,4 +1,4 @@
-"""How long answers take on four cards with two slots each, under several kinds of traffic."""
+"""Measures how long answers take on four cards with two slots each, for several traffic mixes."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import statistics
 import time
 from dataclasses import dataclass, replace
 
-from benchmarks.compare.card import CHARS_PER_TOKEN, CROWDING, Spec
+from benchmarks.compare.scripted_card import CHARS_PER_TOKEN, CROWDING, Spec
 from benchmarks.compare.subjects import running
 
 SUBJECTS = ["nginx", "sglang-router", "tokenroom", "earliest-finish"]
@@ -36,8 +36,8 @@ def prose(rng, tokens):
     return rng.randbytes(tokens * CHARS_PER_TOKEN // 2).hex()
 
 
-async def converse(caller, mix, rng, end, times):
-    """Opens with 300 to 900 tokens, adds 50 to 250 a turn, and pauses up to 0.2 s between turns."""
+async def converse(client, mix, rng, end, times):
+    """Chat until `end`: 300 to 900 tokens at first, then 50 to 250 a turn, with short pauses."""
     while True:
         messages = []
         for turn in range(mix.turns):
@@ -46,21 +46,21 @@ async def converse(caller, mix, rng, end, times):
                 return
             tokens = rng.randint(50, 250) if turn else rng.randint(300, 900)
             messages.append({"role": "user", "content": prose(rng, tokens)})
-            answer = await caller.ask(messages, rng.randint(16, 48), stream=True)
+            answer = await client.ask(messages, rng.randint(16, 48), stream=True)
             messages.append({"role": "assistant", "content": answer.text})
             times.append(answer.seconds)
 
 
 async def measure(mix, peers, seconds):
-    """All subjects at once, each on its own cards and with the same conversations."""
+    """Run all subjects at once, each on its own cards and with the same conversations."""
 
-    async def mean_ms(caller):
+    async def mean_ms(client):
         times, end = [], time.monotonic() + seconds
-        users = [converse(caller, mix, random.Random(n), end, times) for n in range(mix.users)]
+        users = [converse(client, mix, random.Random(n), end, times) for n in range(mix.users)]
         await asyncio.gather(*users)
         return 1e3 * statistics.mean(times)
 
     async with contextlib.AsyncExitStack() as stack:
         subjects = [await stack.enter_async_context(running(n, mix.cards, peers)) for n in SUBJECTS]
-        means = await asyncio.gather(*(mean_ms(subject.caller) for subject in subjects))
+        means = await asyncio.gather(*(mean_ms(subject.client) for subject in subjects))
     return dict(zip(SUBJECTS, means, strict=True))

@@ -1,4 +1,4 @@
-"""The figures as tables, as ratios against their targets, and as a plot."""
+"""Formats the measurements as tables, as ratios against their targets, and as a plot."""
 
 from benchmarks.compare import placement, scale
 
@@ -31,7 +31,7 @@ def costs(figures):
 
 
 def targets(figures):
-    """What is compared, the measured ratio and the most that it may be."""
+    """Yield each target's name, its measured ratio and its upper limit."""
     if "cost" in figures:
         rows = costs(figures)
         for name, what, most in [

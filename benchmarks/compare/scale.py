@@ -1,6 +1,6 @@
-"""What a crowded room costs the relay and the bridge.
+"""Measures the CPU time that a crowded room costs the relay and the bridge.
 
-The crowd has the product's own links. Its boxes are scripted: they report each second and answer
+The peers use tokenroom's own links. The boxes are scripted: they report each second and answer
 after 50 ms.
 """
 
@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.compare.clients import WrongAnswerError
+from benchmarks.compare.client import WrongAnswerError
 from benchmarks.compare.subjects import cpu_s, started
-from benchmarks.process_cluster import TOKEN, TOKENROOM, Member
+from benchmarks.process_cluster import TOKEN, TOKENROOM, ChildProcess
 from tests.support.ports import free_ports
 from tests.support.waiting import until
 from tokenroom import AsyncClient, TokenroomError
@@ -76,14 +76,18 @@ async def join_later(start):
 
 
 async def measure(boxes, gateways, seconds):
-    """The share of one core, in percent, by process."""
+    """Return the share of one core that each process used, in percent."""
     (port,) = free_ports(1)
     url = f"ws://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         settings = RoomSettings(home=folder, rvs_url=[url], rvs_token=[TOKEN])
-        relay = Member(folder, "relay", [*TOKENROOM, "relay", "--port", port], "relay_listening")
-        bridge = Member(folder, "bridge", [*TOKENROOM, "bridge"], "bridge_active", RVS_URL=url)
+        relay = ChildProcess(
+            folder, "relay", [*TOKENROOM, "relay", "--port", port], "relay_listening"
+        )
+        bridge = ChildProcess(
+            folder, "bridge", [*TOKENROOM, "bridge"], "bridge_active", RVS_URL=url
+        )
         idle = [
             RoomBackend(WebSocketLink(settings, Role.CLIENTS), settings.limits)
             for _ in range(gateways)
@@ -106,8 +110,8 @@ async def measure(boxes, gateways, seconds):
                     await ask_steadily(client, seconds)
                     lasted_s = time.monotonic() - began
                     shares = {
-                        member.name: 100 * (cpu_s(member) - earlier) / lasted_s
-                        for member, earlier in zip((relay, bridge), before, strict=True)
+                        child.name: 100 * (cpu_s(child) - earlier) / lasted_s
+                        for child, earlier in zip((relay, bridge), before, strict=True)
                     }
                     if not await all_there():
                         raise WrongAnswerError("a part of the crowd was dropped")

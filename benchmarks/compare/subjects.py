@@ -1,4 +1,4 @@
-"""What is compared. Each subject stands in front of its own scripted cards, with its defaults."""
+"""Starts the subjects of the comparison: proxies with default settings, before scripted cards."""
 
 import contextlib
 import json
@@ -15,8 +15,8 @@ import aiohttp
 import psutil
 from uv import find_uv_bin
 
-from benchmarks.compare.clients import Caller
-from benchmarks.process_cluster import TOKENROOM, Member
+from benchmarks.compare.client import CheckingClient
+from benchmarks.process_cluster import TOKENROOM, ChildProcess
 from tests.support.ports import free_ports
 from tests.support.waiting import until
 
@@ -41,7 +41,7 @@ http {{
 
 
 def peer_environment(peers, name):
-    """Made once, apart from ours."""
+    """Return the `bin` folder of another proxy's own virtual environment. Install it if needed."""
     folder = peers / name
     if not (folder / "bin" / "python").exists():
         print(f"Installing {PACKAGES[name]} into {folder}", file=sys.stderr)
@@ -57,38 +57,40 @@ def peer_environment(peers, name):
 
 @dataclass
 class Subject:
-    caller: Caller
-    members: list[Member]
+    client: CheckingClient
+    children: list[ChildProcess]
 
     def cpu_s(self):
-        """By member."""
-        return {member.name: cpu_s(member) for member in self.members}
+        """Return the CPU time of each process, by its name."""
+        return {child.name: cpu_s(child) for child in self.children}
 
     def memory_mb(self):
-        return sum(p.memory_info().rss for member in self.members for p in _family(member)) / 1e6
+        return (
+            sum(p.memory_info().rss for child in self.children for p in _process_tree(child)) / 1e6
+        )
 
 
-def cpu_s(member):
-    return sum(sum(process.cpu_times()[:2]) for process in _family(member))
+def cpu_s(child):
+    return sum(sum(process.cpu_times()[:2]) for process in _process_tree(child))
 
 
-def _family(member):
-    process = psutil.Process(member.process.pid)
+def _process_tree(child):
+    process = psutil.Process(child.process.pid)
     return [process, *process.children(recursive=True)]
 
 
 @contextlib.contextmanager
-def started(members):
+def started(children):
     try:
-        for member in members:
-            member.start()
+        for child in children:
+            child.start()
         yield
     finally:
-        for member in members:
-            if member.process is not None and member.process.poll() is None:
-                for child in _family(member)[1:]:
-                    child.kill()
-            member.stop()
+        for child in children:
+            if child.process is not None and child.process.poll() is None:
+                for descendant in _process_tree(child)[1:]:
+                    descendant.kill()
+            child.stop()
 
 
 @contextlib.asynccontextmanager
@@ -98,28 +100,28 @@ async def running(name, specs, peers):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         layout = json.dumps(dict(zip(card_ports, map(asdict, specs), strict=True)))
-        cards = Member(
-            folder, "cards", [sys.executable, "-m", f"{__package__}.card", layout], "Run"
+        cards = ChildProcess(
+            folder, "cards", [sys.executable, "-m", f"{__package__}.scripted_card", layout], "Run"
         )
-        members = _members(name, folder, port, urls, key, peers)
+        children = _child_processes(name, folder, port, urls, key, peers)
         with started([cards]):
             await cards.ready()
-            with started(members):
+            with started(children):
                 url = urls[0] if name == "engine alone" else f"http://127.0.0.1:{port}"
-                async with Caller(url, key) as caller:
-                    await until(lambda: _serves(name, caller, len(specs)), 180)
-                    yield Subject(caller, members)
+                async with CheckingClient(url, key) as client:
+                    await until(lambda: _serves(name, client, len(specs)), 180)
+                    yield Subject(client, children)
 
 
-async def _serves(name, caller, cards):
+async def _serves(name, client, cards):
     with contextlib.suppress(aiohttp.ClientError, LookupError):
         if name == "sglang-router":
-            workers = (await caller.get("/workers"))["workers"]
+            workers = (await client.get("/workers"))["workers"]
             return sum(worker["is_healthy"] for worker in workers) == cards
-        return (await caller.get("/v1/models"))["data"][0].get("available", cards) == cards
+        return (await client.get("/v1/models"))["data"][0].get("available", cards) == cards
 
 
-def _members(name, folder, port, urls, key, peers):
+def _child_processes(name, folder, port, urls, key, peers):
     match name:
         case "engine alone":
             return []
@@ -129,13 +131,13 @@ def _members(name, folder, port, urls, key, peers):
             program = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
             if program is None:
                 sys.exit("nginx is missing. On Debian, install nginx-light.")
-            return [Member(folder, name, [program, "-p", folder, "-c", "nginx.conf"], "")]
+            return [ChildProcess(folder, name, [program, "-p", folder, "-c", "nginx.conf"], "")]
         case "sglang-router":
             command = [peer_environment(peers, "sglang") / "python", "-m"]
             command += ["sglang_router.launch_router", "--policy", "cache_aware"]
             command += ["--host", "127.0.0.1", "--port", port, "--log-level", "warn"]
             command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", *free_ports(1)]
-            return [Member(folder, name, [*command, "--worker-urls", *urls], "")]
+            return [ChildProcess(folder, name, [*command, "--worker-urls", *urls], "")]
         case "LiteLLM":
             cards = [{"model": "openai/m", "api_base": f"{u}/v1", "api_key": "none"} for u in urls]
             models = [{"model_name": "m", "litellm_params": card} for card in cards]
@@ -144,7 +146,7 @@ def _members(name, folder, port, urls, key, peers):
             command += ["--host", "127.0.0.1", "--port", port]
             offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": key}
             offline["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
-            return [Member(folder, name, command, "", **offline)]
+            return [ChildProcess(folder, name, command, "", **offline)]
     return _tokenroom(name, folder, port, urls)
 
 
@@ -163,6 +165,6 @@ def _tokenroom(name, folder, port, urls):
         }
     room = {"RVS_URL": f"ws://127.0.0.1:{relay_port}"}
     return [
-        Member(folder, role, [*TOKENROOM, role, *flags], "", **room)
+        ChildProcess(folder, role, [*TOKENROOM, role, *flags], "", **room)
         for role, flags in roles.items()
     ]

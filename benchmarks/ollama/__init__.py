@@ -1,1 +1,1 @@
-"""tokenroom beside the real Ollama, with a real engine and model."""
+"""Compares tokenroom with the real Ollama, on a real engine and model."""

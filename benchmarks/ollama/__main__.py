@@ -67,7 +67,7 @@ def main():
         help="our llama-server: Debian's from a stand-in release list (default), or conda-forge's",
     )
     parser.add_argument("--threads", type=int, default=1, help="for each engine (default: 1)")
-    rounds = range(1, workloads.MOST_ROUNDS + 1)
+    rounds = range(1, workloads.MAX_ROUNDS + 1)
     parser.add_argument("--rounds", type=int, choices=rounds, default=4, help="default: 4")
     options = parser.parse_args()
     for name, value in os.environ.items():

@@ -1,11 +1,11 @@
-"""The samples as a table of ratios against their targets."""
+"""Formats the samples as a table of ratios against their targets."""
 
 from statistics import median
 
 from benchmarks.compare.report import table
 from benchmarks.ollama.workloads import FOLLOW_UP, READING, REWRITING, WRITING, WRITING_TOGETHER
 
-# The least that our speed may be, divided by Ollama's.
+# The lower limit of our speed divided by Ollama's.
 TARGETS = {WRITING: 1.0, WRITING_TOGETHER: 1.0, FOLLOW_UP: 1.0, READING: 0.95, REWRITING: 1.2}
 
 

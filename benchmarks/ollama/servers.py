@@ -11,12 +11,12 @@ import psutil
 from benchmarks.compare.subjects import cpu_s, started
 from benchmarks.ollama.client import MODEL
 from benchmarks.ollama.workloads import USERS
-from benchmarks.process_cluster import TOKENROOM, Member
+from benchmarks.process_cluster import TOKENROOM, ChildProcess
 from tests.support.ports import free_port, free_ports
 from tests.support.waiting import until
 
 CONTEXT = 4096
-"""For each request. It is Ollama's default."""
+"""The context size of each request. It is Ollama's default."""
 START_S = 600
 
 
@@ -24,27 +24,27 @@ START_S = 600
 class Server:
     name: str
     http: aiohttp.ClientSession
-    member: Member
+    child: ChildProcess
 
     def cpu_s(self):
         """Return the CPU time of the server and its engine together."""
-        return cpu_s(self.member)
+        return cpu_s(self.child)
 
     def engine_command(self):
-        children = psutil.Process(self.member.process.pid).children()
+        children = psutil.Process(self.child.process.pid).children()
         return next(child.cmdline() for child in children if "--model" in child.cmdline())
 
 
 @contextlib.asynccontextmanager
 async def tokenroom(folder, model, threads, releases):
-    """The cache is empty, so the box fetches its engine from `releases`, as on a first start."""
+    """Run `tokenroom up` with an empty cache, so that it fetches its engine from `releases`."""
     port, relay_port, box_port = free_ports(3)
     command = [*TOKENROOM, "up", "--model", f"{MODEL}={model}", "--threads", threads]
     command += ["--ctx", CONTEXT, "--slots", USERS]
     command += ["--port", port, "--relay-port", relay_port, "--box-port", box_port]
     settings = {"TOKENROOM_CACHE": str(folder / "cache"), "TOKENROOM_LLAMA_RELEASES": releases}
-    member = Member(folder, "tokenroom", command, "", **settings)
-    async with _running(member, port, "tokenroom is ready") as server:
+    child = ChildProcess(folder, "tokenroom", command, "", **settings)
+    async with _running(child, port, "tokenroom is ready") as server:
         yield server
 
 
@@ -63,8 +63,8 @@ async def ollama(folder, model, threads, program):
     parameters = {"num_thread": threads, "num_ctx": CONTEXT, "repeat_penalty": 1}
     lines = [f"FROM {model}", *(f"PARAMETER {name} {value}" for name, value in parameters.items())]
     (folder / "Modelfile").write_text("\n".join(lines))
-    member = Member(folder, "Ollama", [program, "serve"], "", **settings)
-    async with _running(member, port, "Listening on") as server:
+    child = ChildProcess(folder, "Ollama", [program, "serve"], "", **settings)
+    async with _running(child, port, "Listening on") as server:
         _create_model(program, folder, settings)
         yield server
 
@@ -77,10 +77,10 @@ def _create_model(program, folder, settings):
 
 
 @contextlib.asynccontextmanager
-async def _running(member, port, ready):
-    with started([member]):
-        await until(lambda: ready in member.output or member.process.poll() is not None, START_S)
-        if ready not in member.output:
-            raise SystemExit(f"{member.name} did not start:\n{member.output}")
+async def _running(child, port, ready):
+    with started([child]):
+        await until(lambda: ready in child.output or child.process.poll() is not None, START_S)
+        if ready not in child.output:
+            raise SystemExit(f"{child.name} did not start:\n{child.output}")
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
-            yield Server(member.name, http, member)
+            yield Server(child.name, http, child)

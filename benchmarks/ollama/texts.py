@@ -1,4 +1,4 @@
-"""What the servers are asked. No text is used twice, so no cache can remember its answer."""
+"""The prompts for both servers. No text is used twice, so no cache can remember its answer."""
 
 import random
 
@@ -34,7 +34,7 @@ TOPICS = [
 ]
 
 # Each has a few spelling mistakes to correct.
-DRAFTS = [
+MISSPELT_TEXTS = [
     "The ferry leaves the harbour at seven every morning and crosses to the island in forty "
     "minutes. Most passengers are comuters who work at the fish farm, but in summer the deck fills "
     "with hikers and their dogs. The captain has sailed this route for twenty years. She knows "

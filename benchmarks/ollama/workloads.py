@@ -11,10 +11,10 @@ from benchmarks.ollama.client import Answer, UnfairError, ask
 
 USERS = 4
 WRITTEN_TOKENS = 80
-MOST_REWRITTEN_TOKENS = 200  # a whole text has about 130
+MAX_REWRITTEN_TOKENS = 200  # a whole text has about 130
 DOCUMENT_LINES = 80  # about 1,350 tokens
-LONE_REQUESTS = 3
-MOST_ROUNDS = len(texts.DRAFTS)
+SINGLE_REQUESTS = 3
+MAX_ROUNDS = len(texts.MISSPELT_TEXTS)
 
 WRITING = "writing, one user"
 WRITING_TOGETHER = "writing, four users"
@@ -27,9 +27,9 @@ _PROMPT_TOLERANCE = 0.01
 # The engines round differently, so their greedy answers can part ways and end at different points.
 _ANSWER_TOLERANCE = 0.05
 # A long prompt that came from a cache would be no slower than its follow-up.
-_LEAST_COLD_FACTOR = 1.5
+_MIN_COLD_FACTOR = 1.5
 # An answer that loops is easy to guess, which would favour n-gram speculation.
-_MOST_REPETITION = 0.1
+_MAX_REPETITION = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,14 @@ class Comparison:
             await _write(server, greetings, 16)
 
     async def run_round(self, number):
-        topics = [_chat(topic) for topic in texts.TOPICS[number::MOST_ROUNDS]]
-        for topic in topics[:LONE_REQUESTS]:
+        topics = [_chat(topic) for topic in texts.TOPICS[number::MAX_ROUNDS]]
+        for topic in topics[:SINGLE_REQUESTS]:
             await self._measure(WRITING, _write, [topic], WRITTEN_TOKENS)
         await self._measure(WRITING_TOGETHER, _write, topics[-USERS:], WRITTEN_TOKENS)
 
-        draft = f"Repeat this text with its spelling mistakes corrected.\n\n{texts.DRAFTS[number]}"
-        await self._measure(REWRITING, _write, [_chat(draft)], MOST_REWRITTEN_TOKENS)
+        text = texts.MISSPELT_TEXTS[number]
+        request = f"Repeat this text with its spelling mistakes corrected.\n\n{text}"
+        await self._measure(REWRITING, _write, [_chat(request)], MAX_REWRITTEN_TOKENS)
 
         document = texts.long_document(number, DOCUMENT_LINES)
         conversations = {server.name: _chat(document) for server in self.servers}
@@ -121,11 +122,11 @@ def check(pairs):
     for side in (0, 1):
         quickest = min(pair[side].seconds for pair in pairs[READING])
         warm = statistics.median(pair[side].seconds for pair in pairs[FOLLOW_UP])
-        if quickest < _LEAST_COLD_FACTOR * warm:
+        if quickest < _MIN_COLD_FACTOR * warm:
             raise UnfairError(f"a long prompt took {quickest:.2f} s, and a follow-up {warm:.2f} s")
     for row in (WRITING, WRITING_TOGETHER):
         share = statistics.mean(_repetition(a.text) for ours, _ in pairs[row] for a in ours.answers)
-        if share > _MOST_REPETITION:
+        if share > _MAX_REPETITION:
             raise UnfairError(f"{row}: {share:.0%} of the answers' phrases were repeats")
 
 

@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
 
-from benchmarks.compare.card import Card, Spec, answer_to
-from benchmarks.compare.clients import Caller, WrongAnswerError
+from benchmarks.compare.client import CheckingClient, WrongAnswerError
+from benchmarks.compare.scripted_card import Card, Spec, answer_to
 from benchmarks.ollama import report
 from benchmarks.ollama.client import Answer, UnfairError
 from benchmarks.ollama.workloads import READING, REWRITING, WRITING, Sample, check
@@ -31,7 +31,7 @@ async def test_an_answer_must_be_whole(stream, lost):
     async with (
         Client(Server(Card(Spec()).app())) as direct,
         Server(proxy) as server,
-        Caller(server.make_url("/"), "key") as caller,
+        CheckingClient(server.make_url("/"), "key") as caller,
     ):
         with pytest.raises(WrongAnswerError) if lost else contextlib.nullcontext():
             assert WORD.decode() in (await caller.ask(user("hi"), 3, stream)).text

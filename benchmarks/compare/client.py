@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import aiohttp
 import orjson
 
-from benchmarks.compare.card import answer_to
+from benchmarks.compare.scripted_card import answer_to
 
 
 class WrongAnswerError(Exception):
@@ -19,7 +19,7 @@ class Answer:
     seconds: float
 
 
-class Caller:
+class CheckingClient:
     def __init__(self, url, key):
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._http = aiohttp.ClientSession(

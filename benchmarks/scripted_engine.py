@@ -1,4 +1,7 @@
-"""A scripted llama-server whose answers can be checked exactly: python -m benchmarks.engine PORT"""
+"""A scripted llama-server whose answers can be checked exactly.
+
+python -m benchmarks.scripted_engine PORT
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +15,7 @@ TOKEN_S = 0.025
 
 
 def words_for(prompt, text):
-    """The prompt is "NAME COUNT". Each run has its own mark, which a continuation takes over."""
+    """Return the answer to "NAME COUNT". Each run has a random mark, which a continuation keeps."""
     name, _, count = prompt.partition(" ")
     mark = text[1:5] if text else secrets.token_hex(2)
     return [f" {mark}{name}.{number}" for number in range(int(count or 1))]

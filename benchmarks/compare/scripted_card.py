@@ -1,4 +1,7 @@
-"""Scripted cards with slots, speeds and a prefix cache: python -m benchmarks.compare.card JSON"""
+"""Serves scripted cards that have slots, speeds and a prefix cache.
+
+python -m benchmarks.compare.scripted_card JSON
+"""
 
 import asyncio
 import contextlib
@@ -20,16 +23,16 @@ CROWDING = 0.25  # each further stream lengthens a step by this share
 @dataclass(frozen=True)
 class Spec:
     slots: int = 0
-    """With slots it poses as llama-server, which tells them. Without, as vLLM."""
+    """A card with slots poses as llama-server, which reports them. One without poses as vLLM."""
     read_per_s: float = 0
-    """Prompt tokens; 0 is at once."""
+    """Prompt tokens per second. With 0, reading takes no time."""
     write_per_s: float = 0
     crowding: float = 0
     cached_prompts: int = 0
 
 
 def answer_to(messages, tokens):
-    """It depends on the whole conversation, so a mix-up or a lost turn shows."""
+    """Return the answer's tokens. They depend on every turn, so a mix-up or a lost turn shows."""
     mark = zlib.crc32(text_of(messages).encode())
     return [f" {(mark + 7919 * n) % 46656:03x}"[:CHARS_PER_TOKEN] for n in range(tokens)]
 
@@ -100,7 +103,7 @@ class Card:
             self._cache = [*others, text][-self._spec.cached_prompts :]
 
     async def _step(self):
-        """As on a real card, one step makes a token for every stream."""
+        """Wait for the next step. As on a real card, one step makes a token for every stream."""
         if self._spec.write_per_s:
             self._writers.append(step := asyncio.Future())
             if self._stepping is None or self._stepping.done():
