@@ -12,11 +12,12 @@ from tokenroom_protocol.text import first_fault, shorten
 
 def from_flags(**flags: Any) -> ModelOptions | None:
     """Return the options among a command's flags, or None if none of them was given."""
-    given = {
-        name: _parse_sampling(name, value) if name.endswith("sampling") else value
-        for name in ModelOptions.model_fields
-        if (value := flags.get(name)) is not False and value not in (None, "", (), [], ("",))
-    }
+    given = {}
+    for name in ModelOptions.model_fields:
+        value = flags.get(name)
+        value = ",".join(value) if isinstance(value, list | tuple) else value  # a repeated flag
+        if value is not None and value is not False and value != "":
+            given[name] = _parse_sampling(name, value) if name.endswith("sampling") else value
     try:
         return ModelOptions.model_validate(given) if given else None
     except ValidationError as error:
@@ -50,8 +51,7 @@ def _continues_name(key: str, value: object) -> bool:
     return isinstance(value, dict) and key not in ModelOptions.model_fields
 
 
-def _parse_sampling(name: str, value: str | list[str]) -> dict[str, float]:
-    pairs = value if isinstance(value, str) else ",".join(value)
+def _parse_sampling(name: str, pairs: str) -> dict[str, float]:
     try:
         tight = "=".join(side.strip() for side in pairs.split("="))
         split = (pair.split("=") for pair in tight.replace(",", " ").split())

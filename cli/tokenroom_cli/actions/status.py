@@ -7,6 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from rich.live import Live
+from rich.text import Text
+
 from tokenroom._name_clashes import clash_warnings
 from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.output.terminal import command_name, print_json, table_lines
@@ -101,9 +104,6 @@ def _display(*, as_json: bool) -> Iterator[Callable[[_Status], None]]:
     elif not sys.stdout.isatty():
         yield lambda status: print(stamped(status), flush=True)
     else:
-        from rich.live import Live
-        from rich.text import Text
-
         with Live(screen=True, auto_refresh=False) as live:
             yield lambda status: live.update(Text(stamped(status)), refresh=True)
 

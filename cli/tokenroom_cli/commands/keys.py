@@ -13,7 +13,7 @@ app = typer.Typer(no_args_is_help=True, help="Add, list and remove API keys.")
 
 @app.command()
 def add(
-    name: Annotated[str, typer.Argument(help="Who or what will use it.")],
+    name: Annotated[str, typer.Argument(help="Who or what will use the key.")],
     model: Annotated[
         list[str] | None, typer.Option(help="Allow only this model. Repeat it for more.")
     ] = None,

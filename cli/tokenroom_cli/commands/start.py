@@ -27,7 +27,7 @@ class _Flag(NamedTuple):
     metavar: str | None = None
 
     def as_parameter(self, key: str) -> Parameter:
-        kind: Any = self.type
+        kind: Any = self.type  # mypy takes only a plain name as a type
         declared = Annotated[kind, option(self.name, text=self.help, metavar=self.metavar)]
         return Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=declared)
 

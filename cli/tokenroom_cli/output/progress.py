@@ -2,13 +2,13 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from tokenroom_cli.output.terminal import tell
 from tokenroom_protocol.text import printable
-
-if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
 
 _LINE_INTERVAL_S = 5
 
@@ -58,10 +58,7 @@ class ProgressDisplay:
         self._bars, self._tasks = None, {}
 
 
-def _new_bars() -> "Progress":
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
+def _new_bars() -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
