@@ -1,68 +1,93 @@
-"""Opens one WebSocket to one relay, and says plainly why it could not."""
+"""Opens a connection to a relay, or explains in plain words why that failed.
 
-import contextlib
+websockets dials, so it handles proxies, redirects and the opening handshake. Then a `Connection`
+takes over the socket.
+"""
+
+import asyncio
 import hashlib
+import io
 import ssl
-import time
 from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any, cast
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.client import ClientProtocol
+from websockets.datastructures import Headers
 from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
+from websockets.protocol import State
 
-from tokenroom_common import transport
+from tokenroom_common.connection import PIECES_HEADER, RELAY_HEADER, SILENT_LOGGER, Connection
 from tokenroom_common.hostnames import is_local
+from tokenroom_common.inbox import Inbox
 from tokenroom_common.os_errors import plain_reason
+from tokenroom_common.outbox import Outbox
 from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol.errors import ForbiddenError, SetupError, TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Role
+from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import printable, shorten
 
-_CONTROL_FRAME_BYTES = 131
-
-
-class _WrongCertificateError(ValueError):
-    pass
-
-
-class Connection(transport.Tap, ClientConnection):
-    """Notes when bytes arrive, since a large frame may take minutes to complete."""
-
-    bytes_at = 0.0
-    mid_message = False
-
-    def __init__(self, *arguments: Any, fingerprint: str = "", **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._fingerprint = fingerprint
-
-    async def handshake(self, *arguments: Any, **options: Any) -> None:
-        # Before the upgrade request, which holds the token.
-        if self._fingerprint:
-            certificate = self.transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
-            if hashlib.sha256(certificate).hexdigest() != self._fingerprint:
-                raise _WrongCertificateError
-        await super().handshake(*arguments, **options)
-
-    def data_received(self, data: bytes) -> None:
-        self.bytes_at = time.monotonic()
-        if len(data) > _CONTROL_FRAME_BYTES:
-            self.mid_message = True
-        super().data_received(data)
+_WRONG_NAME_CODES = (62, 64)  # OpenSSL's: made out to another host name, or IP address
 
 
 def display_url(url: str) -> str:
-    """Without the query and the user name, where a token may stand."""
+    """Return the URL without its query and user name, which may hold a token."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-def _unverified() -> ssl.SSLContext:
-    """For a pinned certificate: its fingerprint says more than an authority or a name could."""
+class _WrongCertificateError(ssl.SSLError):
+    pass
+
+
+def _pinned_context(fingerprint: str) -> ssl.SSLContext:
+    """Return a TLS context that accepts only the certificate with this SHA-256 fingerprint.
+
+    The check is part of the TLS handshake, so the token is never sent to another server.
+    """
+
+    class PinnedSSLObject(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            if hashlib.sha256(self.getpeercert(binary_form=True) or b"").hexdigest() != fingerprint:
+                raise _WrongCertificateError
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.sslobject_class = PinnedSSLObject
     return context
+
+
+class _ClientHandshake(ClientConnection):
+    """Gives websockets the relay's HTTP response, and a `Connection` every byte after it."""
+
+    def __init__(self, limits: Limits, protocol: ClientProtocol, **options: Any) -> None:
+        super().__init__(protocol, **options)
+        self._room_limits, self._client_protocol = limits, protocol
+        self._socket: asyncio.Transport | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._socket = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._socket is not None:  # behind a proxy, a failed TLS handshake also ends here
+            super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        stream = io.BytesIO(data)
+        for line in stream:  # by lines, because the first frames may come in the same read
+            super().data_received(line)
+            if self.state is State.OPEN:
+                assert self._socket is not None and self.response is not None
+                limits, pieces = self._room_limits, RELAY_HEADER in self.response.headers
+                outbox = Outbox(limits.outbox_bytes, pieces=pieces)
+                inbox = Inbox(limits, pieces=pieces)
+                self.opened = Connection(self._socket, self._client_protocol, outbox, inbox)
+                self.opened.data_received(stream.read())
 
 
 class Dialer:
@@ -74,29 +99,32 @@ class Dialer:
     def _tls(self) -> ssl.SSLContext:
         return self._settings.tls_context()
 
-    async def dial(self, url: str) -> Connection:
-        """Raises UnreachableError where trying again may help, and another error where not."""
-        parts = urlsplit(url)
+    async def dial(self, url: str) -> tuple[Connection, Headers]:
+        """Return a new connection, and the headers of the relay's response.
+
+        Raises UnreachableError if trying again may help, and another TokenroomError if not.
+        """
+        parts, limits = urlsplit(url), self._settings.limits
         query = urlencode(dict(parse_qsl(parts.query)) | self._query, quote_via=quote)
-        fingerprint = parts.fragment.removeprefix("sha256=").lower()
-        tls = None if parts.scheme == "ws" else _unverified() if fingerprint else self._tls
+        pin = parts.fragment.removeprefix("sha256=").lower()
         try:
-            connection = await connect(
+            handshake = await connect(
                 parts._replace(path=parts.path or "/", query=query, fragment="").geturl(),
-                ssl=tls,
+                ssl=None if parts.scheme == "ws" else _pinned_context(pin) if pin else self._tls,
                 proxy=None if is_local(parts.hostname or "") else True,
-                additional_headers={transport.PIECES_HEADER: "1"},
+                additional_headers={PIECES_HEADER: "1"},
                 user_agent_header="tokenroom",
-                create_connection=cast(Any, partial(Connection, fingerprint=fingerprint)),
-                **transport.websocket_options(self._settings.limits),
+                compression=None,
+                max_size=limits.frame_bytes,
+                open_timeout=limits.list_timeout_s,
+                ping_interval=None,  # its keepalive takes a peer that is busy sending for dead
+                logger=SILENT_LOGGER,
+                create_connection=cast(Any, partial(_ClientHandshake, limits)),
             )
         except (OSError, WebSocketException, ImportError, ValueError) as error:
             raise self._explain(error, display_url(url)) from None
-        assert isinstance(connection, Connection)
-        for option in transport.SOCKET_OPTIONS:
-            with contextlib.suppress(OSError, AttributeError):
-                connection.transport.get_extra_info("socket").setsockopt(*option)
-        return connection
+        assert isinstance(handshake, _ClientHandshake) and handshake.response is not None
+        return handshake.opened, handshake.response.headers
 
     def _explain(self, error: Exception, url: str) -> TokenroomError:
         if isinstance(error, _WrongCertificateError):
@@ -106,7 +134,7 @@ class Dialer:
             )
         if isinstance(error, ssl.SSLCertVerificationError):
             fix = "Join with an invitation, or set RVS_CA_FILE to the certificate that signed it."
-            if "mismatch" in error.verify_message:
+            if error.verify_code in _WRONG_NAME_CODES:
                 fix = "Put a name that it was made out to into RVS_URL."
             return SetupError(
                 f"The certificate of the relay at {url} is not trusted: "

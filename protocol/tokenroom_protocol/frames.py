@@ -70,10 +70,6 @@ class Frame:
     def is_heartbeat(self) -> bool:
         return self.type is Type.MODELS and self.to == Role.BRIDGES
 
-    def reply(self, kind: Type, payload: Payload) -> "Frame":
-        """Addressed only if this frame named its sender."""
-        return Frame(kind, {**payload, "requestId": self.request_id}, to=self.sender)
-
 
 class JunkFrameError(ValueError):
     """The data is not a frame of this protocol. Receivers drop it."""

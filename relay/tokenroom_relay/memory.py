@@ -1,13 +1,14 @@
-"""A link to a room in the same process, under the limits of a WebSocket."""
+"""A link to a room of a relay in the same process. It has the limits of a WebSocket link."""
 
 import asyncio
 from collections.abc import Callable
 
 import structlog
 
-from tokenroom_common.transport import Outbox
+from tokenroom_common.inbox import Inbox
+from tokenroom_common.outbox import Outbox
 from tokenroom_protocol import codec, frames
-from tokenroom_protocol.frames import JunkFrameError, Role
+from tokenroom_protocol.frames import Frame, JunkFrameError, Role
 from tokenroom_protocol.interfaces import LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.messages import Message
 from tokenroom_relay.rooms import CloseCode, Peer, Room, Rooms
@@ -23,49 +24,54 @@ class MemoryLink:
         self._rooms = rooms
         self._token = token
         self._role = role
-        self._seat: tuple[Room, Peer] | None = None
+        self._membership: tuple[Room, Peer] | None = None
         self._has_input = asyncio.Event()
-        self._dropped_for = ""
+        self._drop_reason = ""
 
     @property
     def hearing(self) -> bool:
-        return self._seat is not None
+        return self._membership is not None
 
     def send(self, message: Message) -> None:
-        if self._seat is not None:
+        if self._membership is not None:
             frame = codec.to_frame(message)
-            room, peer = self._seat
+            room, peer = self._membership
             room.route(peer, frame, frames.encode(frame, self.address, self._rooms.limits))
 
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
         while True:
-            await self._attend(handle)
-            handle(LinkDown(self._dropped_for))
+            await self._stay_in_room(handle)
+            handle(LinkDown(self._drop_reason))
             await asyncio.sleep(_REJOIN_PAUSE_S)
 
-    async def _attend(self, handle: Callable[[LinkEvent], None]) -> None:
+    async def _stay_in_room(self, handle: Callable[[LinkEvent], None]) -> None:
         limits = self._rooms.limits
-        outbox = Outbox(limits.backlog_bytes, pieces=False)
-        peer = Peer(outbox, self._has_input.set, self._dropped, self.address, self._role)
-        self._seat = (self._rooms.join(self._token, peer), peer)
+        outbox, inbox = Outbox(limits.backlog_bytes, pieces=False), Inbox(limits, pieces=False)
+
+        def queue(frame: Frame, data: bytes) -> bool:
+            self._has_input.set()
+            return outbox.put(frame, data)
+
+        peer = Peer(queue, self._on_dropped, self.address, self._role)
+        self._membership = (self._rooms.join(self._token, peer), peer)
         try:
             handle(LinkUp(extensions=True))
-            while self._seat is not None:
+            while self._membership is not None:
                 await self._has_input.wait()
                 self._has_input.clear()
-                for message, _ in outbox.drain():
-                    data = message if isinstance(message, bytes) else b"".join(message)
+                while outbox.size:
                     try:
-                        handle(codec.to_message(frames.decode(data, limits)))
+                        if data := inbox.add(*outbox.pop()):
+                            handle(codec.to_message(frames.decode(data, limits)))
                     except JunkFrameError:
                         pass
                     except Exception:  # one frame's bug must not end the other requests
                         log.exception("frame_failed")
         finally:
-            self._seat = None
+            self._membership = None
             self._rooms.leave(self._token, peer)
 
-    def _dropped(self, _: CloseCode, reason: str) -> None:
-        self._seat = None
-        self._dropped_for = reason
+    def _on_dropped(self, _: CloseCode, reason: str) -> None:
+        self._membership = None
+        self._drop_reason = reason
         self._has_input.set()

@@ -12,6 +12,7 @@ import logging
 import re
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,21 +24,22 @@ from tokenroom_relay.rooms import Rooms
 
 log = structlog.get_logger()
 
-_RELAYS = "tokenroom.relays"
+_BEAT_SUBJECT = "tokenroom.relays"
 _PIECE_BYTES = 512 * KIB
 _MORE, _FRAME, _CLAIM = b"m", b"f", b"c"
 _BEATS_PER_HEARTBEAT = 2
 
 
 @dataclass
-class _Sibling:
+class _OtherRelay:
     beat: int
+    """The number of its last heartbeat. A gap shows that messages were lost."""
     heard_at: float
     partial: dict[bytes, bytearray] = field(default_factory=dict)
 
 
 class NatsMesh:
-    def __init__(self, rooms: Rooms, urls: list[str]) -> None:
+    def __init__(self, rooms: Rooms, urls: Sequence[str]) -> None:
         try:
             import nats.aio.client
         except ImportError:
@@ -48,7 +50,7 @@ class NatsMesh:
         self._limits = rooms.limits
         self._urls = urls
         self._id = rooms.relay_id.encode()
-        self._siblings: dict[bytes, _Sibling] = {}
+        self._others: dict[bytes, _OtherRelay] = {}
         self._outbox: deque[tuple[bytes, bytes, bytes]] = deque()
         self._outbox_bytes = 0
         self._has_output = asyncio.Event()
@@ -58,14 +60,14 @@ class NatsMesh:
         self._beats = itertools.count()
         self._client: Any = None
 
-    def siblings(self) -> list[str]:
-        return [name.decode() for name in self._siblings if re.fullmatch(rb"[\w-]{1,64}", name)]
+    def other_relay_ids(self) -> list[str]:
+        return [name.decode() for name in self._others if re.fullmatch(rb"[\w-]{1,64}", name)]
 
     def forward(self, room: bytes, data: bytes) -> None:
         self._queue(room, _FRAME, data)
 
     def claim(self, room: bytes, address: str | None) -> None:
-        """A peer has joined here: listen to its room, and end its connections elsewhere."""
+        """Subscribe to a room, and tell the other relays that this address is connected here."""
         self._queue(room, _CLAIM, (address or "").encode())
 
     def _queue(self, room: bytes, kind: bytes, data: bytes) -> None:
@@ -77,19 +79,19 @@ class NatsMesh:
                 self._broken.set()
 
     async def run(self) -> None:
-        """Stays joined until cancelled, trying the addresses in turn."""
-        complained = False
+        """Stay joined until cancelled, trying the addresses in turn."""
+        has_warned = False
         for url in itertools.cycle(self._urls):
             client = self._nats.aio.client.Client()
             try:
                 async with asyncio.timeout(self._limits.heartbeat_s):
                     await self._connect(client, url)
-                complained = False
-                await self._attend(client)
+                has_warned = False
+                await self._use_connection(client)
             except (self._nats.errors.Error, OSError, ValueError) as error:
-                if not complained:  # not its text: the address may hold a password
+                if not has_warned:  # not its text: the address may hold a password
                     log.warning("nats_unreachable", reason=type(error).__name__)
-                complained = True
+                has_warned = True
                 await asyncio.sleep(self._limits.heartbeat_s / 10)
             finally:
                 self._broken.set()
@@ -98,7 +100,7 @@ class NatsMesh:
                         await client.close()
 
     async def _connect(self, client: Any, url: str) -> None:
-        async def broke(*_: object) -> None:
+        async def mark_broken(*_: object) -> None:
             if client is self._client:
                 self._broken.set()
 
@@ -108,20 +110,20 @@ class NatsMesh:
             allow_reconnect=False,
             max_reconnect_attempts=1,
             reconnect_time_wait=0,
-            error_cb=broke,
-            closed_cb=broke,
+            error_cb=mark_broken,
+            closed_cb=mark_broken,
             no_echo=True,
         )
 
-    async def _attend(self, client: Any) -> None:
+    async def _use_connection(self, client: Any) -> None:
         self._outbox.clear()
         self._outbox_bytes, self._subscriptions = 0, {}
         self._broken.clear()
-        await client.subscribe(_RELAYS, cb=self._take_beat)
+        await client.subscribe(_BEAT_SUBJECT, cb=self._receive_beat)
         log.info("nats_connected")
         next(self._beats)  # the gap tells the others that we were away
         self._rooms.resynchronise()
-        jobs = (self._write(client), self._beat(client), self._broken.wait())
+        jobs = (self._write(client), self._send_beats(client), self._broken.wait())
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -140,54 +142,55 @@ class NatsMesh:
                 room, kind, data = self._outbox.popleft()
                 self._outbox_bytes -= len(data)
                 if room not in self._subscriptions:
-                    await self._listen(client, room)
+                    await self._subscribe(client, room)
                 for start in range(0, len(data), piece_bytes):
                     mark = kind if start + piece_bytes >= len(data) else _MORE
                     piece = data[start : start + piece_bytes]
                     await client.publish(_subject(room), self._id + b" " + mark + piece)
 
-    async def _listen(self, client: Any, room: bytes) -> None:
-        async def take(message: Any) -> None:
+    async def _subscribe(self, client: Any, room: bytes) -> None:
+        async def receive(message: Any) -> None:
             sender, _, body = message.data.partition(b" ")
-            self._take(room, sender, body[:1], body[1:])
+            self._receive(room, sender, body[:1], body[1:])
 
         self._subscriptions[room] = await client.subscribe(
-            _subject(room), cb=take, pending_bytes_limit=self._limits.backlog_bytes
+            _subject(room), cb=receive, pending_bytes_limit=self._limits.backlog_bytes
         )
 
-    def _take(self, room: bytes, sender: bytes, mark: bytes, piece: bytes) -> None:
-        sibling = self._siblings.setdefault(sender, _Sibling(-1, time.monotonic()))
-        data = sibling.partial.pop(room, bytearray())
+    def _receive(self, key: bytes, sender: bytes, mark: bytes, piece: bytes) -> None:
+        other = self._others.setdefault(sender, _OtherRelay(-1, time.monotonic()))
+        data = other.partial.pop(key, bytearray())
         data += piece
         if len(data) > self._limits.frame_bytes:
             return
         if mark == _MORE:
-            sibling.partial[room] = data
-        elif mark == _CLAIM:
-            self._rooms.moved_away(room, data.decode(errors="replace"))
-        else:
-            self._rooms.deliver_forwarded(room, bytes(data))
+            other.partial[key] = data
+        elif room := self._rooms.by_key.get(key):
+            if mark == _CLAIM:
+                room.give_up(data.decode(errors="replace"))
+            else:
+                room.deliver_forwarded(bytes(data))
 
-    async def _beat(self, client: Any) -> None:
+    async def _send_beats(self, client: Any) -> None:
         limits = self._limits
         while True:
-            await client.publish(_RELAYS, b"%s %d" % (self._id, next(self._beats)))
+            await client.publish(_BEAT_SUBJECT, b"%s %d" % (self._id, next(self._beats)))
             await client.flush(timeout=2 * limits.heartbeat_s)  # a frozen server fails this
-            for room in [room for room in self._subscriptions if not self._rooms.has(room)]:
+            for room in [room for room in self._subscriptions if room not in self._rooms.by_key]:
                 await self._subscriptions.pop(room).unsubscribe()
             since = time.monotonic() - limits.resume_s
-            self._siblings = {n: s for n, s in self._siblings.items() if s.heard_at > since}
+            self._others = {n: s for n, s in self._others.items() if s.heard_at > since}
             await asyncio.sleep(limits.heartbeat_s / _BEATS_PER_HEARTBEAT)
 
-    async def _take_beat(self, message: Any) -> None:
+    async def _receive_beat(self, message: Any) -> None:
         sender, _, number = message.data.partition(b" ")
         if not number.isdigit():
             return
-        sibling = self._siblings.setdefault(sender, _Sibling(-1, 0))
-        missed = sibling.beat >= 0 and int(number) != sibling.beat + 1
-        sibling.beat, sibling.heard_at = int(number), time.monotonic()
+        other = self._others.setdefault(sender, _OtherRelay(-1, 0))
+        missed = other.beat >= 0 and int(number) != other.beat + 1
+        other.beat, other.heard_at = int(number), time.monotonic()
         if missed:
-            sibling.partial.clear()
+            other.partial.clear()
             self._rooms.resynchronise()
 
 

@@ -1,4 +1,4 @@
-"""Who is in which room, and who gets which frame. Delivery never waits for a receiver."""
+"""Keeps track of the peers in each room, and routes their frames without waiting for anyone."""
 
 import contextlib
 import hashlib
@@ -7,41 +7,40 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
-from tokenroom_common.transport import Outbox
 from tokenroom_protocol import codec, frames
 from tokenroom_protocol.errors import ForbiddenError, OverloadedError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.messages import PeerLeft
+from tokenroom_protocol.messages import BoxResponse, ClusterResponse, Message, PeerLeft
+from tokenroom_protocol.payloads import RawOutcome
 
-_RESPONSE_TO = {Type.CLUSTER_REQUEST: Type.CLUSTER_RESPONSE, Type.REQUEST: Type.RESPONSE}
+_RESPONSE_TO = {Type.CLUSTER_REQUEST: ClusterResponse, Type.REQUEST: BoxResponse}
 _ADDRESSES_PER_PEER = 64
 
 
 class CloseCode(IntEnum):
+    GOING_AWAY = 1001
     TOO_LARGE = 1009
     RESYNC = 1012
-    TRY_LATER = 1013
     REPLACED = 4000
     TOO_SLOW = 4001
 
 
 @dataclass(eq=False)
 class Peer:
-    outbox: Outbox
-    wake: Callable[[], None]
-    """Called when the outbox has something new."""
+    send: Callable[[Frame, bytes], bool]
+    """Queues a frame and its encoding. Returns False if the peer's outbox is full."""
     close: Callable[[CloseCode, str], None]
     address: str | None = None
     role: Role = Role.LEGACY
     addresses: list[str] = field(default_factory=list)
-    """Its named address and the ones seen in its frames' `from`, oldest first."""
+    """The address that it connected with, and those in its frames' `from`, oldest first."""
 
 
 class Mesh(Protocol):
-    """The other relays of the same rooms."""
+    """Reaches the other relays that serve the same rooms."""
 
-    def siblings(self) -> list[str]: ...
+    def other_relay_ids(self) -> list[str]: ...
 
     def forward(self, room: bytes, data: bytes) -> None: ...
 
@@ -52,13 +51,13 @@ class Room:
     def __init__(self, limits: Limits, key: bytes, mesh: Mesh | None) -> None:
         self._key = key
         self._mesh = mesh
-        self.tells_departures = True
+        self.announces_departures = True
         self._limits = limits
         self.peers: set[Peer] = set()
         self._by_role: dict[str, set[Peer]] = {role: set() for role in Role}
         self._by_address: dict[str, Peer] = {}
 
-    def holds(self, address: str | None) -> bool:
+    def has_address(self, address: str | None) -> bool:
         return address in self._by_address
 
     def join(self, peer: Peer) -> None:
@@ -86,43 +85,44 @@ class Room:
             peer.close(code, reason)
 
     def receive(self, peer: Peer, data: bytes) -> None:
+        """Route an encoded frame from a peer. Drop it if it is malformed."""
         if peer not in self.peers:
             return
         try:
             frame = frames.decode(data, self._limits)
         except TooDeepError as error:
-            if kind := _RESPONSE_TO.get(error.frame.type):
-                self._say(error.frame.reply(kind, error.refusal.to_payload()), [peer])
+            self._refuse(peer, error)
             return
         except JunkFrameError:
             return
-        if frame.type is not Type.PEER_LEFT:  # only the relay may say so
+        if frame.type is not Type.PEER_LEFT:  # only the relay may send this type
             self.route(peer, frame, data)
 
     def route(self, peer: Peer, frame: Frame, data: bytes) -> None:
         if frame.sender is not None and frame.sender != peer.address:
-            self._learn(frame.sender, peer)
-        self._deliver(frame, data, [p for p in self._listeners(frame.to) if p is not peer])
+            self._learn_address(frame.sender, peer)
+        self._deliver(frame, data, [p for p in self._recipients(frame.to) if p is not peer])
         if self._mesh is not None and frame.to not in self._by_address:
             self._mesh.forward(self._key, data)
 
     def deliver_forwarded(self, data: bytes) -> None:
+        """Deliver a frame that another relay has forwarded."""
         with contextlib.suppress(JunkFrameError):
             frame = frames.decode(data, self._limits)
-            # A peer that has come here from that relay has not left.
-            if frame.type is not Type.PEER_LEFT or not self.holds(
-                str(frame.payload.get("address"))
-            ):
-                self._deliver(frame, data, list(self._listeners(frame.to)))
+            notice = codec.to_message(frame) if frame.type is Type.PEER_LEFT else None
+            # A peer that has moved here from that relay has not left the room.
+            if not (isinstance(notice, PeerLeft) and self.has_address(notice.address)):
+                self._deliver(frame, data, list(self._recipients(frame.to)))
 
-    def moved_away(self, address: str) -> None:
+    def give_up(self, address: str) -> None:
+        """Forget an address that a peer of another relay has claimed."""
         if peer := self._by_address.pop(address, None):
             peer.addresses.remove(address)
             if peer.address == address:
                 self.drop(peer, CloseCode.REPLACED, "a newer connection has this address")
 
     def resynchronise(self) -> None:
-        """Makes every peer reconnect and resend, without telling anyone that they left."""
+        """Make every peer reconnect and resend, without announcing that it has left."""
         for peer in list(self.peers):
             if peer.address is not None:  # a program that never resends has nothing to gain
                 for address in peer.addresses:
@@ -130,15 +130,15 @@ class Room:
                 peer.addresses.clear()
                 self.drop(peer, CloseCode.RESYNC, "frames between relays may have been lost")
 
-    def _listeners(self, to: str | None) -> Iterable[Peer]:
+    def _recipients(self, to: str | None) -> Iterable[Peer]:
         if to is None:
             return self.peers
-        if listener := self._by_address.get(to):
-            return [listener]
+        if peer := self._by_address.get(to):
+            return [peer]
         return self._by_role.get(to, ())
 
-    def _learn(self, address: str, peer: Peer) -> None:
-        """A program may use `from` without having named it when it connected."""
+    def _learn_address(self, address: str, peer: Peer) -> None:
+        """Note the address in a frame's `from`, which a program need not have connected with."""
         holder = self._by_address.get(address)
         if holder is peer or (holder is not None and holder.address == address):
             return
@@ -156,58 +156,55 @@ class Room:
 
     def _release(self, address: str) -> None:
         self._by_address.pop(address).addresses.remove(address)
-        if not self.tells_departures:
+        if not self.announces_departures:
             return
-        notice = codec.to_frame(PeerLeft(address=address, to=Role.BRIDGES))
-        self._say(notice, list(self._by_role[Role.BRIDGES]))
+        notice = PeerLeft(address=address, to=Role.BRIDGES)
+        data = self._send(notice, list(self._by_role[Role.BRIDGES]))
         if self._mesh is not None:
-            self._mesh.forward(self._key, frames.encode(notice, None, self._limits))
+            self._mesh.forward(self._key, data)
 
-    def _say(self, frame: Frame, listeners: list[Peer]) -> None:
-        if len(frame.request_id) <= self._limits.request_id_bytes:
-            self._deliver(frame, frames.encode(frame, None, self._limits), listeners)
+    def _refuse(self, peer: Peer, error: TooDeepError) -> None:
+        request_id, response = error.frame.request_id, _RESPONSE_TO.get(error.frame.type)
+        if response and len(request_id) <= self._limits.request_id_bytes:
+            outcome = RawOutcome.of(error.refusal)
+            refusal = response(request_id=request_id, to=error.frame.sender, outcome=outcome)
+            self._send(refusal, [peer])
 
-    def _deliver(self, frame: Frame, data: bytes, listeners: list[Peer]) -> None:
-        for listener in listeners:
-            if listener.outbox.put(frame, data):
-                listener.wake()
-            else:
+    def _send(self, message: Message, recipients: list[Peer]) -> bytes:
+        """Deliver a message of the relay's own, and return its encoding."""
+        frame = codec.to_frame(message)
+        data = frames.encode(frame, None, self._limits)
+        self._deliver(frame, data, recipients)
+        return data
+
+    def _deliver(self, frame: Frame, data: bytes, recipients: list[Peer]) -> None:
+        for peer in recipients:
+            if not peer.send(frame, data):
                 reason = f"reads too slowly (limit backlog_bytes: {self._limits.backlog_bytes})"
-                self.drop(listener, CloseCode.TOO_SLOW, reason)
+                self.drop(peer, CloseCode.TOO_SLOW, reason)
 
 
 class Rooms:
-    """A token is a room. `tokens=None` admits any token."""
+    """Holds a relay's rooms, one for each token. With `tokens=None` it admits any token."""
 
     def __init__(self, tokens: Iterable[str] | None, limits: Limits) -> None:
         self.limits = limits
         self._admitted = None if tokens is None else {_digest(token) for token in tokens}
-        self._rooms: dict[bytes, Room] = {}
+        self.by_key: dict[bytes, Room] = {}
         self._peer_count = 0
         self.relay_id = frames.new_id("relay")
         self.mesh: Mesh | None = None
 
-    def fall_silent(self) -> None:
-        """When the relay stops, it is not its peers that leave: they only move."""
-        for room in self._rooms.values():
-            room.tells_departures = False
+    def stop_announcing_departures(self) -> None:
+        """Prepare for a stop. The peers will move to another relay, not leave their rooms."""
+        for room in self.by_key.values():
+            room.announces_departures = False
 
-    def family(self) -> list[str]:
-        return [self.relay_id, *(self.mesh.siblings() if self.mesh else ())]
-
-    def has(self, key: bytes) -> bool:
-        return key in self._rooms
-
-    def deliver_forwarded(self, key: bytes, data: bytes) -> None:
-        if room := self._rooms.get(key):
-            room.deliver_forwarded(data)
-
-    def moved_away(self, key: bytes, address: str) -> None:
-        if room := self._rooms.get(key):
-            room.moved_away(address)
+    def relay_ids(self) -> list[str]:
+        return [self.relay_id, *(self.mesh.other_relay_ids() if self.mesh else ())]
 
     def resynchronise(self) -> None:
-        for key, room in self._rooms.items():
+        for key, room in self.by_key.items():
             room.resynchronise()
             if self.mesh is not None:
                 self.mesh.claim(key, None)
@@ -215,12 +212,12 @@ class Rooms:
     def admits(self, token: str) -> bool:
         return bool(token) and (self._admitted is None or _digest(token) in self._admitted)
 
-    def check(self, token: str, address: str | None) -> None:
-        """Raises if a peer with this token would be turned away."""
+    def check_admission(self, token: str, address: str | None) -> None:
+        """Raise an error if the token is not admitted, or the room or the relay is full."""
         if not self.admits(token):
             raise ForbiddenError("This relay does not admit that token. Check RVS_TOKEN.")
-        room = self._rooms.get(_digest(token))
-        if room and room.holds(address):
+        room = self.by_key.get(_digest(token))
+        if room and room.has_address(address):
             return
         for name, count, most in (
             ("room_peers", len(room.peers) if room else 0, self.limits.room_peers),
@@ -230,11 +227,9 @@ class Rooms:
                 raise OverloadedError(f"No room for another peer (limit {name}: {most}).")
 
     def join(self, token: str, peer: Peer) -> Room:
-        self.check(token, peer.address)
+        self.check_admission(token, peer.address)
         key = _digest(token)
-        room = self._rooms.get(key) or self._rooms.setdefault(
-            key, Room(self.limits, key, self.mesh)
-        )
+        room = self.by_key.setdefault(key, Room(self.limits, key, self.mesh))
         room.join(peer)
         self._peer_count += 1
         return room
@@ -242,12 +237,12 @@ class Rooms:
     def leave(self, token: str, peer: Peer) -> None:
         self._peer_count -= 1
         key = _digest(token)
-        if room := self._rooms.get(key):
+        if room := self.by_key.get(key):
             room.leave(peer)
             if not room.peers:
-                del self._rooms[key]
+                del self.by_key[key]
 
 
 def _digest(token: str) -> bytes:
-    # Looking up a digest takes no time that depends on how much of a guess was right.
+    # The time to look up a digest does not reveal how much of a guessed token was right.
     return hashlib.sha256(token.encode(errors="replace")).digest()

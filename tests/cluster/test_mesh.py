@@ -35,7 +35,7 @@ async def relays(cluster, *joins):
 
 async def test_rooms_span_relays_stay_apart_and_carry_16_mib(nats_url, cluster):
     roles = await relays(cluster, [nats_url], [nats_url])
-    await until(lambda: all(len(role.rooms.family()) == 2 for role in roles))
+    await until(lambda: all(len(role.rooms.relay_ids()) == 2 for role in roles))
     watcher, seen = await nats.connect(nats_url), []
     cluster.exits.push_async_callback(watcher.close)
 
@@ -66,7 +66,7 @@ async def test_rooms_span_relays_stay_apart_and_carry_16_mib(nats_url, cluster):
 
 async def test_peers_report_relays_that_are_not_joined(nats_url, cluster, caplog):
     first, second, alone = await relays(cluster, [nats_url], [nats_url], [])
-    await until(lambda: len(first.rooms.family()) == 2)
+    await until(lambda: len(first.rooms.relay_ids()) == 2)
     assert (
         await unjoined_relays(cluster.settings(rvs_url=[first.url, second.url, first.url])) is None
     )

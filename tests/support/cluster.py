@@ -27,7 +27,7 @@ from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.frames import Role
 from tokenroom_relay.rooms import Rooms
-from tokenroom_relay.server import serve_relay
+from tokenroom_relay.service import RelayService
 
 TOKEN = "the-room-token"
 QUICK = {"heartbeat_s": 0.05, "box_silence_s": 1, "box_grace_s": 1, "legacy_poll_s": 0.1}
@@ -103,7 +103,7 @@ class Cluster:
         listener = ports.bind("127.0.0.1", self.port, "relay", "")
         self.port = listener.getsockname()[1]
         self.rooms = Rooms(tokens, self.limits)
-        work = plain_relay(listener) if plain else serve_relay(self.rooms, listener, None)
+        work = plain_relay(listener) if plain else RelayService(self.rooms, listener).run()
         self.relay_task = self.run(work)
         await asyncio.sleep(0)
 

@@ -3,10 +3,12 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from websockets.frames import Opcode
 
 from tokenroom_common.backoff import Backoff
+from tokenroom_common.inbox import FrameTooLargeError, Inbox
+from tokenroom_common.outbox import Outbox
 from tokenroom_common.transcript import FinishedTranscripts, Transcript
-from tokenroom_common.transport import FrameTooLargeError, Inbox, Outbox
 from tokenroom_protocol import frames
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
@@ -64,9 +66,8 @@ def test_junk_raises_only_the_junk_error(data):
 
 
 def carry(outbox, inbox):
-    for message, text in outbox.drain():
-        whole = message if isinstance(message, bytes) else b"".join(message)
-        if (data := inbox.take(whole, text)) is not None:
+    while outbox.size:
+        if (data := inbox.add(*outbox.pop())) is not None:
             yield data
 
 
@@ -88,7 +89,7 @@ def test_heartbeats_and_other_requests_pass_a_large_frame_that_is_under_way():
     outbox, inbox = Outbox(1 << 30, pieces=True), Inbox(LIMITS, pieces=True)
     large = b"L" * (10 * PIECE_BYTES)
     outbox.put(Frame(Type.REQUEST, {"requestId": "large"}), large)
-    assert inbox.take(*next(outbox.drain())) is None
+    assert inbox.add(*outbox.pop()) is None
     outbox.put(Frame(Type.RESPONSE, {"requestId": "job"}, follows="large"), b"cancel")
     outbox.put(Frame(Type.CHUNK, {"requestId": "other"}), b"chunk")
     outbox.put(Frame(Type.MODELS, {}, to=Role.BRIDGES), b"heartbeat")
@@ -97,9 +98,9 @@ def test_heartbeats_and_other_requests_pass_a_large_frame_that_is_under_way():
 
 def test_pieces_cannot_add_up_past_the_frame_limit():
     inbox = Inbox(Limits(frame_bytes=100_000), pieces=True)
-    inbox.take(b"\x00" + b"x" * 60_000, False)
+    inbox.add(Opcode.BINARY, b"\x00" + b"x" * 60_000, True)
     with pytest.raises(FrameTooLargeError):
-        inbox.take(b"\x00" + b"x" * 60_000, False)
+        inbox.add(Opcode.BINARY, b"\x00" + b"x" * 60_000, True)
 
 
 def test_finished_jobs_are_bounded_by_age_and_size():

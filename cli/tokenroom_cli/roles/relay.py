@@ -1,4 +1,4 @@
-import asyncio
+"""Sets up a relay from the settings: its socket, certificate, tokens and public addresses."""
 
 import structlog
 
@@ -9,9 +9,8 @@ from tokenroom_cli.settings import Settings
 from tokenroom_common import setting_sources
 from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
-from tokenroom_relay.mesh import NatsMesh
 from tokenroom_relay.rooms import Rooms
-from tokenroom_relay.server import serve_relay
+from tokenroom_relay.service import RelayService
 
 log = structlog.get_logger()
 
@@ -29,18 +28,14 @@ class RelayRole:
         self.pinned_url = self.url + self._pin()
         self.tokens = hosted_room.host_room(settings, self.pinned_url, self._public_urls(given))
         self.rooms = Rooms(None if settings.relay_open else self.tokens, settings.limits)
-        self._mesh = NatsMesh(self.rooms, settings.nats) if settings.nats else None
-        self.rooms.mesh = self._mesh
+        tls = self._certificate.context if self._certificate else None
+        self._service = RelayService(self.rooms, self._listener, tls, settings.nats)
         if not settings.rvs_token:
             log.info("room_token_made", kept_in=str(settings.home / setting_sources.ROOM_FILE))
 
     async def run(self) -> None:
         log.info("relay_listening", url=self.url)
-        tls = self._certificate.context if self._certificate else None
-        async with asyncio.TaskGroup() as group:
-            if self._mesh is not None:
-                group.create_task(self._mesh.run())
-            await serve_relay(self.rooms, self._listener, tls)
+        await self._service.run()
 
     def _own_certificate(self) -> Certificate | None:
         settings = self._settings
@@ -63,7 +58,10 @@ class RelayRole:
         return f"#sha256={self._certificate.fingerprint}" if self._certificate else ""
 
     def _public_urls(self, given: Certificate | None) -> list[str]:
-        """For invitations. A certificate that peers can verify is not pinned: it gets renewed."""
+        """Return the URLs for invitations.
+
+        A certificate that peers can verify is not pinned, because it gets renewed.
+        """
         verifiable = given and given.host_names and not given.self_signed
         names = self._settings.relay_names or (given.host_names if given and verifiable else [])
         pin = "" if verifiable and not self._settings.rvs_ca_file else self._pin()

@@ -1,0 +1,195 @@
+"""One open WebSocket connection between a peer and the relay. Both ends use this class."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable
+
+from websockets import frames as websocket
+from websockets.frames import CloseCode, Opcode
+from websockets.protocol import Protocol, State
+
+from tokenroom_common.inbox import FrameTooLargeError, Inbox
+from tokenroom_common.outbox import Outbox
+from tokenroom_protocol.frames import Frame
+from tokenroom_protocol.limits import PIECE_BYTES
+
+RELAY_HEADER = "X-Tokenroom-Relay"
+"""In the upgrade response: this relay routes by address and passes the extension types."""
+RELAY_IDS_HEADER = "X-Tokenroom-Family"
+"""In the upgrade response: the relay's random id, then those of the relays joined to it."""
+PIECES_HEADER = "X-Tokenroom-Pieces"
+"""In the upgrade request: this peer takes large frames in pieces."""
+
+SILENT_LOGGER = logging.Logger("tokenroom.websockets", logging.CRITICAL + 1)
+"""For websockets, which would log the token in the URL, and at debug level the prompts."""
+
+_CLOSE_TIMEOUT_S = 1
+_CONTROL_FRAME_BYTES = 131  # the largest ping, pong or close
+_DATA_OPCODES = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
+
+
+class Connection(asyncio.Protocol):
+    """Takes over a socket after the opening handshake, and carries frames both ways.
+
+    It runs no task, which keeps the cost per token low: frames are handled in the socket's
+    callback, and those sent in one turn of the event loop leave in one write.
+    """
+
+    def __init__(
+        self, transport: asyncio.Transport, protocol: Protocol, outbox: Outbox, inbox: Inbox
+    ) -> None:
+        self._transport = transport
+        self._protocol = protocol
+        self._inbox = inbox
+        self._loop = asyncio.get_running_loop()
+        self._on_frame: Callable[[bytes], None] | None = None
+        self._on_too_large: Callable[[str], None] = self.abort
+        self._is_paused = self._flush_is_due = self._closes_when_sent = False
+        self.outbox = outbox
+        self.closed: asyncio.Future[str] = self._loop.create_future()
+        """Its result says why the connection ended."""
+        self.parts_sent = 0
+        """Keeps growing while the other end reads, however slowly."""
+        self.received_at = 0.0
+        """When bytes last arrived. A whole frame may take minutes."""
+        self.is_mid_message = False
+        transport.set_protocol(self)
+        # Unsent bytes belong in the outbox, where a heartbeat can pass them, not in buffers.
+        transport.set_write_buffer_limits(PIECE_BYTES)
+        with contextlib.suppress(OSError, AttributeError):  # not every system has the option
+            option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT
+            transport.get_extra_info("socket").setsockopt(*option, PIECE_BYTES)
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._is_paused or self.outbox.size > 0
+
+    def listen(
+        self, on_frame: Callable[[bytes], None], on_too_large: Callable[[str], None]
+    ) -> None:
+        """Pass each encoded frame to `on_frame`, starting with those that have already arrived."""
+        self._on_frame, self._on_too_large = on_frame, on_too_large
+        self._deliver()
+
+    def send(self, frame: Frame, data: bytes) -> bool:
+        """Queue a frame, encoded as `data`. Return False if the outbox is full."""
+        self._flush_soon()
+        return self.outbox.put(frame, data)
+
+    def ping(self) -> None:
+        self._send_control(self._protocol.send_ping)
+
+    def pong(self) -> None:
+        self._send_control(self._protocol.send_pong)
+
+    def close(self, code: int, reason: str = "") -> None:
+        """Send what the socket takes at once, then a close frame. Abort if that takes too long."""
+        self._flush()
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_close(code, reason)
+            self._write()
+
+    async def finish(self) -> None:
+        """Send all that is queued, then close. Abort if that takes too long."""
+        self._closes_when_sent = True
+        self._flush()
+        try:
+            await asyncio.wait([self.closed], timeout=_CLOSE_TIMEOUT_S)
+        finally:
+            self.abort()
+
+    def abort(self, reason: str = "the connection closed") -> None:
+        """End the connection at once, without a close frame."""
+        if not self.closed.done():
+            self.closed.set_result(reason)
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self.received_at = time.monotonic()
+        self.is_mid_message |= len(data) > _CONTROL_FRAME_BYTES
+        self._protocol.receive_data(data)
+        self._write()  # websockets answers pings and close frames by itself
+        self._deliver()
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._flush_soon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._protocol.receive_eof()
+        close = self._protocol.close_exc.rcvd or self._protocol.close_exc.sent
+        if not self.closed.done():
+            self.closed.set_result((close and close.reason) or "the connection closed")
+
+    def _deliver(self) -> None:
+        if self._on_frame is None:
+            return
+        for part in self._protocol.events_received():
+            assert isinstance(part, websocket.Frame)
+            if part.opcode not in _DATA_OPCODES or self.closed.done():
+                continue
+            self.is_mid_message = not part.fin
+            try:
+                if data := self._inbox.add(part.opcode, bytes(part.data), part.fin):
+                    self._on_frame(data)
+            except FrameTooLargeError as error:
+                self._on_too_large(str(error))
+
+    def _send_control(self, send: Callable[[bytes], None]) -> None:
+        if self._protocol.state is State.OPEN:
+            send(b"")
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        """Move parts from the outbox to the socket, until one is empty or the other is full."""
+        self._flush_is_due = False
+        protocol, outbox, unwritten_bytes = self._protocol, self.outbox, 0
+        if protocol.state is not State.OPEN:
+            return
+        while outbox.size and not self._is_paused:
+            opcode, data, ends_message = outbox.pop()
+            if opcode is Opcode.TEXT:
+                protocol.send_text(data, ends_message)
+            elif opcode is Opcode.BINARY:
+                protocol.send_binary(data, ends_message)
+            else:
+                protocol.send_continuation(data, ends_message)
+            self.parts_sent += 1
+            unwritten_bytes += len(data)
+            if unwritten_bytes >= PIECE_BYTES:  # only a write shows whether the socket is full
+                unwritten_bytes = 0
+                self._write()
+        if self._closes_when_sent and not outbox.size:
+            protocol.send_close(CloseCode.NORMAL_CLOSURE)
+        self._write()
+
+    def _write(self) -> None:
+        if write_output(self._protocol, self._transport) and self._protocol.close_expected():
+            # A close frame never reaches an end that has stopped reading.
+            self._loop.call_later(_CLOSE_TIMEOUT_S, self._close_timed_out)
+
+    def _close_timed_out(self) -> None:
+        if not self.closed.done():
+            self._transport.abort()  # `connection_lost` then reports the close frame's reason
+
+
+def write_output(protocol: Protocol, transport: asyncio.Transport) -> bool:
+    """Write what websockets has to send, in one call. Return whether there was anything."""
+    output = protocol.data_to_send()
+    if output and not transport.is_closing():
+        transport.write(b"".join(output))
+        if not output[-1]:  # websockets asks us to end the stream
+            with contextlib.suppress(OSError):  # the other end may be gone already
+                transport.write_eof() if transport.can_write_eof() else transport.close()
+    return bool(output)

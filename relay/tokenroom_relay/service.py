@@ -1,0 +1,106 @@
+"""Runs a relay: accepts connections, joins them to their rooms, and drops those that stall."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Sequence
+from functools import partial
+
+import structlog
+
+from tokenroom_common.connection import Connection
+from tokenroom_relay.handshake import Handshake, JoinRequest
+from tokenroom_relay.mesh import NatsMesh
+from tokenroom_relay.rooms import CloseCode, Peer, Rooms
+
+log = structlog.get_logger()
+
+
+class RelayService:
+    def __init__(
+        self,
+        rooms: Rooms,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None = None,
+        nats_urls: Sequence[str] = (),
+    ) -> None:
+        self._rooms = rooms
+        self._listener = listener
+        self._tls = tls
+        self._mesh = rooms.mesh = NatsMesh(rooms, nats_urls) if nats_urls else None
+        self._handshakes: set[asyncio.Transport] = set()
+        self._sessions: dict[Connection, _Session] = {}
+        self._is_stopping = False
+
+    async def run(self) -> None:
+        """Serve until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            if self._mesh is not None:
+                group.create_task(self._mesh.run())
+            await self._serve()
+
+    async def _serve(self) -> None:
+        limits = self._rooms.limits
+        server = await asyncio.get_running_loop().create_server(
+            partial(Handshake, self._rooms, self._handshakes, self._add),
+            sock=self._listener,
+            backlog=1024,
+            ssl=self._tls,
+            ssl_handshake_timeout=limits.list_timeout_s if self._tls else None,
+        )
+        step_s = min(limits.write_stall_s / 4, limits.link_silence_s / 6)
+        try:
+            while True:  # one timer for all, so that a thousand idle peers cost next to nothing
+                await asyncio.sleep(step_s)
+                for session in self._sessions.values():
+                    session.check_progress(step_s)
+        finally:
+            self._is_stopping = True
+            self._rooms.stop_announcing_departures()
+            server.close()
+            for transport in list(self._handshakes):
+                transport.abort()
+            for connection in self._sessions:
+                connection.close(CloseCode.GOING_AWAY)
+            if self._sessions:
+                await asyncio.wait([connection.closed for connection in self._sessions])
+
+    def _add(self, connection: Connection, join: JoinRequest) -> None:
+        if self._is_stopping:  # it was still in the TLS handshake when the relay stopped
+            connection.close(CloseCode.GOING_AWAY)
+            return
+        self._sessions[connection] = _Session(connection, join, self._rooms)
+        connection.closed.add_done_callback(lambda _: self._sessions.pop(connection))
+
+
+class _Session:
+    """Keeps one peer in its room for as long as its connection lasts."""
+
+    def __init__(self, connection: Connection, join: JoinRequest, rooms: Rooms) -> None:
+        self._connection = connection
+        self._limits = rooms.limits
+        self._parts_sent, self._had_backlog = 0, False
+        self._stalled_s = self._idle_s = 0.0
+        self._peer = peer = Peer(connection.send, self._close, join.address, join.role)
+        self._room = room = rooms.join(join.token, peer)
+        connection.closed.add_done_callback(lambda _: rooms.leave(join.token, peer))
+        on_too_large = partial(room.drop, peer, CloseCode.TOO_LARGE)
+        connection.listen(partial(room.receive, peer), on_too_large)
+
+    def check_progress(self, step_s: float) -> None:
+        """Drop a peer that has stopped reading, and keep an idle one alive. Call every `step_s`."""
+        connection, stall_s = self._connection, self._limits.write_stall_s
+        is_idle = connection.parts_sent == self._parts_sent
+        self._stalled_s = self._stalled_s + step_s if is_idle and self._had_backlog else 0.0
+        self._idle_s = self._idle_s + step_s if is_idle else 0.0
+        self._parts_sent, self._had_backlog = connection.parts_sent, connection.has_backlog
+        if self._stalled_s >= stall_s:
+            reason = f"stopped reading (limit write_stall_s: {stall_s:g})"
+            self._room.drop(self._peer, CloseCode.TOO_SLOW, reason)
+        elif self._idle_s >= self._limits.link_silence_s / 2 - step_s / 2:
+            self._idle_s = 0.0
+            connection.pong()  # it keeps NATs and proxies open, and asks for no reply
+
+    def _close(self, code: CloseCode, reason: str) -> None:
+        log.warning("peer_dropped", address=self._peer.address, reason=reason)
+        self._connection.close(code, reason)
