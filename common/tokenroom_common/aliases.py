@@ -1,4 +1,4 @@
-"""Other names for models. In a name that the operator sets, `*` stands for any text."""
+"""Resolves aliases: other names that the operator gives to models. `*` stands for any text."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,13 +13,14 @@ def matches(pattern: str, name: str) -> bool:
 class Aliases:
     targets: Mapping[str, str] = field(default_factory=dict)
     default: str | None = None
-    """For requests that name no model."""
+    """The model for requests that name none."""
 
     def exact(self, name: str | None) -> str | None:
+        """Return the model for a name, ignoring patterns. A name without an alias is kept."""
         name = name or self.default
         return name and self.targets.get(name, name)
 
     def by_pattern(self, name: str) -> str | None:
-        """The longest pattern wins. It is only for names that no loaded model has."""
+        """Return the model of the longest matching pattern, for a name that no loaded model has."""
         patterns = [other for other in self.targets if "*" in other and matches(other, name)]
         return self.targets[max(patterns, key=len)] if patterns else None

@@ -24,7 +24,7 @@ class Choice(Generic[Key]):
 
 
 def choose(cards: Mapping[Key, CardReport], before: Mapping[str, ModelIdentity]) -> Choice[Key]:
-    """Returns the model for each name, and the cards that hold another.
+    """Return the model for each name, and the cards that hold another.
 
     A name keeps its model from `before` while any card may still hold that model, also one that
     is restarting. Otherwise the name goes to the first of its cards.
@@ -34,8 +34,8 @@ def choose(cards: Mapping[Key, CardReport], before: Mapping[str, ModelIdentity])
         if card.may_embed and card.state != CardState.FAILED:
             by_name.setdefault(card.model, {})[key] = card
     choice = Choice[Key]({}, {})
-    for name, rivals in by_name.items():
-        _choose_for(name, rivals, before.get(name, UNKNOWN), choice)
+    for name, named_cards in by_name.items():
+        _choose_for(name, named_cards, before.get(name, UNKNOWN), choice)
     return choice
 
 
@@ -44,7 +44,7 @@ def _choose_for(
 ) -> None:
     known = {key: card.identity for key, card in cards.items() if card.identity}
     matching = [key for key in cards if key not in known or not known[key].differs_from(before)]
-    # A ready card tells all that there is to know. Until then, `before` holds the name for it.
+    # Only a ready card's identity is complete. Until there is one, the name keeps `before`.
     has_ready = any(key in known and cards[key].state == CardState.READY for key in matching)
     model = before if matching and not has_ready else UNKNOWN
     has_served = model != UNKNOWN
@@ -59,7 +59,7 @@ def _choose_for(
 
 
 def why_left_out(name: str, card: Holder, serving: ModelIdentity) -> str:
-    """Returns the explanation for the operator, with the way to fix it."""
+    """Return the explanation for the operator, with the way to fix it."""
     unload = shlex.join(["tokenroom", "unload", name, "--node", card.node, "--gpu", card.gpu])
     return (
         f"Card {card.gpu} of {card.node!r} is left out, because {name!r} stands for "

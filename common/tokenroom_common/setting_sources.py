@@ -1,7 +1,8 @@
-"""Where settings come from: flags, the environment, `.env` and files in the home folder."""
+"""Reads settings from the environment, `.env` and the files in the home folder."""
 
 import difflib
 import io
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-from dotenv.parser import parse_stream
+from dotenv import dotenv_values
 
 from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
@@ -29,8 +30,9 @@ _IF_ROOM_LOST = (
 )
 _IF_JOINED_LOST = "Restore it, or delete it and run `tokenroom join` with a new invitation."
 _PREFIX = "TOKENROOM_"
-_LIMIT = "limits."
+_LIMIT_PREFIX = "limits."
 _UNPREFIXED = ("rvs_", "wrapper_")
+_VARIABLE_PREFIXES = (_PREFIX, *(prefix.upper() for prefix in _UNPREFIXED))
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,16 @@ Layer = dict[str, SettingValue]
 
 
 def variable_name(setting: str) -> str:
-    name = setting.replace(_LIMIT, "limit_").upper()
+    name = setting.replace(_LIMIT_PREFIX, "limit_").upper()
     return name if setting.startswith(_UNPREFIXED) else _PREFIX + name
 
 
 def read_layers(settings: Iterable[str], *, strict: bool) -> tuple[Path, list[Layer]]:
-    """The home folder and the layers, strongest first. `strict` refuses unknown names."""
-    known = [*settings, *(_LIMIT + name for name in Limits.model_fields)]
+    """Return the home folder and the layers, strongest first. `strict` refuses unknown names."""
+    known = [*settings, *(_LIMIT_PREFIX + name for name in Limits.model_fields)]
     layers = [
         _from_variables(os.environ, "the environment", known, strict=strict),
-        _from_variables(_dotenv(Path(".env")), ".env", known, strict=strict),
+        _from_variables(_read_dotenv(Path(".env")), ".env", known, strict=strict),
     ]
     chosen = next((layer["home"].value for layer in layers if "home" in layer), None)
     home = Path(chosen).expanduser() if chosen else platformdirs.user_config_path("tokenroom")
@@ -71,7 +73,7 @@ def read_layers(settings: Iterable[str], *, strict: bool) -> tuple[Path, list[La
 
 
 def read_room(home: Path) -> dict[str, Any]:
-    """The room that this machine hosts. It has no token if the relay was given RVS_TOKEN."""
+    """Return the room that this machine hosts. It has no token if RVS_TOKEN gave the relay one."""
     path = home / ROOM_FILE
     room = storage.read_toml(path, ROOM_VERSION, if_lost=_IF_ROOM_LOST)
     never_had_token = {"rvs_url", "public_urls"} <= room.keys() and room.keys().isdisjoint(
@@ -90,14 +92,19 @@ def _read_joined(home: Path) -> dict[str, Any]:
     return room
 
 
-def _dotenv(path: Path) -> dict[str, str]:
-    variables = {}
-    for binding in parse_stream(io.StringIO(storage.read_text(path) or "")):
-        line = binding.original.string.strip().removeprefix("export ").lstrip().upper()
-        if binding.key is not None and binding.value is not None:
-            variables[binding.key.upper()] = binding.value
-        elif line.startswith((_PREFIX, *(prefix.upper() for prefix in _UNPREFIXED))):
-            raise SetupError(f"Line {binding.original.line} of .env should read NAME=value.")
+def _read_dotenv(path: Path) -> dict[str, str]:
+    """Return the file's variables. A malformed line is an error only if it is meant for us."""
+    text = storage.read_text(path) or ""
+    logger = logging.getLogger("dotenv")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # it would warn of other programs' lines too
+    values = dotenv_values(stream=io.StringIO(text), interpolate=False)
+    logger.setLevel(level)
+    variables = {name.upper(): value for name, value in values.items() if value is not None}
+    for number, line in enumerate(text.split("\n"), 1):
+        name = line.strip().removeprefix("export ").partition("=")[0].strip().upper()
+        if name.startswith(_VARIABLE_PREFIXES) and name not in variables:
+            raise SetupError(f"Line {number} of .env should read NAME=value.")
     return variables
 
 
@@ -111,13 +118,13 @@ def _from_variables(
             if value := _unquoted(raw):
                 layer[settings[name]] = SettingValue(value, f"{name} in {place}")
         elif strict and _is_misspelt(name, settings):
-            raise _unknown(name, place, settings)
+            raise _unknown_name_error(name, place, settings)
     return layer
 
 
 def _is_misspelt(name: str, known: Iterable[str]) -> bool:
-    """Only near misses count: other programs, and Kubernetes, use our prefixes too."""
-    ours = name.startswith((_PREFIX, *(prefix.upper() for prefix in _UNPREFIXED)))
+    """Return whether a name is close to a known one. Other programs use our prefixes too."""
+    ours = name.startswith(_VARIABLE_PREFIXES)
     tails = [other.partition("_")[2] for other in known if other[:4] == name[:4]]
     return ours and bool(difflib.get_close_matches(name.partition("_")[2], tails, cutoff=0.85))
 
@@ -131,18 +138,18 @@ def _unquoted(value: str) -> str:
 
 def _from_toml(content: dict[str, Any], path: Path, known: list[str], *, strict: bool) -> Layer:
     if isinstance(content.get("limits"), dict):
-        content |= {_LIMIT + name: value for name, value in content.pop("limits").items()}
+        content |= {_LIMIT_PREFIX + name: value for name, value in content.pop("limits").items()}
     layer = {}
     for name, value in content.items():
         if name.lower() in known:
             if value != "":
                 layer[name.lower()] = SettingValue(value, f"{name} in {path}")
         elif strict:
-            raise _unknown(name, str(path), known)
+            raise _unknown_name_error(name, str(path), known)
     return layer
 
 
-def _unknown(name: str, place: str, known: Iterable[str]) -> SetupError:
+def _unknown_name_error(name: str, place: str, known: Iterable[str]) -> SetupError:
     close = difflib.get_close_matches(name, list(known), n=1)
     fix = f"Did you mean {close[0]}?" if close else "docs/settings.md lists them."
     return SetupError(f"{shorten(name, 60)!r} in {place} is not a setting. {fix}")

@@ -1,4 +1,4 @@
-"""The settings that every peer needs: which room, through which relays, under which limits."""
+"""Defines and validates the settings that every peer needs: its room, relays and limits."""
 
 import re
 import ssl
@@ -57,7 +57,7 @@ def _relay_url(url: str) -> str:
     return url
 
 
-def _not_a_flag(value: object) -> object:
+def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
@@ -90,7 +90,7 @@ def _host(host: str) -> str:
 CommaSeparated = BeforeValidator(_split)
 SingleLine = Annotated[str, Field(min_length=1), AfterValidator(_one_line)]
 Host = Annotated[SingleLine, AfterValidator(_host)]
-Integer = Annotated[int, BeforeValidator(_not_a_flag)]
+Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 RelayUrl = Annotated[SingleLine, AfterValidator(_relay_url)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -99,7 +99,7 @@ UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 class RoomSettings(BaseModel):
     model_config = ConfigDict(frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
 
-    # A library shares `.env` and `config.toml` with settings that it does not know.
+    # The client library shares `.env` and `config.toml` with the roles, which have more settings.
     refuses_unknown_names: ClassVar[bool] = False
 
     home: Path
@@ -124,6 +124,7 @@ class RoomSettings(BaseModel):
 
     @classmethod
     def load(cls, overrides: Layer | None = None) -> Self:
+        """Read the settings from all their sources. `overrides`, such as flags, beat the rest."""
         names = [name for name in cls.model_fields if name != "limits"]
         home, layers = setting_sources.read_layers(names, strict=cls.refuses_unknown_names)
         given: Layer = {}
@@ -142,8 +143,8 @@ class RoomSettings(BaseModel):
             return cls.model_validate(values | {"home": home})
         except ValidationError as error:
             path, reason = first_fault(error)
-            culprit = given.get(path) or given.get(path.partition("[")[0].partition(".")[0])
-            raise SetupError(f"Bad {culprit.origin if culprit else path}: {reason}.") from None
+            at_fault = given.get(path) or given.get(path.partition("[")[0].partition(".")[0])
+            raise SetupError(f"Bad {at_fault.origin if at_fault else path}: {reason}.") from None
 
     @property
     def relay_urls(self) -> list[str]:
@@ -155,7 +156,7 @@ class RoomSettings(BaseModel):
 
     @property
     def token(self) -> str:
-        """The one room that a peer joins. A token pasted as part of the address counts too."""
+        """The token of the room that this peer joins. It may be part of the relay's URL."""
         in_url = parse_qs(urlsplit(self.relay_urls[0]).query.replace("+", "%2B")).get("token")
         tokens = in_url or self.rvs_token
         if not tokens:

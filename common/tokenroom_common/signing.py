@@ -1,4 +1,4 @@
-"""The operator's Ed25519 key: making it, keeping it, signing and checking."""
+"""Makes and stores the operator's Ed25519 key, signs with it, and checks signatures."""
 
 import base64
 import secrets

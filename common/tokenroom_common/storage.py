@@ -15,7 +15,7 @@ from tokenroom_protocol.errors import SetupError
 
 
 class DamagedFileError(SetupError):
-    """A file is there, but does not hold what was written to it."""
+    """A file exists, but does not hold what was written to it."""
 
 
 class EmptyFileError(DamagedFileError):
@@ -23,7 +23,10 @@ class EmptyFileError(DamagedFileError):
 
 
 def read_text(path: Path) -> str | None:
-    """None if there is no such file. Takes any byte order mark and any line ending."""
+    """Return a file's text, or None if there is no such file.
+
+    Any line ending is accepted, and so is UTF-16, which Windows PowerShell writes for `>`.
+    """
     try:
         data = path.read_bytes()
     except (FileNotFoundError, IsADirectoryError):  # `.env` is also a common virtualenv name
@@ -44,23 +47,23 @@ def read_text(path: Path) -> str | None:
 def read_toml(
     path: Path, version: int, oldest: int | None = None, *, if_lost: str | None = None
 ) -> dict[str, Any]:
-    """The file's keys, less `version`. A missing file is empty; one from the future is refused.
+    """Return a file's keys without `version`. A missing file is empty; a newer format is refused.
 
-    Give `if_lost` for a file that cannot be rebuilt. It tells the user the way back, and makes
+    Give `if_lost` for a file that cannot be rebuilt. It tells the user how to recover, and makes
     an empty file an error: a crash or a full disk can leave one behind.
     """
-    way_back = f" {if_lost}" if if_lost else ""
+    recovery = f" {if_lost}" if if_lost else ""
     try:
         text = read_text(path)
         if text and not text.strip("\0"):
             raise DamagedFileError(f"{path} holds only zero bytes.")
         content = tomllib.loads(text or "")
     except tomllib.TOMLDecodeError as error:
-        raise DamagedFileError(f"{path} is not valid TOML: {error}.{way_back}") from None
+        raise DamagedFileError(f"{path} is not valid TOML: {error}.{recovery}") from None
     except DamagedFileError as error:
-        raise DamagedFileError(error.message + way_back) from None
+        raise DamagedFileError(error.message + recovery) from None
     if if_lost and text is not None and not content:
-        raise EmptyFileError(f"{path} is empty.{way_back}")
+        raise EmptyFileError(f"{path} is empty.{recovery}")
     found = content.pop("version", version)
     if str(found) not in map(str, range(oldest or version, version + 1)):
         raise SetupError(
@@ -71,16 +74,11 @@ def read_toml(
 
 
 def write_toml(path: Path, version: int, content: dict[str, Any], *, mode: int = 0o600) -> None:
-    _write_atomically(path, tomli_w.dumps({"version": version, **content}).encode(), mode)
+    write_atomically(path, tomli_w.dumps({"version": version, **content}).encode(), mode=mode)
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Writes a file that only its owner can read."""
-    _write_atomically(path, data, 0o600)
-
-
-def _write_atomically(path: Path, data: bytes, mode: int) -> None:
-    """After a power cut there is either the old file or the new one."""
+def write_atomically(path: Path, data: bytes, *, mode: int = 0o600) -> None:
+    """Write a file, by default for its owner alone. A power cut leaves the old or the new one."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

@@ -44,6 +44,14 @@ def test_files_as_people_save_them_just_work(config, encoding, newline):
     assert (settings.node, settings.named_sources) == ("Küche", [("a.b", "x.gguf")])
 
 
+@pytest.mark.parametrize("line", ["RVS_TOKEN", "export rvs_token SECRET", 'RVS_TOKEN="SECRET'])
+def test_only_a_malformed_dotenv_line_of_ours_is_reported(config, caplog, line):
+    Path(".env").write_text(f'OTHER APP\nRVS_URL="ws://a:1,\nws://b:1"\n{line}\n')
+    with pytest.raises(SetupError, match=r"^Line 4 of \.env should read NAME=value\.$"):
+        Settings.load()
+    assert not caplog.records
+
+
 @pytest.mark.parametrize(
     ("variables", "urls"),
     [

@@ -78,9 +78,9 @@ def _create(home: Path, names: list[str]) -> None:
     private = key.private_bytes(
         pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    storage.write_private(home / _KEY_FILE, private)
+    storage.write_atomically(home / _KEY_FILE, private)
     # The certificate goes last, because its presence means that both files are complete.
-    storage.write_private(home / _CERT_FILE, certificate.public_bytes(pem))
+    storage.write_atomically(home / _CERT_FILE, certificate.public_bytes(pem))
 
 
 def _alternative_name(name: str) -> x509.GeneralName | None:
