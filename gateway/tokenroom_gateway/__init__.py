@@ -1,1 +1,1 @@
-"""The HTTP dialects and the web pages, written against a Backend."""
+"""The gateway serves a backend over HTTP: four API dialects, the console and monitoring."""

@@ -1,4 +1,4 @@
-"""Who may use the HTTP routes: the API keys, and guards against other sites' pages."""
+"""Checks who may use the HTTP routes, by API key and by the site that a request comes from."""
 
 import hmac
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Access:
     keys: KeyStore
     api_key: str | None = field(default=None, repr=False)
     hosts: frozenset[str] | None = frozenset()
-    """The names, beside loopback's, under which a keyless server answers. None means any."""
+    """The host names, besides loopback's, under which a keyless server answers. None means any."""
     origins: frozenset[str] = frozenset()
     """The other sites whose pages may call it."""
 
@@ -27,7 +27,7 @@ class Access:
         return self.api_key is not None or self.keys.in_use
 
     def check_site(self, headers: Headers) -> None:
-        """Without a key, any page in the user's browser could otherwise spend the cluster."""
+        """Refuse foreign hosts and origins on a keyless server, or any web page could use it."""
         if self.needs_key:
             return
         host, origin = headers.get("host", "localhost"), headers.get("origin")
@@ -49,14 +49,14 @@ class Access:
             )
 
     def check_key(self, headers: Headers) -> ApiKey | None:
-        """The caller's named key; None for WRAPPER_API_KEY, or where no key is needed."""
+        """Return the request's named key, or None for WRAPPER_API_KEY or where none is needed."""
         if not self.needs_key:
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         # Some tools send both, with a placeholder in one.
-        for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        for text in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             # Header text is decoded as Latin-1, so this gives back the bytes that were sent.
-            secret = given.strip().encode("latin-1")
+            secret = text.strip().encode("latin-1")
             if self.api_key is not None and hmac.compare_digest(secret, self.api_key.encode()):
                 return None
             if secret and (key := self.keys.find(secret)):
@@ -70,7 +70,7 @@ class Access:
 
 
 def is_own_page(headers: Headers) -> bool:
-    """False for any other origin's page, even one on another port of this host."""
+    """Return False for a request from another origin's page, even on another port of this host."""
     if (site := headers.get("sec-fetch-site")) is not None:
         return site in ("same-origin", "none")
     # Over plain HTTP, browsers send that header only to loopback.
@@ -79,10 +79,10 @@ def is_own_page(headers: Headers) -> bool:
 
 
 def scheme_of(request: Request) -> str:
-    """As the browser sees it. The server itself believes only a proxy on loopback."""
+    """Return the scheme that the browser sees. uvicorn itself believes only a proxy on loopback."""
     headers = request.headers
-    signs = (request.scope["scheme"], headers.get("x-forwarded-proto"), headers.get("origin"))
-    return "https" if any(sign and sign.startswith("https") for sign in signs) else "http"
+    hints = (request.scope["scheme"], headers.get("x-forwarded-proto"), headers.get("origin"))
+    return "https" if any(hint and hint.startswith("https") for hint in hints) else "http"
 
 
 def _host_name(host: str) -> str:

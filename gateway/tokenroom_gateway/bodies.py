@@ -1,4 +1,4 @@
-"""Reads JSON request bodies, within the limits."""
+"""Reads JSON request bodies, within the limits on their size, depth and arrival time."""
 
 import asyncio
 import codecs
@@ -17,7 +17,7 @@ from tokenroom_protocol.text import shorten
 class BodyReader:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._arriving_bytes = 0
+        self._arriving_bytes = 0  # of all the bodies that are being read
 
     async def read_json(self, request: Request) -> dict[str, Any]:
         encoding = request.headers.get("content-encoding", "identity").strip().lower()
@@ -38,15 +38,15 @@ class BodyReader:
         return body
 
     async def _read(self, request: Request) -> bytes:
-        limits, data, pieces = self._limits, bytearray(), request.stream()
+        limits, data, chunks = self._limits, bytearray(), request.stream()
         try:
             while True:
                 async with asyncio.timeout(limits.http_stall_s):
-                    piece = await anext(pieces, None)
-                if piece is None:
+                    chunk = await anext(chunks, None)
+                if chunk is None:
                     return bytes(data)
-                data += piece
-                self._arriving_bytes += len(piece)
+                data += chunk
+                self._arriving_bytes += len(chunk)
                 self._check_size(data)
                 if self._arriving_bytes > limits.waiting_bytes:
                     raise errors.overloaded("waiting_bytes", limits.waiting_bytes)

@@ -1,4 +1,4 @@
-"""Which HTTP status each error gets, in every dialect."""
+"""Gives each error its HTTP status, which is the same in every dialect."""
 
 from tokenroom_protocol.errors import ModelError, TokenroomError
 
@@ -18,7 +18,7 @@ _STATUS_BY_CODE = {
 
 
 class HttpError(TokenroomError):
-    """A refusal that exists only over HTTP."""
+    """An error that exists only over HTTP, and so carries its own status."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)

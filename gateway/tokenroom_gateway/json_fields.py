@@ -1,4 +1,4 @@
-"""Reads a client's JSON so that every refusal names the field as the client spelled it."""
+"""Reads a client's JSON so that every error names the field as the client spelled it."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,10 @@ _Model = TypeVar("_Model", bound=Wire)
 
 
 class JsonField:
-    """A value in a request, and its path there. Null reads as absent."""
+    """A value in a request, with its path there. Null counts as absent.
+
+    Indexing and iterating give more fields. The methods named for a type return the checked value.
+    """
 
     __slots__ = ("path", "value")
 
@@ -31,7 +34,7 @@ class JsonField:
         return JsonField(value, f"{self.path}.{name}" if self.path else name)
 
     def __bool__(self) -> bool:
-        """Whether it is present, so that `a or b` is the first spelling that the client used."""
+        """Return whether it is present, so that `a or b` is the spelling that the client used."""
         return self.value is not None
 
     def __iter__(self) -> Iterator["JsonField"]:
@@ -81,24 +84,25 @@ class JsonField:
         path = shorten(self.path)
         return BadRequestError(f"`{path}` is not supported. {advice}", {"param": path})
 
-    def unservable(self, things: str) -> BadRequestError:
-        """For an object whose `type` we have nothing for."""
+    def unsupported_type(self, things: str) -> BadRequestError:
+        """Return the error for an object whose `type` we do not support."""
         return self.invalid(
             f"{things} of type {shorten(self['type'].text(), 60)!r} cannot be served"
         )
 
     def refuse(self, fields: Unsupported, advice: str = "Leave it out.") -> None:
-        given = {} if self.value is None else self.mapping()
+        """Raise if this object sets one of these fields to a value that is not harmless."""
+        values = {} if self.value is None else self.mapping()
         for name, harmless in fields.items():
-            if (value := given.get(name)) is not None and value not in harmless:
+            if (value := values.get(name)) is not None and value not in harmless:
                 raise self[name].unsupported(advice)
 
     def pick(self, *names: str) -> dict[str, "JsonField"]:
         return {name: self[name] for name in names}
 
 
-def assemble(kind: type[_Model], fields: Mapping[str, object]) -> _Model:
-    """Validates our own model. A fault in a field that is a `JsonField` is reported at its path."""
+def validate(kind: type[_Model], fields: Mapping[str, object]) -> _Model:
+    """Build one of our models. An error in a JsonField is reported at the client's path."""
     values = {name: v.value if isinstance(v, JsonField) else v for name, v in fields.items()}
     try:
         return kind.model_validate(values, by_name=False)

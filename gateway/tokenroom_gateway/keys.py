@@ -1,4 +1,4 @@
-"""Named API keys. Only their hashes are stored; the keys are random, so a plain hash suffices."""
+"""Stores named API keys as hashes. The keys are random, so a plain hash is enough."""
 
 import hashlib
 import secrets
@@ -30,12 +30,12 @@ class ApiKey(BaseModel):
     name: Annotated[str, Field(pattern=r"^\w[\w.@ -]*$", max_length=64)]
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     models: tuple[Name, ...] = ()
-    """Names or patterns. None of them means any model."""
+    """The names or patterns of the models that it may use. If empty, it may use any."""
     concurrency: PositiveInt | None = None
     created: date | None = None
 
 
-class _Saved(BaseModel):
+class _KeysFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     key: list[ApiKey] = []
@@ -46,17 +46,17 @@ def digest(secret: bytes) -> str:
 
 
 class KeyStore:
-    """Follows its file, so a key works, or stops working, without a restart."""
+    """The keys in keys.toml. A change to the file takes effect without a restart."""
 
     def __init__(self, home: Path) -> None:
         self.path = home / KEYS_FILE
-        self._stamp = self._stamp_now()
+        self._stamp = self._file_stamp()
         self._in_use = self._stamp is not None
         self._by_digest = {key.sha256: key for key in self.read()}
 
     @property
     def in_use(self) -> bool:
-        """Stays true when the last key is removed: revoking a key must never open the door."""
+        """Whether named keys are required. Removing the last key must not open the server."""
         self._refresh()
         return self._in_use
 
@@ -67,13 +67,13 @@ class KeyStore:
     def read(self) -> list[ApiKey]:
         try:
             saved = storage.read_toml(self.path, _VERSION, if_lost=_IF_LOST)
-            return _Saved.model_validate(saved).key
+            return _KeysFile.model_validate(saved).key
         except ValidationError as error:
             field, reason = first_fault(error)
             raise SetupError(f"Bad {field} in {self.path}: {reason}. Mend it.") from None
 
     def add(self, name: str, models: list[str], concurrency: int | None) -> str:
-        """Returns the new key, which is not kept anywhere."""
+        """Make a key and return its secret, which is not kept anywhere."""
         keys, secret = self.read(), f"tr-{secrets.token_urlsafe(32)}"
         if any(key.name == name for key in keys):
             raise BadRequestError(f"There is a key called {name!r}. Remove it, or choose another.")
@@ -97,19 +97,20 @@ class KeyStore:
         self._write([key for key in keys if key.name != name])
 
     def _write(self, keys: list[ApiKey]) -> None:
-        storage.write_toml(self.path, _VERSION, _Saved(key=keys).model_dump(exclude_defaults=True))
+        fields = _KeysFile(key=keys).model_dump(exclude_defaults=True)
+        storage.write_toml(self.path, _VERSION, fields)
 
-    def _stamp_now(self) -> tuple[int, ...] | None:
+    def _file_stamp(self) -> tuple[int, ...] | None:
         try:
-            facts = self.path.stat()
+            status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
             return ()  # reading it will say what is wrong
-        return facts.st_ino, facts.st_ctime_ns, facts.st_size
+        return status.st_ino, status.st_ctime_ns, status.st_size
 
     def _refresh(self) -> None:
-        if (stamp := self._stamp_now()) != self._stamp:
+        if (stamp := self._file_stamp()) != self._stamp:
             self._stamp, self._in_use = stamp, True
             try:
                 self._by_digest = {key.sha256: key for key in self.read()}

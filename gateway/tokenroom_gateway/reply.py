@@ -72,18 +72,18 @@ class _ChatStream(Response):
         self._chat = chat
         self._writer = writer
         self._deltas: list[Delta] = []  # no longer than the answer, which boxes bound
-        self._wake = asyncio.Event()
-        """Set by a delta, by the end of the answer, and after `http_quiet_s` of silence."""
         self._loop = asyncio.get_running_loop()
+        self._wakeup = self._loop.create_future()  # cheaper for each token than an Event
+        """Done after a delta, at the end of the answer, and after `http_quiet_s` of silence."""
         self._sent_at = self._loop.time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._caller.run(self._chat, self._add))
-        answer.add_done_callback(lambda _: self._wake.set())
+        answer.add_done_callback(lambda _: self._wake())
         watching = asyncio.create_task(_cancel_on_disconnect(receive, answer))
         self._check_silence()
         try:
-            await self._wake.wait()  # the status waits, so that an overflow is still a 400
+            await self._wakeup  # the status waits, so that an overflow is still a 400
             if not answer.cancelled():
                 await self._stream(answer, send)
         finally:
@@ -94,13 +94,17 @@ class _ChatStream(Response):
 
     def _add(self, delta: Delta) -> None:
         self._deltas.append(delta)
-        self._wake.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _check_silence(self) -> None:
         # One timer serves the whole stream: a timeout around each wait costs more than its token.
         quiet_s = self._caller.app.limits.http_quiet_s
         if (left_s := self._sent_at + quiet_s - self._loop.time()) <= 0:
-            self._wake.set()
+            self._wake()
             left_s = quiet_s
         self._timer = self._loop.call_later(left_s, self._check_silence)
 
@@ -116,7 +120,7 @@ class _ChatStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         body = writer.write_start(first.model or self._chat.model or "")
         while not answer.cancelled():
-            self._wake.clear()
+            self._wakeup = self._loop.create_future()
             deltas, self._deltas, done = self._deltas, [], answer.done()
             body += b"".join(map(writer.write_delta, deltas))
             if done:
@@ -130,7 +134,7 @@ class _ChatStream(Response):
             if done:
                 return
             body = b""
-            await self._wake.wait()
+            await self._wakeup
 
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:

@@ -1,1 +1,1 @@
-"""The pages for people, and the routes that only those pages call."""
+"""The console: the home page with its chat, the dashboard, and the routes that they call."""

@@ -1,4 +1,4 @@
-"""Joins what the boxes say of themselves with what the bridge has measured."""
+"""Describes boxes as JSON for the dashboard, from their own status and the bridge's figures."""
 
 from tokenroom._operator import RemoteBox
 from tokenroom_gateway.json_fields import Json
@@ -11,7 +11,7 @@ _SHOWN_NOTICES = 20
 
 
 def boxes(answering: list[RemoteBox], overview: Overview | None) -> list[Json]:
-    """Those that are there."""
+    """Describe the boxes that are online."""
     loads = {load.node: load for load in overview.boxes} if overview else {}
     lost = {node for node, load in loads.items() if not load.online}
     answering = [box for box in answering if box.status.node not in lost]
@@ -21,6 +21,7 @@ def boxes(answering: list[RemoteBox], overview: Overview | None) -> list[Json]:
 
 
 def offline(box: Json, gone_s: float) -> Json:
+    """Return a box's last description, changed to show that it is offline."""
     quiet = {"state": "offline", "running": 0, "devices": [], "fault": ""}
     silence = [0] * min(round(gone_s / box["sampleS"]), KEPT_SAMPLES)
     return box | {
@@ -37,6 +38,7 @@ def offline(box: Json, gone_s: float) -> Json:
 
 
 def from_bridge(load: BoxLoad) -> Json:
+    """Describe a box that only the bridge has told us of."""
     models = list[CardReport](load.cards)
     status = BoxStatus(instance_id=instance_id(load.node), node=load.node, models=models)
     return _box(RemoteBox(None, status), load)
@@ -70,7 +72,7 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
 
 
 def _stored(detail: BoxDetail) -> list[Json]:
-    """The models on disk. Only downloads can be removed.
+    """Describe the models on disk. Only downloads can be removed.
 
     A box of an earlier release reads a source as a model's name first, and would delete that
     model's files. So a source that is also another row's name is left to `remove --source`.

@@ -1,4 +1,4 @@
-"""One question to the room, shared by everyone who wants its answer."""
+"""Caches a query's result briefly, so that many viewers cause one request to the room."""
 
 import asyncio
 import math
@@ -6,23 +6,23 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Generic, TypeVar
 
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
 
 
-class CachedQuery(Generic[_Answer]):
-    """Asks only when someone wants to know, and never twice at once."""
+class CachedQuery(Generic[_Result]):
+    """Runs a query only when its result is wanted and stale, and never twice at once."""
 
-    def __init__(self, ask: Callable[[], Coroutine[None, None, _Answer]], fresh_s: float) -> None:
-        self._ask = ask
+    def __init__(self, query: Callable[[], Coroutine[None, None, _Result]], fresh_s: float) -> None:
+        self._query = query
         self._fresh_s = fresh_s
-        self._asking: asyncio.Task[_Answer] | None = None
+        self._task: asyncio.Task[_Result] | None = None
         self._stale_at = 0.0
 
-    async def get(self) -> _Answer:
-        if self._asking is None or time.monotonic() >= self._stale_at:
-            self._asking, self._stale_at = asyncio.create_task(self._ask()), math.inf
-            self._asking.add_done_callback(self._answered)
-        return await asyncio.shield(self._asking)  # one viewer's leaving must not fail the others
+    async def get(self) -> _Result:
+        if self._task is None or time.monotonic() >= self._stale_at:
+            self._task, self._stale_at = asyncio.create_task(self._query()), math.inf
+            self._task.add_done_callback(self._on_done)
+        return await asyncio.shield(self._task)  # one viewer's leaving must not fail the others
 
-    def _answered(self, _: object) -> None:
+    def _on_done(self, _: object) -> None:
         self._stale_at = time.monotonic() + self._fresh_s

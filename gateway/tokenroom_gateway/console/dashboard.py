@@ -1,4 +1,4 @@
-"""The room as the dashboard sees it. It is asked only while someone looks."""
+"""Gathers the room's state for the dashboard while someone views it, and sends its orders."""
 
 import asyncio
 import time
@@ -21,34 +21,37 @@ from tokenroom_protocol.text import shorten
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _LastSeen:
     box: Json
     at: float
 
 
 class Dashboard:
+    """Asks the boxes over a link of its own, so that their details never hold up a token."""
+
     def __init__(self, room: RoomBackend, link: Link, limits: Limits) -> None:
-        """`link` is a second one, so that the boxes' details never hold up a token."""
         self._room = room
         self._link = link
         self._limits = limits
         self._operator = Operator(link, None, limits)
-        self._wanted = asyncio.Event()
+        self._first_viewer = asyncio.Event()
         self._boxes = CachedQuery(self._ask_boxes, limits.heartbeat_s / 2)
-        self.state = CachedQuery(self._ask_state, limits.heartbeat_s / 2)
-        self._heard: list[tuple[RemoteBox, float]] = []
-        self._seen: dict[str, _Sighting] = {}
+        self.state = CachedQuery(self._build_state, limits.heartbeat_s / 2)
+        self._answers: list[tuple[RemoteBox, float]] = []
+        self._last_seen: dict[str, _LastSeen] = {}
 
     async def run(self) -> None:
-        await self._wanted.wait()
+        """Keep the link connected from the first viewer on, until cancelled."""
+        await self._first_viewer.wait()
         while True:
             try:
                 await self._link.run(self._operator.handle)
-            except TokenroomError as refusal:  # only the gateway's own link may end it
+            except TokenroomError as refusal:  # only the main link may end the gateway
                 self._operator.handle(LinkDown(refusal.message))
             await asyncio.sleep(self._limits.heartbeat_s)
 
     async def submit(self, key: OperatorKey, node: str, kind: CommandType, order: Order) -> str:
+        """Sign an order and send it to a box. Return the nonce by which the page follows it."""
         named = [box for box in await self._boxes.get() if box.status.node == node]
         if len(named) != 1:
             problem = "Several boxes are" if named else "No box that answers is"
@@ -57,17 +60,17 @@ class Dashboard:
         return await self._operator.submit(named[0], kind, order)
 
     async def _ask_boxes(self) -> list[RemoteBox]:
-        self._wanted.set()
+        self._first_viewer.set()
         await asyncio.wait([self._operator.first_contact], timeout=self._limits.list_timeout_s)
         answering = await self._operator.boxes()
         now, nodes = time.monotonic(), {box.status.node for box in answering}
         # One late answer must not take a box, and its buttons, off the page.
-        self._heard = [(box, now) for box in answering] + [
+        self._answers = [(box, now) for box in answering] + [
             (box, at)
-            for box, at in self._heard
+            for box, at in self._answers
             if box.status.node not in nodes and now - at < self._limits.box_silence_s
         ]
-        return [box for box, _ in self._heard]
+        return [box for box, _ in self._answers]
 
     async def _ask_bridge(self) -> tuple[Overview | None, str | None]:
         try:
@@ -75,30 +78,31 @@ class Dashboard:
         except TokenroomError as error:
             return None, error.message
 
-    async def _ask_state(self) -> bytes:
+    async def _build_state(self) -> bytes:
         (overview, fault), answering = await asyncio.gather(self._ask_bridge(), self._boxes.get())
         present = box_views.boxes(answering, overview)
-        self._catch_up(overview.gone if overview else [])
+        self._add_gone(overview.gone if overview else [])
         state = {
             "fault": fault,
             "linked": self._room.down is None,
             "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes", "gone"}),
-            "boxes": sorted(present + self._missing(present), key=lambda box: box["node"]),
+            "boxes": sorted(present + self._offline_boxes(present), key=lambda box: box["node"]),
         }
         return orjson.dumps(state)
 
-    def _catch_up(self, gone: list[GoneBox]) -> None:
-        """On the boxes that went while nobody looked. Our own sighting has more, if it is fresh."""
+    def _add_gone(self, gone: list[GoneBox]) -> None:
+        """Record the boxes that left unseen. Our own record is fuller, so a recent one stays."""
         for load in gone:
-            at, own = time.time() - load.gone_ms / 1000, self._seen.get(load.node)
+            at, own = time.time() - load.gone_ms / 1000, self._last_seen.get(load.node)
             if own is None or at - own.at > self._limits.box_silence_s:
-                self._seen[load.node] = _Sighting(box_views.from_bridge(load), at)
+                self._last_seen[load.node] = _LastSeen(box_views.from_bridge(load), at)
 
-    def _missing(self, present: list[Json]) -> list[Json]:
-        """A lost box stays on the page, also where no bridge remembers it."""
+    def _offline_boxes(self, present: list[Json]) -> list[Json]:
+        """Describe the lost boxes. They stay on the page even if no bridge remembers them."""
         now = time.time()
-        here = {box["node"]: _Sighting(box, now) for box in present}
-        gone = [s for n, s in self._seen.items() if n not in here and now - s.at < REMEMBER_GONE_S]
-        gone = sorted(gone, key=lambda sighting: sighting.at)[-MOST_GONE_BOXES:]
-        self._seen = here | {sighting.box["node"]: sighting for sighting in gone}
-        return [box_views.offline(sighting.box, now - sighting.at) for sighting in gone]
+        here = {box["node"]: _LastSeen(box, now) for box in present}
+        absent = [seen for node, seen in self._last_seen.items() if node not in here]
+        gone = [seen for seen in absent if now - seen.at < REMEMBER_GONE_S]
+        gone = sorted(gone, key=lambda seen: seen.at)[-MOST_GONE_BOXES:]
+        self._last_seen = here | {seen.box["node"]: seen for seen in gone}
+        return [box_views.offline(seen.box, now - seen.at) for seen in gone]

@@ -1,4 +1,4 @@
-"""The page at `/`. All of it but the chat works without JavaScript."""
+"""Renders the home page. All of it but the chat works without JavaScript."""
 
 import re
 
@@ -11,14 +11,15 @@ _COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is te
 
 
 def render(health: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool) -> Html:
-    chatty = [model.model for model in health.models if model.capabilities != ["embedding"]]
-    model = chosen if chosen in chatty else next(iter(chatty), "MODEL")
+    chat_models = [model.model for model in health.models if model.capabilities != ["embedding"]]
+    model = chosen if chosen in chat_models else next(iter(chat_models), "MODEL")
     setups = list(enumerate(snippets(origin, model, needs_key=needs_key)))
-    options = [fill('<option value="$m" data-key="$m">$m</option>', m=name) for name in chatty]
+    options = [fill('<option value="$m" data-key="$m">$m</option>', m=name) for name in chat_models]
+    no_models = Html(template("no-models" if health.reachable else "no-room"))
     return fill(
         template("home"),
         state=_state(health, is_box=is_box),
-        models=joined([*map(_model, health.models)]) or _no_models(health),
+        models=joined([*map(_model, health.models)]) or no_models,
         options=joined(options),
         tabs=joined([_tab(number, snippet) for number, snippet in setups]),
         setups=joined([_setup(n, snippet, model, needs_key=needs_key) for n, snippet in setups]),
@@ -30,22 +31,23 @@ def _state(health: Health, *, is_box: bool) -> Html:
     boxes = _counted(len({card.node for card in cards}), "box", "boxes")
     ready = f"{_counted(len(cards), 'card', 'cards')} ready"
     if not health.reachable:
-        mood, title, words = "bad", "The room is out of reach", health.problem
+        status, title, detail = "bad", "The room is out of reach", health.problem
     elif not cards:
-        mood, title, words = "warn", "Connected, with nothing to serve", "No model is ready yet."
+        status, title, detail = "warn", "Connected, with nothing to serve", "No model is ready yet."
     elif is_box:
-        mood, title, words = "good", "Connected to this box", f"{ready}, without the room."
+        status, title, detail = "good", "Connected to this box", f"{ready}, without the room."
     else:
-        mood, title, words = "good", "Connected", f"{ready} on {boxes}."
+        status, title, detail = "good", "Connected", f"{ready} on {boxes}."
     return fill(
-        '<h1><span class="dot $mood"></span>$title</h1><p>$words</p>',
-        mood=mood,
+        '<h1><span class="dot $status"></span>$title</h1><p>$detail</p>',
+        status=status,
         title=title,
-        words=_with_code(words or ""),
+        detail=_with_code(detail or ""),
     )
 
 
 def _with_code(message: str) -> Html:
+    """Return a message with the commands in its backticks marked as code."""
     parts = enumerate(_COMMAND.split(message))
     return joined([fill("<code>$t</code>" if n % 2 else "$t", t=text) for n, text in parts])
 
@@ -56,19 +58,15 @@ def _counted(count: int, one: str, several: str) -> str:
 
 def _model(model: ModelInfo) -> Html:
     all_ready = model.available == len(model.cards)
-    tags = [fill('<span class="tag">$t</span>', t=able) for able in model.capabilities or ()]
+    tags = [fill('<span class="tag">$t</span>', t=name) for name in model.capabilities or ()]
     return fill(
         template("model"),
         name=model.model,
         tags=joined(tags),
         context=f"{model.ctx:,} tokens of context" if model.ctx else "Context unknown",
-        mood="good" if all_ready else "warn",
+        status="good" if all_ready else "warn",
         cards=f"{model.available} of {len(model.cards)} ready",
     )
-
-
-def _no_models(health: Health) -> Html:
-    return Html(template("no-models" if health.reachable else "no-room"))
 
 
 def _tab(number: int, snippet: Snippet) -> Html:

@@ -1,4 +1,4 @@
-"""The operator's sessions.
+"""Logs the operator in to the console, and keeps the sessions.
 
 A session has two halves, and a request needs both. The cookie is hidden from scripts, but a
 browser also sends it to every other port of this host. The proof is kept by the page, where only
@@ -22,10 +22,10 @@ from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
-_MOST_SESSIONS = 32
-_MOST_SPENT_CODES = 1024
+_MAX_SESSIONS = 32
+_MAX_USED_CODES = 1024
 _CLOCK_SLACK_S = 60
-_AGAIN = "Run `tokenroom console` for a new one."
+_RETRY_ADVICE = "Run `tokenroom console` for a new one."
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,20 @@ class Logins:
         self._home = home
         self._limits = limits
         self._sessions: dict[bytes, _Session] = {}
-        self._spent: dict[str, float] = {}
-        self._forgotten_until = time.time()
-        """Whether a code from before this time was spent is not known."""
+        self._used_codes: dict[str, float] = {}
+        self._valid_after = time.time()
+        """Codes made before this time are refused, since we cannot know whether they were used."""
 
     @property
     def key(self) -> OperatorKey | None:
-        """Read each time: it may be made, replaced or deleted while the gateway runs."""
+        """The operator's key. It is read each time, since it may change while we run."""
         try:
             return OperatorKey.load(self._home)
         except SetupError:  # `tokenroom console` says what is wrong with the file
             return None
 
     def key_for(self, request: Request) -> OperatorKey | None:
-        """The operator's key, if the request comes from a page that is logged in."""
+        """Return the operator's key if the request comes from a page that is logged in."""
         session = self._sessions.get(_session_id(request))
         if session is None or time.time() >= session.ends_at or not is_own_page(request.headers):
             return None
@@ -65,11 +65,11 @@ class Logins:
                 "This gateway does not hold the operator's key. Use the one on the operator's "
                 "machine, or join this machine with `tokenroom invite --operator`."
             )
-        self._spend(key, _credential(request), now)
+        self._use_code(key, _credential(request), now)
         cookie, proof = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
         lasts_s = self._limits.login_session_s
         self._sessions[_digest(cookie, proof)] = _Session(key, now + lasts_s)
-        if len(self._sessions) > _MOST_SESSIONS:
+        if len(self._sessions) > _MAX_SESSIONS:
             del self._sessions[next(iter(self._sessions))]
         return _with_cookie(json_response({"proof": proof}), request, cookie, lasts_s)
 
@@ -77,7 +77,7 @@ class Logins:
         self._sessions.pop(_session_id(request), None)
         return _with_cookie(json_response({}), request, "", 0)
 
-    def _spend(self, key: OperatorKey, code: str, now: float) -> None:
+    def _use_code(self, key: OperatorKey, code: str, now: float) -> None:
         made_at = login_codes.made_at(key, code)
         if made_at is None:
             raise _refusal(
@@ -86,14 +86,14 @@ class Logins:
             )
         if made_at > now + _CLOCK_SLACK_S:
             raise _refusal("That code was made in this gateway's future. Set both clocks.")
-        if code in self._spent:
-            raise _refusal(f"That code has been used. {_AGAIN}")
-        if made_at <= max(self._forgotten_until, now - self._limits.login_code_s):
-            raise _refusal(f"That code has expired, or is older than this gateway. {_AGAIN}")
-        self._spent[code] = made_at
-        if len(self._spent) > _MOST_SPENT_CODES:
-            oldest = self._spent.pop(next(iter(self._spent)))
-            self._forgotten_until = max(self._forgotten_until, oldest)
+        if code in self._used_codes:
+            raise _refusal(f"That code has been used. {_RETRY_ADVICE}")
+        if made_at <= max(self._valid_after, now - self._limits.login_code_s):
+            raise _refusal(f"That code has expired, or is older than this gateway. {_RETRY_ADVICE}")
+        self._used_codes[code] = made_at
+        if len(self._used_codes) > _MAX_USED_CODES:
+            oldest = self._used_codes.pop(next(iter(self._used_codes)))
+            self._valid_after = max(self._valid_after, oldest)
 
 
 def _refusal(message: str) -> HttpError:
@@ -101,7 +101,7 @@ def _refusal(message: str) -> HttpError:
 
 
 def _credential(request: Request) -> str:
-    """In Authorization, because that is the header which proxies keep out of their logs."""
+    """Return the code or proof. It is in Authorization, which proxies keep out of their logs."""
     scheme, _, credential = request.headers.get("authorization", "").partition(" ")
     return credential.strip() if scheme == "Operator" else ""
 
@@ -115,7 +115,7 @@ def _digest(cookie: str, proof: str) -> bytes:
 
 
 def _cookie_name(request: Request) -> str:
-    """Gateways on two ports of one host share the browser's cookies."""
+    """Return a name with the port in it, since gateways on one host share the browser's cookies."""
     port = request.headers.get("host", "").rpartition(":")[2]
     return f"tokenroom_operator_{port if port.isascii() and port.isdigit() else ''}".rstrip("_")
 

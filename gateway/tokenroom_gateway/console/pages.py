@@ -1,4 +1,4 @@
-"""Fills the pages' templates, and serves their static files."""
+"""Fills the pages' HTML templates, and serves their static files."""
 
 import functools
 import mimetypes
@@ -21,6 +21,7 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
+_PAGES = {"home": "/", "dashboard": "/dashboard"}
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
 
 
@@ -47,16 +48,11 @@ def template(name: str) -> str:
 
 
 def page(name: str, title: str, main: Html, *, has_dashboard: bool) -> HTMLResponse:
-    places = [("home", "/", "Home"), ("dashboard", "/dashboard", "Dashboard")]
+    """Return a whole page: `main` within the frame that all pages share."""
+    link = '<a href="$path" aria-current="$current">$label</a>'
     links = [
-        fill(
-            '<a href="$path" aria-current="$current">$label</a>',
-            path=path,
-            label=label,
-            current="page" if place == name else "false",
-        )
-        for place, path, label in places
-        if has_dashboard
+        fill(link, path=path, label=other.title(), current="page" if other == name else "false")
+        for other, path in (_PAGES.items() if has_dashboard else ())
     ]
     html = fill(template("frame"), name=name, title=title, links=joined(links), main=main)
     return HTMLResponse(html, headers=_HEADERS | {"Content-Security-Policy": _POLICY})

@@ -1,4 +1,4 @@
-"""What to enter in a program, for each dialect."""
+"""The home page's setup examples: each dialect's base URL and a curl command."""
 
 import json
 import shlex

@@ -1,1 +1,1 @@
-"""Each dialect translates one vendor's HTTP API to our one request and back."""
+"""Each dialect translates one vendor's HTTP API to our requests, and the results back."""

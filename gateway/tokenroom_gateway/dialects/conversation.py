@@ -1,4 +1,4 @@
-"""Turns a dialect's blocks and items into turns that every chat template takes."""
+"""Builds a chat's messages from a dialect's blocks, in a form that every chat template takes."""
 
 import itertools
 from collections.abc import Iterable
@@ -33,45 +33,45 @@ class _Turn:
 
 
 class Conversation:
-    """Neighbours of one role become one turn: many templates insist that roles alternate."""
+    """A chat's messages. Neighbours of one role are merged, as many templates require."""
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
 
-    def say(self, role: str, parts: Iterable[Part]) -> None:
+    def add_message(self, role: str, parts: Iterable[Part]) -> None:
         joined = _joined(parts, "\n")
         if role in ("system", "developer"):
             if not joined:
                 return
             # Moved to the front, late system text would void the engine's cached prefix.
-            leads = not self._turns or self._turns[-1].role == "system"
-            role = "system" if leads and all(isinstance(p, str) for p in joined) else "user"
+            is_leading = not self._turns or self._turns[-1].role == "system"
+            role = "system" if is_leading and all(isinstance(p, str) for p in joined) else "user"
         self._turn(role).parts += joined
 
-    def think(self, reasoning: str) -> None:
+    def add_reasoning(self, reasoning: str) -> None:
         if reasoning:
             self._turn("assistant").reasoning.append(reasoning)
 
-    def call(self, call: ToolCall) -> None:
+    def add_call(self, call: ToolCall) -> None:
         self._turn("assistant").calls.append(call)
 
-    def answer(self, call_id: str, parts: list[Part]) -> None:
-        """A tool's result. It must follow its call directly, and only a user's turn has images."""
+    def add_result(self, call_id: str, parts: list[Part]) -> None:
+        """Add a tool's result right after its call. Its images go into a user's message."""
         turns = self._turns
-        overtakes = len(turns) > 1 and turns[-1].role == "user"
-        overtakes = overtakes and (turns[-2].role == "tool" or bool(turns[-2].calls))
+        before_user = len(turns) > 1 and turns[-1].role == "user"
+        before_user = before_user and (turns[-2].role == "tool" or bool(turns[-2].calls))
         text = _joined((part for part in parts if isinstance(part, str)), "\n")
-        turns.insert(len(turns) - overtakes, _Turn("tool", text, call_id=call_id))
+        turns.insert(len(turns) - before_user, _Turn("tool", text, call_id=call_id))
         if images := [part for part in parts if isinstance(part, Image)]:
-            self.say("user", images)
+            self.add_message("user", images)
 
-    def forget_reasoning(self, keep: int) -> None:
-        """Of all but the last `keep` turns that have any."""
+    def drop_reasoning(self, keep: int) -> None:
+        """Drop the reasoning of all but the last `keep` turns that have any."""
         for turn in [turn for turn in reversed(self._turns) if turn.reasoning][keep:]:
             turn.reasoning.clear()
 
     def messages(self, source: JsonField) -> JsonField:
-        """As a field of our request, at the path of the client's own."""
+        """Return the messages as a field with the path of `source`, so that errors name that."""
         return JsonField([_message(turn) for turn in self._turns], source.path)
 
     def _turn(self, role: str) -> _Turn:
@@ -81,10 +81,11 @@ class Conversation:
 
 
 def _joined(parts: Iterable[Part], separator: str) -> list[Part]:
+    """Drop the empty parts, and join neighbouring texts."""
     joined: list[Part] = []
     for is_text, run in itertools.groupby(filter(None, parts), lambda p: isinstance(p, str)):
-        alike = list(run)
-        joined += [separator.join(map(str, alike))] if is_text else alike
+        group = list(run)
+        joined += [separator.join(map(str, group))] if is_text else group
     return joined
 
 

@@ -1,8 +1,8 @@
-"""The options that several dialects share."""
+"""Reads the chat options that several dialects share, such as sampling and reasoning effort."""
 
 from collections.abc import Mapping
 
-from tokenroom_gateway.json_fields import Json, JsonField, assemble
+from tokenroom_gateway.json_fields import Json, JsonField, validate
 from tokenroom_protocol.options import effort_named
 from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
 
@@ -24,24 +24,24 @@ _VERBOSITY = {
 def chat_request(fields: Mapping[str, object]) -> ChatRequest:
     # The wire's default of 512 would cut off reasoning and tool arguments.
     limit = fields.get("max_tokens") or REST_OF_CONTEXT
-    return assemble(ChatRequest, {**fields, "max_tokens": limit})
+    return validate(ChatRequest, {**fields, "max_tokens": limit})
 
 
 def effort_of(switch: JsonField) -> str | None:
-    """From a field that is true, false or a level."""
+    """Return the reasoning effort for a field that is true, false or a level."""
     if switch.value in (True, False):  # also 1 and 0
         return THINKING_ON if switch.value else THINKING_OFF
     return None if switch.value in (None, "") else effort_named(switch.name())
 
 
 def effort_for_budget(budget: JsonField) -> str:
-    """Engines take a level, not a number of thinking tokens. A negative budget has no limit."""
+    """Return the effort for a budget of thinking tokens. A negative budget has no limit."""
     tokens = budget.integer()
     return next((level for bound, level in _EFFORT_BELOW_BUDGET if 0 <= tokens < bound), "high")
 
 
 def verbosity_instruction(verbosity: JsonField) -> str:
-    """No engine has such an option, so the model is told."""
+    """Return a system instruction for a verbosity, because no engine has such an option."""
     return _VERBOSITY[verbosity.one_of(*_VERBOSITY)] if verbosity.value else ""
 
 

@@ -1,17 +1,20 @@
-"""The tools of one request. Engines know only functions, so every other kind becomes one."""
+"""Collects a request's tools. Engines know only functions, so every other kind becomes one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import orjson
 
 from tokenroom_gateway.dialects.encoding import arguments_of
-from tokenroom_gateway.json_fields import Json, JsonField, assemble
+from tokenroom_gateway.json_fields import Json, JsonField, validate
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.chat import Function, FunctionCall, Tool, ToolCall
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _NO_NAMESPACE = ("", "functions")
+
+ToolName = tuple[JsonField, str]
+"""A tool's name and its namespace."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,29 +28,23 @@ class ClientTool:
 
 class ToolSet:
     def __init__(self) -> None:
-        self._functions: dict[str, Function] = {}
-        self._origins: dict[str, ClientTool] = {}
-        self._choice: str | Json | None = None
-
-    def __len__(self) -> int:
-        return len(self._functions)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._functions
+        self.functions: dict[str, Function] = {}
+        self._client_tools: dict[str, ClientTool] = {}
+        self.choice: str | Json | None = None
 
     def add(self, spec: JsonField, namespace: str = "", **replaced: object) -> None:
-        """`replaced` gives the fields of a function that `spec` has under other names."""
+        """Add a function. `replaced` gives the fields that `spec` has under other names."""
         fields = spec.pick("description", "parameters", "strict") | replaced
         name = flat_name(spec["name"], namespace)
-        self._functions[name] = assemble(
+        self.functions[name] = validate(
             Function, fields | {"name": JsonField(name, spec["name"].path)}
         )
-        self._origins[name] = ClientTool(
+        self._client_tools[name] = ClientTool(
             spec["name"].text(), namespace, fields["parameters"] is _FREE_TEXT
         )
 
     def add_custom(self, spec: JsonField, namespace: str = "", preface: str = "") -> None:
-        """OpenAI's tool that takes free text. Its grammar is shown to the model, not enforced."""
+        """Add OpenAI's tool that takes free text. Its grammar is shown, but not enforced."""
         notes = [preface, spec["description"].text("")]
         if spec["format"]["type"].one_of("text", "grammar", default="text") == "grammar":
             grammar = spec["format"]["grammar"] or spec["format"]
@@ -55,30 +52,35 @@ class ToolSet:
             notes.append(f"`input` must match this {syntax} grammar:\n{definition}")
         self.add(spec, namespace, description=paragraphs(notes), parameters=_FREE_TEXT)
 
-    def remove(self, name: str) -> None:
-        self._functions.pop(name, None)
-
-    def choose(self, mode: str | None) -> None:
-        self._choice = mode
+    def read_choice(self, choice: JsonField, name_of: Callable[[JsonField], ToolName]) -> None:
+        """Apply OpenAI's `tool_choice`. `name_of` reads which tool a reference in it means."""
+        match choice.value:
+            case None | "auto" | "none" | "required":
+                self.choice = choice.value
+            case {"type": "allowed_tools"}:
+                allowed = choice["allowed_tools"] or choice
+                names = {self._known_name(*name_of(tool)) for tool in allowed["tools"]}
+                self.functions = {n: f for n, f in self.functions.items() if n in names}
+                self.choice = allowed["mode"].one_of("auto", "required", default="auto")
+            case dict():
+                self.require(*name_of(choice))
+            case _:
+                raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
 
     def require(self, name: JsonField, namespace: str = "") -> None:
-        self._choice = {"type": "function", "function": {"name": self._known(name, namespace)}}
-
-    def allow_only(self, names: Iterable[tuple[JsonField, str]], mode: JsonField) -> None:
-        allowed = {self._known(name, namespace) for name, namespace in names}
-        self._functions = {n: f for n, f in self._functions.items() if n in allowed}
-        self._choice = mode.one_of("auto", "required", default="auto")
+        self.choice = {"type": "function", "function": {"name": self._known_name(name, namespace)}}
 
     def fields(self) -> Json:
-        tools = [Tool(function=function) for function in self._functions.values()]
-        return {"tools": tools or None, "tool_choice": self._choice}
+        """Return the tools and the choice as fields of a ChatRequest."""
+        tools = [Tool(function=function) for function in self.functions.values()]
+        return {"tools": tools or None, "tool_choice": self.choice}
 
     def called_tool(self, call: ToolCall) -> ClientTool:
-        return self._origins.get(call.function.name) or ClientTool(call.function.name)
+        return self._client_tools.get(call.function.name) or ClientTool(call.function.name)
 
-    def _known(self, name: JsonField, namespace: str) -> str:
+    def _known_name(self, name: JsonField, namespace: str) -> str:
         flat = flat_name(name, namespace)
-        if self._functions and flat not in self._functions:
+        if self.functions and flat not in self.functions:
             raise name.invalid(f"{shorten(flat, 80)!r} is not among the tools")
         return flat
 
@@ -94,8 +96,9 @@ def paragraphs(texts: Iterable[str]) -> str | None:
 def earlier_call(
     call_id: str, name: JsonField, arguments: JsonField, namespace: str = ""
 ) -> ToolCall:
+    """Return a tool call from the conversation's history."""
     fields = {"name": JsonField(flat_name(name, namespace), name.path), "arguments": arguments}
-    return ToolCall(id=call_id, function=assemble(FunctionCall, fields))
+    return ToolCall(id=call_id, function=validate(FunctionCall, fields))
 
 
 def text_as_arguments(text: JsonField) -> JsonField:
@@ -103,11 +106,11 @@ def text_as_arguments(text: JsonField) -> JsonField:
 
 
 def text_of(call: ToolCall) -> str:
-    """What the model passes to a tool that takes free text."""
+    """Return what the model passes to a tool that takes free text."""
     text = arguments_of(call).get("input")
     return text if isinstance(text, str) else call.function.arguments
 
 
 def numbered_call_id(number: int) -> str:
-    """For histories without ids: the same on every turn, in the form that all templates take."""
+    """Return an id for a call without one, the same on every turn and valid in all templates."""
     return f"c{number:08d}"

@@ -1,1 +1,1 @@
-"""What a gateway tells its operator: usage, savings, metrics and alerts."""
+"""Monitoring tells a gateway's operator of usage, savings, metrics and problems."""

@@ -1,4 +1,4 @@
-"""When to tell of faults, and in how many messages: `observe(boxes, now) -> alert`, without I/O."""
+"""Decides when to announce problems and recoveries, and groups them into alerts. No I/O."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import BoxLoad
 
 _HOUR_S = 3600
-_MOST_LINES = 20
+_MAX_LINES = 20
 _ORDER = ("cluster", "box", "model", "card")
 _RETURNS_BEFORE_FLAPPING = 2
 _CALM_GROWTH = 4
@@ -19,68 +19,70 @@ _CALM_GROWTH = 4
 class Alert:
     text: str
     is_recovery: bool
-    """True if it holds only good news."""
+    """True if it holds only recoveries."""
 
 
 class Alerts:
-    """Tells the difference between what is wrong and what it has said, once that has lasted."""
+    """Announces that a problem has begun or ended, once that change has lasted long enough."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._faults = ProblemTracker(limits)
-        self._told: set[Problem] = set()
-        self._differs_since: dict[Problem, float] = {}
+        self._tracker = ProblemTracker(limits)
+        self._announced: set[Problem] = set()
+        self._changed_at: dict[Problem, float] = {}
         self._sent: deque[tuple[float, set[Problem]]] = deque()
-        """The last hour's messages, with the faults that each announced."""
+        """The last hour's messages, with the problems that each announced."""
         self._unreachable_at = -math.inf
 
     def observe(self, boxes: list[BoxLoad] | None, now: float) -> Alert | None:
-        """`boxes` is None while the cluster does not answer."""
-        faults = self._find(boxes, now)
-        self._differs_since = {
-            fault: self._differs_since.get(fault, now) for fault in faults.keys() ^ self._told
+        """Return the alert that is due, if any. `boxes` is None while the cluster is silent."""
+        problems = self._find(boxes, now)
+        self._changed_at = {
+            problem: self._changed_at.get(problem, now)
+            for problem in problems.keys() ^ self._announced
         }
         while self._sent and now - self._sent[0][0] >= _HOUR_S:
             self._sent.popleft()
-        ripeness = {
-            fault: (now - since) / self._patience_s(fault, now)
-            for fault, since in self._differs_since.items()
+        progress = {
+            problem: (now - since) / self._delay_s(problem, now)
+            for problem, since in self._changed_at.items()
         }
-        if max(ripeness.values(), default=0) < 1 or len(self._sent) >= self._limits.alerts_per_hour:
+        if max(progress.values(), default=0) < 1 or len(self._sent) >= self._limits.alerts_per_hour:
             return None
-        # What is nearly due goes along: it most likely has the same cause.
-        news = {fault for fault in ripeness if ripeness[fault] >= 0.5}
-        begun, ended = news - self._told, news & self._told
-        self._told ^= news
-        for fault in news:
-            del self._differs_since[fault]
+        # Changes that are nearly due join the message: they most likely have the same cause.
+        changes = {problem for problem in progress if progress[problem] >= 0.5}
+        begun, ended = changes - self._announced, changes & self._announced
+        self._announced ^= changes
+        for problem in changes:
+            del self._changed_at[problem]
         self._sent.append((now, begun))
-        lines = [faults[fault] for fault in sorted(begun, key=_rank)]
-        lines += [self._faults.ending(fault) for fault in sorted(ended, key=_rank)]
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES:] = [f"And {len(lines) - _MOST_LINES} more."]
+        lines = [problems[problem] for problem in sorted(begun, key=_rank)]
+        lines += [self._tracker.recovery_text(problem) for problem in sorted(ended, key=_rank)]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = [f"And {len(lines) - _MAX_LINES} more."]
         return Alert("\n".join(lines), is_recovery=not begun)
 
     def _find(self, boxes: list[BoxLoad] | None, now: float) -> dict[Problem, str]:
         if boxes is not None:
-            return self._faults.find(boxes, self._told, now)
-        self._faults.lose_sight()
+            return self._tracker.find(boxes, self._announced, now)
+        self._tracker.mark_all_offline()
         self._unreachable_at = now
-        # Nothing is known of the boxes, so what was said of them stands.
+        # We know nothing of the boxes, so their announced problems still stand.
         text = "The cluster is unreachable: the relay or the bridge does not answer."
-        return dict.fromkeys(self._told, "") | {UNREACHABLE: text}
+        return dict.fromkeys(self._announced, "") | {UNREACHABLE: text}
 
-    def _patience_s(self, fault: Problem, now: float) -> float:
+    def _delay_s(self, problem: Problem, now: float) -> float:
+        """Return how long a change must last. It is longer for the end of a recurring problem."""
         limits = self._limits
-        if fault in self._told:
-            repeats = sum(fault in begun for _, begun in self._sent) - _RETURNS_BEFORE_FLAPPING
+        if problem in self._announced:
+            repeats = sum(problem in begun for _, begun in self._sent) - _RETURNS_BEFORE_FLAPPING
             calm_s = limits.alert_after_s * _CALM_GROWTH ** min(max(repeats, 0), 10)
             return float(min(calm_s, max(limits.alert_calm_s, limits.alert_after_s)))
-        # While a relay or bridge restarts, and for a while after, everyone is redialling.
+        # While a relay or bridge restarts, and for a while after, everyone is reconnecting.
         if now - self._unreachable_at < limits.alert_after_s + limits.box_grace_s:
             return limits.alert_after_s + limits.box_grace_s
         return limits.alert_after_s
 
 
-def _rank(fault: Problem) -> tuple[int, Problem]:
-    return _ORDER.index(fault.kind), fault
+def _rank(problem: Problem) -> tuple[int, Problem]:
+    return _ORDER.index(problem.kind), problem

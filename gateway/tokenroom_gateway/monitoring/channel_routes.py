@@ -1,4 +1,4 @@
-"""The routes under `/v1/channels`."""
+"""The routes under /v1/channels, which list the alert channels and send messages to them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Named places that messages go to, through apprise."""
+"""Sends messages to the operator's channels, such as a chat or a webhook, through apprise."""
 
 import asyncio
 import contextlib
@@ -36,31 +36,31 @@ class Channel:
             )
         self.name = name
         self.connected = True
-        """False while the latest try has failed."""
+        """Whether the latest attempt succeeded."""
         self._apprise = apprise.Apprise(service)
         self._limits = limits
-        self._turn = asyncio.Lock()
+        self._sending = asyncio.Lock()
         self._backlog: deque[tuple[str, MessageType]] = deque(maxlen=limits.alert_backlog)
-        self._news = asyncio.Event()
+        self._posted = asyncio.Event()
 
     async def send(self, text: str, kind: MessageType = "info") -> bool:
-        """One try. True if the receiver took it."""
+        """Try once to send a message, and return whether the receiver took it."""
         try:
             async with asyncio.timeout(self._limits.channel_send_s):
-                await self._turn.acquire()
+                await self._sending.acquire()
                 self.connected = await asyncio.shield(self._start_sending(text, kind))
         except TimeoutError:
             self.connected = False
         return self.connected
 
     def post(self, text: str, kind: MessageType) -> None:
-        """For `run` to deliver, in order and with retries."""
+        """Queue a message for `run`, which delivers in order and with retries."""
         self._backlog.append((text, kind))
-        self._news.set()
+        self._posted.set()
 
     async def run(self) -> None:
-        while await self._news.wait():
-            self._news.clear()
+        while await self._posted.wait():
+            self._posted.clear()
             while self._backlog:
                 await self._deliver(*self._backlog.popleft())
 
@@ -74,16 +74,16 @@ class Channel:
         log.warning("alert_not_delivered", channel=self.name, tries=limits.alert_tries)
 
     def _start_sending(self, text: str, kind: MessageType) -> asyncio.Future[bool]:
-        """The turn ends with the thread, so a receiver that hangs holds only one."""
-        loop, taken = asyncio.get_running_loop(), asyncio.Future[bool]()
-        taken.add_done_callback(lambda _: self._turn.release())
+        """Send in a thread that holds the lock, so that a hanging receiver ties up only one."""
+        loop, delivered = asyncio.get_running_loop(), asyncio.Future[bool]()
+        delivered.add_done_callback(lambda _: self._sending.release())
 
         def notify() -> None:
             outcome = False
             with contextlib.suppress(Exception):  # a plugin's traceback could quote the URL
                 outcome = bool(self._apprise.notify(text, _TITLES[kind], kind, body_format="text"))
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(taken.set_result, outcome)
+                loop.call_soon_threadsafe(delivered.set_result, outcome)
 
         threading.Thread(target=notify, daemon=True).start()  # an exit must not wait for it
-        return taken
+        return delivered

@@ -14,16 +14,17 @@ UNNAMED_KEY = "(unnamed)"
 OTHER_MODEL = "(other)"
 FIRST_TOKEN_BOUNDS_MS = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 120_000)
 
-_PROVE_A_MODEL = {"context_exceeded", "model_error", "box_offline"}
+# Only a model that exists can fail in these ways.
+_MODEL_FAILURES = {"context_exceeded", "model_error", "box_offline"}
 _REFUSALS = {"bad_request", "forbidden", "model_unavailable", "overloaded"}
-_OUTCOMES = _PROVE_A_MODEL | _REFUSALS | {"cancelled", "timeout", "unreachable"}
+_OUTCOMES = _MODEL_FAILURES | _REFUSALS | {"cancelled", "timeout", "unreachable"}
 
 RecentRows = dict[tuple[int, str, str], list[int]]
-"""By UTC day since 1970, model and key; the numbers are those of `usage_file.COUNTS`."""
+"""The numbers of `usage_file.COUNTS`, by UTC day since 1970, model and key."""
 
 
 class ModelTotals:
-    """Since this process started."""
+    """One model's counts since this process started, for the metrics."""
 
     def __init__(self) -> None:
         self.outcomes = Counter[str]()
@@ -36,27 +37,23 @@ class RequestCounters:
     def __init__(self, limits: Limits) -> None:
         self.totals: defaultdict[str, ModelTotals] = defaultdict(ModelTotals)
         self.refusals = Counter[int]()
-        """By HTTP status: what was refused before it became a request to a model."""
-        self._most_models = limits.usage_models
+        """The requests that were refused before they reached a model, by HTTP status."""
+        self._max_models = limits.usage_models
         self._models: set[str] = set()
         self._recent: RecentRows = {}
 
     def add_models(self, models: Iterable[str]) -> None:
-        """Only models that exist get rows and labels: a client can name anything."""
+        """Give these existing models their own rows and labels. All other names share one."""
         for model in models:
-            if model and len(self._models) < self._most_models:
+            if model and len(self._models) < self._max_models:
                 self._models.add(model)
 
     def answered(self, key: str | None, result: Result) -> None:
-        if result.model not in self._models:
-            self.add_models([result.model])
+        self.add_models([result.model])
         totals, row = self._count(result.model, key, "ok")
         usage = result.usage
-        prompt, cached, completion = (
-            usage.prompt_tokens,
-            usage.cached_tokens or 0,
-            usage.completion_tokens,
-        )
+        prompt, completion = usage.prompt_tokens, usage.completion_tokens
+        cached = usage.cached_tokens or 0
         row[2] += prompt
         row[3] += cached
         row[4] += completion
@@ -68,12 +65,13 @@ class RequestCounters:
             totals.first_token_ms += waited_ms
 
     def failed(self, key: str | None, model: str, code: str) -> None:
-        if code in _PROVE_A_MODEL:
+        if code in _MODEL_FAILURES:
             self.add_models([model])
         _, row = self._count(model, key, code if code in _OUTCOMES else "other")
         row[1] += code != "cancelled"
 
     def take_recent(self) -> RecentRows:
+        """Return the usage since the last call, for the usage file."""
         recent, self._recent = self._recent, {}
         return recent
 

@@ -1,7 +1,8 @@
-"""The text of `/metrics`, made from the counters and a survey when it is asked for."""
+"""Renders /metrics for Prometheus, from the request counters and a snapshot of the cluster."""
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 
 from prometheus_client import generate_latest
@@ -28,26 +29,27 @@ _CARD = ("node", "gpu", "model")
 _Samples = dict[tuple[str, ...], int]
 
 
-class _Scrape(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+@dataclass(eq=False)
+class _Collected(Collector):
+    families: list[Metric]
 
     def collect(self) -> list[Metric]:
-        return self._families
+        return self.families
 
 
-def exposition(
-    counters: RequestCounters, found: ClusterSnapshot | None, *, saves_usage: bool
+def render(
+    counters: RequestCounters, snapshot: ClusterSnapshot | None, *, saves_usage: bool
 ) -> bytes:
+    is_up = snapshot is not None
     families = [
         *_of_requests(counters),
         _gauge("usage_saved", "0 while the usage file is at fault.", (), {(): saves_usage}),
-        _gauge("cluster_up", "1 if the relay and a bridge answer.", (), {(): found is not None}),
-        *(_of_boxes(found) if found else ()),
-        *(_of_bridge(found.overview) if found and found.overview else ()),
+        _gauge("cluster_up", "1 if the relay and a bridge answer.", (), {(): is_up}),
+        *(_of_boxes(snapshot) if snapshot else ()),
+        *(_of_bridge(snapshot.overview) if snapshot and snapshot.overview else ()),
     ]
     registry = CollectorRegistry()
-    registry.register(_Scrape(families))
+    registry.register(_Collected(families))
     return generate_latest(registry)
 
 
@@ -68,18 +70,18 @@ def _of_requests(counters: RequestCounters) -> Iterator[Metric]:
         buckets = list(zip(bounds, accumulate(totals.first_tokens), strict=True))
         waits.add_metric([model], buckets, totals.first_token_ms / 1000)
     refusals: _Samples = {(str(status),): count for status, count in counters.refusals.items()}
-    yield _counter(
-        "requests", "This gateway's chats and embeddings.", ("model", "outcome"), outcomes
-    )
+    meaning = "This gateway's chats and embeddings."
+    yield _counter("requests", meaning, ("model", "outcome"), outcomes)
     yield _counter("refusals", "HTTP requests refused before that.", ("status",), refusals)
     yield _counter("tokens", "Cached tokens are part of the prompt.", ("model", "kind"), tokens)
     yield waits
 
 
-def _of_boxes(found: ClusterSnapshot) -> Iterator[Metric]:
+def _of_boxes(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     # A box that has restarted is listed twice for a while.
-    by_node = {box.node: box for box in sorted(found.boxes, key=lambda box: box.online)}
-    online: _Samples = {(box.node,): 0 for box in found.overview.gone} if found.overview else {}
+    by_node = {box.node: box for box in sorted(snapshot.boxes, key=lambda box: box.online)}
+    gone = snapshot.overview.gone if snapshot.overview else []
+    online: _Samples = {(box.node,): 0 for box in gone}
     online |= {(node,): box.online for node, box in by_node.items()}
     ready: _Samples = {}
     degraded: _Samples = {}
@@ -98,8 +100,8 @@ def _of_boxes(found: ClusterSnapshot) -> Iterator[Metric]:
 
 def _of_bridge(overview: Overview) -> Iterator[Metric]:
     cards = {(b.node, c.gpu, c.model): c for b in overview.boxes if b.online for c in b.cards}
-    running: _Samples = {place: card.running for place, card in cards.items()}
-    slots: _Samples = {place: card.slots for place, card in cards.items()}
+    running: _Samples = {labels: card.running for labels, card in cards.items()}
+    slots: _Samples = {labels: card.slots for labels, card in cards.items()}
     # Clients choose the names in the queue, so those of no card share one label.
     waiting = Counter[tuple[str, ...]]({(c.model,): 0 for b in overview.boxes for c in b.cards})
     for model, count in overview.waiting.items():

@@ -1,4 +1,4 @@
-"""A gateway's monitoring as one piece: the counters, the routes and the background work."""
+"""Joins a gateway's monitoring: the counters, the routes and the background tasks."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from tokenroom_gateway.monitoring.channel_routes import channel_routes
 from tokenroom_gateway.monitoring.channels import Channel
 from tokenroom_gateway.monitoring.counters import RequestCounters
 from tokenroom_gateway.monitoring.prices import Prices
-from tokenroom_gateway.monitoring.snapshot import survey
+from tokenroom_gateway.monitoring.snapshot import take_snapshot
 from tokenroom_gateway.monitoring.usage_recorder import UsageRecorder
 from tokenroom_gateway.monitoring.usage_routes import usage_routes
 from tokenroom_protocol.limits import Limits
@@ -46,19 +46,19 @@ class Monitor:
         ]
 
     async def run(self) -> None:
-        """Cancel it after the last request has ended: it then saves what is left."""
+        """Save usage and send alerts. Cancel it after the last request: it then saves the rest."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._recorder.run())
             for channel in self._channels.values():
                 group.create_task(channel.run())
             if self._channels:
-                group.create_task(self._watch())
+                group.create_task(self._send_alerts())
 
-    async def _watch(self) -> None:
+    async def _send_alerts(self) -> None:
         alerts = Alerts(self._limits)
         while True:
-            found = await survey(self._room)
-            if alert := alerts.observe(found.boxes if found else None, time.monotonic()):
+            snapshot = await take_snapshot(self._room)
+            if alert := alerts.observe(snapshot.boxes if snapshot else None, time.monotonic()):
                 log.info("recovery" if alert.is_recovery else "alert", text=alert.text)
                 for channel in self._channels.values():
                     channel.post(alert.text, "success" if alert.is_recovery else "failure")
@@ -68,6 +68,6 @@ class Monitor:
         from tokenroom_gateway.monitoring import metrics  # most gateways are never scraped
 
         caller_of(request).refuse_limited_key("read the metrics")
-        found = await survey(self._room)
-        text = metrics.exposition(self.counters, found, saves_usage=self._recorder.fault is None)
+        snapshot = await take_snapshot(self._room)
+        text = metrics.render(self.counters, snapshot, saves_usage=self._recorder.fault is None)
         return Response(text, media_type=metrics.CONTENT_TYPE)

@@ -1,4 +1,4 @@
-"""What a million tokens would cost elsewhere."""
+"""The prices of a million tokens at a cloud vendor, from which the savings are estimated."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,11 +23,11 @@ ASSUMED = Price(0.5, 1.5, assumed=True)
 @dataclass(frozen=True)
 class Prices:
     by_name: Mapping[str, Price] = field(default_factory=dict)
-    """By model or pattern."""
+    """The prices by model name or pattern."""
     currency: str = "USD"
 
     def of(self, model: str) -> Price:
-        """The model's own, else that of the longest pattern."""
+        """Return the model's own price, or else that of the longest pattern that matches it."""
         if model in self.by_name:
             return self.by_name[model]
         patterns = [pattern for pattern in self.by_name if matches(pattern, model)]

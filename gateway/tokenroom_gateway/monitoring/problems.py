@@ -1,4 +1,4 @@
-"""What is wrong with the cluster, judged by how it looked before. No I/O."""
+"""Finds the cluster's problems, by comparing each snapshot with the earlier ones. No I/O."""
 
 import math
 from collections.abc import Container
@@ -14,7 +14,7 @@ _ON_PURPOSE = (CardState.DRAINING, CardState.UNLOADING)
 _STARTING = (CardState.LOADING, CardState.RESTARTING)
 
 _CardKey = tuple[str, str]
-"""A card and its model."""
+"""The id of a card, and its model."""
 
 
 class Problem(NamedTuple):
@@ -24,22 +24,23 @@ class Problem(NamedTuple):
     model: str = ""
 
 
+_Problems = Container[Problem]
 UNREACHABLE = Problem("cluster")
 
 
 @dataclass
 class _Box:
     cards: dict[_CardKey, CardLoad] = field(default_factory=dict)
-    """Empty while it is away."""
+    """This is empty while the box is offline."""
     expected: set[_CardKey] = field(default_factory=set)
-    """What has served or failed to start, and was not taken out of service on purpose."""
+    """The cards that should serve: they served or failed to start, and nobody stopped them."""
     online: bool = True
     drained: bool = False
     back_at: float | None = None
-    """Set from its return until its cards have started."""
+    """When the box came back. It is None again once its cards have started."""
 
-    def serves(self, card_key: _CardKey) -> bool:
-        return card_key in self.cards and self.cards[card_key].state == CardState.READY
+    def serves(self, key: _CardKey) -> bool:
+        return key in self.cards and self.cards[key].state == CardState.READY
 
 
 class ProblemTracker:
@@ -47,56 +48,57 @@ class ProblemTracker:
         self._limits = limits
         self._boxes: dict[str, _Box] = {}
 
-    def lose_sight(self) -> None:
-        """Any box may have restarted by the next look."""
+    def mark_all_offline(self) -> None:
+        """Note that the cluster did not answer, so any box may restart without our seeing it."""
         for box in self._boxes.values():
             box.online = False
 
-    def find(self, seen: list[BoxLoad], told: Container[Problem], now: float) -> dict[Problem, str]:
-        """Each fault with its sentence. Those in `told` last until all that they broke is back."""
-        self._follow(seen, told, now)
-        faults: dict[Problem, str] = {}
-        wanted, served, served_for_good = set(), set(), set()
+    def find(self, seen: list[BoxLoad], announced: _Problems, now: float) -> dict[Problem, str]:
+        """Return each problem and its sentence. An announced one lasts until all is back."""
+        self._update_boxes(seen, announced, now)
+        problems: dict[Problem, str] = {}
+        wanted, served, served_steadily = set(), set(), set()
         for node, box in self._boxes.items():
             gone = Problem("box", node)
-            is_away = not box.online or (box.back_at is not None and gone in told)
+            is_away = not box.online or (box.back_at is not None and gone in announced)
             if is_away:
-                faults[gone] = f"The box {_quoted(node)} is gone."
-            for card_key in box.expected:
-                gpu, model = card_key
+                problems[gone] = f"The box {_quoted(node)} is gone."
+            for key in box.expected:
+                gpu, model = key
                 wanted.add(model)
-                if box.serves(card_key):
+                if box.serves(key):
                     served.add(model)
-                    served_for_good |= set() if is_away else {model}
+                    served_steadily |= set() if is_away else {model}
                 card = Problem("card", node, gpu, model)
-                trouble = _trouble(box.cards.get(card_key))
-                if (is_away and card in told) or (trouble and not is_away):
-                    faults[card] = f"{_card_name(card)} {trouble or 'is away'}."
+                text = _card_problem(box.cards.get(key))
+                if (is_away and card in announced) or (text and not is_away):
+                    problems[card] = f"{_card_name(card)} {text or 'is away'}."
         for model in wanted:
             lacking = Problem("model", model=model)
-            if model not in (served_for_good if lacking in told else served):
-                faults[lacking] = f"The model {_quoted(model)} is unavailable."
-        return faults
+            if model not in (served_steadily if lacking in announced else served):
+                problems[lacking] = f"The model {_quoted(model)} is unavailable."
+        return problems
 
-    def ending(self, fault: Problem) -> str:
-        """The sentence for a fault that is over."""
-        if fault.kind == "cluster":
+    def recovery_text(self, problem: Problem) -> str:
+        """Return the sentence for a problem that is over."""
+        if problem.kind == "cluster":
             return "The cluster answers again."
-        if fault.kind == "box":
-            return f"The box {_quoted(fault.node)} is back."
-        if fault.kind == "card":
-            box = self._boxes.get(fault.node)
-            works = box is not None and box.serves((fault.gpu, fault.model))
-            return f"{_card_name(fault)} {'has recovered' if works else 'is no longer in service'}."
+        if problem.kind == "box":
+            return f"The box {_quoted(problem.node)} is back."
+        if problem.kind == "card":
+            box = self._boxes.get(problem.node)
+            works = box is not None and box.serves((problem.gpu, problem.model))
+            state = "has recovered" if works else "is no longer in service"
+            return f"{_card_name(problem)} {state}."
         works = any(
-            card_key[1] == fault.model and box.serves(card_key)
+            key[1] == problem.model and box.serves(key)
             for box in self._boxes.values()
-            for card_key in box.cards
+            for key in box.cards
         )
         state = "available again" if works else "no longer in service"
-        return f"The model {_quoted(fault.model)} is {state}."
+        return f"The model {_quoted(problem.model)} is {state}."
 
-    def _follow(self, seen: list[BoxLoad], told: Container[Problem], now: float) -> None:
+    def _update_boxes(self, seen: list[BoxLoad], announced: _Problems, now: float) -> None:
         online = {box.node: box for box in seen if box.online}
         lost = {box.node for box in seen if not box.online}
         for node, box in list(self._boxes.items()):
@@ -106,43 +108,42 @@ class ProblemTracker:
                     del self._boxes[node]
         for node, load in online.items():
             box = self._boxes.setdefault(node, _Box())
-            # Listed as both lost and online, it has restarted between two looks.
+            # Listed as both lost and online, it has restarted between two snapshots.
             if not box.online or (node in lost and box.back_at is None):
                 box.online, box.back_at = True, now
-            self._follow_cards(box, load, told, now)
+            self._update_cards(box, load, announced, now)
         away = [node for node, box in self._boxes.items() if not box.online]
         for node in away[: -self._limits.room_peers]:
             del self._boxes[node]
 
-    def _follow_cards(self, box: _Box, load: BoxLoad, told: Container[Problem], now: float) -> None:
+    def _update_cards(self, box: _Box, load: BoxLoad, announced: _Problems, now: float) -> None:
         box.cards = {(card.gpu, card.model): card for card in load.cards}
         states = {card.state for card in load.cards}
-        # It lasts until a card serves again, because a box that stops calls them all restarting.
-        box.drained = CardState.READY not in states and (
-            box.drained or CardState.DRAINING in states
-        )
+        # Drained lasts until a card serves again: a box that stops reports all as restarting.
+        was_drained = box.drained or CardState.DRAINING in states
+        box.drained = was_drained and CardState.READY not in states
         back_for_s = math.inf if box.back_at is None else now - box.back_at
         may_lack_cards = back_for_s < self._limits.box_grace_s
         is_starting = False
-        for card_key in box.expected | box.cards.keys():
-            state = box.cards[card_key].state if card_key in box.cards else None
-            is_repair = box.back_at is not None or Problem("card", load.node, *card_key) in told
+        for key in box.expected | box.cards.keys():
+            state = box.cards[key].state if key in box.cards else None
+            is_repair = box.back_at is not None or Problem("card", load.node, *key) in announced
             # A `load` that fails takes its card away at once, so what stays failed is a saved pin.
             if state in (CardState.READY, CardState.FAILED):
-                box.expected.add(card_key)
+                box.expected.add(key)
             elif (
                 state in _ON_PURPOSE
                 or (state is None and not may_lack_cards)
                 or (state == CardState.LOADING and not is_repair)  # the operator's new pin
             ):
-                box.expected.discard(card_key)
-            elif card_key in box.expected and (state is None or state in _STARTING):
+                box.expected.discard(key)
+            elif key in box.expected and (state is None or state in _STARTING):
                 is_starting = True
         if not is_starting or back_for_s >= self._limits.engine_start_s:
             box.back_at = None
 
 
-def _trouble(card: CardLoad | None) -> str | None:
+def _card_problem(card: CardLoad | None) -> str | None:
     if card is None or card.state == CardState.LOADING:
         return "is starting again"
     if card.state != CardState.READY:
@@ -150,10 +151,10 @@ def _trouble(card: CardLoad | None) -> str | None:
     return "is degraded: it generates very slowly" if card.degraded else None
 
 
-def _card_name(fault: Problem) -> str:
-    return f"Card {_quoted(fault.gpu)} of {_quoted(fault.node)}, with {_quoted(fault.model)},"
+def _card_name(problem: Problem) -> str:
+    return f"Card {_quoted(problem.gpu)} of {_quoted(problem.node)}, with {_quoted(problem.model)},"
 
 
 def _quoted(name: str) -> str:
-    """With line breaks and control characters spelled out, so a name cannot forge a sentence."""
+    """Quote a name with its control characters spelled out, so that it cannot forge a sentence."""
     return repr(shorten(str(name), 80))

@@ -1,4 +1,4 @@
-"""One look at the cluster, for metrics and alerts, through a bridge of any release."""
+"""Takes a snapshot of the cluster's boxes and cards, for metrics and alerts."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,11 @@ from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview
 class ClusterSnapshot:
     boxes: list[BoxLoad]
     overview: Overview | None = None
-    """None from a bridge of an earlier release, which tells only of boxes with loaded models."""
+    """A bridge of an earlier release gives none, and lists only the boxes with loaded models."""
 
 
-async def survey(room: RoomBackend) -> ClusterSnapshot | None:
-    """None if the relay or the bridge does not answer."""
+async def take_snapshot(room: RoomBackend) -> ClusterSnapshot | None:
+    """Ask the bridge. Return None if it or the relay does not answer."""
     try:
         if overview := await room.overview():
             return ClusterSnapshot(overview.boxes, overview)

@@ -1,4 +1,4 @@
-"""Usage in SQLite. Each call blocks, and opens the file anew, so it may be mended or replaced."""
+"""Stores usage in SQLite. Each call blocks, and reopens the file in case it was replaced."""
 
 import contextlib
 import sqlite3
@@ -39,13 +39,13 @@ class LaterFormatError(SetupError):
 
 
 class UsageFile:
-    """Raises OSError, sqlite3.Error or LaterFormatError, and then has changed nothing."""
+    """The usage file. A call that fails with an OSError or an sqlite3.Error changes nothing."""
 
     def __init__(self, home: Path, wait_s: float) -> None:
         self.path = home / USAGE_FILE
         self._wait_s = wait_s
 
-    def add(self, tally: Mapping[RowKey, Sequence[int]]) -> None:
+    def add(self, rows: Mapping[RowKey, Sequence[int]]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with contextlib.suppress(FileExistsError):
             self.path.touch(mode=0o600, exist_ok=False)
@@ -54,11 +54,11 @@ class UsageFile:
             if not self._has_table(database):
                 database.execute(_CREATE)
                 database.execute(f"PRAGMA user_version = {_VERSION}")
-            database.executemany(_ADD, [(*row_key, *counts) for row_key, counts in tally.items()])
+            database.executemany(_ADD, [(*row_key, *counts) for row_key, counts in rows.items()])
             database.execute("COMMIT")
 
     def read(self, since: str, key: str | None, *, by_model: bool) -> UsageRows:
-        """With `by_model`, a model has one row, under its first day."""
+        """Return the rows from a day on. With `by_model`, a model has one, under its first day."""
         if not self.path.exists():
             return {}
         with self._opened() as database:

@@ -1,4 +1,4 @@
-"""Moves the counters's counts to the usage file, in batches and off the event loop."""
+"""Saves the request counters to the usage file, in batches and off the event loop."""
 
 import asyncio
 import sqlite3
@@ -21,81 +21,81 @@ from tokenroom_protocol.limits import Limits
 
 log = structlog.get_logger()
 
-_FILE_FAULTS = (OSError, sqlite3.Error, LaterFormatError, ValueError, OverflowError)
+_FILE_ERRORS = (OSError, sqlite3.Error, LaterFormatError, ValueError, OverflowError)
 
 
-def add_to(tally: UsageRows, row_key: RowKey, counts: list[int]) -> None:
-    earlier = tally.get(row_key, [0] * len(COUNTS))
-    tally[row_key] = [a + b for a, b in zip(earlier, counts, strict=True)]
+def add_to(rows: UsageRows, row_key: RowKey, counts: list[int]) -> None:
+    earlier = rows.get(row_key, [0] * len(COUNTS))
+    rows[row_key] = [a + b for a, b in zip(earlier, counts, strict=True)]
 
 
 class UsageRecorder:
     def __init__(self, home: Path, counters: RequestCounters, limits: Limits) -> None:
         self.fault: str | None = None
-        """Why the last write failed."""
+        """Why the last write failed, if it did."""
         self._file = UsageFile(home, limits.usage_lock_s)
         self._counters = counters
         self._limits = limits
-        self._handed_over: deque[RecentRows] = deque()
+        self._batches: deque[RecentRows] = deque()
         self._thread = ThreadPoolExecutor(1, "usage")
         self._unsaved: UsageRows = {}  # only that thread touches it
         try:
             counters.add_models(model for _, model, _ in self._file.read("", None, by_model=True))
         except LaterFormatError:
             raise
-        except _FILE_FAULTS as error:
+        except _FILE_ERRORS as error:
             self._note_fault(error)
 
     async def run(self) -> None:
-        """Saves until cancelled, and then once more."""
+        """Save regularly until cancelled, and then once more."""
         try:
             while True:
                 await asyncio.sleep(self._limits.usage_save_s)
-                self._hand_over()
-                if self._handed_over or self._unsaved:
+                self._take_batch()
+                if self._batches or self._unsaved:
                     await asyncio.get_running_loop().run_in_executor(self._thread, self._save)
         finally:
             self._thread.shutdown(cancel_futures=True)
-            self._hand_over()
+            self._take_batch()
             self._save()
 
     async def read(
         self, since: str, key: str | None, *, by_model: bool = False
     ) -> tuple[UsageRows, str | None]:
-        """Up to this moment, and a warning if the file is at fault."""
-        self._hand_over()
+        """Return the usage up to this moment, and a warning if the file has a fault."""
+        self._take_batch()
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._read, since, key, by_model)
 
-    def _hand_over(self) -> None:
+    def _take_batch(self) -> None:
         if recent := self._counters.take_recent():
-            self._handed_over.append(recent)
+            self._batches.append(recent)
 
     def _read(self, since: str, key: str | None, by_model: bool) -> tuple[UsageRows, str | None]:
-        self._gather()
+        self._merge_batches()
         warning = self.fault and f"Usage is not being saved: {self.fault}"
         try:
-            tally = self._file.read(since, key, by_model=by_model)
-        except _FILE_FAULTS as error:
-            tally, warning = {}, f"Earlier usage cannot be read: {_reason(error)}"
+            rows = self._file.read(since, key, by_model=by_model)
+        except _FILE_ERRORS as error:
+            rows, warning = {}, f"Earlier usage cannot be read: {_reason(error)}"
         for (day, model, name), counts in self._unsaved.items():
             if day >= since and key in (None, name):
-                add_to(tally, (day, model, name), counts)
-        return tally, warning
+                add_to(rows, (day, model, name), counts)
+        return rows, warning
 
-    def _gather(self) -> None:
-        while self._handed_over:
-            for (day, model, key), counts in self._handed_over.popleft().items():
+    def _merge_batches(self) -> None:
+        while self._batches:
+            for (day, model, key), counts in self._batches.popleft().items():
                 date = datetime.fromtimestamp(day * DAY_S, UTC).date().isoformat()
                 add_to(self._unsaved, (date, model, key), counts)
 
     def _save(self) -> None:
-        self._gather()
+        self._merge_batches()
         if not self._unsaved:
             return
         try:
             self._file.add(self._unsaved)
-        except _FILE_FAULTS as error:
+        except _FILE_ERRORS as error:
             self._note_fault(error)
             for oldest in sorted(self._unsaved)[: -self._limits.usage_unsaved_rows]:
                 del self._unsaved[oldest]
@@ -116,7 +116,7 @@ class UsageRecorder:
 
 
 def _reason(error: Exception) -> str:
-    """Without the path, because callers of the API read it too."""
+    """Describe an error without the file's path, because callers of the API read it too."""
     if isinstance(error, LaterFormatError):
         return "the file is from a later release."
     return f"{getattr(error, 'strerror', None) or error}."

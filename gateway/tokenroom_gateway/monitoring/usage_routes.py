@@ -1,4 +1,4 @@
-"""`/v1/usage` and `/v1/savings`."""
+"""The routes /v1/usage and /v1/savings, which report usage and what it would cost elsewhere."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -16,7 +16,7 @@ from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.limits import Limits
 
-_USUAL_DAYS = 30
+_DEFAULT_DAYS = 30
 _ASSUMED_NOTE = (
     "Prices marked as assumed are round figures, not any vendor's. Set TOKENROOM_PRICES."
 )
@@ -24,24 +24,25 @@ _ASSUMED_NOTE = (
 
 def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> list[Route]:
     async def usage(request: Request) -> Response:
-        days = _days(request, limits) or min(_USUAL_DAYS, limits.usage_days)
-        since = _first_of(days)
-        tally, warning = await recorder.read(since, caller_of(request).limited_key)
+        days = _days(request, limits) or min(_DEFAULT_DAYS, limits.usage_days)
+        since = _first_day(days)
+        usage_rows, warning = await recorder.read(since, caller_of(request).limited_key)
         rows = [
             {"day": day, "model": model, "key": key} | _summed([counts])
-            for (day, model, key), counts in sorted(tally.items())
+            for (day, model, key), counts in sorted(usage_rows.items())
         ]
-        span = {"from": since, "to": _first_of(1), "days": days}
-        total = _summed(tally.values())
+        span = {"from": since, "to": _first_day(1), "days": days}
+        total = _summed(usage_rows.values())
         return json_response(span | {"rows": rows, "total": total, "warning": warning})
 
     async def savings(request: Request) -> Response:
-        since = _first_of(days) if (days := _days(request, limits)) else ""
-        tally, warning = await recorder.read(since, caller_of(request).limited_key, by_model=True)
+        since = _first_day(days) if (days := _days(request, limits)) else ""
+        key = caller_of(request).limited_key
+        usage_rows, warning = await recorder.read(since, key, by_model=True)
         by_model: dict[str, list[list[int]]] = {}
-        for (_, model, _), counts in tally.items():
+        for (_, model, _), counts in usage_rows.items():
             by_model.setdefault(model, []).append(counts)
-        rows, cost, assumed = [], 0.0, prices.of("*").assumed and not tally
+        rows, cost, assumed = [], 0.0, prices.of("*").assumed and not usage_rows
         for model in sorted(by_model):
             sums, price = _summed(by_model[model]), prices.of(model)
             if sums["prompt_tokens"] or sums["completion_tokens"]:
@@ -50,14 +51,14 @@ def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> lis
                 rows.append({"model": model, **sums, "price": asdict(price), "cost": round(own, 9)})
         return json_response(
             {
-                "from": since or min((day for day, _, _ in tally), default=_first_of(1)),
-                "to": _first_of(1),
+                "from": since or min((day for day, _, _ in usage_rows), default=_first_day(1)),
+                "to": _first_day(1),
                 "cost": round(cost, 9),
                 "currency": prices.currency,
                 "price_unit": "per million tokens",
                 "price": asdict(prices.of("*")),
                 "note": _ASSUMED_NOTE if assumed else None,
-                **_summed(tally.values()),
+                **_summed(usage_rows.values()),
                 "models": rows,
                 "warning": warning,
             }
@@ -77,8 +78,8 @@ def _days(request: Request, limits: Limits) -> int | None:
     return int(text)
 
 
-def _first_of(days: int) -> str:
-    """The first day of a span that ends today."""
+def _first_day(days: int) -> str:
+    """Return the first day of a span that ends today."""
     return (datetime.now(UTC).date() - timedelta(days=days - 1)).isoformat()
 
 

@@ -1,10 +1,10 @@
-// What the bridge has been doing: recent requests, the queue and itself. And the boxes' notices.
+// Shows the bridge's recent requests, its queue and its state, and the boxes' notices.
 
 import { el, empty, prose, table } from "./dom.js";
 import { ago, counted, duration, NONE, spaced, whole } from "./format.js";
 
 const SHOWN_NOTICES = 20;
-const NOTICE_MOODS = new Map([["recovered", "good"], ["swap", "accent"], ["will_not_fit", "bad"]]);
+const NOTICE_CLASSES = new Map([["recovered", "good"], ["swap", "accent"], ["will_not_fit", "bad"]]);
 const COLUMNS = [
   ["When", "muted tight"],
   ["Model"],
@@ -77,7 +77,7 @@ export function notices({ boxes }) {
   const items = all.sort((a, b) => b.time - a.time).slice(0, SHOWN_NOTICES).map((notice) =>
     el(
       "li.notice",
-      el(`span.pill.${NOTICE_MOODS.get(notice.kind) ?? "warn"}`, spaced(notice.kind)),
+      el(`span.pill.${NOTICE_CLASSES.get(notice.kind) ?? "warn"}`, spaced(notice.kind)),
       el("span.grow", `${notice.model} on ${notice.node}`),
       el("span.muted", ago(Date.now() - notice.time)),
       el("p.muted", prose(notice.message)),

@@ -1,4 +1,4 @@
-// One answer of the chat: how it is streamed, and how it looks.
+// Streams one answer of the chat, and shows it.
 
 import { call, Refusal } from "./api.js";
 import { el, prose } from "./dom.js";

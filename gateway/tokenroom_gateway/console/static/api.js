@@ -1,6 +1,6 @@
 // Calls the gateway, with the operator's proof or the API key if this page has one.
 
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 
 /** A secret in the browser's storage, or only in this page where that is blocked. */
 function kept(storage, name) {
@@ -47,7 +47,7 @@ function credentials(loginCode) {
 
 /** With a body it is a POST. Whatever goes wrong is thrown as a Refusal. */
 export async function call(path, { body, loginCode, signal } = {}) {
-  const options = { headers: credentials(loginCode), signal: signal ?? AbortSignal.timeout(PATIENCE_MS) };
+  const options = { headers: credentials(loginCode), signal: signal ?? AbortSignal.timeout(TIMEOUT_MS) };
   if (body) {
     Object.assign(options, { method: "POST", body: JSON.stringify(body) });
     options.headers["Content-Type"] = "application/json";

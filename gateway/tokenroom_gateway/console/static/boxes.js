@@ -1,4 +1,4 @@
-// Each box, with its cards, its running commands and the models on its disk that no pin uses.
+// Shows each box, with its cards, its running commands and the unused models on its disk.
 
 import { colour, sparkline } from "./charts.js";
 import { el, empty, prose } from "./dom.js";
@@ -6,7 +6,7 @@ import { ago, counted, dotted, gigabytes, NONE, size, sum, whole } from "./forma
 import { spanOf, speedsOf } from "./speeds.js";
 import { modelsOf } from "./summary.js";
 
-const MOODS = new Map([
+const STATUS_CLASSES = new Map([
   ...["ready", "online"].map((state) => [state, "good"]),
   ...["failed", "offline"].map((state) => [state, "bad"]),
   ["loading", "accent"],
@@ -14,7 +14,7 @@ const MOODS = new Map([
 ]);
 const NEARLY_FULL = 0.95;
 
-const pill = (state) => el(`span.pill.${MOODS.get(state) ?? "warn"}`, state);
+const pill = (state) => el(`span.pill.${STATUS_CLASSES.get(state) ?? "warn"}`, state);
 
 function button(action, label, name, box, { model, gpu, source } = {}) {
   const about = { "data-node": box.node, "data-model": model, "data-gpu": gpu, "data-source": source };
@@ -124,7 +124,7 @@ function boxView(box, isOperator, shared) {
     { "data-key": box.node, "data-state": box.state, "aria-label": box.node },
     el(
       "header",
-      el("h3", el(`span.dot.${MOODS.get(box.state) ?? "warn"}`), el("span", box.node)),
+      el("h3", el(`span.dot.${STATUS_CLASSES.get(box.state) ?? "warn"}`), el("span", box.node)),
       el("span.muted.grow", box.state === "online" ? counted(box.cards.length, "card") : box.state),
       commands && button(...drain, `${drain[1]} ${box.node}`, box),
       commands && button("load", "Load a model", `Load a model on ${box.node}`, box),

@@ -1,4 +1,4 @@
-// Charts that stretch to their place. Their labels are HTML, so that text keeps its shape.
+// Draws charts that stretch to fit. Their labels are HTML, so that text keeps its shape.
 
 import { el, svg } from "./dom.js";
 import { compact, sum } from "./format.js";

@@ -1,10 +1,10 @@
-// The conversation on the home page. It lives only in this page.
+// Runs the chat on the home page. The conversation is kept only in this page.
 
 import { Answer } from "./answer.js";
 import { byId, el, onAction, show } from "./dom.js";
-import { refreshViewer, viewer, waysIn } from "./viewer.js";
+import { loginButtons, refreshViewer, viewer } from "./viewer.js";
 
-const MOST_MESSAGES = 200;
+const MAX_MESSAGES = 200;
 const NEAR_THE_END_PX = 60;
 
 const [turns, prompt, send, model] = ["turns", "prompt", "send", "model"].map(byId);
@@ -22,7 +22,7 @@ export function showChatState() {
 
 function hint() {
   const saying = (title, words) => [el("strong", title), el("p", words)];
-  if (!viewer.admitted) return [saying("The chat needs a key", "This gateway answers only those who have one."), waysIn()];
+  if (!viewer.admitted) return [saying("The chat needs a key", "This gateway answers only those who have one."), loginButtons()];
   if (!model.value) return saying("No model to talk to", "The chat opens as soon as one is ready.");
   return saying("Try a model", "Each answer names the card that wrote it. Nothing is stored.");
 }
@@ -37,7 +37,7 @@ async function say(text) {
   const [conversation, question] = [messages, { role: "user", content: text }];
   const [answer, place] = [new Answer(), el("article.answer", { "aria-busy": "true" })];
   turns.append(el("p.question", text), place);
-  while (turns.children.length > MOST_MESSAGES) turns.firstChild.remove();
+  while (turns.children.length > MAX_MESSAGES) turns.firstChild.remove();
   turns.scrollTop = turns.scrollHeight;
 
   let frame = null;
@@ -56,7 +56,7 @@ async function say(text) {
 
   if (answer.content) {
     conversation.push(question, { role: "assistant", content: answer.content });
-    conversation.splice(0, conversation.length - MOST_MESSAGES);
+    conversation.splice(0, conversation.length - MAX_MESSAGES);
   } else if (answer.problem) {
     prompt.value ||= text;
     await refreshViewer();

@@ -1,4 +1,4 @@
-// A copy button copies the first code beside it.
+// Makes each copy button copy the code beside it.
 
 import { onAction } from "./dom.js";
 import { toast } from "./toasts.js";

@@ -7,17 +7,17 @@ import "./copy.js";
 import { byId, el, empty, heading, onAction, show } from "./dom.js";
 import { openLoadForm } from "./load-form.js";
 import { followOrders } from "./orders.js";
-import { keepDoing } from "./polling.js";
+import { poll } from "./polling.js";
 import { summary, verdict } from "./summary.js";
 import { refreshUsage } from "./usage.js";
-import { meetViewer, onViewerChange, refreshViewer, viewer, waysIn } from "./viewer.js";
+import { initViewer, loginButtons, onViewerChange, refreshViewer, viewer } from "./viewer.js";
 
 const PAUSE_MS = 600;
 const SLOW_PAUSE_MS = 10_000;
 
 const cluster = byId("cluster");
 let state = null;
-let isTurnedAway = false;
+let isRefused = false;
 
 function operatorHint() {
   if (viewer.isOperator) return "";
@@ -37,14 +37,14 @@ function showCluster() {
 
 function showGate(title, advice) {
   state = null;
-  isTurnedAway = true;
+  isRefused = true;
   cluster.hidden = true;
   show(byId("state"), el("h1", "Dashboard"));
-  show(byId("gate"), el("div.panel", empty(title, advice, waysIn())));
+  show(byId("gate"), el("div.panel", empty(title, advice, loginButtons())));
 }
 
 async function refresh() {
-  if (isTurnedAway) return;
+  if (isRefused) return;
   if (!viewer.admitted) {
     showGate("The dashboard needs a key", "Use `WRAPPER_API_KEY`, or a named key that may use every model.");
     return;
@@ -70,11 +70,11 @@ async function refreshSlowly() {
 
 onAction("load", ({ dataset }) => openLoadForm(state.boxes.find((box) => box.node === dataset.node), dataset));
 
-await meetViewer();
-const hurry = keepDoing(refresh, PAUSE_MS);
-keepDoing(refreshSlowly, SLOW_PAUSE_MS);
+await initViewer();
+const refreshNow = poll(refresh, PAUSE_MS);
+poll(refreshSlowly, SLOW_PAUSE_MS);
 onViewerChange(() => {
-  isTurnedAway = false;
+  isRefused = false;
   if (state) showCluster();
-  hurry();
+  refreshNow();
 });

@@ -1,4 +1,4 @@
-// Modal forms.
+// Opens modal dialogs, and submits their forms.
 
 import { byId, onAction, prose, show } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// Numbers as people read them.
+// Formats numbers, sizes and times for people.
 
 export const NONE = "–";
 

@@ -4,8 +4,8 @@ import { call, SILENT } from "./api.js";
 import { showChatState } from "./chat.js";
 import "./copy.js";
 import { byId, heading, show } from "./dom.js";
-import { keepDoing } from "./polling.js";
-import { meetViewer, onViewerChange } from "./viewer.js";
+import { poll } from "./polling.js";
+import { initViewer, onViewerChange } from "./viewer.js";
 
 const PAUSE_MS = 2000;
 
@@ -22,5 +22,5 @@ async function refresh() {
 
 onViewerChange(showChatState);
 showChatState();
-byId("model").addEventListener("change", keepDoing(refresh, PAUSE_MS));
-meetViewer();
+byId("model").addEventListener("change", poll(refresh, PAUSE_MS));
+initViewer();

@@ -1,4 +1,4 @@
-// The form that pins a model to a card.
+// Runs the form that loads a model and pins it to a card.
 
 import { confirmed, onSubmit, open } from "./dialogs.js";
 import { byId, el, show } from "./dom.js";
@@ -9,8 +9,8 @@ const dialog = byId("load-dialog");
 const form = dialog.querySelector("form");
 let target = null;
 
-/** Those on a card of the box's own make way. An attached engine can hold several. */
-function tenantsOf(box, gpu) {
+/** Returns the models on one of the box's own cards, which a new model would replace. */
+function modelsOn(box, gpu) {
   return box.cards.filter((card) => card.model && card.devices.some((device) => device.id === gpu));
 }
 
@@ -24,7 +24,7 @@ function choices(box) {
   return [...single, ...[...groups].map((gpu) => [gpu, dotted(gpu, "split over these cards")])];
 }
 
-/** What was typed stays, so that a failed load can be mended. */
+/** Opens the form. What was typed stays, so that a failed load can be corrected. */
 export function openLoadForm(box, { gpu, model, source }) {
   target = box;
   const fields = form.elements;
@@ -73,7 +73,7 @@ function orderOf(fields) {
 
 onSubmit(dialog, async (fields) => {
   const order = orderOf(fields);
-  const ousted = (order.gpu ?? "").split(",").flatMap((gpu) => tenantsOf(target, gpu));
+  const ousted = (order.gpu ?? "").split(",").flatMap((gpu) => modelsOn(target, gpu));
   const other = ousted.find((card) => card.model !== order.model);
   const consequence = `Card ${order.gpu} of ${order.node} finishes its requests, and then serves ${order.model} instead.`;
   if (other && !(await confirmed(`Replace ${other.model}?`, consequence, "Replace"))) {

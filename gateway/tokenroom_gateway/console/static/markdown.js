@@ -1,4 +1,4 @@
-// The little Markdown that makes an answer readable: code, bold and headings. No links or images.
+// Renders a little Markdown: code, bold and headings, but no links or images.
 
 import { el } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// Sends the operator's orders, and tells how each one ended.
+// Sends the operator's orders to the boxes, and reports how each one ended.
 
 import { ask } from "./api.js";
 import { confirmed } from "./dialogs.js";

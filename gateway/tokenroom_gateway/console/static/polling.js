@@ -1,7 +1,7 @@
 // Repeats a step while the page can be seen. A hidden tab asks nothing.
 
 /** Returns a function that makes the next step come at once. */
-export function keepDoing(step, pauseMs) {
+export function poll(step, pauseMs) {
   let wake = () => {};
   let hurried = false;
   document.addEventListener("visibilitychange", () => wake());

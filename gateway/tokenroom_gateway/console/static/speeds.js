@@ -1,4 +1,4 @@
-// Puts the cards' samples, which each box takes at its own pace, on one time axis.
+// Puts the cards' speed samples, which each box takes at its own interval, on one time axis.
 
 import { sum } from "./format.js";
 

@@ -1,4 +1,4 @@
-// The top of the dashboard: the cluster's state in a sentence, four figures and a chart.
+// Shows the top of the dashboard: the cluster's state in a sentence, four figures and a chart.
 
 import { colour, stackedAreas, totals } from "./charts.js";
 import { el, heading } from "./dom.js";

@@ -1,4 +1,4 @@
-// Light or dark. Not a module, so that it runs before the first paint.
+// Switches between the light and dark themes. It is no module, so it runs before the first paint.
 {
   const root = document.documentElement;
   const system = matchMedia("(prefers-color-scheme: dark)");

@@ -1,4 +1,4 @@
-// What this gateway has served, and what that would have cost elsewhere.
+// Shows what this gateway has served, and what that would have cost elsewhere.
 
 import { ask } from "./api.js";
 import { barChart } from "./charts.js";

@@ -1,4 +1,4 @@
-// Who is looking: a guest, the holder of an API key, or the operator.
+// Tracks who uses the page (a guest, the holder of an API key or the operator), and logs them in.
 
 import { apiKey, ask, proof } from "./api.js";
 import { onSubmit, open } from "./dialogs.js";
@@ -27,7 +27,7 @@ export async function refreshViewer() {
 }
 
 /** The buttons that let a guest in. */
-export function waysIn() {
+export function loginButtons() {
   const login = viewer.canLogIn && el("button", { "data-action": "log-in" }, "Log in as the operator");
   return el("div.buttons", el("button.primary", { "data-action": "enter-key" }, "Enter an API key"), login);
 }
@@ -76,7 +76,7 @@ async function logOut() {
   await refreshViewer();
 }
 
-export async function meetViewer() {
+export async function initViewer() {
   const [keyDialog, loginDialog] = [byId("key-dialog"), byId("login-dialog")];
   onAction("enter-key", () => open(keyDialog));
   onAction("log-in", () => open(loginDialog));

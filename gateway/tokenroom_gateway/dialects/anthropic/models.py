@@ -1,4 +1,4 @@
-"""Anthropic's model objects and their pages."""
+"""Describes models as Anthropic does, and splits their list into pages."""
 
 from collections.abc import Mapping
 

@@ -1,10 +1,10 @@
-"""Reads a Messages request."""
+"""Reads a Messages request into a ChatRequest."""
 
 from collections.abc import Iterator
 
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.anthropic.signature import thinking_in
-from tokenroom_gateway.dialects.anthropic.tools import Offer
+from tokenroom_gateway.dialects.anthropic.tools import MessageTools
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part
 from tokenroom_gateway.dialects.tools import earlier_call
 from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
@@ -28,7 +28,7 @@ def read_request(body: JsonField) -> ChatRequest:
     history = _History(body)
     return options.chat_request(
         body.pick("model", "stream", "max_tokens", "temperature", "top_p", "top_k")
-        | history.offer.fields(body["tool_choice"])
+        | history.tools.fields_for(body["tool_choice"])
         | {
             "messages": history.conversation.messages(body["messages"]),
             "stop": body["stop_sequences"],
@@ -56,12 +56,14 @@ def _effort(thinking: JsonField, effort: JsonField) -> str | None:
 
 
 class _History:
+    """Reads a request's messages, whose blocks can also change its tools and its effort."""
+
     def __init__(self, body: JsonField) -> None:
         self.conversation = Conversation()
-        self.offer = Offer(body["tools"])
+        self.tools = MessageTools(body["tools"])
         self.effort = body["output_config"]["effort"]
         system = [_without_billing(part) for part in self._parts(body["system"])]
-        self.conversation.say("system", system)
+        self.conversation.add_message("system", system)
         messages = list(body["messages"])
         if not messages:
             raise body["messages"].invalid("should be a list with at least one message")
@@ -72,7 +74,7 @@ class _History:
             if message["clear_at"].value != "next_user_message" or number > last_user:
                 self._read_turn(role, message["content"])
         for edit in body["context_management"]["edits"]:
-            self._apply(edit)
+            self._apply_context_edit(edit)
 
     def _read_turn(self, role: str, content: JsonField) -> None:
         conversation, parts, blocks = self.conversation, list[Part](), _blocks(content)
@@ -80,22 +82,23 @@ class _History:
             match role, block["type"].text():
                 case "assistant", "thinking":
                     hidden = thinking_in(block["signature"].text(""))
-                    conversation.think(block["thinking"].text("") or hidden)
+                    conversation.add_reasoning(block["thinking"].text("") or hidden)
                 case "assistant", "redacted_thinking":
                     pass  # only Anthropic can read it
                 case "assistant", "tool_use":
                     arguments = JsonField(block["input"].mapping() if block["input"] else {})
-                    conversation.call(earlier_call(block["id"].text(), block["name"], arguments))
+                    call = earlier_call(block["id"].text(), block["name"], arguments)
+                    conversation.add_call(call)
                 case "user", "tool_result":
                     failed: list[Part] = ["Error:"] if block["is_error"].flag() else []
                     result = failed + list(self._parts(block["content"]))
-                    conversation.answer(block["tool_use_id"].text(), result)
+                    conversation.add_result(block["tool_use_id"].text(), result)
                 case "system", "tool_addition" | "tool_removal":
-                    self.offer.change(block)
+                    self.tools.change(block)
                 case _:
                     parts += self._block_parts(block)
         if parts or not blocks:
-            conversation.say(role, parts)
+            conversation.add_message(role, parts)
 
     def _parts(self, content: JsonField) -> Iterator[Part]:
         for block in _blocks(content):
@@ -116,10 +119,10 @@ class _History:
                 yield from (block["title"].text(""), block["source"].text(""))
                 yield from self._parts(block["content"])
             case "tool_reference":
-                self.offer.load(block["tool_name"])
+                self.tools.load(block["tool_name"])
                 yield f"The tool {block['tool_name'].text()} is now available."
             case _:
-                raise block.unservable("blocks")
+                raise block.unsupported_type("blocks")
 
     def _document(self, source: JsonField) -> Iterator[Part]:
         match source["type"].text():
@@ -130,12 +133,12 @@ class _History:
             case _:
                 raise source.invalid("a document must be text; PDFs and files cannot be served")
 
-    def _apply(self, edit: JsonField) -> None:
+    def _apply_context_edit(self, edit: JsonField) -> None:
         if not edit["type"].text().startswith("clear_thinking"):
-            raise edit.unservable("edits")
+            raise edit.unsupported_type("edits")
         keep = edit["keep"]
         if keep.value != "all" and keep["type"].value != "all":
-            self.conversation.forget_reasoning(max(keep["value"].integer(1), 0))
+            self.conversation.drop_reasoning(max(keep["value"].integer(1), 0))
 
 
 def _blocks(content: JsonField) -> list[JsonField]:

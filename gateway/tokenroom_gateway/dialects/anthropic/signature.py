@@ -1,4 +1,4 @@
-"""A thinking block's signature. Nothing is signed: it carries thinking that is not displayed."""
+"""Carries hidden thinking through a client in a block's `signature`. Nothing is really signed."""
 
 import base64
 
@@ -10,7 +10,7 @@ def signature_for(hidden_thinking: str) -> str:
 
 
 def thinking_in(signature: str) -> str:
-    """Nothing, if the block came from another server."""
+    """Return the thinking in a signature, which is empty if another server made it."""
     if not signature.startswith(_MARK):
         return ""
     try:

@@ -29,7 +29,7 @@ class MessageWriter(Writer):
         self._hide_thinking = body["thinking"]["display"].text("summarized") != "summarized"
         self._hidden: list[str] = []
         self._index = -1
-        self._open: str | None = None
+        self._open_kind: str | None = None
         self._delta_event = b""
 
     def write_body(self, result: ChatResult) -> Json:
@@ -57,7 +57,7 @@ class MessageWriter(Writer):
 
     def write_end(self, result: ChatResult) -> bytes:
         calls = [_tool_use(call) for call in result.tool_calls]
-        events = [] if self._open or calls else [self._start(_EMPTY_BLOCKS["text"])]
+        events = [] if self._open_kind or calls else [self._start(_EMPTY_BLOCKS["text"])]
         for call in calls:
             arguments = to_json(call["input"]).decode()
             events += [
@@ -72,7 +72,7 @@ class MessageWriter(Writer):
 
     def _text(self, kind: str, text: str) -> bytes:
         events = b""
-        if kind != self._open:
+        if kind != self._open_kind:
             events = self._start(_EMPTY_BLOCKS[kind])
             self._delta_event = template(self._delta(type=f"{kind}_delta", **{kind: GAP}))
         if self._hide_thinking and kind == "thinking":
@@ -83,11 +83,12 @@ class MessageWriter(Writer):
     def _start(self, block: Json) -> bytes:
         events = self._close()
         self._index += 1
-        self._open = block["type"]
+        self._open_kind = block["type"]
         return events + named_event("content_block_start", index=self._index, content_block=block)
 
     def _close(self) -> bytes:
-        kind, self._open = self._open, None
+        """Return the events that end the open block, if there is one."""
+        kind, self._open_kind = self._open_kind, None
         events = b""
         if kind == "thinking":
             signature, self._hidden = signature_for("".join(self._hidden)), []
@@ -123,7 +124,7 @@ def _stop(result: ChatResult) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Unlike OpenAI's, these counts of the prompt add up."""
+    """Return the usage. Unlike OpenAI's, its count of input tokens leaves out the cached ones."""
     cached = min(usage.cached_tokens or 0, usage.prompt_tokens)
     counts: Json = {
         "input_tokens": usage.prompt_tokens - cached,

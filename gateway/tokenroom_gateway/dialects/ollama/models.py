@@ -15,7 +15,7 @@ _DETAILS = {
 }
 
 
-def listed(model: ModelInfo) -> Json:
+def tags_entry(model: ModelInfo) -> Json:
     return {
         "name": model.model,
         "model": model.model,
@@ -27,11 +27,11 @@ def listed(model: ModelInfo) -> Json:
     }
 
 
-def running(model: ModelInfo) -> Json:
-    return listed(model) | {"expires_at": _NEVER, "size_vram": 0, "context_length": model.ctx}
+def ps_entry(model: ModelInfo) -> Json:
+    return tags_entry(model) | {"expires_at": _NEVER, "size_vram": 0, "context_length": model.ctx}
 
 
-def shown(model: ModelInfo) -> Json:
+def show_body(model: ModelInfo) -> Json:
     info: Json = {"general.architecture": _ARCHITECTURE, "general.basename": model.model}
     if model.ctx:
         info[f"{_ARCHITECTURE}.context_length"] = model.ctx

@@ -8,13 +8,13 @@ from collections import defaultdict, deque
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.conversation import Conversation, Image, Part, image_at
 from tokenroom_gateway.dialects.tools import ToolSet, earlier_call, numbered_call_id
-from tokenroom_gateway.json_fields import Json, JsonField, Unsupported, assemble
+from tokenroom_gateway.json_fields import Json, JsonField, Unsupported, validate
 from tokenroom_protocol.work.chat import ChatRequest, ToolCall
 from tokenroom_protocol.work.embed import EmbedRequest
 
 _UNSUPPORTED: Unsupported = {"logprobs": (False,), "top_logprobs": (0,)}
 _NOT_A_CHAT: Unsupported = {"raw": (False,), "template": ("",), "suffix": ("",), "context": ([],)}
-# The options that are neither here nor honoured say how to load a model, which is the operator's.
+# The other options that we ignore say how to load a model, which only the operator decides.
 _UNSUPPORTED_OPTIONS: Unsupported = {
     "mirostat": (0,),
     "typical_p": (1,),
@@ -32,7 +32,7 @@ _IMAGE_SIGNATURES = {
 
 
 class _OpenCalls:
-    """A result may name its call by id, by the tool's name, or only by coming in its order."""
+    """Matches tool results to their calls: by id, else by the tool's name, else by their order."""
 
     def __init__(self, calls: list[ToolCall]) -> None:
         self._unanswered = {call.id for call in calls}
@@ -57,19 +57,19 @@ def read_chat(body: JsonField) -> ChatRequest:
         role = JsonField(message["role"].text().lower(), message["role"].path).one_of(*_ROLES)
         parts = _parts(message["content"], message["images"])
         if role == "tool":
-            conversation.answer(open_calls.answered_by(message), parts)
+            conversation.add_result(open_calls.answered_by(message), parts)
             continue
-        conversation.say(role, parts)
+        conversation.add_message(role, parts)
         if role == "assistant":
-            conversation.think(message["thinking"].text(""))
+            conversation.add_reasoning(message["thinking"].text(""))
             calls = [_call(field, next(numbers)) for field in message["tool_calls"]]
             open_calls = _OpenCalls(calls)
             for call in calls:
-                conversation.call(call)
+                conversation.add_call(call)
     tools = ToolSet()
     for tool in body["tools"]:
         if tool["type"].text("") not in ("", "function"):
-            raise tool.unservable("tools")
+            raise tool.unsupported_type("tools")
         tools.add(tool["function"])
     return _request(body, tools.fields() | {"messages": conversation.messages(body["messages"])})
 
@@ -77,8 +77,8 @@ def read_chat(body: JsonField) -> ChatRequest:
 def read_generate(body: JsonField) -> ChatRequest:
     body.refuse(_NOT_A_CHAT, "Every prompt goes through the model's chat template; see /api/chat.")
     conversation = Conversation()
-    conversation.say("system", [body["system"].text("")])
-    conversation.say("user", _parts(body["prompt"], body["images"]))
+    conversation.add_message("system", [body["system"].text("")])
+    conversation.add_message("user", _parts(body["prompt"], body["images"]))
     return _request(body, {"messages": conversation.messages(body["prompt"])})
 
 
@@ -89,7 +89,7 @@ def read_embed(body: JsonField, texts: JsonField) -> EmbedRequest:
         "truncate": body["truncate"].flag(True),
         "dimensions": body["dimensions"] if body["dimensions"].value != 0 else None,
     }
-    return assemble(EmbedRequest, fields)
+    return validate(EmbedRequest, fields)
 
 
 def model_name(body: JsonField) -> str | None:
@@ -102,17 +102,17 @@ def asks_to_unload(body: JsonField) -> bool:
 
 
 def _request(body: JsonField, fields: Json) -> ChatRequest:
-    field = body["options"]
+    chosen = body["options"]
     body.refuse(_UNSUPPORTED)
-    field.refuse(_UNSUPPORTED_OPTIONS)
+    chosen.refuse(_UNSUPPORTED_OPTIONS)
     return options.chat_request(
         fields
-        | field.pick(*options.SAMPLING)
+        | chosen.pick(*options.SAMPLING)
         | {
             "model": body["model"],
             "stream": body["stream"].flag(True),
-            "max_tokens": field["num_predict"] if field["num_predict"].integer(0) > 0 else None,
-            "seed": field["seed"] if field["seed"].integer(-1) >= 0 else None,
+            "max_tokens": chosen["num_predict"] if chosen["num_predict"].integer(0) > 0 else None,
+            "seed": chosen["seed"] if chosen["seed"].integer(-1) >= 0 else None,
             "response_format": _format(body["format"]),
             "reasoning_effort": options.effort_of(body["think"]),
         }

@@ -1,4 +1,4 @@
-"""The routes under /api."""
+"""The routes of Ollama's API, under /api."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,7 +22,7 @@ from tokenroom_protocol.work.embed import EmbedResult
 
 # Clients compare it with the Ollama release that brought a feature, so it cannot be our own.
 _API_VERSION = "0.24.0"
-_NOTHING: tuple[object, ...] = (None, "", [])
+_EMPTY: tuple[object, ...] = (None, "", [])
 
 
 async def _read_body(request: Request) -> JsonField:
@@ -33,7 +33,7 @@ async def _read_body(request: Request) -> JsonField:
 async def _chat(request: Request) -> Response:
     body = await _read_body(request)
     writer = LineWriter(as_message, model_name(body))
-    if body["messages"].value in _NOTHING:
+    if body["messages"].value in _EMPTY:
         return await _without_prompt(request, body, writer)
     return await answer_chat(request, read_chat(body), writer)
 
@@ -41,20 +41,20 @@ async def _chat(request: Request) -> Response:
 async def _generate(request: Request) -> Response:
     body = await _read_body(request)
     writer = LineWriter(as_response, model_name(body))
-    if body["prompt"].value in _NOTHING and body["images"].value in _NOTHING:
+    if body["prompt"].value in _EMPTY and body["images"].value in _EMPTY:
         return await _without_prompt(request, body, writer)
     return await answer_chat(request, read_generate(body), writer)
 
 
 async def _without_prompt(request: Request, body: JsonField, writer: LineWriter) -> Response:
-    """Ollama's way to load or unload. That is the operator's choice, so nothing happens."""
+    """Answer Ollama's request to load or unload, but do nothing: the operator decides that."""
     await _describe(request, body)
     return json_response(writer.without_answer("unload" if asks_to_unload(body) else "load"))
 
 
 async def _embed(request: Request) -> Response:
     body = await _read_body(request)
-    result = await _embedded(request, body, body["input"])
+    result = await _embed_texts(request, body, body["input"])
     fields = {
         "model": model_name(body) or result.model,
         "embeddings": result.vectors,
@@ -67,28 +67,28 @@ async def _embed(request: Request) -> Response:
 
 async def _embeddings(request: Request) -> Response:
     body = await _read_body(request)
-    result = await _embedded(request, body, JsonField(body["prompt"].text(""), "prompt"))
+    result = await _embed_texts(request, body, JsonField(body["prompt"].text(""), "prompt"))
     return json_response({"embedding": next(iter(result.vectors), [])}, 200, card_headers(result))
 
 
-async def _embedded(request: Request, body: JsonField, texts: JsonField) -> EmbedResult:
-    if texts.value in _NOTHING:
+async def _embed_texts(request: Request, body: JsonField, texts: JsonField) -> EmbedResult:
+    if texts.value in _EMPTY:
         return EmbedResult(model=(await _describe(request, body)).model, embeddings=[])
     return await run_work(request, read_embed(body, texts))
 
 
 async def _tags(request: Request) -> Response:
     loaded = await caller_of(request).models()
-    return json_response({"models": [models.listed(model) for model in loaded]})
+    return json_response({"models": [models.tags_entry(model) for model in loaded]})
 
 
 async def _ps(request: Request) -> Response:
     loaded = await caller_of(request).models()
-    return json_response({"models": [models.running(model) for model in loaded]})
+    return json_response({"models": [models.ps_entry(model) for model in loaded]})
 
 
 async def _show(request: Request) -> Response:
-    return json_response(models.shown(await _describe(request, await _read_body(request))))
+    return json_response(models.show_body(await _describe(request, await _read_body(request))))
 
 
 async def _describe(request: Request, body: JsonField) -> ModelInfo:

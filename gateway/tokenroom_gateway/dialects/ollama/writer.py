@@ -14,7 +14,7 @@ from tokenroom_protocol.work.chat import ChatResult
 NS_PER_MS = 1_000_000
 
 Shape = Callable[[object, Json], Json]
-"""Places an answer's text and its other parts in a line."""
+"""Puts an answer's text and its other parts where /api/chat or /api/generate has them."""
 
 
 def as_message(text: object, others: Json) -> Json:

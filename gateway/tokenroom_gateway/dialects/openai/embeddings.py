@@ -1,11 +1,11 @@
-"""OpenAI's embeddings."""
+"""Reads OpenAI's embeddings request, and writes its answer."""
 
-from tokenroom_gateway.json_fields import Json, JsonField, assemble
+from tokenroom_gateway.json_fields import Json, JsonField, validate
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
 
 def read_request(body: JsonField) -> tuple[EmbedRequest, bool]:
-    """The request, and whether its vectors are wanted in base64."""
+    """Return the request, and whether its vectors are wanted in base64."""
     texts = body["input"]
     match texts.value:
         case str(text):
@@ -17,7 +17,7 @@ def read_request(body: JsonField) -> tuple[EmbedRequest, bool]:
             )
     encoding = body["encoding_format"].one_of("float", "base64", default="float")
     fields = {"model": body["model"] if body["model"].value else None, "embed": texts}
-    return assemble(EmbedRequest, fields | body.pick("dimensions")), encoding == "base64"
+    return validate(EmbedRequest, fields | body.pick("dimensions")), encoding == "base64"
 
 
 def embedding_list(result: EmbedResult, in_base64: bool) -> Json:

@@ -1,4 +1,4 @@
-"""OpenAI's model objects, with the context under every name that clients read."""
+"""Describes models as OpenAI does, with the context under every name that clients read."""
 
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import ModelInfo

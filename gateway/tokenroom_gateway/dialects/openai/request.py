@@ -1,8 +1,9 @@
-"""Reads a chat completion request. Ours has its shape, so this is mostly other spellings."""
+"""Reads a chat completion request into a ChatRequest, which has nearly the same shape."""
 
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.openai.writer import CompletionWriter
 from tokenroom_gateway.dialects.tools import (
+    ToolName,
     ToolSet,
     earlier_call,
     numbered_call_id,
@@ -21,9 +22,9 @@ _UNSUPPORTED: Unsupported = {
     "web_search_options": (),
     "moderation": (),
 }
-# What a client writes for a field that it cannot leave out.
+# The values that a client writes for a field that it cannot leave out.
 _EMPTY: tuple[object, ...] = ("", 0, {}, [])
-# What single engines add.
+# The options that only some engines have.
 _EXTENSIONS: Unsupported = {
     **dict.fromkeys(("best_of", "typical_p", "tfs_z"), (*_EMPTY, 1)),
     "top_n_sigma": (*_EMPTY, -1),
@@ -36,7 +37,7 @@ _EXTENSIONS: Unsupported = {
         _EMPTY,
     ),
 }
-# What single engines add to force an answer's form.
+# The ways in which only some engines force an answer's form.
 _CONSTRAINTS: Unsupported = dict.fromkeys(
     (
         *("grammar", "json_schema", "structured_outputs", "regex", "ebnf"),
@@ -44,6 +45,7 @@ _CONSTRAINTS: Unsupported = dict.fromkeys(
     ),
     _EMPTY,
 )
+_SWITCHES = ("reasoning_effort", "reasoning", "thinking", "think", "enable_thinking")
 _TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 
 
@@ -52,7 +54,7 @@ def read_request(body: JsonField) -> tuple[ChatRequest, CompletionWriter]:
     body.refuse(_EXTENSIONS)
     body.refuse(_CONSTRAINTS, "Use `response_format`.")
     legacy = bool(body["functions"].value) and not body["tools"].value
-    tools = _legacy_toolbox(body) if legacy else _tools(body)
+    tools = _legacy_tools(body) if legacy else _tools(body)
     request = options.chat_request(
         body.pick("model", "stream", *options.SAMPLING)
         | tools.fields()
@@ -78,7 +80,7 @@ def read_request(body: JsonField) -> tuple[ChatRequest, CompletionWriter]:
 
 
 def _format(field: JsonField) -> JsonField | Json:
-    """Some engines take the schema one level higher than OpenAI does."""
+    """Return the response format. Some clients put the schema one level higher than OpenAI does."""
     if field["type"].value in ("json_object", "json_schema"):
         inner = field["json_schema"]
         if field["schema"].value and not inner["schema"]:
@@ -89,17 +91,12 @@ def _format(field: JsonField) -> JsonField | Json:
 
 
 def _effort(body: JsonField) -> str | None:
-    """An explicit "off" in any spelling wins, then a level, then a plain "on"."""
+    """Return the reasoning effort: an "off" in any spelling wins, then a level, then an "on"."""
     template = body["chat_template_kwargs"]
     for name in template.mapping() if template else ():
         if name not in _TEMPLATE_SWITCHES and template[name]:
             raise template[name].unsupported()
-    switches = [
-        *body.pick(
-            "reasoning_effort", "reasoning", "thinking", "think", "enable_thinking"
-        ).values(),
-        *template.pick(*_TEMPLATE_SWITCHES).values(),
-    ]
+    switches = [body[name] for name in _SWITCHES] + [template[name] for name in _TEMPLATE_SWITCHES]
     switches.sort(key=lambda switch: isinstance(switch.value, int))
     efforts = [effort for switch in switches if (effort := _effort_in(switch))]
     return options.THINKING_OFF if options.THINKING_OFF in efforts else next(iter(efforts), None)
@@ -118,7 +115,7 @@ def _effort_in(switch: JsonField) -> str | None:
 
 
 def _tools(body: JsonField) -> ToolSet:
-    tools, choice = ToolSet(), body["tool_choice"]
+    tools = ToolSet()
     if body["functions"].value:
         raise body["functions"].invalid("send either `functions` or `tools`")
     body.refuse({"function_call": ("none", "auto")}, "Without `functions`, use `tool_choice`.")
@@ -129,37 +126,28 @@ def _tools(body: JsonField) -> ToolSet:
             case "custom":
                 tools.add_custom(tool["custom"])
             case _:
-                raise tool.unservable("tools")
-    match choice.value:
-        case None | "auto" | "none" | "required":
-            tools.choose(choice.value)
-        case {"type": "allowed_tools"}:
-            allowed = choice["allowed_tools"] or choice
-            tools.allow_only(((_named(tool), "") for tool in allowed["tools"]), allowed["mode"])
-        case dict():
-            tools.require(_named(choice))
-        case _:
-            raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
+                raise tool.unsupported_type("tools")
+    tools.read_choice(body["tool_choice"], _name_of)
     return tools
 
 
-def _named(tool: JsonField) -> JsonField:
-    return (tool["custom"] or tool["function"])["name"]
+def _name_of(tool: JsonField) -> ToolName:
+    return (tool["custom"] or tool["function"])["name"], ""
 
 
-def _legacy_toolbox(body: JsonField) -> ToolSet:
+def _legacy_tools(body: JsonField) -> ToolSet:
     tools, choice = ToolSet(), body["function_call"]
     for function in body["functions"]:
         tools.add(function)
     if isinstance(choice.value, dict):
         tools.require(choice["name"])
     elif choice:
-        tools.choose(choice.one_of("auto", "none"))
+        tools.choice = choice.one_of("auto", "none")
     return tools
 
 
 def _messages(field: JsonField) -> JsonField:
-    """Keeps each message's place, so that a fault is found at the client's own path."""
+    """Return the messages in our form, each at its own index so that errors name the right one."""
     messages, legacy_id = [], None
     for number, message in enumerate(field):
         fields = message.mapping()

@@ -45,12 +45,12 @@ class CompletionWriter(Writer):
         return self._head | body | {"usage": _usage(result.usage)}
 
     def write_start(self, model: str) -> bytes:
-        self._name(model)
+        self._set_model(model)
         return self._chunk({"role": "assistant", "content": ""})
 
     def write_delta(self, delta: Delta) -> bytes:
         if delta.model and delta.model != self._head["model"]:
-            self._name(delta.model)
+            self._set_model(delta.model)
         chunks = self._content_chunk % to_json(delta.content) if delta.content else b""
         if delta.reasoning and self._include_reasoning:
             return self._reasoning_chunk % to_json(delta.reasoning) + chunks
@@ -76,7 +76,7 @@ class CompletionWriter(Writer):
     def write_error(self, error: TokenroomError) -> bytes:
         return event({"error": openai_error(error)})
 
-    def _name(self, model: str) -> None:
+    def _set_model(self, model: str) -> None:
         self._head |= {"object": "chat.completion.chunk", "model": model}
         self._content_chunk = template(self._chunk({"content": GAP}))
         self._reasoning_chunk = template(self._chunk({"reasoning_content": GAP}))

@@ -1,17 +1,18 @@
-"""The tools that a Responses request offers."""
+"""Reads the tools of a Responses request."""
 
-from tokenroom_gateway.dialects.tools import ToolSet, paragraphs
+from tokenroom_gateway.dialects.tools import ToolName, ToolSet, paragraphs
 from tokenroom_gateway.json_fields import Json, JsonField
 
 
-class Offer:
+class ResponseTools(ToolSet):
     def __init__(self) -> None:
-        self.tools = ToolSet()
+        super().__init__()
         self.served: list[Json] = []
+        """The tools as the client sent them, which the response repeats."""
         self.left_out: list[JsonField] = []
-        """Web search, which Codex offers on every request beside its own tools."""
+        """The web searches, which Codex offers on every request beside its own tools."""
 
-    def add(self, tools: JsonField) -> None:
+    def add_all(self, tools: JsonField) -> None:
         for tool in tools:
             kind = tool["type"].text("function")
             if kind.startswith("web_search"):
@@ -27,31 +28,23 @@ class Offer:
             self.served.append(tool.mapping())
 
     def choose(self, choice: JsonField) -> None:
-        if self.left_out and not self.tools and choice.value != "none":
-            raise self.left_out[0].unservable("tools")  # a search is all that was asked for
-        match choice.value:
-            case None | "auto" | "none" | "required":
-                self.tools.choose(choice.value)
-            case {"type": "allowed_tools"}:
-                self.tools.allow_only(map(_named, choice["tools"]), choice["mode"])
-            case dict():
-                self.tools.require(*_named(choice))
-            case _:
-                raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
+        if self.left_out and not self.functions and choice.value != "none":
+            raise self.left_out[0].unsupported_type("tools")  # a search is all that was asked for
+        self.read_choice(choice, _name_of)
 
     def _add_one(self, tool: JsonField, namespace: str, preface: str) -> None:
         match tool["type"].text("function"):
             case "function":
                 spec = tool["function"] or tool
                 description = paragraphs([preface, spec["description"].text("")])
-                self.tools.add(spec, namespace, description=description)
+                self.add(spec, namespace, description=description)
             case "custom":
-                self.tools.add_custom(tool, namespace, preface)
+                self.add_custom(tool, namespace, preface)
             case _:
-                raise tool.unservable("tools")
+                raise tool.unsupported_type("tools")
 
 
-def _named(tool: JsonField) -> tuple[JsonField, str]:
+def _name_of(tool: JsonField) -> ToolName:
     if tool["type"].text("function") not in ("function", "custom"):
-        raise tool.unservable("tools")
+        raise tool.unsupported_type("tools")
     return (tool["function"] or tool)["name"], tool["namespace"].text("")

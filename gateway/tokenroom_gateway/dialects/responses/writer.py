@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenroom_gateway import http_errors
 from tokenroom_gateway.dialects.encoding import GAP, named_event, new_id, template, to_json
 from tokenroom_gateway.dialects.errors import openai_error
-from tokenroom_gateway.dialects.responses.tools import Offer
+from tokenroom_gateway.dialects.responses.tools import ResponseTools
 from tokenroom_gateway.dialects.tools import text_of
 from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_gateway.reply import Writer
@@ -25,7 +25,7 @@ _CODE_BY_STATUS = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 @dataclass(frozen=True)
 class _TextKind:
-    """How the two kinds of item that hold streamed text differ."""
+    """A kind of output item that holds streamed text: a message, or reasoning."""
 
     id_prefix: str
     item: Json
@@ -45,10 +45,10 @@ _REASONING = _TextKind("rs_", {"type": "reasoning", "summary": []}, {"type": "re
 class ResponseWriter(Writer):
     errors_in_stream = (ContextExceededError,)  # Codex recognises an overflow only in this form
 
-    def __init__(self, body: JsonField, offer: Offer) -> None:
-        self._tools = offer.tools
-        self.headers = {"x-tokenroom-left-out": "web_search"} if offer.left_out else {}
-        self._numbers = itertools.count()
+    def __init__(self, body: JsonField, tools: ResponseTools) -> None:
+        self._tools = tools
+        self.headers = {"x-tokenroom-left-out": "web_search"} if tools.left_out else {}
+        self._sequence = itertools.count()
         self._output: list[Json] = []
         self._response: Json = {name: body[name].value for name in _ECHOED} | {
             "id": new_id("resp_"),
@@ -57,15 +57,15 @@ class ResponseWriter(Writer):
             "status": "in_progress",
             "model": body["model"].text(""),
             "output": self._output,
-            "tools": offer.served,
+            "tools": tools.served,
             "tool_choice": body["tool_choice"].value or "auto",
             "parallel_tool_calls": body["parallel_tool_calls"].flag(True),
             "store": False,
             "truncation": "disabled",
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
-        self._open: _TextKind | None = None
-        self._place: Json = {}
+        self._open_kind: _TextKind | None = None
+        self._position: Json = {}
         self._texts: list[str] = []
         self._delta_event = b""
 
@@ -100,7 +100,7 @@ class ResponseWriter(Writer):
         calls = [self._call_item(call) for call in result.tool_calls]
         reason = _INCOMPLETE.get(result.finish_reason or "")
         status = "incomplete" if reason else "completed"
-        events = b"" if self._open or calls else self._start(_MESSAGE)
+        events = b"" if self._open_kind or calls else self._start(_MESSAGE)
         events += self._close(status) + b"".join(map(self._call_events, calls))
         self._response |= {
             "status": status,
@@ -112,30 +112,32 @@ class ResponseWriter(Writer):
         return events
 
     def _text(self, kind: _TextKind, text: str) -> bytes:
-        events = b"" if kind is self._open else self._close("completed") + self._start(kind)
+        events = b"" if kind is self._open_kind else self._close("completed") + self._start(kind)
         self._texts.append(text)
-        return events + self._delta_event % (b"%d" % next(self._numbers), to_json(text))
+        return events + self._delta_event % (b"%d" % next(self._sequence), to_json(text))
 
     def _start(self, kind: _TextKind) -> bytes:
         item = kind.item | {"id": new_id(kind.id_prefix), "status": "in_progress", "content": []}
-        self._open, self._texts = kind, []
-        self._place = {"item_id": item["id"], "output_index": len(self._output), "content_index": 0}
-        fields = {"sequence_number": GAP, "delta": GAP} | self._place | kind.event_fields
+        self._open_kind, self._texts = kind, []
+        index = len(self._output)
+        self._position = {"item_id": item["id"], "output_index": index, "content_index": 0}
+        fields = {"sequence_number": GAP, "delta": GAP} | self._position | kind.event_fields
         self._delta_event = template(named_event(f"response.{kind.part['type']}.delta", **fields))
-        events = self._event("output_item.added", output_index=len(self._output), item=item)
+        events = self._event("output_item.added", output_index=index, item=item)
         part = kind.part | {"text": ""}
-        return events + self._event("content_part.added", part=part, **self._place)
+        return events + self._event("content_part.added", part=part, **self._position)
 
     def _close(self, status: str) -> bytes:
-        kind, self._open = self._open, None
+        """Return the events that end the open text item, if there is one."""
+        kind, self._open_kind = self._open_kind, None
         if kind is None:
             return b""
-        text, place = "".join(self._texts), self._place
+        text, position = "".join(self._texts), self._position
         part = kind.part | {"text": text}
-        item = kind.item | {"id": place["item_id"], "status": status, "content": [part]}
+        item = kind.item | {"id": position["item_id"], "status": status, "content": [part]}
         return (
-            self._event(f"{part['type']}.done", text=text, **place, **kind.event_fields)
-            + self._event("content_part.done", part=part, **place)
+            self._event(f"{part['type']}.done", text=text, **position, **kind.event_fields)
+            + self._event("content_part.done", part=part, **position)
             + self._done(item)
         )
 
@@ -152,12 +154,12 @@ class ResponseWriter(Writer):
     def _call_events(self, item: Json) -> bytes:
         field = "input" if "input" in item else "arguments"
         name, index = f"{item['type']}_{field}", len(self._output)
-        place = {"item_id": item["id"], "output_index": index}
+        position = {"item_id": item["id"], "output_index": index}
         empty = item | {field: "", "status": "in_progress"}
         return (
             self._event("output_item.added", output_index=index, item=empty)
-            + self._event(f"{name}.delta", delta=item[field], **place)
-            + self._event(f"{name}.done", name=item["name"], **{field: item[field]}, **place)
+            + self._event(f"{name}.delta", delta=item[field], **position)
+            + self._event(f"{name}.done", name=item["name"], **{field: item[field]}, **position)
             + self._done(item)
         )
 
@@ -166,7 +168,7 @@ class ResponseWriter(Writer):
         return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
-        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
 
 
 def _usage(usage: Usage) -> Json:
