@@ -237,12 +237,15 @@ class RoomBackend:
             elif not heard or before - asked_at > self._limits.resume_s / 3:
                 asked_at = before
                 self._link.send(self._list_models())
-            for request in self._pending.values():
-                if heard:
-                    request.bridge_silent_s = 0.0
-                elif request.started_at <= before and (self.down or self._link.hearing):
-                    request.bridge_silent_s += self._limits.heartbeat_s
-                self._give_up_if_due(request)
+            self._count_silence(before, heard=heard)
+
+    def _count_silence(self, since: float, *, heard: bool) -> None:
+        for request in self._pending.values():
+            if heard:
+                request.bridge_silent_s = 0.0
+            elif request.started_at <= since and (self.down or self._link.hearing):
+                request.bridge_silent_s += self._limits.heartbeat_s
+            self._give_up_if_due(request)
 
     def _give_up_if_due(self, request: PendingRequest) -> None:
         # Once a bridge may hold the request, wait as long as that bridge would wait for us.

@@ -103,7 +103,8 @@ def _read_dotenv(path: Path) -> dict[str, str]:
     variables = {name.upper(): value for name, value in values.items() if value is not None}
     for number, line in enumerate(text.split("\n"), 1):
         name = line.strip().removeprefix("export ").partition("=")[0].strip().upper()
-        if name.startswith(_VARIABLE_PREFIXES) and name not in variables:
+        is_quoted = any(f"\n{line.partition('=')[0]}" in value for value in variables.values())
+        if name.startswith(_VARIABLE_PREFIXES) and name not in variables and not is_quoted:
             raise SetupError(f"Line {number} of .env should read NAME=value.")
     return variables
 

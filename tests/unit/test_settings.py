@@ -52,6 +52,11 @@ def test_only_a_malformed_dotenv_line_of_ours_is_reported(config, caplog, line):
     assert not caplog.records
 
 
+def test_our_names_inside_another_programs_quoted_value_are_only_text(config):
+    Path(".env").write_text('NOTE="first\nRVS_TOKEN is elsewhere\nRVS_PORT=1"\nRVS_TOKEN=t\n')
+    assert (Settings.load().token, Settings.load().rvs_port) == ("t", None)
+
+
 @pytest.mark.parametrize(
     ("variables", "urls"),
     [
