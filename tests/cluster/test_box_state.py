@@ -163,7 +163,7 @@ async def test_a_box_names_the_way_back_when_the_operators_key_is_lost(cluster, 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_list_of_engines_is_rebuilt(tmp_path, damage):
     (path := tmp_path / "engines.toml").write_bytes(damage)
-    PidFile(path).reap()
+    PidFile(path).kill_leftovers()
     assert tomllib.loads(path.read_text()) == {"version": 1, "started": {}}
 
 
@@ -179,5 +179,5 @@ async def test_a_damaged_list_of_loaded_models_is_rebuilt(tmp_path, damage):
 def test_a_later_releases_list_of_engines_is_not_taken_for_damage(tmp_path):
     (path := tmp_path / "engines.toml").write_text("version = 2")
     with pytest.raises(SetupError, match="Upgrade"):
-        PidFile(path).reap()
+        PidFile(path).kill_leftovers()
     assert path.read_text() == "version = 2"

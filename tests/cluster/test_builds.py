@@ -1,4 +1,4 @@
-"""Fetching, stepping down, updating and rolling back, with a stand-in for the release list.
+"""Fetching, falling back, updating and rolling back, with a stand-in for the release list.
 
 Every build here is scripted. conda-forge is a stand-in too, which leaves a scripted build.
 """
@@ -228,7 +228,7 @@ async def test_an_old_driver_gets_vulkan_without_a_cuda_download(site, monkeypat
     ],
     ids=["first tokens", "no device"],
 )
-async def test_a_box_steps_down_to_vulkan_and_says_so_once(
+async def test_a_box_falls_back_to_vulkan_and_says_so_once(
     site, with_gpu, monkeypatch, cuda, words
 ):
     site.publish_for_nvidia(cuda, programs(VULKAN))
@@ -247,7 +247,7 @@ async def test_a_box_steps_down_to_vulkan_and_says_so_once(
 
 
 @pytest.mark.parametrize("by_flag", [True, False], ids=["--model", "load"])
-async def test_the_last_step_down_is_the_cpu(site, with_gpu, by_flag):
+async def test_the_last_fallback_is_the_cpu(site, with_gpu, by_flag):
     site.publish_for_nvidia(programs(CUDA, "crash"), programs(VULKAN, "crash"))
     await site.start(*"a" * by_flag)
     if not by_flag:
@@ -269,7 +269,7 @@ async def test_a_cuda_build_that_does_not_start_gives_way_before_its_runtime_is_
     assert len(site.releases.downloads) == 1
 
 
-async def test_a_models_own_fault_is_no_reason_to_step_down(site, with_gpu):
+async def test_a_models_own_fault_is_no_reason_to_fall_back(site, with_gpu):
     site.publish_for_nvidia(programs(CUDA, "b.gguf"), programs(VULKAN))
     await site.start()
     with pytest.raises(ModelError, match="in a muddle"):

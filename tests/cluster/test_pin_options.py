@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,13 @@ from tests.support.gguf import write_gguf
 from tests.support.kinds import SCRIPTED
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, SetupError
+from tokenroom_boxagent.builds.build import OWN, Build
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files.gguf_header import read_shape
+from tokenroom_boxagent.files.model_files import ModelFiles
+from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.embedding import EmbeddingSetup
+from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_cli import commands
 from tokenroom_cli.model_options import from_flags
 from tokenroom_cli.settings import Settings
@@ -124,7 +129,15 @@ def test_the_header_tells_an_embedding_model_and_how_to_start_it(
 ):
     shape = read_shape(write_gguf(tmp_path / "m.gguf", architecture, **fields))
     plan = EmbeddingSetup.plan(Pin(model="m", source="m"), ModelOptions(**options), shape, None)
-    assert (plan and " ".join([plan.flags[2], *plan.batch_flags(plan.ctx)[1::2]])) == flags
+    assert (plan and pooling_and_batch_sizes(plan)) == flags
+
+
+def pooling_and_batch_sizes(setup):
+    """Return the values of those flags in the command line of an embedding model."""
+    build, files = Build(OWN, None, Path("llama-server")), ModelFiles([Path("m.gguf")])
+    command = Launch(build, DeviceGroup(()), files, ctx=setup.ctx, embedding=setup).command(8080)
+    flags = ("--pooling", "--batch-size", "--ubatch-size")
+    return " ".join(command[command.index(flag) + 1] for flag in flags if flag in command)
 
 
 async def test_options_change_without_a_reload_and_outlast_a_restart(cluster, tmp_path):

@@ -76,7 +76,7 @@ def test_only_a_recorded_process_with_its_start_time_is_reaped(tmp_path):
         started = {str(p.pid): psutil.Process(p.pid).create_time() for p in (ours, reused)}
         started[str(reused.pid)] -= 3600  # the id was an engine's an hour ago
         storage.write_toml(tmp_path / "record", 1, {"started": started})
-        PidFile(tmp_path / "record").reap()
+        PidFile(tmp_path / "record").kill_leftovers()
         assert not psutil.pid_exists(ours.pid)
         assert reused.poll() is None
     finally:

@@ -49,7 +49,7 @@ def test_a_card_that_only_vulkan_knows_comes_before_the_integrated_gpu(
     assert (first.id, first.kind, first.name, second.id) == ("0", kind, name, "1")
     assert first.memory_free in (24000 << 20, 16000 << 20)
     assert cards.named("0").labels == ("Vulkan1",)
-    assert layout(Vulkan0=line).place([first.uuid]).labels == ("Vulkan0",)
+    assert layout(Vulkan0=line).group_of([first.uuid]).labels == ("Vulkan0",)
 
 
 def test_an_integrated_gpu_alone_leaves_the_cpu_as_the_first_card():
@@ -64,13 +64,13 @@ def test_an_integrated_gpu_alone_leaves_the_cpu_as_the_first_card():
 def test_vulkans_name_for_a_radeon_finds_the_card_that_a_pin_names(name, with_integrated):
     known = [amd(0, name, 24, "GPU-ab12"), *([amd(1, "Raphael", 0.5)] * with_integrated)]
     cards = layout(known, Vulkan0=RYZEN, Vulkan1=RADEON)
-    assert (cards.place(["GPU-ab12"]).labels, cards.cards[0].name) == (("Vulkan1",), name)
+    assert (cards.group_of(["GPU-ab12"]).labels, cards.cards[0].name) == (("Vulkan1",), name)
     assert cards.named("1").labels == ("Vulkan0",)
 
 
 def test_a_radeon_that_vulkan_lacks_is_not_taken_for_the_integrated_gpu():
     cards = layout([amd(0, "Navi 31", 24, "GPU-ab12")], Vulkan0=RYZEN)
-    assert (cards.place(["GPU-ab12"]).labels, cards.unusable[0].id) == ((), "0")
+    assert (cards.group_of(["GPU-ab12"]).labels, cards.unusable[0].id) == ((), "0")
 
 
 def test_a_pin_keeps_its_card_when_the_vendors_tool_is_installed_later():
@@ -92,7 +92,7 @@ def test_an_engine_on_a_vendors_backend_sees_only_its_own_cards():
 def test_vulkan_pairs_namesakes_in_order_and_leaves_hidden_cards_alone():
     cards = layout([rtx(1)], [rtx(0)], Vulkan0=RTX, Vulkan1=INTEL, Vulkan2=RTX)
     assert [card.id for card in cards.cards] == ["1", "2"]
-    assert cards.place(["GPU-1"]).labels == ("Vulkan2",)
+    assert cards.group_of(["GPU-1"]).labels == ("Vulkan2",)
 
 
 def test_a_mac_has_the_memory_that_metal_may_use():

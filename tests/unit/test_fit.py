@@ -3,8 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenroom_boxagent.managed.estimate import Estimate
-from tokenroom_boxagent.managed.fit import CTX_STEP, Budget, FreeMemory, judge
+from tokenroom_boxagent.managed.fit import CTX_STEP, Budget, Estimate, FreeMemory, choose_ctx
 
 MIB = 1 << 20
 
@@ -16,22 +15,22 @@ def qwen3_8b(ctx):
 
 def test_the_advised_context_leaves_the_engine_its_margin():
     budget = Budget(FreeMemory(7782 * MIB, 1024 * MIB))
-    refused = judge(qwen3_8b, budget, 19200, 40960)
+    refused = choose_ctx(qwen3_8b, budget, 19200, 40960)
     assert not refused.fits
     assert "pass --ctx 14080" in refused.shortfall
-    assert judge(qwen3_8b, budget, 14080, 40960).fits
-    assert not judge(qwen3_8b, budget, 14080 + CTX_STEP, 40960).fits
-    assert judge(qwen3_8b, budget, None, 40960).ctx == 14080
+    assert choose_ctx(qwen3_8b, budget, 14080, 40960).fits
+    assert not choose_ctx(qwen3_8b, budget, 14080 + CTX_STEP, 40960).fits
+    assert choose_ctx(qwen3_8b, budget, None, 40960).ctx == 14080
 
 
 def test_weights_that_do_not_fit_get_no_advice_on_the_context():
-    fit = judge(qwen3_8b, Budget(FreeMemory(4000 * MIB, 1024 * MIB)), None, 40960)
+    fit = choose_ctx(qwen3_8b, Budget(FreeMemory(4000 * MIB, 1024 * MIB)), None, 40960)
     assert (fit.fits, fit.ctx, round(fit.spilled_share, 2)) == (False, 4096, 0.44)
     assert "No context would fit" in fit.shortfall
 
 
 def test_in_ram_a_model_takes_half_of_the_context_that_would_fit():
-    fit = judge(
+    fit = choose_ctx(
         lambda ctx: Estimate(0, ctx * MIB), Budget(ram=FreeMemory(20480 * MIB, 0)), None, 10**6
     )
     assert (fit.ctx, fit.largest_ctx) == (10240, 20480)
@@ -43,7 +42,7 @@ def test_the_largest_context_always_fits(free_mib, per_token_kib, window_kib, tr
         return Estimate(1000 * MIB + (ctx * per_token_kib + min(ctx, 4096) * window_kib) * 1024)
 
     budget = Budget(FreeMemory(free_mib * MIB, 0))
-    largest = judge(measure, budget, None, trained).largest_ctx
+    largest = choose_ctx(measure, budget, None, trained).largest_ctx
     assert largest <= trained
     assert largest == 0 or budget.excess(measure(largest)) <= 0
     close = int(largest * 1.1) + CTX_STEP

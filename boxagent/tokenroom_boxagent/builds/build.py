@@ -36,6 +36,10 @@ class Build:
     tag: str = ""
 
     @property
+    def is_own(self) -> bool:
+        return self.variant is None
+
+    @property
     def key(self) -> str:
         return f"{self.channel} {self.variant}" if self.variant else self.channel
 

@@ -1,4 +1,4 @@
-"""Keeps track of the build that one box uses: the first choice, stepping down, and changes."""
+"""Keeps track of the build that one box uses: the first choice, falling back, and changes."""
 
 import asyncio
 import contextlib
@@ -28,8 +28,8 @@ log = structlog.get_logger()
 
 
 @dataclass
-class _StepDown:
-    """A step down that is not saved yet. It stands once a model that caused it answers."""
+class _Fallback:
+    """A fallback that is not saved yet. It stands once a model that caused it answers."""
 
     record_before: BuildState
     build_before: UsableBuild | None
@@ -52,7 +52,7 @@ class BuildSelector:
         self._limits = limits
         self._notify = notify
         self._record = self._on_disk = BuildState()
-        self._step_down: _StepDown | None = None
+        self._fallback: _Fallback | None = None
         self._examined: dict[str, UsableBuild] = {}
         """By key, so that the GPUs are not woken for every load."""
         self._has_advised = False
@@ -127,11 +127,11 @@ class BuildSelector:
         if build.variant is None:
             return
         self._record = self._record.with_answer(build, on_gpu=on_gpu)
-        if self._step_down and model in self._step_down.models:
-            self._step_down = None
+        if self._fallback and model in self._fallback.models:
+            self._fallback = None
         await self._save()
 
-    async def step_down(
+    async def fall_back(
         self,
         model: Hashable,
         build: Build,
@@ -142,19 +142,19 @@ class BuildSelector:
     ) -> bool:
         """A model has failed its first tokens. Returns whether there is another build to try.
 
-        Call `withdraw` if the model answers on none of them.
+        Call `undo_fallback` if the model answers on none of them.
         """
         async with self._choosing:
             known = self._record
             if self.current is not None and self.current.build != build:
-                if self._step_down:  # another card has failed first
-                    self._step_down.models.add(model)
+                if self._fallback:  # another card has failed first
+                    self._fallback.models.add(model)
                 return True
             is_proven = build.variant is None or known.has_answered(build, on_gpu=on_gpu)
             if failure.cause is not FailureCause.BUILD or is_proven:
                 return False
-            self._step_down = self._step_down or _StepDown(known, self.current)
-            self._step_down.models.add(model)
+            self._fallback = self._fallback or _Fallback(known, self.current)
+            self._fallback.models.add(model)
             reason = f"it failed its first tokens ({failure.message})"
             self._record = known.with_failures({build.key: reason})
             if known.on_trial:
@@ -166,16 +166,16 @@ class BuildSelector:
                 return False
             return True
 
-    def withdraw(self, model: Hashable) -> None:
+    def undo_fallback(self, model: Hashable) -> None:
         """No other build did better with this model, so the model is more likely at fault."""
-        if (step := self._step_down) is None or model not in step.models:
+        if (step := self._fallback) is None or model not in step.models:
             return
         step.models.remove(model)
         if not step.models:
             if step.build_before and step.build_before != self.current:
                 self._notify(f"No other build did better. Back to {step.build_before.build.title}.")
             self._record = step.record_before.model_copy(update={"answered": self._record.answered})
-            self.current, self._step_down = step.build_before, None
+            self.current, self._fallback = step.build_before, None
 
     def offers(
         self, channel: str, search: BuildSearch, *, is_update: bool
@@ -202,7 +202,7 @@ class BuildSelector:
                 }
             )
             self.current = self._examined[build.key] = usable
-            self._step_down = None
+            self._fallback = None
             await self._save()
         for channel in {before.previous, was}:
             await self.discard_if_unused(channel)
@@ -245,7 +245,7 @@ class BuildSelector:
 
     async def _save(self) -> None:
         async with self._writing:
-            if self._step_down is None and (wanted := self._record) != self._on_disk:
+            if self._fallback is None and (wanted := self._record) != self._on_disk:
                 self._on_disk = wanted
                 try:
                     await run_in_thread(state.write, self._path, wanted)

@@ -35,7 +35,7 @@ class Pin(BaseModel):
     """The --model flag that the operator overruled. It stays overruled until it changes."""
 
     @classmethod
-    def ordered(cls, model: str, source: str, order: Order) -> "Pin":
+    def from_order(cls, model: str, source: str, order: Order) -> "Pin":
         """The pin that an order asks for. It has no place yet."""
         options = order.options or ModelOptions()
         return cls(
@@ -48,11 +48,11 @@ class Pin(BaseModel):
         )
 
     @classmethod
-    def to_judge(cls, order: Order) -> "Pin":
+    def from_fit_order(cls, order: Order) -> "Pin":
         """For `fit`, whose order names no model."""
         if order.source is None:
             raise BadRequestError("Say which model with a source, such as hf:org/repo.")
-        return cls.ordered(shorten(order.source), order.source, order)
+        return cls.from_order(shorten(order.source), order.source, order)
 
     @property
     def sources(self) -> list[str]:
@@ -74,7 +74,7 @@ class Pin(BaseModel):
         return 2 if self.options != ModelOptions() else 1
 
 
-class _Saved(BaseModel):
+class _PinsFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     pin: list[Pin] = []
@@ -82,7 +82,7 @@ class _Saved(BaseModel):
 
     @field_validator("pin")
     @classmethod
-    def _placed(cls, pins: list[Pin]) -> list[Pin]:
+    def _check_placement(cls, pins: list[Pin]) -> list[Pin]:
         for pin in pins:
             if bool(pin.devices) == bool(pin.engine):
                 raise ValueError(f"{pin.model!r} needs either `devices` or `engine`")
@@ -97,11 +97,11 @@ class PinStore:
         self._changing = threading.Lock()
         self._saved = self._read()
 
-    def _read(self) -> _Saved:
+    def _read(self) -> _PinsFile:
         path = self._path
         try:
             saved = storage.read_toml(path, _NEWEST_VERSION, _OLDEST_VERSION, if_lost=_IF_LOST)
-            return _Saved.model_validate(saved)
+            return _PinsFile.model_validate(saved)
         except ValidationError as error:
             field, reason = first_fault(error)
             raise SetupError(f"Bad {field} in {path}: {reason}. Mend or delete it.") from None
@@ -122,20 +122,22 @@ class PinStore:
         with self._changing:
             self._saved = self._read()  # someone may have edited it
             pins = [pin for pin in self.pins if pin not in drop]
-            self._write(_Saved(pin=[*pins, add] if add else pins, files=self.files))
+            self._write(_PinsFile(pin=[*pins, add] if add else pins, files=self.files))
 
     def remember_files(self, model: str, source: str) -> None:
         with self._changing:
             self._saved = self._read()
-            self._write(_Saved(pin=self.pins, files=self.files | {model: [source]}))
+            self._write(_PinsFile(pin=self.pins, files=self.files | {model: [source]}))
 
     def forget_files(self, sources: list[str]) -> None:
         with self._changing:
             self._saved = self._read()
             left = {m: [s for s in known if s not in sources] for m, known in self.files.items()}
-            self._write(_Saved(pin=self.pins, files={m: kept for m, kept in left.items() if kept}))
+            self._write(
+                _PinsFile(pin=self.pins, files={m: kept for m, kept in left.items() if kept})
+            )
 
-    def _write(self, saved: _Saved) -> None:
+    def _write(self, saved: _PinsFile) -> None:
         if saved != self._saved:
             # An earlier release can go on reading the file for as long as it knows every field.
             version = max((pin.format_version for pin in saved.pin), default=_OLDEST_VERSION)

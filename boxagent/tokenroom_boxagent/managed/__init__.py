@@ -1,1 +1,5 @@
-"""Cards whose llama-server the agent starts itself."""
+"""Runs the llama-servers that the box starts itself, one for each card.
+
+A load goes through `loader`. `card_assignment` picks its card, `launch_preparer` fetches its files
+and has `launch_planner` work out a `launch`, and `running_engines` starts a `supervisor` for it.
+"""

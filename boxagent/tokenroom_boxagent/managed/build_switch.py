@@ -1,4 +1,4 @@
-"""`engine update` and `engine rollback`: moves a box's cards to another build, one at a time."""
+"""Moves a box's running engines to another build, one at a time, in an update or a rollback."""
 
 import contextlib
 from dataclasses import dataclass
@@ -21,43 +21,46 @@ from tokenroom_protocol.errors import ModelError, TokenroomError
 @dataclass
 class BuildSwitch:
     builds: BuildSelector
-    seats: RunningEngines
+    engines: RunningEngines
     assignment: CardAssignment
-    launcher: LaunchPreparer
+    preparer: LaunchPreparer
 
     async def change(self, order: EngineOrder, progress: Progress) -> str:
-        with self.seats.claim(["the engine"], "the engine"):
-            if self.seats.changing - {"the engine"}:  # better now than after the download
+        with self.engines.claim(["the engine"], "the engine"):
+            if self.engines.claimed - {"the engine"}:  # better now than after the download
                 raise BusyError("a card")
             move = partial(self._move_all, progress=progress)
             return await change_build(self.builds, order, move, progress)
 
     async def _move_all(self, usable: UsableBuild, search: BuildSearch, progress: Progress) -> None:
-        """Leaves either every card on the new build, or every card where it was."""
+        """Move every engine to the new build. If one fails, move them all back."""
         layout = self.assignment.layout
         pinned = [
-            key for seat in self.seats.all for key in self.assignment.keys_of(seat.pin.devices)
+            key
+            for engine in self.engines.all
+            for key in self.assignment.keys_of(engine.pin.devices)
         ]
-        with self.seats.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
+        with self.engines.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
             moved: list[tuple[ManagedEngine, Launch]] = []
             try:
-                for seat in list(self.seats.all):
-                    if seat.card.warm and (before := seat.launch):
-                        await self._move(seat, usable, progress)
-                        moved.append((seat, before))
+                for engine in list(self.engines.all):
+                    if engine.card.warm and (before := engine.launch):
+                        await self._move(engine, usable, progress)
+                        moved.append((engine, before))
             except TokenroomError:
-                for seat, before in moved:
+                for engine, before in moved:
                     with contextlib.suppress(ModelError):  # then it stays on the new build
-                        await self.seats.relaunch(seat, before, progress)
+                        await self.engines.relaunch(engine, before, progress)
                 raise
             await self.builds.adopt(usable, search)
-            for seat in self.seats.all:  # a model that was too new for the old build may work now
-                if seat not in [done for done, _ in moved]:
-                    await self.seats.start_over(seat, progress)
+            # A model that was too new for the old build may work now.
+            for engine in self.engines.all:
+                if engine not in [done for done, _ in moved]:
+                    await self.engines.prepare_again(engine, progress)
 
-    async def _move(self, seat: ManagedEngine, usable: UsableBuild, progress: Progress) -> None:
-        place = self.assignment.layout_on(usable).place(seat.pin.devices)
-        launch = await self.launcher.prepare(
-            seat.pin, place, usable.build, progress, freed_bytes=seat.memory_bytes
+    async def _move(self, engine: ManagedEngine, usable: UsableBuild, progress: Progress) -> None:
+        group = self.assignment.layout_on(usable).group_of(engine.pin.devices)
+        launch = await self.preparer.prepare(
+            engine.pin, group, usable.build, progress, freed_bytes=engine.memory_bytes
         )
-        await self.seats.relaunch(seat, launch, progress)
+        await self.engines.relaunch(engine, launch, progress)

@@ -1,7 +1,8 @@
-"""Chooses the card for a model that names none, and knows which seat holds which card."""
+"""Chooses a card for each model, and finds the engines that hold a card."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from tokenroom_boxagent.builds.search import UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
@@ -15,74 +16,74 @@ from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
 
 
+@dataclass
 class CardAssignment:
-    def __init__(
-        self,
-        monitor: HardwareMonitor,
-        builds: BuildSelector,
-        seats: RunningEngines,
-        cpu_cards: int | None,
-    ) -> None:
-        self._monitor = monitor
-        self._builds = builds
-        self._seats = seats
-        self._cpu_cards = cpu_cards
-        self._least_cpu_cards = self._flags = 0
+    monitor: HardwareMonitor
+    builds: BuildSelector
+    engines: RunningEngines
+    cpu_cards: int | None
+    """The user's --cpu-cards."""
+    _least_cpu_cards: int = 0
+    _flags: int = 0
 
     @property
     def layout(self) -> CardLayout:
-        return self.layout_on(self._builds.current)
+        return self.layout_on(self.builds.current)
 
     def layout_on(self, usable: UsableBuild | None) -> CardLayout:
         # A CPU card stays for as long as a model has it, even if a new build finds a GPU.
-        seated = [seat.pin for seat in self._seats.with_arriving if seat.launch or seat.names_card]
+        placed = [
+            engine.pin
+            for engine in self.engines.including_starting
+            if engine.launch or engine.has_fixed_card
+        ]
         return CardLayout(
-            self._monitor.latest,
+            self.monitor.latest,
             usable,
-            self._cpu_cards,
-            least_cpu_cards=max(self._least_cpu_cards, _cpu_cards_of(seated)),
+            self.cpu_cards,
+            least_cpu_cards=max(self._least_cpu_cards, _cpu_cards_of(placed)),
             flags=self._flags,
         )
 
-    def make_room_for(self, saved: list[Pin], flags: int) -> None:
-        """Without --cpu-cards, there are as many CPU cards as the pins and the flags need."""
+    def count_cpu_cards(self, saved: list[Pin], flags: int) -> None:
+        """Note how many CPU cards the pins and flags need. It counts if --cpu-cards is unset."""
         self._least_cpu_cards, self._flags = _cpu_cards_of(saved), flags
 
     def for_flag(
         self, model: str, saved: list[Pin], moving: ManagedEngine | None = None
     ) -> DeviceGroup:
-        """The model's own saved card if that is free, else an empty one, else any free one."""
+        """Choose a free card for a --model flag: its saved one, else one without a saved pin."""
         layout = self.layout
         owners = {key: pin.model for pin in saved for key in self.keys_of(pin.devices)}
         own = self.keys_of(moving.pin.devices) if moving else set()
         free = [
             key
             for key in map(key_of, layout.cards)
-            if (key in own or key not in self._seats.changing)
-            and all(seat is moving for seat in self.seats_on([key]))
+            if (key in own or key not in self.engines.claimed)
+            and all(engine is moving for engine in self.engines_on([key]))
         ]
         if not free:
             raise NoSuchCardError(
                 f"No card is free for it. There are: {layout.names}. Add one with --cpu-cards."
             )
-        return layout.place([min(free, key=lambda k: (owners.get(k) != model, k in owners))])
+        return layout.group_of([min(free, key=lambda k: (owners.get(k) != model, k in owners))])
 
     def for_load(self, model: str, gpu: str | None) -> DeviceGroup:
-        """Unnamed, it is the model's present card, else the first empty one, else the only one."""
-        layout, usable = self.layout, self._builds.current
+        """Return the card `gpu`, else the model's own, the first empty one, or the only one."""
+        layout, usable = self.layout, self.builds.current
         if gpu is not None:
             return layout.named(gpu)
         cards = layout.preferred or layout.cards
-        if usable and usable.build.variant is None and not usable.devices:
+        if usable and usable.build.is_own and not usable.devices:
             # Nobody has told the user that their own build finds no GPU. The refusal will.
             cards = layout.unusable or cards
-        own = [seat.pin.devices for seat in self._seats.all if seat.pin.model == model]
+        own = [engine.pin.devices for engine in self.engines.all if engine.pin.model == model]
         keys = [(key_of(device),) for device in cards]
-        empty = [k for k in keys if not self.seats_on(k) and k[0] not in self._seats.changing]
+        empty = [k for k in keys if not self.engines_on(k) and k[0] not in self.engines.claimed]
         choices = own or empty[:1] or keys
         if len(choices) != 1:
             raise NoSuchCardError(f"Say which card with --gpu. There are: {layout.names}.")
-        return layout.place(choices[0])
+        return layout.group_of(choices[0])
 
     def keys_of(self, names: Iterable[str]) -> set[str]:
         return set(map(self.layout.key_for, names))
@@ -90,32 +91,40 @@ class CardAssignment:
     def overlap(self, pin: Pin, names: Iterable[str]) -> bool:
         return bool(self.keys_of(pin.devices) & self.keys_of(names))
 
-    def seats_on(self, names: Iterable[str]) -> list[ManagedEngine]:
+    def engines_on(self, names: Iterable[str]) -> list[ManagedEngine]:
         keys = self.keys_of(names)
-        return [seat for seat in self._seats.with_arriving if self.overlap(seat.pin, keys)]
+        return [
+            engine for engine in self.engines.including_starting if self.overlap(engine.pin, keys)
+        ]
 
-    def only_tenant(self, place: DeviceGroup) -> ManagedEngine | None:
-        tenants = self.seats_on(place.keys)
-        for seat in tenants:
-            if seat not in self._seats.all:
+    def engine_to_replace(self, group: DeviceGroup) -> ManagedEngine | None:
+        """Return the engine on exactly this group, if any. Raise if another is in the way."""
+        holders = self.engines_on(group.keys)
+        for engine in holders:
+            if engine not in self.engines.all:
                 raise BusyError("that card")
-            if self.keys_of(seat.pin.devices) != set(place.keys):
+            if self.keys_of(engine.pin.devices) != set(group.keys):
                 raise BadRequestError(
-                    f"Card {place.gpu} overlaps card {seat.card.gpu}, which holds "
-                    f"{seat.pin.model!r}. Unload that first."
+                    f"Card {group.gpu} overlaps card {engine.card.gpu}, which holds "
+                    f"{engine.pin.model!r}. Unload that first."
                 )
-        return tenants[0] if tenants else None
+        return holders[0] if holders else None
+
+    def memory_held_on(self, group: DeviceGroup) -> int:
+        """Return the bytes that a load onto this group would free by replacing its engines."""
+        engines, keys = self.engines_on(group.keys), set(group.keys)
+        return sum(e.memory_bytes for e in engines if self.keys_of(e.pin.devices) <= keys)
 
     def label(self, pin: Pin) -> tuple[str, str]:
-        """The number and the name under which reports show a pin's card."""
+        """Return the number and the name under which reports show a pin's card."""
         try:
-            place = self.layout.place(pin.devices)
+            group = self.layout.group_of(pin.devices)
         except BadRequestError:
             return shorten(",".join(pin.devices)), "missing"
-        return place.gpu, place.name
+        return group.gpu, group.name
 
     def card_name(self, gpu: str) -> str:
-        """As reports spell it, whether it was given by UUID or in another order."""
+        """Spell a card as reports do, even if it was given by UUID or in another order."""
         try:
             return self.layout.named(gpu).gpu
         except BadRequestError:

@@ -1,4 +1,4 @@
-"""Which cards a box has, and the place of a model on them: one card, or a group of GPUs."""
+"""Lists a box's cards, and groups the devices that one model runs on."""
 
 from dataclasses import dataclass, field
 
@@ -17,12 +17,14 @@ class NoSuchCardError(BadRequestError):
 
 
 def key_of(device: Device) -> str:
-    """What a pin stores. Numbers can change at a restart, so it is the UUID if there is one."""
+    """Return the name that a pin stores: the UUID if there is one, as numbers can change."""
     return device.uuid or device.id
 
 
 @dataclass(frozen=True)
 class DeviceGroup:
+    """The devices that one engine uses: a CPU card, a GPU, or several GPUs of one make."""
+
     devices: tuple[Device, ...]
     labels: tuple[str, ...] = ()
     """The devices as the engine names them under `visible`. Empty if it runs on the CPU."""
@@ -47,7 +49,7 @@ class DeviceGroup:
 
 
 class CardLayout:
-    """The cards at one moment. Until there is a build to ask, the vendors' tools stand in."""
+    """The box's cards at one moment. They come from the vendors' tools until there is a build."""
 
     def __init__(
         self,
@@ -83,15 +85,15 @@ class CardLayout:
         return any(gpu.has_listed_memory for gpu in self._gpus)
 
     def key_for(self, name: str) -> str:
-        """One spelling for every name of a card. An unknown name stays as it is."""
+        """Return the key of the card with this number or UUID. An unknown name stays as it is."""
         return key_of(device) if (device := self._find(name)) else name
 
     def named(self, gpu: str) -> DeviceGroup:
-        """As the operator writes it, such as `0` or `0,1`."""
-        return self.place([name.strip() for name in gpu.split(",")])
+        """Return the group that the operator writes as `0` or `0,1`, for example."""
+        return self.group_of([name.strip() for name in gpu.split(",")])
 
-    def place(self, names: list[str] | tuple[str, ...]) -> DeviceGroup:
-        """By number or by UUID."""
+    def group_of(self, names: list[str] | tuple[str, ...]) -> DeviceGroup:
+        """Return the group of the cards with these numbers or UUIDs."""
         found = [self._find(name) for name in names]
         if None in found:
             missing = shorten(names[found.index(None)])
@@ -105,7 +107,7 @@ class CardLayout:
             return DeviceGroup(devices)
         listed = [gpu.listed for gpu in gpus]
         if all(gpu.has_tool and gpu.listed.backend in ("CUDA", "ROCm", "HIP") for gpu in gpus):
-            return _alone(devices, listed)
+            return _isolated_group(devices, listed)
         return DeviceGroup(
             devices, tuple(entry.label for entry in listed), self._hardware.visibility
         )
@@ -121,8 +123,8 @@ class CardLayout:
         return next(named, None) or next(by_name, None)
 
 
-def _alone(devices: tuple[Device, ...], listed: list[ListedDevice]) -> DeviceGroup:
-    """Hides every other GPU. By UUID, because CUDA may count differently from nvidia-smi."""
+def _isolated_group(devices: tuple[Device, ...], listed: list[ListedDevice]) -> DeviceGroup:
+    """Make a group that hides all other GPUs, by UUID: CUDA may count unlike nvidia-smi."""
     keys, numbers = [key_of(device) for device in devices], range(len(devices))
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(keys)}
     if devices[0].kind == "amd":

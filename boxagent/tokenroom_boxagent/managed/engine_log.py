@@ -15,7 +15,7 @@ _HEAD = re.compile(
 )
 _TASK = rf"id +\d+ \| task +{_NUMBER} \| "
 # An engine logs parts of requests, such as a bad grammar. So only lines of these forms are kept.
-_HARMLESS = re.compile(
+_SAFE_LINE = re.compile(
     "|".join(
         (
             rf"({_TASK})? *(prompt eval|eval|total) time ="
@@ -59,7 +59,7 @@ class EngineLog:
             self._keep(line)
             return
         head = _HEAD.match(line)
-        if _HARMLESS.fullmatch(line[head.end() if head else 0 :].strip()):
+        if _SAFE_LINE.fullmatch(line[head.end() if head else 0 :].strip()):
             self._keep(line)
         elif head and head[1] in "WE":
             self._keep(head[0] + _LEFT_OUT)

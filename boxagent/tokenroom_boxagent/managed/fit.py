@@ -3,11 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenroom_boxagent.managed.estimate import Estimate
-
 CTX_STEP = 256  # llama-server rounds a context up to this
 _LEAST_DEFAULT_CTX = 4096
 _MOST_GUESSES = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu_bytes: int = 0
+    """Over all the GPUs of its group."""
+    ram_bytes: int = 0
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.gpu_bytes + other.gpu_bytes, self.ram_bytes + other.ram_bytes)
+
 
 Measure = Callable[[int], Estimate]
 """Gives the estimate for a context."""
@@ -26,15 +35,15 @@ class FreeMemory:
 
 @dataclass(frozen=True)
 class Budget:
-    """None means that this memory is unknown, or plays no part. It never blocks a load."""
+    """The memory that a model must fit into. Memory that is unknown or not used is None."""
 
     gpu: FreeMemory | None = None
     ram: FreeMemory | None = None
 
     def excess(self, estimate: Estimate) -> int:
-        """By how many bytes the tighter memory is overdrawn. Up to 0, it fits."""
+        """Return by how many bytes the tighter memory is too small. At 0 or less, it fits."""
         pairs = (self.gpu, estimate.gpu_bytes), (self.ram, estimate.ram_bytes)
-        return max((room.excess(needed) for room, needed in pairs if room), default=0)
+        return max((memory.excess(needed) for memory, needed in pairs if memory), default=0)
 
 
 @dataclass(frozen=True)
@@ -53,31 +62,31 @@ class Fit:
     @property
     def spilled_share(self) -> float:
         """Roughly how much of the model the engine must move from the GPU to the CPU."""
-        room, needed = self.budget.gpu, self.estimate.gpu_bytes
-        return min(max(room.excess(needed) / needed, 0), 1) if room and needed else 0
+        memory, needed = self.budget.gpu, self.estimate.gpu_bytes
+        return min(max(memory.excess(needed) / needed, 0), 1) if memory and needed else 0
 
     @property
     def shortfall(self) -> str:
         """Why it does not fit, and which context would."""
         gpu, ram, estimate = self.budget.gpu, self.budget.ram, self.estimate
         if gpu and gpu.excess(estimate.gpu_bytes) > 0:
-            room, needed, holder = gpu, estimate.gpu_bytes, "the card"
+            memory, needed, holder = gpu, estimate.gpu_bytes, "the card"
         else:
             assert ram is not None
-            room, needed, holder = ram, estimate.ram_bytes, "the RAM"
+            memory, needed, holder = ram, estimate.ram_bytes, "the RAM"
         fix = "No context would fit: choose a smaller quant"
-        fix += " or a group of cards" if room is gpu else ""
+        fix += " or a group of cards" if memory is gpu else ""
         if self.largest_ctx:
             fix = f"A context of {self.largest_ctx} would fit: pass --ctx {self.largest_ctx}"
         return (
             f"With a context of {self.ctx} it needs {needed / 1e9:.1f} GB and "
-            f"{room.spare_bytes / 1e9:.1f} GB to spare, but {holder} has "
-            f"{room.free_bytes / 1e9:.1f} GB free. {fix}."
+            f"{memory.spare_bytes / 1e9:.1f} GB to spare, but {holder} has "
+            f"{memory.free_bytes / 1e9:.1f} GB free. {fix}."
         )
 
 
-def judge(measure: Measure, budget: Budget, wanted_ctx: int | None, trained_ctx: int) -> Fit:
-    """Without a wanted context, a model gets its trained one, or as much of it as fits."""
+def choose_ctx(measure: Measure, budget: Budget, wanted_ctx: int | None, trained_ctx: int) -> Fit:
+    """Check the wanted context. Without one, choose the trained one, or as much of it as fits."""
     ctx = wanted_ctx or trained_ctx or _LEAST_DEFAULT_CTX
     largest = largest_ctx(measure, budget, ctx)
     if not wanted_ctx and largest < ctx:
@@ -88,7 +97,7 @@ def judge(measure: Measure, budget: Budget, wanted_ctx: int | None, trained_ctx:
 
 
 def largest_ctx(measure: Measure, budget: Budget, most: int) -> int:
-    """Memory grows almost in a line with the context, so interpolating finds it in a few tries."""
+    """Find the largest context that fits, by interpolation: memory grows almost linearly."""
 
     def excess(ctx: int) -> int:
         return budget.excess(measure(ctx))

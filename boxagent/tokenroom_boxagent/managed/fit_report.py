@@ -1,7 +1,6 @@
-"""`fit`: says for each card whether a model would fit, before anything is downloaded."""
+"""Answers the `fit` command: whether a model would fit each card, before it is downloaded."""
 
 from collections.abc import Callable
-from functools import partial
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
@@ -26,13 +25,13 @@ async def report_fit(
     progress: Progress,
     freed_bytes: Callable[[DeviceGroup], int] = lambda _: 0,
 ) -> list[CardFit]:
-    """Judges the card or group `gpu`, or else every card, as a load would."""
+    """Check the card or group `gpu`, or else every card, as a load would."""
     names = [gpu] if gpu else [device.id for device in layout.cards]
     planners = [
         LaunchPlanner(
-            pin, pin.options, settings, build, place, layout.cpu_cards, freed_bytes(place)
+            pin, pin.options, settings, build, group, layout.cpu_cards, freed_bytes(group)
         )
-        for place in map(layout.named, names)
+        for group in map(layout.named, names)
     ]
 
     def judge_all(progress: Progress) -> list[CardFit]:
@@ -42,7 +41,7 @@ async def report_fit(
                     "The starter model is made on the box, so it has no header to read yet."
                 )
             progress("Asking the engine", 0, 0)
-            return list(map(partial(_judge, files=files), planners))
+            return [_judge(planner, files) for planner in planners]
 
     try:
         return await run_with_progress(judge_all, progress)
@@ -51,17 +50,17 @@ async def report_fit(
 
 
 def _judge(planner: LaunchPlanner, files: list[ModelFiles]) -> CardFit:
-    place = planner.place
-    card = CardFit(gpu=place.gpu, gpu_name=place.name)
-    if not place.is_cpu and not place.labels:
+    group = planner.group
+    card = CardFit(gpu=group.gpu, gpu_name=group.name)
+    if not group.is_cpu and not group.labels:
         return card.model_copy(update={"fits": False, "reason": "The engine cannot use this card."})
     if (fit := planner.plan(files, find_largest=True).fit) is None:
         return card.model_copy(update={"reason": _CANNOT_TELL})
-    room = fit.budget.ram if place.is_cpu else fit.budget.gpu
-    needed = fit.estimate.ram_bytes if place.is_cpu else fit.estimate.gpu_bytes
+    memory = fit.budget.ram if group.is_cpu else fit.budget.gpu
+    needed = fit.estimate.ram_bytes if group.is_cpu else fit.estimate.gpu_bytes
     card = card.model_copy(update={"ctx": fit.ctx, "needed_bytes": needed})
-    if room is None:
+    if memory is None:
         return card.model_copy(update={"reason": "The card does not report its memory."})
     verdict = {"fits": fit.fits, "reason": "" if fit.fits else fit.shortfall}
-    sizes = {"largest_ctx": fit.largest_ctx, "free_bytes": room.free_bytes}
+    sizes = {"largest_ctx": fit.largest_ctx, "free_bytes": memory.free_bytes}
     return card.model_copy(update=verdict | sizes)

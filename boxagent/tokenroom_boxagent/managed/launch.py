@@ -1,25 +1,32 @@
-"""How llama-server is started for one pin."""
+"""Turns a model's settings into llama-server's command line and environment.
+
+docs/performance.md has the measurements behind the defaults.
+"""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenroom_boxagent.builds import build
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.files.model_files import ModelFiles
-from tokenroom_boxagent.managed import tuning
 from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.embedding import EmbeddingSetup
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.options import Tuning
 
 _ALL_LAYERS = "999"
+_ENGINE_BATCH_SIZE = 2048
+# After 6 tokens that the conversation already had, it proposes the 8 that followed there. The
+# engine's own 12 and 48 match too seldom, and waste too much when the text goes another way.
+_NGRAM_SIZES = {"--spec-ngram-simple-size-n": 6, "--spec-ngram-simple-size-m": 8}
 
 
 @dataclass(frozen=True)
 class Launch:
     build: Build
-    place: DeviceGroup
+    group: DeviceGroup
     model: ModelFiles
     draft: ModelFiles | None = None
     ctx: int | None = None
@@ -33,7 +40,7 @@ class Launch:
     fits_ram: bool = False
     """Whether it runs on the CPU, and the RAM is known to hold all of it."""
     memory_bytes: int = 0
-    """What it will take of its place's memory."""
+    """What it will take of its group's memory."""
     identity: ModelIdentity | None = None
 
     @property
@@ -42,27 +49,39 @@ class Launch:
 
     @property
     def on_gpu(self) -> bool:
-        return bool(self.place.labels)
+        return bool(self.group.labels)
 
     @property
     def device_list(self) -> str:
-        return ",".join(self.place.labels) or "none"
+        return ",".join(self.group.labels) or "none"
 
     @property
     def memory_flags(self) -> list[str]:
         """The flags that decide how much memory it takes. llama-fit-params gets the same."""
-        flags = ["--device", self.device_list]
-        flags += ["--ctx-size", str(self.ctx)] if self.ctx else []
-        if self.embedding and self.ctx:
-            flags += self.embedding.batch_flags(self.ctx)
-        return flags + tuning.memory_flags(self.tuning)
+        tuning = self.tuning
+        batch_size, ubatch_size = tuning.batch_size, tuning.ubatch_size
+        if self.embedding and not self.embedding.splits_input:
+            batch_size = ubatch_size = self.ctx  # a whole text must fit into one batch
+        elif batch_size is None and (ubatch_size or 0) > _ENGINE_BATCH_SIZE:
+            batch_size = ubatch_size  # or the engine would quietly cut the ubatch down
+        flags = {
+            "--device": self.device_list,
+            "--ctx-size": self.ctx,
+            "--batch-size": batch_size,
+            "--ubatch-size": ubatch_size,
+            "--flash-attn": {True: "on", False: "off", None: None}[tuning.flash_attention],
+            "--cache-type-k": tuning.cache_type,
+            "--cache-type-v": tuning.cache_type,
+        }
+        if tuning.experts_in_ram == "all":
+            return [*_flags(flags), "--cpu-moe"]
+        return _flags(flags | {"--n-cpu-moe": tuning.experts_in_ram})
 
     def command(self, port: int) -> list[str]:
         command = [str(self.build.program), "--model", str(self.model.parts[0])]
-        command += [
-            *self.memory_flags,
-            *tuning.speed_flags(self.tuning, speculates=self.speculates),
-        ]
+        command += self.memory_flags + _flags({"--threads": self.tuning.threads})
+        command += _flags({"--spec-draft-n-max": self.tuning.draft_tokens})
+        command += _flags(_NGRAM_SIZES) if self.speculates else []
         command += ["--jinja", "--no-webui", "--host", "127.0.0.1", "--port", str(port)]
         if self.model.projector:
             command += ["--mmproj", str(self.model.projector)]
@@ -72,16 +91,20 @@ class Launch:
             command += ["--device-draft", self.device_list]
         if self.slots:  # without one pool, each request would get only its slot's share of ctx
             command += ["--parallel", str(self.slots), "--kv-unified"]
-        return command + (self.embedding.flags if self.embedding else [])
+        if self.embedding:
+            command += ["--embeddings", "--pooling", self.embedding.pooling]
+        return command
 
     @property
     def variables(self) -> dict[str, str]:
-        """Our defaults go as variables: the user's own win, and a build ignores unknown ones."""
-        defaults = tuning.default_variables(
-            fits_ram=self.fits_ram, has_draft=self.draft is not None, speculates=self.speculates
-        )
+        """Our defaults, as variables: the user's own win, and a build ignores unknown ones."""
+        defaults = {}
+        if kinds := ["ngram-simple"] * self.speculates + ["draft-simple"] * bool(self.draft):
+            defaults["LLAMA_ARG_SPEC_TYPE"] = ",".join(kinds)
+        if self.fits_ram:  # the CPU reads weights faster from its own memory than from a file
+            defaults["LLAMA_ARG_LOAD_MODE"] = "none"
         if self.on_gpu:
-            defaults["MTMD_BACKEND_DEVICE"] = self.place.labels[0]  # else the first that it sees
+            defaults["MTMD_BACKEND_DEVICE"] = self.group.labels[0]  # else the first that it sees
         if self.on_gpu and not self.spills:
             # Left to itself, the engine moves what does not fit to the CPU, and says nothing.
             defaults["LLAMA_ARG_N_GPU_LAYERS"] = _ALL_LAYERS
@@ -89,8 +112,12 @@ class Launch:
         if self.ctx and not self.spills:
             defaults["LLAMA_ARG_FIT"] = "off"  # nothing is left for it to fit
         unset = {name: value for name, value in defaults.items() if name not in os.environ}
-        return unset | self.place.visible
+        return unset | self.group.visible
 
     def environment(self, api_key: str) -> dict[str, str]:
-        """The key keeps other users and web pages out, and stays off the process list."""
+        """Add the API key, which keeps other users and web pages out. A flag would show it."""
         return build.environment(self.variables | {"LLAMA_API_KEY": api_key})
+
+
+def _flags(values: Mapping[str, str | int | None]) -> list[str]:
+    return [word for flag, value in values.items() if value for word in (flag, str(value))]

@@ -1,4 +1,4 @@
-"""Works out how a model would run on a place: its flags, its context, and whether it fits."""
+"""Works out how a model would run on a card: its settings, its context, and whether it fits."""
 
 import functools
 import os
@@ -15,8 +15,8 @@ from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.managed import fit
 from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.embedding import EmbeddingSetup
-from tokenroom_boxagent.managed.estimate import Estimate, estimate, weights_only
-from tokenroom_boxagent.managed.fit import Budget, Fit, FreeMemory
+from tokenroom_boxagent.managed.estimate import NoEstimateError, by_file_size, estimate
+from tokenroom_boxagent.managed.fit import Budget, Estimate, Fit, FreeMemory
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.limits import MIB
@@ -50,47 +50,41 @@ class LaunchPlan:
 
 @dataclass(frozen=True)
 class LaunchPlanner:
-    """Plans one pin on one place. Its methods block."""
+    """Plans one pin on one device group. Its methods block."""
 
     pin: Pin
     options: ModelOptions
     settings: EngineOptions
     build: Build
-    place: DeviceGroup
+    group: DeviceGroup
     cpu_cards: int
     freed_bytes: int = 0
     """What the model that it replaces will give back."""
 
     def plan(self, files: list[ModelFiles], *, find_largest: bool = False) -> LaunchPlan:
-        """With `find_largest`, it also looks for a fitting context above the wanted one."""
-        shape = _examine(files)
+        """Plan the launch. `find_largest` also looks for a context above the wanted one."""
+        shape = _check_files(files)
         launch = self._launch(files, shape)
 
         @functools.cache
         def measure(ctx: int) -> Estimate:
-            if (found := estimate(replace(launch, ctx=ctx))) is None:
-                raise _NoEstimateError
-            return found
+            return estimate(replace(launch, ctx=ctx))
 
         budget = self._budget(launch)
         try:
-            verdict = fit.judge(measure, budget, launch.ctx, shape.trained_ctx)
+            verdict = fit.choose_ctx(measure, budget, launch.ctx, shape.trained_ctx)
             if find_largest and verdict.largest_ctx < shape.trained_ctx and not launch.embedding:
                 largest = fit.largest_ctx(measure, budget, shape.trained_ctx)
                 verdict = replace(verdict, largest_ctx=largest)
-        except _NoEstimateError:
+        except NoEstimateError:
             return _plan_by_guess(launch, shape, budget)
         taken = verdict.estimate.gpu_bytes if launch.on_gpu else verdict.estimate.ram_bytes
         # CPU cards that start together all see the same free RAM.
         together = Estimate(ram_bytes=taken * max(self.cpu_cards, 1))
         fits_ram = not launch.on_gpu and budget.excess(together) <= 0
         is_shrunk = launch.ctx is None and verdict.ctx < shape.trained_ctx
-        return LaunchPlan(
-            replace(launch, ctx=verdict.ctx, memory_bytes=taken, fits_ram=fits_ram),
-            shape,
-            verdict,
-            is_shrunk,
-        )
+        launch = replace(launch, ctx=verdict.ctx, memory_bytes=taken, fits_ram=fits_ram)
+        return LaunchPlan(launch, shape, verdict, is_shrunk)
 
     def _launch(self, files: list[ModelFiles], shape: ModelShape) -> Launch:
         pin, tuning = self.pin, self.options.tuning
@@ -110,7 +104,7 @@ class LaunchPlanner:
             speculates = False
         return Launch(
             self.build,
-            self.place,
+            self.group,
             model=files[0],
             draft=files[1] if pin.draft else None,
             ctx=embedding.ctx if embedding else ctx,
@@ -121,8 +115,8 @@ class LaunchPlanner:
         )
 
     def _thread_share(self) -> int | None:
-        """Engines that each take every core slow one another to a crawl."""
-        if not self.place.is_cpu or self.cpu_cards <= 1:
+        """Divide the cores among the CPU cards. Engines that each take all of them crawl."""
+        if not self.group.is_cpu or self.cpu_cards <= 1:
             return None
         return max((psutil.cpu_count(logical=False) or 1) // self.cpu_cards, 1)
 
@@ -135,11 +129,11 @@ class LaunchPlanner:
             FreeMemory(memory.available, _SPARE_RAM_BYTES) if launch.tuning.experts_in_ram else None
         )
         try:
-            listed = list_devices(self.build.program, self.place.visible).devices
+            listed = list_devices(self.build.program, self.group.visible).devices
         except SetupError:  # the start will say what is wrong
             listed = []
-        own = [device for device in listed if device.label in self.place.labels]
-        if len(own) < len(self.place.labels) or not all(device.memory_total for device in own):
+        own = [device for device in listed if device.label in self.group.labels]
+        if len(own) < len(self.group.labels) or not all(device.memory_total for device in own):
             return Budget(ram=ram)
         free = sum(device.memory_free for device in own) + self.freed_bytes
         spare_mib = _engine_variable("LLAMA_ARG_FIT_TARGET") or _SPARE_GPU_MIB
@@ -147,13 +141,9 @@ class LaunchPlanner:
         return Budget(FreeMemory(min(free, total), spare_mib * MIB * len(own)), ram)
 
 
-class _NoEstimateError(Exception):
-    pass
-
-
 def _plan_by_guess(launch: Launch, shape: ModelShape, budget: Budget) -> LaunchPlan:
-    """Refuses nothing. The server shrinks an unset context by itself, but only on a GPU."""
-    weights = weights_only(launch)
+    """Plan without an estimate, and refuse nothing. On a GPU, the engine fits its own context."""
+    weights = by_file_size(launch, launch.paths)
     launch = replace(launch, memory_bytes=weights.gpu_bytes + weights.ram_bytes)
     if launch.on_gpu or launch.ctx:
         return LaunchPlan(launch, shape, None)
@@ -161,19 +151,19 @@ def _plan_by_guess(launch: Launch, shape: ModelShape, budget: Budget) -> LaunchP
     def guess(ctx: int) -> Estimate:
         return weights + Estimate(ram_bytes=ctx * shape.kv_bytes_per_token)
 
-    ctx = fit.judge(guess, budget, None, shape.trained_ctx).ctx
+    ctx = fit.choose_ctx(guess, budget, None, shape.trained_ctx).ctx
     is_shrunk = ctx < shape.trained_ctx
     return LaunchPlan(replace(launch, ctx=ctx if is_shrunk else None), shape, None, is_shrunk)
 
 
 def _engine_variable(name: str) -> int | None:
-    """A number that the user has set for llama-server itself."""
+    """Return a number that the user has set in one of llama-server's own variables."""
     value = os.environ.get(name, "").strip()
     return int(value) or None if value.isdecimal() else None
 
 
-def _examine(models: list[ModelFiles]) -> ModelShape:
-    """Checks that every file is whole, and returns the shape of the first model."""
+def _check_files(models: list[ModelFiles]) -> ModelShape:
+    """Check that every file is whole, and return the shape of the first model."""
     shapes = [gguf_header.read_shape(files.parts[0]) for files in models]
     for path in (path for files in models for path in files.paths[1:]):
         gguf_header.read_fields(path)

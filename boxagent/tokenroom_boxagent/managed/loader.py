@@ -1,10 +1,10 @@
-"""The managed cards: what runs on them at the start, and the operator's loads and unloads."""
+"""Loads and unloads models on the managed cards, and keeps the saved pins in step with them."""
 
 import asyncio
 import contextlib
 import re
 from collections.abc import Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import RequestCancelledError, SetupError
 from tokenroom_protocol.identity import Holder
+from tokenroom_protocol.text import shorten
 
 T = TypeVar("T")
 
@@ -33,93 +34,86 @@ _GPU_NUMBERS = re.compile(r"[\d, ]+")
 
 
 @dataclass(frozen=True)
-class _Fetch:
-    """The part of a load that `unload` can stop."""
+class _PendingLoad:
+    """A load that is still fetching its build or its files. `unload` can cancel it."""
 
     model: str
     gpu: str | None
     task: asyncio.Task[Any]
 
 
+@dataclass
 class ModelLoader:
-    def __init__(
-        self,
-        box: Box,
-        builds: BuildSelector,
-        seats: RunningEngines,
-        assignment: CardAssignment,
-        launcher: LaunchPreparer,
-        store: PinStore,
-        inventory: Inventory,
-    ) -> None:
-        self._box = box
-        self._builds = builds
-        self._seats = seats
-        self._assignment = assignment
-        self._launcher = launcher
-        self._store = store
-        self._inventory = inventory
-        self._saving = asyncio.Lock()
-        self._unsaved_starter: ManagedEngine | None = None
-        self._fetches: list[_Fetch] = []
+    box: Box
+    builds: BuildSelector
+    engines: RunningEngines
+    assignment: CardAssignment
+    preparer: LaunchPreparer
+    store: PinStore
+    inventory: Inventory
+    _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _pending: list[_PendingLoad] = field(default_factory=list)
+    _unsaved_starter: ManagedEngine | None = None
 
     async def start(
         self, flags: list[tuple[str, str]], progress: Progress, *, is_starter: bool
     ) -> None:
-        """RunningEngines the --model flags, and the saved pins whose cards the flags leave free."""
-        saved = [pin for pin in self._store.pins if pin.engine is None]
-        self._assignment.make_room_for(saved, len(flags))
+        """Start engines for the --model flags, and for the saved pins whose cards stay free."""
+        await self.builds.open(self.box.limits.list_timeout_s)  # a driver may hang
+        self._notify_of_unusable_gpus()
+        saved = [pin for pin in self.store.pins if pin.engine is None]
+        self.assignment.count_cpu_cards(saved, len(flags))
         flags = [flag for flag in flags if "=".join(flag) not in {pin.replaces for pin in saved}]
-        if len(flags) > (count := len(self._assignment.layout.cards)):
+        if len(flags) > (count := len(self.assignment.layout.cards)):
             raise SetupError(
                 f"There are {len(flags)} models for {count} cards, and a card holds one. "
                 "Drop a --model, or add CPU cards with --cpu-cards."
             )
         for name, source in flags:
             with contextlib.suppress(SetupError):  # a full disk must not keep it from serving
-                await run_in_thread(self._store.remember_files, name, source)
+                await run_in_thread(self.store.remember_files, name, source)
         for name, source in flags:
-            pin = _placed(Pin(model=name, source=source), self._assignment.for_flag(name, saved))
-            seat = self._seat(pin, progress)
-            seat.flag, seat.names_card = f"{name}={source}", False
-            self._seats.open(seat)
-            self._unsaved_starter = seat if is_starter else None
+            pin = _pinned_to(Pin(model=name, source=source), self.assignment.for_flag(name, saved))
+            engine = self._new_engine(pin, progress)
+            engine.flag, engine.has_fixed_card = f"{name}={source}", False
+            self.engines.add(engine)
+            self._unsaved_starter = engine if is_starter else None
         for pin in saved:
-            if taken := self._assignment.seats_on(pin.devices):
+            if taken := self.assignment.engines_on(pin.devices):
                 why = f"Its card is taken by {taken[0].pin.model!r} for now."
-                self._box.notify(NoticeKind.PIN, pin.model, why)
+                self.box.notify(NoticeKind.PIN, pin.model, why)
             else:
-                self._seats.open(self._seat(pin, progress))
+                self.engines.add(self._new_engine(pin, progress))
 
     async def load(
         self, pin: Pin, gpu: str | None, progress: Progress, holders: Iterable[Holder]
     ) -> str:
-        """`holders` are the cards of other boxes that serve this name."""
-        if gpu is not None and not _GPU_NUMBERS.fullmatch(gpu) and self._builds.current is None:
-            self._assignment.for_load(pin.model, gpu)  # a mistyped name must not fetch an engine
-        async with self._inventory.reserved(pin):
-            await self._launcher.check_sources(pin)
-            usable = await self._stoppable(pin.model, gpu, self._builds.choose(progress))
-            place = self._assignment.for_load(pin.model, gpu)
-            with self._seats.claim(place.keys):
-                old = self._assignment.only_tenant(place)
+        """Load and pin a model. `holders` are the cards of other boxes that serve its name."""
+        if gpu is not None and not _GPU_NUMBERS.fullmatch(gpu) and self.builds.current is None:
+            self.assignment.for_load(pin.model, gpu)  # a mistyped name must not load an engine
+        async with self.inventory.reserved(pin):
+            await self.preparer.check_sources(pin)
+            usable = await self._cancellable(pin.model, gpu, self.builds.choose(progress))
+            group = self.assignment.for_load(pin.model, gpu)
+            with self.engines.claim(group.keys):
+                old = self.assignment.engine_to_replace(group)
                 overruled = old and (old.flag or old.pin.replaces)
-                strict = not pin.allow_spill
-                pin = _placed(pin, place).model_copy(update={"replaces": overruled})
-                check = partial(check_load, self._box, pin.model, place.gpu, elsewhere=holders)
+                must_fit_ram = not pin.allow_spill
+                pin = _pinned_to(pin, group).model_copy(update={"replaces": overruled})
+                check = partial(check_load, self.box, pin.model, group.gpu, elsewhere=holders)
                 if old and old.pin.starts_like(pin) and old.card.state == CardState.READY:
                     warning = check(old.card.identity)
-                    return f"{await self._amend(old, pin)} {warning}".rstrip()
+                    return f"{await self._update_pin(old, pin)} {warning}".rstrip()
                 freed = old.memory_bytes if old else 0
-                preparing = self._launcher.prepare(
-                    pin, place, usable.build, progress, freed_bytes=freed, strict=strict
+                preparing = self.preparer.prepare(
+                    pin, group, usable.build, progress, freed_bytes=freed, must_fit_ram=must_fit_ram
                 )
-                new = self._seat(pin, progress)
-                new.launch = launch = await self._stoppable(pin.model, place.gpu, preparing)
+                new = self._new_engine(pin, progress)
+                new.launch = launch = await self._cancellable(pin.model, group.gpu, preparing)
                 warning = check(launch.identity)
-                new.names_card = gpu is not None or old is not None
-                await self._seats.swap(old, new, progress)
-                new.names_card = True
+                new.has_fixed_card = gpu is not None or old is not None
+                await self.engines.swap(old, new, progress)
+                new.has_fixed_card = True
                 await self._save(new.pin, old)
         card = new.card
         ready = (
@@ -127,47 +121,55 @@ class ModelLoader:
         )
         return f"{ready} {warning}".rstrip()
 
-    def abandon_fetch(self, model: str | None, gpu: str | None) -> str | None:
-        """Ends a load that has not touched its card yet."""
-        for fetch in self._fetches:
-            if model in (None, fetch.model) and gpu in (None, fetch.gpu):
-                fetch.task.cancel()
-                return f"The load of {fetch.model!r} was stopped."
+    def cancel_load(self, model: str | None, gpu: str | None) -> str | None:
+        """Cancel a load that has not touched its card yet, and return what to tell the user."""
+        for load in self._pending:
+            if model in (None, load.model) and gpu in (None, load.gpu):
+                load.task.cancel()
+                return f"The load of {load.model!r} was stopped."
         return None
 
-    async def unload(self, seat: ManagedEngine, progress: Progress) -> str:
-        with self._seats.claim(self._assignment.keys_of(seat.pin.devices)):
+    async def unload(self, engine: ManagedEngine, progress: Progress) -> str:
+        with self.engines.claim(self.assignment.keys_of(engine.pin.devices)):
             async with self._saving:
-                has_flag = seat.flag is not None and seat is not self._unsaved_starter
-                if seat.flag is None:
-                    await run_in_thread(self._store.change, drop=[seat.pin])
-                if seat is self._unsaved_starter:
+                has_flag = engine.flag is not None and engine is not self._unsaved_starter
+                if engine.flag is None:
+                    await run_in_thread(self.store.change, drop=[engine.pin])
+                if engine is self._unsaved_starter:
                     self._unsaved_starter = None
-            await self._seats.close(seat, progress)
+            await self.engines.unload(engine, progress)
         again = " Its --model flag brings it back at the next start." if has_flag else ""
-        if not has_flag and (seat.pin.model, seat.pin.source) == _STARTER:
+        if not has_flag and (engine.pin.model, engine.pin.source) == _STARTER:
             again = " `up` brings it back at a start with nothing else to serve."
-        return f"{seat.pin.model!r} is unloaded from card {seat.card.gpu}.{again}"
+        return f"{engine.pin.model!r} is unloaded from card {engine.card.gpu}.{again}"
 
-    async def _stoppable(self, model: str, gpu: str | None, work: Coroutine[Any, Any, T]) -> T:
+    def _notify_of_unusable_gpus(self) -> None:
+        usable, gpus = self.builds.current, self.assignment.layout.unusable
+        if usable and usable.build.is_own and gpus:
+            names = shorten(", ".join(gpu.name for gpu in gpus))
+            why = f"{usable.build.title} cannot use {names}."
+            why += " Set TOKENROOM_LLAMA_SERVER to a build for it."
+            self.box.notify(NoticeKind.ENGINE, "llama-server", why)
+
+    async def _cancellable(self, model: str, gpu: str | None, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.create_task(work)
-        self._fetches.append(fetch := _Fetch(model, gpu, task))
+        self._pending.append(load := _PendingLoad(model, gpu, task))
         try:
             await asyncio.wait([task])
         finally:
             task.cancel()
-            self._fetches.remove(fetch)
+            self._pending.remove(load)
         if task.cancelled():
             raise RequestCancelledError(f"The load of {model!r} was stopped by `unload`.")
         return task.result()
 
-    async def _amend(self, seat: ManagedEngine, pin: Pin) -> str:
-        if seat.pin == pin:
-            return f"{pin.model!r} is already ready on card {seat.card.gpu}."
-        await self._save(pin, seat)
-        seat.pin, seat.flag, seat.names_card = pin, None, True
-        seat.card.options = self._box.options_for(pin.model, pin)
-        return f"{pin.model!r} is pinned anew on card {seat.card.gpu}, without a reload."
+    async def _update_pin(self, engine: ManagedEngine, pin: Pin) -> str:
+        if engine.pin == pin:
+            return f"{pin.model!r} is already ready on card {engine.card.gpu}."
+        await self._save(pin, engine)
+        engine.pin, engine.flag, engine.has_fixed_card = pin, None, True
+        engine.card.options = self.box.options_for(pin.model, pin)
+        return f"{pin.model!r} is pinned anew on card {engine.card.gpu}, without a reload."
 
     async def _save(self, pin: Pin, old: ManagedEngine | None) -> None:
         try:
@@ -175,46 +177,50 @@ class ModelLoader:
                 if old is self._unsaved_starter:
                     self._unsaved_starter = None
                 await self._save_starter()
-                dropped = [p for p in self._store.pins if self._assignment.overlap(p, pin.devices)]
-                await run_in_thread(self._store.change, drop=dropped, add=pin)
-            await run_in_thread(self._store.remember_files, pin.model, pin.source)
+                dropped = [p for p in self.store.pins if self.assignment.overlap(p, pin.devices)]
+                await run_in_thread(self.store.change, drop=dropped, add=pin)
+            await run_in_thread(self.store.remember_files, pin.model, pin.source)
         except SetupError as error:
             raise SetupError(f"{pin.model!r} serves, but only until a restart. {error}") from None
         for earlier in dropped:
             if old is None or earlier != old.pin:
                 why = f"The pin of {earlier.model!r}, which was set aside on that card, is gone."
-                self._box.notify(NoticeKind.SWAP, pin.model, why)
+                self.box.notify(NoticeKind.SWAP, pin.model, why)
 
     async def _save_starter(self) -> None:
-        """Pins the starter if it is still serving: `up` adds it only to a box without pins."""
-        seat = self._unsaved_starter
-        if seat is not None and seat in self._seats.all and seat.card.state != CardState.FAILED:
-            seat.names_card = True
-            await run_in_thread(self._store.change, drop=[], add=seat.pin)
-            seat.flag = self._unsaved_starter = None
+        """Pin the starter model if it still serves, as `up` adds it only to a box without pins."""
+        engine = self._unsaved_starter
+        if (
+            engine is not None
+            and engine in self.engines.all
+            and engine.card.state != CardState.FAILED
+        ):
+            engine.has_fixed_card = True
+            await run_in_thread(self.store.change, drop=[], add=engine.pin)
+            engine.flag = self._unsaved_starter = None
 
-    def _seat(self, pin: Pin, progress: Progress) -> ManagedEngine:
-        card = self._box.new_card(pin.model, *self._assignment.label(pin), pin.source)
-        card.options = self._box.options_for(pin.model, pin)
+    def _new_engine(self, pin: Pin, progress: Progress) -> ManagedEngine:
+        card = self.box.new_card(pin.model, *self.assignment.label(pin), pin.source)
+        card.options = self.box.options_for(pin.model, pin)
         return ManagedEngine(pin, card, self._prepare, progress)
 
-    async def _prepare(self, seat: ManagedEngine) -> Launch:
-        """Runs in the seat's own task: at the start, and after a change of build."""
-        usable = await self._builds.choose(seat.progress)
-        place = self._place_again(seat)
-        seat.card.gpu, seat.card.gpu_name = place.gpu, place.name
-        return await self._launcher.prepare(seat.pin, place, usable.build, seat.progress)
+    async def _prepare(self, engine: ManagedEngine) -> Launch:
+        """Prepare an engine that has no launch: at the start, and after a change of build."""
+        usable = await self.builds.choose(engine.progress)
+        group = self._choose_group(engine)
+        engine.card.gpu, engine.card.gpu_name = group.gpu, group.name
+        return await self.preparer.prepare(engine.pin, group, usable.build, engine.progress)
 
-    def _place_again(self, seat: ManagedEngine) -> DeviceGroup:
-        """The build decides which cards there are, so a seat that named none may have to move."""
-        if seat.names_card:
-            return self._assignment.layout.place(seat.pin.devices)
-        place = self._assignment.for_flag(seat.pin.model, self._store.pins, moving=seat)
-        seat.pin = _placed(seat.pin, place)
-        return place
+    def _choose_group(self, engine: ManagedEngine) -> DeviceGroup:
+        """Find the engine's cards again, because the build decides which cards there are."""
+        if engine.has_fixed_card:
+            return self.assignment.layout.group_of(engine.pin.devices)
+        group = self.assignment.for_flag(engine.pin.model, self.store.pins, moving=engine)
+        engine.pin = _pinned_to(engine.pin, group)
+        return group
 
 
-def _placed(pin: Pin, place: DeviceGroup) -> Pin:
-    """A pin on a GPU always says whether it may spill, and one on the CPU never does."""
-    allow_spill = None if place.is_cpu else bool(pin.allow_spill)
-    return pin.model_copy(update={"devices": place.keys, "allow_spill": allow_spill})
+def _pinned_to(pin: Pin, group: DeviceGroup) -> Pin:
+    """Return the pin with its devices. Only a pin on a GPU records whether it may spill."""
+    allow_spill = None if group.is_cpu else bool(pin.allow_spill)
+    return pin.model_copy(update={"devices": group.keys, "allow_spill": allow_spill})

@@ -1,4 +1,4 @@
-"""Records running engines, so that the next start can end any that a crash left behind."""
+"""Records the running engines' process ids, so that the next start can kill any that remain."""
 
 import contextlib
 import os
@@ -28,10 +28,10 @@ class PidFile:
         self._writer = ThreadPoolExecutor(1, "tokenroom-engines-file")
         self._last_write: Future[None] | None = None
 
-    def reap(self) -> None:
-        """Ends the engines that an earlier run left. It blocks, so call it through `run_in_thread`.
+    def kill_leftovers(self) -> None:
+        """Kill the engines that an earlier run left behind. It blocks.
 
-        A start time must match too: a process id alone may be someone else's by now.
+        The start time must match too, because a process id may have been reused.
         """
         ended = []
         for pid, started_at in self._read().items():
@@ -66,7 +66,7 @@ class PidFile:
         return {}
 
     def _save(self) -> None:
-        """Writes in the background. A write that has not begun gives way to the newer one."""
+        """Write the file in the background. A write that has not begun gives way to this one."""
         if self._last_write is not None:
             self._last_write.cancel()
         self._last_write = self._writer.submit(self._write, dict(self._started_at))

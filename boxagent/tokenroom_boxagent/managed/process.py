@@ -1,4 +1,4 @@
-"""An engine's process, in a group of its own that cannot outlive the agent."""
+"""Starts and stops an engine's process, and reads its output line by line."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,8 @@ _LINE_BYTES = 1000
 
 
 class EngineProcess(asyncio.SubprocessProtocol):
+    """A running engine. asyncio's `Process` would miss its exit while a child holds its pipes."""
+
     def __init__(self, on_line: Callable[[str], None]) -> None:
         self.exited = asyncio.Event()
         self.output_ended = asyncio.Event()
@@ -49,6 +51,15 @@ class EngineProcess(asyncio.SubprocessProtocol):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
+    async def stop(self, timeout_s: float) -> None:
+        try:
+            self.signal_group(signal.SIGTERM)
+            await _wait(self.exited, timeout_s)  # llama-server sometimes hangs on SIGTERM
+        finally:
+            self.signal_group(signal.SIGKILL)
+        await _wait(self.exited, timeout_s)
+        await _wait(self.output_ended, 1)
+
 
 @contextlib.asynccontextmanager
 async def running(
@@ -58,7 +69,7 @@ async def running(
     pid_file: PidFile,
     on_line: Callable[[str], None],
 ) -> AsyncIterator[EngineProcess]:
-    """Leaving the block ends the process and all that it started."""
+    """Start the process. Leaving the block ends it, and all that it started."""
     transport, process = await asyncio.get_running_loop().subprocess_exec(
         lambda: EngineProcess(on_line),
         *guarded(command),
@@ -72,20 +83,8 @@ async def running(
         try:
             yield process
         finally:
-            try:
-                await _stop(process, stop_s)
-            finally:
-                transport.close()
-
-
-async def _stop(process: EngineProcess, stop_s: float) -> None:
-    try:
-        process.signal_group(signal.SIGTERM)
-        await _wait(process.exited, stop_s)  # llama-server sometimes hangs on SIGTERM
-    finally:
-        process.signal_group(signal.SIGKILL)
-    await _wait(process.exited, stop_s)
-    await _wait(process.output_ended, 1)
+            with contextlib.closing(transport):
+                await process.stop(stop_s)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

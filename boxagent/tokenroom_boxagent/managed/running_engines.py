@@ -1,4 +1,4 @@
-"""The seats of one box, and the steps by which one is opened, swapped or restarted."""
+"""Holds a box's managed engines, and starts, stops, swaps and restarts them."""
 
 import asyncio
 import contextlib
@@ -7,142 +7,166 @@ from collections.abc import Iterable, Iterator
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.builds.update import BusyError
 from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.managed.engine_log import EngineLog
 from tokenroom_boxagent.managed.launch import Launch
-from tokenroom_boxagent.managed.managed_engine import ManagedEngine, Services
+from tokenroom_boxagent.managed.managed_engine import ManagedEngine
 from tokenroom_boxagent.managed.pid_file import PidFile
+from tokenroom_boxagent.managed.supervisor import Supervisor
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.commands import NoticeKind
-from tokenroom_protocol.errors import ModelError
+from tokenroom_protocol.commands import CardLog, NoticeKind
+from tokenroom_protocol.errors import BadRequestError, ModelError
+from tokenroom_protocol.text import shorten
 
 _MOST_LOGS = 16
 
 
 class RunningEngines:
     def __init__(
-        self, box: Box, builds: BuildSelector, pid_file: PidFile, group: asyncio.TaskGroup
+        self, box: Box, builds: BuildSelector, pid_file: PidFile, tasks: asyncio.TaskGroup
     ) -> None:
         self.all: list[ManagedEngine] = []
-        self.changing: set[str] = set()
+        self.claimed: set[str] = set()
         """The keys of the cards that a command is working on."""
-        self.logs: dict[str, EngineLog] = {}
-        """By card, so that the log of a failed load outlives its seat."""
-        self._arriving: list[ManagedEngine] = []
+        self._logs: dict[str, EngineLog] = {}
+        """By card, so that the log of a failed load outlives its engine."""
+        self._starting: list[ManagedEngine] = []
         self._box = box
-        self._services = Services(builds, pid_file, self._log_of)
-        self._group = group
+        self._builds = builds
+        self._pid_file = pid_file
+        self._tasks = tasks
 
     @property
-    def with_arriving(self) -> list[ManagedEngine]:
-        """Also those that a load is still starting."""
-        return self.all + self._arriving
+    def including_starting(self) -> list[ManagedEngine]:
+        """All engines, with those that a load is still starting."""
+        return self.all + self._starting
+
+    def pins(self) -> list[Pin]:
+        return [engine.pin for engine in self.all]
+
+    def logs(self, gpu: str | None) -> list[CardLog]:
+        """Return the latest lines that one card's engine wrote, or those of every card."""
+        kept = sorted(self._logs.items())
+        logs = [CardLog(gpu=at, lines=list(log.lines)) for at, log in kept if gpu in (None, at)]
+        if logs:
+            return logs
+        where = f" on card {shorten(gpu)}" if gpu else ""
+        others = ", ".join(at for at, _ in kept)
+        raise BadRequestError(
+            f"This box has not started an engine{where}. "
+            + (f"It has logs for: {others}." if others else "Attached engines keep their own.")
+        )
 
     @contextlib.contextmanager
     def claim(self, keys: Iterable[str], what: str = "that card") -> Iterator[None]:
-        claimed = set(keys)
-        if self.changing & claimed:
+        """Reserve cards for one command. Raise BusyError if another command has one of them."""
+        wanted = set(keys)
+        if self.claimed & wanted:
             raise BusyError(what)
-        self.changing |= claimed
+        self.claimed |= wanted
         try:
             yield
         finally:
-            self.changing -= claimed
+            self.claimed -= wanted
 
-    def open(self, seat: ManagedEngine) -> None:
-        self.all.append(seat)
-        self._box.add_card(seat.card)
-        self._run(seat)
+    def add(self, engine: ManagedEngine) -> None:
+        self.all.append(engine)
+        self._box.add_card(engine.card)
+        self._run(engine)
 
-    async def close(self, seat: ManagedEngine, progress: Progress) -> None:
-        await self._stop(seat, CardState.UNLOADING, progress)
-        self._remove(seat)
+    async def unload(self, engine: ManagedEngine, progress: Progress) -> None:
+        await self._stop(engine, CardState.UNLOADING, progress)
+        self._remove(engine)
 
     async def swap(self, old: ManagedEngine | None, new: ManagedEngine, progress: Progress) -> None:
-        """The old card stays listed to the end, so that its waiting requests survive a rollback."""
-        renewal = old is not None and old.pin.model == new.pin.model
-        if not renewal:
+        """Replace `old` with `new`, and bring `old` back if `new` does not load.
+
+        The old card stays listed to the end, so that its waiting requests survive a rollback.
+        """
+        same_model = old is not None and old.pin.model == new.pin.model
+        if not same_model:
             self._box.add_card(new.card)
         if old is not None:
-            await self._stop(
-                old, CardState.RESTARTING if renewal else CardState.UNLOADING, progress
-            )
+            shown_as = CardState.RESTARTING if same_model else CardState.UNLOADING
+            await self._stop(old, shown_as, progress)
         progress(f"Loading {new.pin.model}", 0, 0)
         self._run(new)
-        self._arriving.append(new)
+        self._starting.append(new)
         try:
             await self._box.until(lambda: new.card.state != CardState.LOADING)
         finally:
-            self._arriving.remove(new)
+            self._starting.remove(new)
         if new.card.state != CardState.FAILED:
             if old is not None:
                 self._remove(old)
                 why = f"It took the place of {old.pin.model!r} on card {new.card.gpu}."
                 self._box.notify(NoticeKind.SWAP, new.pin.model, why)
-            if renewal:
+            if same_model:
                 self._box.add_card(new.card)
             self.all.append(new)
             return
         failure = f"{new.pin.model!r} did not load: {new.card.fault.rstrip('.')}."
         await new.stop()
-        if not renewal:
+        if not same_model:
             self._box.remove_card(new.card)
         raise ModelError(f"{failure} {await self._restore(old, progress)}" if old else failure)
 
-    async def relaunch(self, seat: ManagedEngine, launch: Launch, progress: Progress) -> None:
-        """Starts a seat's model anew while its requests wait. A failure restores the old launch."""
-        card, before = seat.card, seat.launch
-        await self._stop(seat, CardState.RESTARTING, progress)
-        progress(f"Starting {seat.pin.model} on {launch.build.title}", 0, 0)
-        seat.launch, seat.may_step_down = launch, False
+    async def relaunch(self, engine: ManagedEngine, launch: Launch, progress: Progress) -> None:
+        """Restart an engine with a new launch while requests wait. On failure, restore the old."""
+        card, before = engine.card, engine.launch
+        await self._stop(engine, CardState.RESTARTING, progress)
+        progress(f"Starting {engine.pin.model} on {launch.build.title}", 0, 0)
+        engine.launch, engine.may_fall_back = launch, False
         card.set_state(CardState.LOADING)
-        self._run(seat)
+        self._run(engine)
         await self._box.until(lambda: not card.is_loading)
-        seat.may_step_down = True
+        engine.may_fall_back = True
         if card.warm:
             card.close_as(None)
             return
-        failure = f"{seat.pin.model!r} did not answer: {card.fault.rstrip('.')}."
-        await seat.stop()
-        seat.launch = before
-        raise ModelError(f"{failure} {await self._restore(seat, progress)}")
+        failure = f"{engine.pin.model!r} did not answer: {card.fault.rstrip('.')}."
+        await engine.stop()
+        engine.launch = before
+        raise ModelError(f"{failure} {await self._restore(engine, progress)}")
 
-    async def start_over(self, seat: ManagedEngine, progress: Progress) -> None:
-        """Lets a seat that does not serve prepare itself again, and does not wait for that."""
-        await self._stop(seat, seat.card.state, progress)
-        seat.launch, seat.may_step_down = None, True
-        seat.card.set_state(CardState.LOADING)
-        seat.card.close_as(None)
-        self._run(seat)
+    async def prepare_again(self, engine: ManagedEngine, progress: Progress) -> None:
+        """Have an engine that is not serving prepare a new launch, in the background."""
+        await self._stop(engine, engine.card.state, progress)
+        engine.launch, engine.may_fall_back = None, True
+        engine.card.set_state(CardState.LOADING)
+        engine.card.close_as(None)
+        self._run(engine)
 
-    async def _restore(self, seat: ManagedEngine, progress: Progress) -> str:
-        progress(f"Bringing back {seat.pin.model}", 0, 0)
-        seat.card.set_state(CardState.RESTARTING)
-        seat.card.close_as(None)
-        self._run(seat)
-        await self._box.until(lambda: seat.card.state in (CardState.READY, CardState.FAILED))
-        if seat.card.state == CardState.FAILED:
-            return f"{seat.pin.model!r} did not come back either: {seat.card.fault}"
-        return f"{seat.pin.model!r} is back."
+    async def _restore(self, engine: ManagedEngine, progress: Progress) -> str:
+        progress(f"Bringing back {engine.pin.model}", 0, 0)
+        engine.card.set_state(CardState.RESTARTING)
+        engine.card.close_as(None)
+        self._run(engine)
+        await self._box.until(lambda: engine.card.state in (CardState.READY, CardState.FAILED))
+        if engine.card.state == CardState.FAILED:
+            return f"{engine.pin.model!r} did not come back either: {engine.card.fault}"
+        return f"{engine.pin.model!r} is back."
 
-    async def _stop(self, seat: ManagedEngine, shown_as: CardState, progress: Progress) -> None:
-        seat.card.close_as(shown_as)
-        if seat.card.in_flight:
-            progress(f"Letting the requests on {seat.pin.model} finish", 0, 0)
+    async def _stop(self, engine: ManagedEngine, shown_as: CardState, progress: Progress) -> None:
+        engine.card.close_as(shown_as)
+        if engine.card.in_flight:
+            progress(f"Letting the requests on {engine.pin.model} finish", 0, 0)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._box.limits.drain_s):
-                await seat.card.traffic.idle()
-        await seat.stop()
+                await engine.card.traffic.idle()
+        await engine.stop()
 
-    def _run(self, seat: ManagedEngine) -> None:
-        seat.task = self._group.create_task(seat.keep(self._services))
+    def _run(self, engine: ManagedEngine) -> None:
+        supervisor = Supervisor(engine, self._builds, self._pid_file, self._log_of)
+        engine.task = self._tasks.create_task(supervisor.run())
 
-    def _remove(self, seat: ManagedEngine) -> None:
-        self.all.remove(seat)
-        self._box.remove_card(seat.card)
+    def _remove(self, engine: ManagedEngine) -> None:
+        self.all.remove(engine)
+        self._box.remove_card(engine.card)
 
     def _log_of(self, gpu: str) -> EngineLog:
-        self.logs[gpu] = self.logs.pop(gpu, EngineLog())  # the newest last
-        while len(self.logs) > max(_MOST_LOGS, len(self.all) + 1):
-            del self.logs[next(iter(self.logs))]
-        return self.logs[gpu]
+        self._logs[gpu] = self._logs.pop(gpu, EngineLog())  # the newest last
+        while len(self._logs) > max(_MOST_LOGS, len(self.all) + 1):
+            del self._logs[next(iter(self._logs))]
+        return self._logs[gpu]

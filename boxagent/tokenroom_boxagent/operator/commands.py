@@ -48,7 +48,7 @@ class CommandRunner:
             if len(self._running) >= _MOST_OPERATIONS:
                 raise OverloadedError("Too many commands are running on this box. Retry soon.")
             if command.order.logs:  # in the receipt, because every member can read the details
-                return Receipt(logs=self._controller.managed.logs(command.order.gpu))
+                return Receipt(logs=self._controller.logs(command.order.gpu))
         except TokenroomError as error:
             log.warning("command_refused", type=message.type.value, reason=error.message)
             return _for_the_wire(error)
@@ -94,7 +94,7 @@ class CommandRunner:
             case CommandType.REMOVE:
                 return CommandResult(message=await controller.remove(order, progress))
             case CommandType.LOAD if order.engine:
-                message = await controller.managed.upgrader.change(order.engine, progress)
+                message = await controller.build_switch.change(order.engine, progress)
                 return CommandResult(message=message)
             case CommandType.LOAD if order.fit:
                 fits = await controller.fit(order, progress)

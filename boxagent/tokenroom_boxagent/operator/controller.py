@@ -1,4 +1,4 @@
-"""This machine as the operator sees it: managed cards, attached engines and model files."""
+"""Carries out the operator's orders on a box's managed cards, attached engines and model files."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,22 @@ from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import Pin, PinStore
+from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.inventory import Inventory
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.managed.build_switch import BuildSwitch
+from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import NoSuchCardError
-from tokenroom_boxagent.managed.engines import ManagedEngines
+from tokenroom_boxagent.managed.fit_report import report_fit
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
+from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
+from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.pid_file import PidFile
+from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.commands import BoxDetail, CardFit, NoticeKind, Order
+from tokenroom_protocol.commands import BoxDetail, CardFit, CardLog, NoticeKind, Order
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
@@ -34,6 +40,7 @@ from tokenroom_protocol.wire import NAME_CHARS
 log = structlog.get_logger()
 
 PINS_FILE = "pins.toml"
+_DEVICE_LIST_AGE_S = 30
 
 
 @dataclass(frozen=True)
@@ -47,30 +54,26 @@ class ControllerOptions:
     """Whether `models` is the starter model, which nobody asked for by a flag."""
 
 
-@dataclass(frozen=True)
-class _SavedState:
-    pins: PinStore
-    pid_file: PidFile
-    ownerships: dict[str, Ownership]
-    """By engine address."""
-
-
 @contextlib.asynccontextmanager
 async def running_controller(
     box: Box, options: ControllerOptions, progress: Progress
 ) -> AsyncIterator["BoxController"]:
-    """Starts what is pinned. The block must run until it is cancelled, which stops it all."""
+    """Start what is pinned. The block must run until it is cancelled, which stops it all."""
+    folder = options.state_folder
     with contextlib.ExitStack() as held:
-        await _take_folder(box, options.state_folder, held)
-        saved = await run_in_thread(_open_state, options)
+        await _lock_state_folder(box, folder, held)
+        store = await run_in_thread(PinStore, folder / PINS_FILE)
+        pid_file = PidFile(folder / "engines.toml")
+        await run_in_thread(pid_file.kill_leftovers)
         monitor = await run_in_thread(HardwareMonitor, box.limits.list_timeout_s / 2)
-        async with asyncio.TaskGroup() as group:
-            host = BoxController(box, options, saved, monitor, group)
-            await host.start(options, progress)
-            yield host
+        ownerships = [await run_in_thread(Ownership, folder, s.address) for s in options.attached]
+        async with asyncio.TaskGroup() as tasks:
+            controller = BoxController(box, options, store, pid_file, ownerships, monitor, tasks)
+            await controller.start(progress)
+            yield controller
 
 
-async def _take_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> None:
+async def _lock_state_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> None:
     try_lock = partial(locks.try_lock_state, folder, held)
     if not await run_in_thread(try_lock):
         reason = f"Another box on this machine is already called {box.node!r}."
@@ -79,59 +82,45 @@ async def _take_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> No
             await asyncio.sleep(box.limits.heartbeat_s)
 
 
-def _open_state(options: ControllerOptions) -> _SavedState:
-    """Reads the box's files, and ends the engines that a crash left behind."""
-    folder = options.state_folder
-    pins, pid_file = PinStore(folder / PINS_FILE), PidFile(folder / "engines.toml")
-    pid_file.reap()
-    ownerships = {spec.address: Ownership(folder, spec.address) for spec in options.attached}
-    return _SavedState(pins, pid_file, ownerships)
-
-
 class BoxController:
     def __init__(
         self,
         box: Box,
         options: ControllerOptions,
-        saved: _SavedState,
+        store: PinStore,
+        pid_file: PidFile,
+        ownerships: list[Ownership],
         monitor: HardwareMonitor,
-        group: asyncio.TaskGroup,
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self._box = box
+        self._options = options
+        self._store = store
+        self._monitor = monitor
+        self._tasks = tasks
         self._drain_order: object = None
         self._draining = False
-        self._group = group
-        self._store = store = saved.pins
-        self._monitor = monitor
-        self._inventory = Inventory(options.engine.model_folder, store)
-        builds = BuildSelector(
-            options.builds,
-            options.state_folder,
-            monitor,
-            box.limits,
-            partial(box.notify, NoticeKind.ENGINE, "llama-server"),
-        )
-        self.managed = ManagedEngines(
-            box, monitor, builds, options.engine, store, self._inventory, saved.pid_file, group
-        )
+        self._devices_listed_at = time.monotonic()
+        self._inventory = inventory = Inventory(options.engine.model_folder, store)
+        notify = partial(box.notify, NoticeKind.ENGINE, "llama-server")
+        builds = BuildSelector(options.builds, options.state_folder, monitor, box.limits, notify)
+        self._builds = builds
+        self._engines = engines = RunningEngines(box, builds, pid_file, tasks)
+        self._cards = cards = CardAssignment(monitor, builds, engines, options.engine.cpu_cards)
+        self._preparer = preparer = LaunchPreparer(box, options.engine, cards)
+        self._loader = ModelLoader(box, builds, engines, cards, preparer, store, inventory)
+        self.build_switch = BuildSwitch(builds, engines, cards, preparer)
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
-            Attachment(
-                box,
-                spec,
-                store,
-                monitor,
-                saved.ownerships[spec.address],
-                self._taken,
-                is_only=is_only,
-            )
-            for spec in options.attached
+            Attachment(box, spec, store, monitor, ownership, self._has_attachment, is_only=is_only)
+            for spec, ownership in zip(options.attached, ownerships, strict=True)
         ]
 
-    async def start(self, options: ControllerOptions, progress: Progress) -> None:
-        await self.managed.start(options.models, progress, is_starter=options.is_starter)
+    async def start(self, progress: Progress) -> None:
+        options = self._options
+        await self._loader.start(options.models, progress, is_starter=options.is_starter)
         for attachment in self._attachments:
-            self._group.create_task(attachment.run())
+            self._tasks.create_task(attachment.run())
         for pin in self._store.pins:
             if pin.engine not in (None, *(spec.address for spec in options.attached)):
                 why = f"Its engine {pin.engine} is not attached."
@@ -143,12 +132,16 @@ class BoxController:
 
     async def detail(self) -> BoxDetail:
         hardware, stored = await asyncio.gather(
-            self._monitor.read(), self._inventory.unused(self.managed.running_pins())
+            self._monitor.read(), self._inventory.unused(self._engines.pins())
         )
+        layout, now = self._cards.layout, time.monotonic()
+        if layout.lacks_readings and now - self._devices_listed_at > _DEVICE_LIST_AGE_S:
+            self._devices_listed_at = now
+            self._tasks.create_task(self._builds.refresh_devices())  # for the next caller
         return BoxDetail(
             cpu=hardware.cpu,
-            devices=self.managed.devices(),
-            build=self.managed.builds.detail(),
+            devices=layout.cards + layout.unusable,
+            build=self._builds.detail(),
             cards=[card.detail() for card in self._box.cards],
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),
@@ -162,44 +155,54 @@ class BoxController:
             raise BadRequestError(
                 f"A load needs a source, and a name of up to {NAME_CHARS} letters."
             )
-        pin, holders = Pin.ordered(order.model, order.source, order), order.holders or ()
+        pin, holders = Pin.from_order(order.model, order.source, order), order.holders or ()
         for attachment in self._attachments:
             has_it = any(other.model == order.model for other in attachment.pins)
             if attachment.gpu == order.gpu or (order.gpu is None and has_it):
                 return await attachment.pin(pin, progress, holders)
         try:
             pin = pin.model_copy(update={"allow_spill": order.allow_spill})
-            return await self.managed.cards.load(pin, order.gpu, progress, holders)
+            return await self._loader.load(pin, order.gpu, progress, holders)
         except NoSuchCardError as error:
             engines = ", ".join(attachment.gpu for attachment in self._attachments)
-            raise BadRequestError(
-                f"{error} Engines: {engines}." if engines else str(error)
-            ) from None
+            also = f" Engines: {engines}." if engines else ""
+            raise BadRequestError(f"{error}{also}") from None
 
     async def fit(self, order: Order, progress: Progress) -> list[CardFit]:
-        if self._attachments and self.managed.builds.current is None:
+        """Say whether a model would fit each card, once the card's present model is gone."""
+        if self._attachments and self._builds.current is None:
             raise BadRequestError(
                 "This box shares other engines, and has no llama-server to ask. "
                 "`tokenroom engine update` fetches one."
             )
-        return await self.managed.fit(order, progress)
+        pin, options = Pin.from_fit_order(order), self._options.engine
+        for source in pin.sources:
+            await run_in_thread(sources.confine, source, options.model_folder)
+        await self._preparer.check_sources(pin)
+        build = (await self._builds.choose(progress)).build
+        layout, freed = self._cards.layout, self._cards.memory_held_on
+        return await report_fit(pin, order.gpu, build, layout, options, progress, freed)
+
+    def logs(self, gpu: str | None) -> list[CardLog]:
+        return self._engines.logs(gpu and self._cards.card_name(gpu))
 
     async def unload(self, order: Order, progress: Progress) -> str:
+        """Unload the one pin that the order matches. The order may also ask for a drain."""
         if order.drain is not None:
             return await self._drain(order.drain, progress)
-        model, gpu = order.model, order.gpu and self.managed.assignment.card_name(order.gpu)
-        if stopped := self.managed.cards.abandon_fetch(model, gpu):
+        model, gpu = order.model, order.gpu and self._cards.card_name(order.gpu)
+        if stopped := self._loader.cancel_load(model, gpu):
             return stopped
         choices = [
-            (seat.pin, seat.card.gpu, partial(self.managed.cards.unload, seat))
-            for seat in self.managed.seats.all
+            (engine.pin, engine.card.gpu, partial(self._loader.unload, engine))
+            for engine in self._engines.all
         ] + [
             (pin, attachment.gpu, partial(attachment.unpin, pin))
             for attachment in self._attachments
             for pin in attachment.pins
         ]
-        seated = [pin for pin, _, _ in choices]
-        choices += [(p, "", partial(self._forget, p)) for p in self._store.pins if p not in seated]
+        running = [pin for pin, _, _ in choices]
+        choices += [(p, "", partial(self._forget, p)) for p in self._store.pins if p not in running]
         chosen = [c for c in choices if model in (None, c[0].model) and gpu in (None, c[1])]
         chosen = [choice for choice in chosen if choice[1]] or chosen
         if len(chosen) == 1:
@@ -209,9 +212,10 @@ class BoxController:
         raise BadRequestError(f"{problem}. Pinned: {pinned or 'nothing'}.")
 
     async def remove(self, order: Order, progress: Progress) -> str:
-        return await self._inventory.remove(order, self.managed.running_pins, progress)
+        return await self._inventory.remove(order, self._engines.pins, progress)
 
     async def _drain(self, wanted: bool, progress: Progress) -> str:
+        """Stop taking requests and wait for the running ones, or take requests again."""
         box = self._box
         box.close_as(CardState.DRAINING if wanted else None)
         self._draining = wanted
@@ -235,5 +239,5 @@ class BoxController:
         await run_in_thread(self._store.change, drop=[pin])
         return f"The pin of {pin.model!r}, which was not running, is gone."
 
-    def _taken(self, gpu: str) -> bool:
+    def _has_attachment(self, gpu: str) -> bool:
         return any(attachment.gpu == gpu for attachment in self._attachments)

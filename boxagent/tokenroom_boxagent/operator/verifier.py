@@ -28,12 +28,12 @@ class CommandVerifier:
         self._latest_now = 0.0
 
     async def refresh_keys(self) -> None:
-        """Reads the keys again, so that `verify` never has to wait for the disk."""
+        """Read the keys again, so that `verify` never has to wait for the disk."""
         if not self._trust_room:
             await self._keys.refresh()
 
     async def follow_keys(self) -> None:
-        """Notices a key that is made, replaced or deleted. Runs until cancelled."""
+        """Watch for a key that is made, replaced or deleted, until cancelled."""
         while True:
             await self.refresh_keys()
             await asyncio.sleep(self._heartbeat_s)

@@ -42,7 +42,7 @@ class LocalBox:
             return await change_build(self.builds, order, self.builds.adopt, progress)
 
     async def fit(self, order: Order, progress: Progress) -> list[CardFit]:
-        pin, folder = Pin.to_judge(order), self._settings.model_folder
+        pin, folder = Pin.from_fit_order(order), self._settings.model_folder
         source, *draft = (sources.from_command_line(source, folder) for source in pin.sources)
         pin = pin.model_copy(update={"source": source, "draft": draft[0] if draft else None})
         await self.builds.open()
