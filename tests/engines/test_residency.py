@@ -283,6 +283,8 @@ async def test_an_observed_engine_takes_no_pin(cluster):
 async def test_attaching_ollama_sends_nothing_to_anothers_model(cluster, ollama):
     options = {"num_ctx": 256, "num_batch": 128}
     ollama.call("/api/chat", {"model": "a", "keep_alive": -1, "options": options})
+    # Ollama may fix `expires_at` only after it has answered. Until then, each look shows a new one.
+    await until(lambda: ollama.entries() == ollama.entries())
     before = ollama.entries()
     await cluster.start(boxes=0)
     await cluster.own_box(engines=[ollama.url])
