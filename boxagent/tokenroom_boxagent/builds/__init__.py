@@ -1,1 +1,5 @@
-"""Chooses, fetches and remembers the build of llama.cpp that suits this machine."""
+"""Chooses, downloads and remembers the build of llama.cpp that suits this machine.
+
+`selector` holds a box's build. It has `search` try the `candidates`, which `download` and `conda`
+install. A build's *channel* is where it comes from, and its *variant* is its GPU backend.
+"""

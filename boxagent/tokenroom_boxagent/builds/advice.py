@@ -1,4 +1,4 @@
-"""Describes a box's build to the operator, with what it costs and how to get a better one."""
+"""Describes a box's build to the operator, and says how to get a faster one."""
 
 from tokenroom_boxagent.builds.build import CONDA, OWN, TESTED_TAG, Build
 from tokenroom_boxagent.builds.search import BuildOptions
@@ -9,12 +9,11 @@ from tokenroom_protocol.commands import BuildDetail
 
 
 def describe(
-    build: Build, record: BuildState, machine: Machine, options: BuildOptions
+    build: Build, state: BuildState, machine: Machine, options: BuildOptions
 ) -> BuildDetail:
     if build.variant is None:
         return BuildDetail(origin=OWN, tag=build.tag)
-    is_recorded = (record.channel, record.variant) == (build.channel, build.variant)
-    remarks = [f"Passed over {reason}" for reason in record.passed_over if is_recorded]
+    remarks = [f"Passed over {reason}" for reason in state.passed_over if state.key == build.key]
     if build.variant.backend != "cuda":
         remarks += filter(None, [why_not_cuda(machine)])
     remarks += filter(None, [faster_build(build, machine, options)])
@@ -22,13 +21,13 @@ def describe(
         origin=CONDA if build.channel == CONDA else "release",
         tag=build.tag,
         variant=build.variant,
-        previous=record.previous,
+        previous=state.previous,
         remarks=remarks,
     )
 
 
 def faster_build(build: Build, machine: Machine, options: BuildOptions) -> str | None:
-    """Advice for a box that runs something else than the tested release, or a newer one."""
+    """Say how to get a faster or newer build, if there is one."""
     if build.variant and build.variant.rank > variants_for(machine)[0].rank:
         return None  # no release is as fast on this machine
     fix = f"run `tokenroom engine update {TESTED_TAG}`"

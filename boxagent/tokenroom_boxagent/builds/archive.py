@@ -17,7 +17,7 @@ _MOST_MEMBERS = 20_000
 
 
 def unpack(archive: Path, folder: Path, name: str) -> None:
-    """Puts the content of the archive's top folder into `folder`. `name` is for messages."""
+    """Put the contents of the archive's top folder into `folder`. `name` is for messages."""
     links: dict[Path, str] = {}
     unpacked_bytes = 0
     try:

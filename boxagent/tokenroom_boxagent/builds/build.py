@@ -1,4 +1,4 @@
-"""One installed llama-server, and the questions that it answers without a model."""
+"""Represents an installed llama-server, and asks it for its version and its devices."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenroom_boxagent.builds.failures import complaint_in, explain
+from tokenroom_boxagent.builds.failures import backend_error_in, explain
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.hardware.gpus import ListedDevice, parse_listing
 from tokenroom_boxagent.system.process_guard import guarded
@@ -27,11 +27,27 @@ _ANSWER_S = 60
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildId:
+    """Names a build, which need not be installed."""
+
     channel: str
     """Where it comes from: the tag of one of llama.cpp's releases, CONDA or OWN."""
     variant: Variant | None
     """None for the user's own build."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.channel} {self.variant}" if self.variant else self.channel
+
+    @property
+    def title(self) -> str:
+        if self.channel == CONDA:
+            return f"conda-forge's {self.variant} build"
+        return f"{self.channel} for {self.variant}"
+
+
+@dataclass(frozen=True)
+class Build(BuildId):
     program: Path
     tag: str = ""
 
@@ -40,40 +56,23 @@ class Build:
         return self.variant is None
 
     @property
-    def key(self) -> str:
-        return f"{self.channel} {self.variant}" if self.variant else self.channel
-
-    @property
     def title(self) -> str:
-        if self.variant is None:
-            return str(self.program)
-        return title_of(self.channel, self.variant)
+        return str(self.program) if self.is_own else super().title
 
     @property
     def fit_program(self) -> Path:
         return self.program.resolve().with_name("llama-fit-params")
 
 
-@dataclass(frozen=True)
-class DeviceList:
-    devices: list[ListedDevice]
-    complaint: str = ""
-    """What the engine said beside the list, such as why a backend did not start."""
-
-
-def title_of(channel: str, variant: Variant) -> str:
-    return f"conda-forge's {variant} build" if channel == CONDA else f"{channel} for {variant}"
-
-
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
-    """The agent's variables without its secrets."""
+    """Return the environment for an engine: the agent's own, without its secrets."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OUR_VARIABLES)}
     # At a crash, ggml would otherwise start a debugger, whose output buries the cause.
     return {"GGML_NO_BACKTRACE": "1"} | inherited | dict(extra)
 
 
 def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
-    """Runs a short-lived program, and returns its stdout and stderr. Raises if it fails."""
+    """Run a short-lived program, and return its stdout and stderr. Raise if it fails."""
     watched, kept_open = os.pipe()
     try:
         done = subprocess.run(
@@ -99,18 +98,20 @@ def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -
     return done.stdout, done.stderr
 
 
-def list_devices(program: Path, variables: Mapping[str, str]) -> DeviceList:
+def list_devices(program: Path, variables: Mapping[str, str]) -> tuple[list[ListedDevice], str]:
+    """Return the GPUs that a build can use, and its log's reason if a backend did not start."""
     listed, logged = run(program, ["--list-devices"], variables)
-    return DeviceList(parse_listing(listed + logged), complaint_in(logged))
+    return parse_listing(listed + logged), backend_error_in(logged)
 
 
 def examine_own(program: Path, variables: Mapping[str, str]) -> tuple[Build, list[ListedDevice]]:
-    """The user's program may be a wrapper that answers neither question, and still serves."""
-    devices, said = [], ""
+    """Ask the user's own llama-server for its version and GPUs. A wrapper may tell neither."""
+    devices: list[ListedDevice] = []
+    version = ""
     with contextlib.suppress(SetupError):
-        devices = list_devices(program, variables).devices
-        said = "".join(run(program, ["--version"], {}))
-    number = re.search(r"(?:\(build|version:) (\d{4,8})\b", said)  # some packagers leave it at 1
+        devices, _ = list_devices(program, variables)
+        version = "".join(run(program, ["--version"], {}))
+    number = re.search(r"(?:\(build|version:) (\d{4,8})\b", version)  # some packagers leave it at 1
     return Build(OWN, None, program, f"b{number[1]}" if number else ""), devices
 
 

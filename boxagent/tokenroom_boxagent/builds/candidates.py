@@ -1,28 +1,24 @@
-"""The order in which a box tries builds. It does no I/O."""
+"""Decides in which order a box tries builds. It does no I/O."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from tokenroom_boxagent.builds.build import CONDA
+from tokenroom_boxagent.builds.build import CONDA, BuildId
 from tokenroom_boxagent.builds.variants import Variant, conda_variants_for, variants_for
 from tokenroom_boxagent.hardware.machine import Machine
 
 
-class Candidate(NamedTuple):
-    channel: str
+@dataclass(frozen=True)
+class Candidate(BuildId):
     variant: Variant
     rules_out_backend: bool = True
     """If it cannot use the GPU, the other builds with its backend are not worth a download."""
-
-    @property
-    def key(self) -> str:
-        return f"{self.channel} {self.variant}"
 
 
 def candidates(
     machine: Machine, tag: str | None, kept_conda: Collection[Variant]
 ) -> list[Candidate]:
-    """For each backend, llama.cpp's release `tag` comes first and conda-forge's build second.
+    """List the builds to try. For each backend, the release `tag` comes before conda-forge's build.
 
     `kept_conda` are the conda-forge builds of a box that already runs on them. It keeps them for
     as long as they work, even if they were not chosen for its cards.

@@ -1,4 +1,4 @@
-"""Fetches llama-server from conda-forge, for when llama.cpp's own releases cannot be had."""
+"""Installs llama-server from conda-forge, for when llama.cpp's own releases are unavailable."""
 
 import asyncio
 import dataclasses
@@ -21,7 +21,10 @@ _FOLDERS = ("llama.cpp", "llama.cpp-2", "llama.cpp-3")  # one for each CUDA vers
 
 
 def installed(cache: Path, variant: Variant) -> Build | None:
-    """conda-forge's build without CUDA also serves Vulkan and Metal. Any of them serves the CPU."""
+    """Return the cached build that serves a variant, if there is one.
+
+    The build without CUDA also serves Vulkan and Metal, and any build serves the CPU.
+    """
     wanted = variant if variant in _CUDA_VERSIONS else Variant.CPU
     found = [build for name in _FOLDERS if (build := _read(cache / name))]
     exact = [build for build in found if build.variant is wanted]

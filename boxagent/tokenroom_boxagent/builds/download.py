@@ -1,4 +1,4 @@
-"""Downloads one of llama.cpp's releases into the cache, and checks it on the way."""
+"""Downloads one of llama.cpp's releases into the cache, verifies it and unpacks it."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ _PAUSE_S = 0.5
 
 
 def installed(cache: Path, tag: str, variant: Variant) -> Build | None:
-    """A folder gets its name only once all of it is there."""
+    """Return the cached build, if any. Its folder gets its name only once it is complete."""
     program = _folder(cache, tag, variant) / "llama-server"
     return Build(tag, variant, program, tag) if program.is_file() else None
 
@@ -34,7 +34,7 @@ def installed(cache: Path, tag: str, variant: Variant) -> Build | None:
 def install(
     cache: Path, tag: str, variant: Variant, assets: list[Asset], stall_s: float, progress: Progress
 ) -> Build:
-    """Raises EngineFailure if the build does not start here, and SetupError for other faults."""
+    """Install a build. Raise EngineFailure if it does not start here, or else SetupError."""
     folder = _folder(cache, tag, variant)
     with exclusively(folder, progress):
         if installed(cache, tag, variant) is None:
@@ -55,7 +55,7 @@ def install(
 
 
 def discard(cache: Path, tag: str) -> None:
-    """Deletes the builds of a release, except those that a box on this machine is running."""
+    """Delete the builds of a release, except those that a box on this machine is running."""
     for unfinished in cache.glob(f"engines/.*llama-{tag}-bin-*.part"):
         unfinished.unlink(missing_ok=True)
     for found in filter(None, (installed(cache, tag, variant) for variant in Variant)):
@@ -95,7 +95,7 @@ def _fetch(asset: Asset, folder: Path, stall_s: float, progress: Progress) -> No
 
 
 def _download(asset: Asset, partial: Path, stall_s: float, progress: Progress) -> None:
-    """Resumes after a cut. What has arrived stays for a later try."""
+    """Download an asset, and resume if the connection breaks. A later try keeps what arrived."""
     partial.touch()
     fruitless, reason = 0, ""
     for _ in range(_MOST_TRIES):
@@ -114,7 +114,7 @@ def _download(asset: Asset, partial: Path, stall_s: float, progress: Progress) -
 
 
 def _download_rest(asset: Asset, partial: Path, stall_s: float, progress: Progress) -> str:
-    """Returns why it ended, in case that was too soon."""
+    """Make one request for the missing bytes. Return the reason to give if it fell short."""
     held = partial.stat().st_size
     headers = {"Range": f"bytes={held}-"} if held else {}
     with partial.open("ab") as file:

@@ -1,4 +1,4 @@
-"""Finds the first cause in the log of a llama.cpp program that failed."""
+"""Explains why a llama.cpp program failed, from its log."""
 
 import re
 import signal
@@ -25,40 +25,29 @@ class EngineFailure(SetupError):
 
     @property
     def names_gpu(self) -> bool:
-        """Whether the words themselves point to a GPU's backend."""
+        """Whether the message points to a GPU's backend."""
         return bool(re.search(_GPU_FAULT, self.message, re.IGNORECASE))
 
 
 _GPU_FAULT = r"(CUDA|ROCm|rocBLAS) error|vk::|ggml_(cuda|vulkan|metal)"
 _TOO_NEW = "the model is newer than this llama-server; run `tokenroom engine update`"
-# Every failed start exits with 1, so only the log tells them apart.
-# The first line to match counts.
+# Every failed start exits with 1, so only the log tells the causes apart.
+# Each row has a pattern, its cause, and what to tell the user.
 _CAUSES = [
-    (re.compile(pattern, re.IGNORECASE), cause, meaning)
-    for pattern, cause, meaning in (
-        ("couldn't bind HTTP server socket", FailureCause.PORT, ""),
-        ("invalid magic characters", FailureCause.MODEL, "the file is not a GGUF model"),
-        (
-            "not within the file bounds",
-            FailureCause.MODEL,
-            "the file is cut short; download it again",
-        ),
-        ("failed to open GGUF file", FailureCause.MODEL, "the model file cannot be opened"),
-        (
-            "unknown (model architecture|pre-tokenizer type|projector type)",
-            FailureCause.MODEL,
-            _TOO_NEW,
-        ),
-        ("has invalid ggml type", FailureCause.MODEL, _TOO_NEW),
-        (
-            "out of memory|failed to allocate|unable to allocate|OutOfDeviceMemory",
-            FailureCause.MEMORY,
-            "it ran out of memory; try a smaller --ctx or model",
-        ),
-        (_GPU_FAULT, FailureCause.BUILD, ""),
-        ("error loading model|llama_init_from_model|while handling", FailureCause.MODEL, ""),
-        ("mtmd|clip_init|chat template|draft|speculative", FailureCause.MODEL, ""),
-    )
+    ("couldn't bind HTTP server socket", FailureCause.PORT, ""),
+    ("invalid magic characters", FailureCause.MODEL, "the file is not a GGUF model"),
+    ("not within the file bounds", FailureCause.MODEL, "the file is cut short; download it again"),
+    ("failed to open GGUF file", FailureCause.MODEL, "the model file cannot be opened"),
+    ("unknown (model architecture|pre-tokenizer type)", FailureCause.MODEL, _TOO_NEW),
+    ("unknown projector type|has invalid ggml type", FailureCause.MODEL, _TOO_NEW),
+    (
+        "out of memory|failed to allocate|unable to allocate|OutOfDeviceMemory",
+        FailureCause.MEMORY,
+        "it ran out of memory; try a smaller --ctx or model",
+    ),
+    (_GPU_FAULT, FailureCause.BUILD, ""),
+    ("error loading model|llama_init_from_model|while handling", FailureCause.MODEL, ""),
+    ("mtmd|clip_init|chat template|draft|speculative", FailureCause.MODEL, ""),
 ]
 _PREFIX = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} )?([DIWE]) ")
 _SOUNDS_BAD = re.compile("error|invalid|fail|not found|unknown|assert", re.IGNORECASE)
@@ -69,7 +58,7 @@ _HARMLESS = re.compile(r"ggml_cuda_init: failed to initialize|XDG_RUNTIME_DIR|gg
 
 
 def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
-    """Later errors mostly follow from the first, and can read as something else."""
+    """Return the failure that the log's first known error shows. Later errors can mislead."""
     lines = [line.strip() for line in log if line.strip()]
     errors = [_PREFIX.sub("", line) for line in lines if _is_error(line)]
     if not errors and exit_code == -signal.SIGKILL:
@@ -77,20 +66,19 @@ def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
             "llama-server was killed, perhaps for lack of RAM", FailureCause.MEMORY
         )
     if not errors:
-        ending = f"exited with code {exit_code}"
         last = f"; its last line was: {_quote(lines[-1])}" if lines else " and no message"
-        return EngineFailure(f"llama-server {ending}{last}")
+        return EngineFailure(f"llama-server exited with code {exit_code}{last}")
     errors = [line for line in errors if not _ONLY_ANNOUNCES.search(line)] or errors
     for line in errors:
         for pattern, cause, meaning in _CAUSES:
-            if pattern.search(line):
+            if re.search(pattern, line, re.IGNORECASE):
                 said = f"llama-server said: {_quote(line)}"
                 return EngineFailure(f"{meaning} ({said})" if meaning else said, cause)
     return EngineFailure(f"llama-server said: {_quote(errors[0])}")
 
 
-def complaint_in(log: str) -> str:
-    """Why a backend found no device, if the log says."""
+def backend_error_in(log: str) -> str:
+    """Return the line that says why a backend found no device, or an empty string."""
     lines = (line for line in log.splitlines() if re.search("fail|error|no dev", line, re.I))
     return _quote(_PREFIX.sub("", next(lines, "").strip()))
 

@@ -1,10 +1,11 @@
-"""Reads the list of llama.cpp's releases, which has the form of GitHub's API."""
+"""Reads the list of llama.cpp's releases from GitHub's API, or from a mirror of it."""
 
 import asyncio
 import http.client
 import re
 import urllib.error
 import urllib.request
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -13,7 +14,7 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.hardware.machine import Machine
-from tokenroom_boxagent.system.threads import run_with_progress
+from tokenroom_boxagent.system.threads import run_in_thread
 from tokenroom_common.dial import display_url
 from tokenroom_common.hostnames import is_local
 from tokenroom_common.os_errors import plain_reason
@@ -49,7 +50,7 @@ class Release(BaseModel):
     assets: list[Asset] = []
 
     def assets_for(self, machine: Machine, variant: Variant) -> list[Asset]:
-        """The build, and for CUDA its runtime. Empty unless the release has all of that."""
+        """Return the build's archive, and for CUDA also its runtime's. Empty if one is missing."""
         system = {"Linux": "ubuntu", "Darwin": "macos"}.get(machine.system)
         start = re.escape(f"llama-{self.tag_name}-bin-{system}")
         pattern = rf"{start}{_NAME_PARTS.get(variant, '')}-{re.escape(machine.arch)}\.tar\.gz"
@@ -61,19 +62,23 @@ class Release(BaseModel):
         return []
 
 
+@dataclass
 class ReleaseList:
-    def __init__(self, url: str, patience_s: float) -> None:
-        self._url = url.rstrip("/")
-        self._patience_s = patience_s
+    url: str | None
+    """None if the user has turned releases off."""
+    timeout_s: float
+    _releases: dict[str, Release] = field(default_factory=dict)
 
     async def release(self, tag: str) -> Release:
-        release = await self._get(f"/tags/{tag}", TypeAdapter(Release), f"release {tag}")
-        if release.tag_name != tag:
-            raise SetupError(f"{display_url(self._url)} sent another release than {tag}")
-        return release
+        if tag not in self._releases:
+            release = await self._get(f"/tags/{tag}", TypeAdapter(Release), f"release {tag}")
+            if release.tag_name != tag:
+                raise SetupError(f"{display_url(self._base_url())} sent another release than {tag}")
+            self._releases[tag] = release
+        return self._releases[tag]
 
     async def newest(self, machine: Machine, variants: list[Variant]) -> str:
-        """The newest tag with one of these variants. `/latest` names a release without builds."""
+        """Return the newest tag with one of these variants. `/latest` names one without builds."""
         query = f"?per_page={_RECENT_RELEASES}"
         tags = [
             release.tag_name
@@ -85,30 +90,35 @@ class ReleaseList:
             raise SetupError("none of llama.cpp's latest releases has a build for this machine")
         return max(tags, key=lambda tag: int(tag[1:]))
 
-    async def _get(self, route: str, form: TypeAdapter[T], what: str) -> T:
-        place = display_url(self._url)
+    def _base_url(self) -> str:
+        if self.url is None:
+            raise SetupError("TOKENROOM_LLAMA_RELEASES is off")
+        return self.url.rstrip("/")
 
-        def read(_: object) -> T:
+    async def _get(self, route: str, schema: TypeAdapter[T], what: str) -> T:
+        url, site = self._base_url() + route, display_url(self._base_url())
+
+        def read() -> T:
             headers = {"Accept": "application/vnd.github+json"}
             try:
-                with open_url(self._url + route, headers, self._patience_s) as response:
-                    return form.validate_json(response.read(_MOST_LIST_BYTES))
+                with open_url(url, headers, self.timeout_s) as response:
+                    return schema.validate_json(response.read(_MOST_LIST_BYTES))
             except ValidationError:
-                raise SetupError(f"{place} does not list releases as GitHub does") from None
+                raise SetupError(f"{site} does not list releases as GitHub does") from None
             except NETWORK_ERRORS as error:
                 if getattr(error, "code", None) == HTTPStatus.NOT_FOUND:
-                    raise SetupError(f"{place} has no {what}") from None
-                raise SetupError(f"{place} cannot be read: {network_reason(error)}") from None
+                    raise SetupError(f"{site} has no {what}") from None
+                raise SetupError(f"{site} cannot be read: {network_reason(error)}") from None
 
         try:
-            async with asyncio.timeout(self._patience_s):  # a name lookup has no timeout of its own
-                return await run_with_progress(read, lambda *_: None)
+            async with asyncio.timeout(self.timeout_s):  # a name lookup has no timeout of its own
+                return await run_in_thread(read)
         except TimeoutError:
-            raise SetupError(f"{place} cannot be read: timed out") from None
+            raise SetupError(f"{site} cannot be read: timed out") from None
 
 
 def open_url(url: str, headers: dict[str, str], timeout_s: float) -> Any:
-    """Follows redirects, and uses the proxy variables for all but local hosts."""
+    """Send a GET request. It follows redirects, and uses a proxy for all but local hosts."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https"):
         raise ValueError("not an HTTP address")

@@ -1,4 +1,4 @@
-"""What a box remembers about its builds, kept on disk."""
+"""Stores which build a box uses, and which builds have worked or failed on it."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -13,8 +13,8 @@ from tokenroom_protocol.commands import TAG_PATTERN
 
 log = structlog.get_logger()
 
-RECORD_FILE, _VERSION = "build.toml", 1
-_KEPT_VERDICTS = 16
+STATE_FILE, _VERSION = "build.toml", 1
+_KEPT_BUILDS = 16
 _GPU = "on a GPU"
 
 Channel = Annotated[str, Field(pattern=f"^({TAG_PATTERN}|{CONDA}|)$")]
@@ -41,31 +41,36 @@ class BuildState(BaseModel):
     """Why the better builds are not used, in words for the operator."""
 
     @property
+    def key(self) -> str:
+        """The key of the build in use."""
+        return f"{self.channel} {self.variant}"
+
+    @property
     def channels(self) -> set[str]:
         return {self.channel, self.tag, self.previous}
 
     def has_answered(self, build: Build, *, on_gpu: bool) -> bool:
-        """An answer on the CPU proves nothing about a GPU, but one on a GPU proves both."""
+        """Whether a model has answered on a build. An answer on a GPU counts for the CPU too."""
         return f"{build.key} {_GPU}" in self.answered or (not on_gpu and build.key in self.answered)
 
     def with_answer(self, build: Build, *, on_gpu: bool) -> Self:
         proof = f"{build.key} {_GPU}" if on_gpu else build.key
-        answered = list(dict.fromkeys([*self.answered, proof]))[-_KEPT_VERDICTS:]
+        answered = list(dict.fromkeys([*self.answered, proof]))[-_KEPT_BUILDS:]
         on_trial = self.on_trial and build.channel != self.channel
         return self.model_copy(update={"answered": answered, "on_trial": on_trial})
 
     def with_failures(self, reasons: dict[str, str]) -> Self:
-        failed = dict([*(self.failed | reasons).items()][-_KEPT_VERDICTS:])
+        failed = dict([*(self.failed | reasons).items()][-_KEPT_BUILDS:])
         return self.model_copy(update={"failed": failed})
 
     def with_choice(self, build: Build, passed_over: list[str]) -> Self:
-        """The box's own choice. A fallback to conda-forge leaves its release as it is."""
+        """Record the box's own choice. A fallback to conda-forge leaves `tag` as it is."""
         tag = self.tag if build.channel == CONDA else build.channel
         changes = {"channel": build.channel, "variant": build.variant, "tag": tag}
         return self.model_copy(update=changes | {"passed_over": passed_over})
 
     def moved_to(self, channel: str, variant: Variant | None, previous: str) -> Self:
-        """After an update or a rollback."""
+        """Record an update or a rollback."""
         changes = {"channel": channel, "variant": variant, "previous": previous, "on_trial": False}
         return self.model_copy(update=changes | {"tag": "" if channel == CONDA else channel})
 
@@ -74,8 +79,8 @@ class BuildState(BaseModel):
         return BuildState(machine=digest, **kept)
 
 
-def read(path: Path) -> BuildState:
-    """A damaged record costs only a new choice."""
+def read_state(path: Path) -> BuildState:
+    """Read the state. A damaged file counts as empty, which costs only a new choice of build."""
     try:
         return BuildState.model_validate(storage.read_toml(path, _VERSION))
     except (storage.DamagedFileError, ValidationError):
@@ -83,11 +88,11 @@ def read(path: Path) -> BuildState:
         return BuildState()
 
 
-def write(path: Path, record: BuildState) -> None:
-    storage.write_toml(path, _VERSION, record.model_dump(mode="json", exclude_defaults=True))
+def write_state(path: Path, state: BuildState) -> None:
+    storage.write_toml(path, _VERSION, state.model_dump(mode="json", exclude_defaults=True))
 
 
 def channels_in_use(own_path: Path) -> set[str]:
-    """Those of the other boxes in the same home, which share the cache."""
-    paths = own_path.parents[1].glob(f"*/{RECORD_FILE}")
-    return {channel for path in paths if path != own_path for channel in read(path).channels}
+    """Return the channels of the other boxes in the same home, which share the cache."""
+    paths = own_path.parents[1].glob(f"*/{STATE_FILE}")
+    return {channel for path in paths if path != own_path for channel in read_state(path).channels}

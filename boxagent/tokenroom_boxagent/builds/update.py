@@ -2,14 +2,17 @@
 
 from collections.abc import Awaitable, Callable
 
+from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.search import BuildSearch, UsableBuild
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.builds.variants import Variant, conda_variants_for, variants_for
+from tokenroom_boxagent.hardware.machine import Machine
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import BadRequestError, ModelError, SetupError, TokenroomError
 
 Move = Callable[[UsableBuild, BuildSearch], Awaitable[None]]
-"""Moves the running cards to a build and adopts it. If it raises, they are back where they were."""
+"""Moves the running engines to a build and adopts it. Before it raises, it moves them back."""
 
 
 class BusyError(BadRequestError):
@@ -20,21 +23,29 @@ class BusyError(BadRequestError):
 async def change_build(
     builds: BuildSelector, order: EngineOrder, move: Move, progress: Progress
 ) -> str:
-    """Tries the builds of the wanted release, the best first, until the cards answer on one."""
+    """Try the builds of the wanted release, the best first, until the cards answer on one."""
     if own := await builds.own_build():
         raise BadRequestError(
             f"This box runs {own.build.program}, which tokenroom did not install. Update it "
             "yourself, or take it off PATH and unset TOKENROOM_LLAMA_SERVER."
         )
-    search, is_update = builds.new_search(progress), order.action == "update"
+    search = builds.new_search(progress)
     before = builds.current.build if builds.current else None
     stays = f" The box stays on {before.title}." if before else ""
-    try:
-        channel = await _channel_for(builds, order, search)
-    except SetupError as error:
-        raise BadRequestError(f"There is no update: {error.message}.{stays}") from None
+    if order.action == "update":
+        machine = search.hardware.machine
+        try:
+            variants = _variants_for_update(machine, before)
+            channel = order.tag or await search.releases.newest(machine, variants)
+        except SetupError as error:
+            raise BadRequestError(f"There is no update: {error.message}.{stays}") from None
+        offers = search.in_channel(channel, variants, {}, fetch=True)
+    elif channel := builds.state.previous:
+        offers = search.in_channel(channel, list(Variant), builds.state.failed, fetch=False)
+    else:
+        raise BadRequestError("This box has no earlier build to go back to.")
     was_tried = False
-    async for usable in builds.offers(channel, search, is_update=is_update):
+    async for usable in offers:
         build = usable.build
         if build == before:
             return " ".join([f"The box already runs {build.title}.", *search.passed_over])
@@ -46,7 +57,7 @@ async def change_build(
             was_tried = True
             search.fail(build, error.message)
         else:
-            way_back = " `tokenroom engine rollback` undoes that." if builds.previous else ""
+            way_back = " `tokenroom engine rollback` undoes that." if builds.state.previous else ""
             return " ".join([f"The box now runs {build.title}.{way_back}", *search.passed_over])
     await builds.discard_if_unused(channel)
     reasons = " ".join(search.passed_over) or f"{channel} is no longer in the cache."
@@ -55,11 +66,10 @@ async def change_build(
     raise BadRequestError(f"The {order.action} failed. {reasons}{stays}")
 
 
-async def _channel_for(builds: BuildSelector, order: EngineOrder, search: BuildSearch) -> str:
-    if order.action == "update":
-        if not builds.variants_for_update:
-            raise SetupError("llama.cpp's own CUDA builds need a newer NVIDIA driver")
-        return order.tag or await search.newest_tag(builds.variants_for_update)
-    if not builds.previous:
-        raise BadRequestError("This box has no earlier build to go back to.")
-    return builds.previous
+def _variants_for_update(machine: Machine, present: Build | None) -> list[Variant]:
+    """Return the variants that are no slower than the present one, if that suits the cards."""
+    best = max(variant.rank for variant in variants_for(machine) + conda_variants_for(machine))
+    least = min(present.variant.rank, best) if present and present.variant else 0
+    if variants := [variant for variant in variants_for(machine) if variant.rank >= least]:
+        return variants
+    raise SetupError("llama.cpp's own CUDA builds need a newer NVIDIA driver")

@@ -15,7 +15,7 @@ class Variant(StrEnum):
 
     @property
     def backend(self) -> str:
-        """The same for both CUDA variants."""
+        """The name without CUDA's version, so that it is the same for both CUDA variants."""
         return self.partition("-")[0]
 
     @property
@@ -33,7 +33,7 @@ _OLDEST_CARD_IN_12 = (5, 0)
 
 
 def variants_for(machine: Machine) -> list[Variant]:
-    """Returns the variants that are worth trying, the fastest first. The last is the CPU's."""
+    """Return the variants of a release that are worth trying, from the fastest to the CPU's."""
     if machine.system == "Darwin":
         return [Variant.METAL, Variant.CPU] if machine.arch == "arm64" else [Variant.CPU]
     if not (machine.nvidia_cards or machine.other_gpus or machine.has_rocm):
@@ -49,7 +49,7 @@ def variants_for(machine: Machine) -> list[Variant]:
 
 
 def conda_variants_for(machine: Machine) -> list[Variant]:
-    """The same for conda-forge, whose CUDA 12 build has machine code for every card."""
+    """Return conda-forge's variants to try. Its CUDA 12 has machine code for every card."""
     variants: list[Variant] = [v for v in variants_for(machine) if v is not Variant.ROCM]
     is_mixed = any(gpu.is_discrete for gpu in machine.other_gpus)
     oldest = min(machine.nvidia_cards, default=(0, 0))
@@ -71,7 +71,7 @@ def _cuda_variants(machine: Machine) -> list[Variant]:
 
 
 def why_not_cuda(machine: Machine) -> str | None:
-    """Explains to the owner of an NVIDIA card why it gets no CUDA build, if it gets none."""
+    """Explain why a machine with an NVIDIA card gets no CUDA build, if it gets none."""
     if not machine.nvidia_cards or variants_for(machine)[0].backend == "cuda":
         return None
     if _cuda_variants(machine):

@@ -129,7 +129,7 @@ class LaunchPlanner:
             FreeMemory(memory.available, _SPARE_RAM_BYTES) if launch.tuning.experts_in_ram else None
         )
         try:
-            listed = list_devices(self.build.program, self.group.visible).devices
+            listed, _ = list_devices(self.build.program, self.group.visible)
         except SetupError:  # the start will say what is wrong
             listed = []
         own = [device for device in listed if device.label in self.group.labels]
