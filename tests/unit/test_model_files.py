@@ -15,8 +15,7 @@ from tests.support.ports import free_port
 from tests.support.waiting import stop, until
 from tokenroom import SetupError
 from tokenroom_boxagent.files import huggingface as hub_client
-from tokenroom_boxagent.files import retry, sources
-from tokenroom_boxagent.files.sources import HubSource
+from tokenroom_boxagent.files import quant_choice, retry, sources
 from tokenroom_boxagent.system.threads import run_with_progress
 
 NAMES = [
@@ -42,12 +41,12 @@ DATA = random.Random(1).randbytes(3_000_000)
     ],
 )
 def test_a_quant_names_its_files(quant, files):
-    assert sources.choose(HubSource("org/repo", quant), NAMES) == ["mmproj-m-F16.gguf", *files]
+    assert quant_choice.choose("org/repo", quant, NAMES) == ["mmproj-m-F16.gguf", *files]
 
 
 def test_a_missing_quant_lists_the_others():
     with pytest.raises(SetupError, match=r"no Q2_K quant.*m-Q4_K_M"):
-        sources.choose(HubSource("org/repo", "Q2_K"), NAMES)
+        quant_choice.choose("org/repo", "Q2_K", NAMES)
 
 
 COMPANIONS = [
@@ -62,29 +61,27 @@ COMPANIONS = [
 @pytest.mark.parametrize("companion", COMPANIONS)
 def test_a_companion_file_is_never_taken_for_the_model(companion):
     names = [companion, "big-20b-MXFP4.gguf"]
-    assert sources.choose(HubSource("org/repo", None), names) == ["big-20b-MXFP4.gguf"]
+    assert quant_choice.choose("org/repo", None, names) == ["big-20b-MXFP4.gguf"]
     for quant in ("Q8_0", "Q4_K_M", "BF16"):
         with pytest.raises(SetupError, match="it has big-20b-MXFP4"):
-            sources.choose(HubSource("org/repo", quant), names)
+            quant_choice.choose("org/repo", quant, names)
 
 
 @pytest.mark.parametrize("tag", ["eagle3", "eagle3-big-20b-Q8_0"])
 def test_a_draft_head_can_be_named_and_comes_without_the_projector(tag):
     names = ["big-20b-MXFP4.gguf", "mmproj-F16.gguf", "eagle3-big-20b-BF16.gguf", *COMPANIONS[:4]]
-    assert sources.choose(HubSource("org/repo", tag), names) == ["eagle3-big-20b-Q8_0.gguf"]
+    assert quant_choice.choose("org/repo", tag, names) == ["eagle3-big-20b-Q8_0.gguf"]
 
 
 @pytest.mark.parametrize("quant", [None, "Q8_0"])
 @pytest.mark.parametrize("name", ["m-MTP-Q8_0.gguf", "m-Q8_0-imatrix.gguf", "eagle3-m-Q8_0.gguf"])
 def test_a_repository_with_only_such_a_name_still_gives_it(name, quant):
-    assert sources.choose(HubSource("org/repo", quant), ["imatrix.gguf", name]) == [name]
+    assert quant_choice.choose("org/repo", quant, ["imatrix.gguf", name]) == [name]
 
 
 def test_when_in_doubt_the_choices_are_listed():
     with pytest.raises(SetupError, match=r"m-IQ3_M, m-MXFP4, mtp-m-Q8_0 \(a draft head\)"):
-        sources.choose(
-            HubSource("org/repo", None), ["m-MXFP4.gguf", "m-IQ3_M.gguf", "mtp-m-Q8_0.gguf"]
-        )
+        quant_choice.choose("org/repo", None, ["m-MXFP4.gguf", "m-IQ3_M.gguf", "mtp-m-Q8_0.gguf"])
 
 
 @pytest.mark.parametrize("source", ["hf:repo", "hf:../x", "hf:org/..", "hf:a/b:../c", "hf:a/b/c"])
@@ -213,11 +210,11 @@ async def test_even_the_first_request_has_a_range_as_huge_files_need(hub, tmp_pa
 @pytest.mark.parametrize("ignores_ranges", [False, True])
 async def test_part_of_a_remote_file_is_read_without_a_download(hub, tmp_path, ignores_ranges):
     hub.files = {"m.gguf": DATA, "mmproj-F16.gguf": b"f"}
-    projector, file = await asyncio.to_thread(sources.remote_files, HubSource("org/repo", None))
+    projector, file = await asyncio.to_thread(hub_client.find_model, "org/repo", None, print)
     assert (projector.name, file.name, file.size) == ("mmproj-F16.gguf", "m.gguf", len(DATA))
     # A reader that wanted more than it needs would wait at this pause.
     hub.ignores_ranges, hub.pause_at = ignores_ranges, 1_000_000
-    read = partial(asyncio.to_thread, hub_client.read_range, file)
+    read = partial(asyncio.to_thread, hub_client.read_range, file, progress=print)
     assert await read(100_000, 200_000) == DATA[100_000:300_000]
     assert ignores_ranges or hub.sent == 200_000
     hub.go.set()

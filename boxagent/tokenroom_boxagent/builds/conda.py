@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tokenroom_boxagent.builds.build import CONDA, Build
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.system.threads import Progress, exclusively
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 
@@ -34,7 +35,7 @@ def installed(cache: Path, variant: Variant) -> Build | None:
 
 def install(cache: Path, variant: Variant, progress: Progress) -> Build:
     packages = cache / "conda"
-    with exclusively(cache / _FOLDERS[0], progress):
+    with locks.download_lock(cache / _FOLDERS[0], progress):
         unused = [cache / name for name in _FOLDERS if _read(cache / name) is None]
         if installed(cache, variant) is None and unused:
             progress(_TASK, 0, 0)

@@ -14,7 +14,7 @@ from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.builds.releases import NETWORK_ERRORS, Asset, network_reason, open_url
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.system import locks
-from tokenroom_boxagent.system.threads import Progress, exclusively
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB
@@ -36,7 +36,7 @@ def install(
 ) -> Build:
     """Install a build. Raise EngineFailure if it does not start here, or else SetupError."""
     folder = _folder(cache, tag, variant)
-    with exclusively(folder, progress):
+    with locks.download_lock(folder, progress):
         if installed(cache, tag, variant) is None:
             unpacking = folder.with_name(f".{folder.name}.unpacking")
             shutil.rmtree(unpacking, ignore_errors=True)

@@ -11,7 +11,7 @@ from tokenroom_protocol.identity import MOST_HOLDERS, Holder, ModelIdentity
 def check_load(
     box: Box, name: str, gpu: str, identity: ModelIdentity | None, elsewhere: Iterable[Holder]
 ) -> str:
-    """Refuses a second embedding model under one name. Returns a warning for any other clash.
+    """Refuse a second embedding model under one name. Return a warning for any other clash.
 
     The warning is empty if there is no clash. `gpu` is the card that gets the model, so what that
     card holds now does not count. `elsewhere` has the cards of other boxes.

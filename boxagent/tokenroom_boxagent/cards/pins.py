@@ -1,6 +1,8 @@
-"""The operator's pins, kept on disk."""
+"""Stores the operator's pins on disk. A pin says which model stays on which card."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
@@ -36,7 +38,7 @@ class Pin(BaseModel):
 
     @classmethod
     def from_order(cls, model: str, source: str, order: Order) -> "Pin":
-        """The pin that an order asks for. It has no place yet."""
+        """Make the pin that an order asks for. It has no devices or engine yet."""
         options = order.options or ModelOptions()
         return cls(
             model=model,
@@ -49,7 +51,7 @@ class Pin(BaseModel):
 
     @classmethod
     def from_fit_order(cls, order: Order) -> "Pin":
-        """For `fit`, whose order names no model."""
+        """Make the pin for a `fit` order, which names no model."""
         if order.source is None:
             raise BadRequestError("Say which model with a source, such as hf:org/repo.")
         return cls.from_order(shorten(order.source), order.source, order)
@@ -59,7 +61,7 @@ class Pin(BaseModel):
         return [self.source, self.draft] if self.draft else [self.source]
 
     def starts_like(self, other: "Pin") -> bool:
-        """Whether the engine that runs the one can serve the other as it is."""
+        """Whether this pin's running engine can serve the other pin without a restart."""
         same: dict[str, object] = {"options": other.options, "replaces": other.replaces}
         if self.allow_spill is False:  # it fits, so it makes no difference
             same["allow_spill"] = other.allow_spill
@@ -90,7 +92,7 @@ class _PinsFile(BaseModel):
 
 
 class PinStore:
-    """Opening and changing it wait for the disk, so call those through `run_in_thread`."""
+    """The pins file. Opening and changing it block, so call those through `run_in_thread`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -114,32 +116,36 @@ class PinStore:
     def files(self) -> dict[str, list[str]]:
         return self._saved.files
 
+    @property
+    def known_sources(self) -> list[str]:
+        return [source for sources in self.files.values() for source in sources]
+
     def sources_of(self, model: str) -> list[str]:
-        """What was last loaded under this name, so that `remove` can take the name."""
-        return self._saved.files.get(model, [])
+        """Return what was last loaded under a name, so that `remove` can take the name."""
+        return self.files.get(model, [])
 
     def change(self, *, drop: list[Pin], add: Pin | None = None) -> None:
-        with self._changing:
-            self._saved = self._read()  # someone may have edited it
-            pins = [pin for pin in self.pins if pin not in drop]
-            self._write(_PinsFile(pin=[*pins, add] if add else pins, files=self.files))
+        with self._editing() as saved:
+            saved.pin = [pin for pin in saved.pin if pin not in drop] + ([add] if add else [])
 
     def remember_files(self, model: str, source: str) -> None:
-        with self._changing:
-            self._saved = self._read()
-            self._write(_PinsFile(pin=self.pins, files=self.files | {model: [source]}))
+        with self._editing() as saved:
+            saved.files[model] = [source]
 
-    def forget_files(self, sources: list[str]) -> None:
-        with self._changing:
-            self._saved = self._read()
-            left = {m: [s for s in known if s not in sources] for m, known in self.files.items()}
-            self._write(
-                _PinsFile(pin=self.pins, files={m: kept for m, kept in left.items() if kept})
-            )
+    def forget_files(self, source: str) -> None:
+        with self._editing() as saved:
+            left = {m: [s for s in known if s != source] for m, known in saved.files.items()}
+            saved.files = {model: kept for model, kept in left.items() if kept}
 
-    def _write(self, saved: _PinsFile) -> None:
-        if saved != self._saved:
-            # An earlier release can go on reading the file for as long as it knows every field.
-            version = max((pin.format_version for pin in saved.pin), default=_OLDEST_VERSION)
-            storage.write_toml(self._path, version, saved.model_dump(exclude_defaults=True))
-            self._saved = saved
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[_PinsFile]:
+        """Yield a copy of the file's contents, and save it if the block changes it."""
+        with self._changing:
+            self._saved = self._read()  # someone may have edited it
+            saved = self._saved.model_copy(deep=True)
+            yield saved
+            if saved != self._saved:
+                # An earlier release can go on reading the file while it knows every field.
+                version = max((pin.format_version for pin in saved.pin), default=_OLDEST_VERSION)
+                storage.write_toml(self._path, version, saved.model_dump(exclude_defaults=True))
+                self._saved = saved

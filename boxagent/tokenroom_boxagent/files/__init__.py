@@ -1,1 +1,1 @@
-"""Gets model files and the llama-server program onto this machine."""
+"""Finds, downloads, inspects and deletes the model files on this machine."""

@@ -1,7 +1,8 @@
-"""A download's folder, and its record of which files in it tokenroom made."""
+"""Keeps a record, in each download's folder, of which files there tokenroom made."""
 
 import contextlib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenroom_boxagent.files import model_files, quant_choice
@@ -22,20 +23,20 @@ _Record = dict[str, list[int]]
 """The model's files by name, each with the size and time that we gave it, if we made it."""
 
 
+@dataclass(frozen=True)
 class DownloadFolder:
-    """Every method waits for the disk. Those that write need `work.exclusively`."""
+    """The folder of one download. Its methods block, and those that write need `download_lock`."""
 
-    def __init__(self, path: Path, quant: str | None, *, is_starter: bool = False) -> None:
-        self.path = path
-        self._quant = quant
-        self._is_starter = is_starter
+    path: Path
+    quant: str | None
+    is_starter: bool = False
 
     @property
     def has_record(self) -> bool:
         return (self.path / RECORD_FILE).exists()
 
     def whole_model(self) -> ModelFiles | None:
-        """The downloaded model if all of it is there, whatever else was put beside it."""
+        """Return the downloaded model if all of it is there, whatever else is beside it."""
         present = [path.name for path in self.path.glob("*.gguf") if path.is_file()]
         try:
             record = self._read()
@@ -52,23 +53,23 @@ class DownloadFolder:
         return None
 
     def expect(self, names: list[str]) -> None:
-        """Records the files that the model consists of, before any of them is fetched."""
+        """Record the files that the model consists of, before any of them is downloaded."""
         self._write({name: [] for name in names} | self._record())
 
     def keep(self, partial: Path, target: Path) -> None:
-        """Gives a finished file its name. It is recorded first, in case of a crash."""
+        """Give a finished file its name. It is recorded first, in case of a crash."""
         self._write(self._record() | {target.name: _stamp(partial)})
         partial.replace(target)
 
     def own_files(self) -> list[Path]:
-        """The files that tokenroom made and nobody has changed since, unfinished ones included."""
+        """List the files that tokenroom made and nobody has changed, finished or not."""
         record = self._record()
         whole = [p for p in _files_in(self.path) if record.get(p.name) == _stamp(p)]
         return whole + self.unfinished_files()
 
     def unfinished_files(self) -> list[Path]:
         paths = [path for path in _files_in(self.path) if _PARTIAL.fullmatch(path.name)]
-        if self._is_starter:
+        if self.is_starter:
             paths += [path for path in _files_in(self.path) if path.name == STARTER_PARTIAL]
             paths += [
                 path
@@ -78,17 +79,17 @@ class DownloadFolder:
         return paths
 
     def contents(self) -> list[Path]:
-        """Everything in the folder but the record."""
+        """List everything in the folder but the record."""
         return sorted(path for path in self.path.glob("*") if path.name != RECORD_FILE)
 
     def delete(self, paths: list[Path]) -> None:
-        """Deletes some of `own_files`, and the folder if that leaves it empty."""
+        """Delete some of `own_files`, and the folder too if that leaves it empty."""
         # Without a record, the files that stay would later pass for an earlier release's download.
         with contextlib.suppress(SetupError):  # a full disk is a reason to delete
             self._write(self._record())
         for path in paths:
             path.unlink()
-        if self._is_starter:
+        if self.is_starter:
             with contextlib.suppress(OSError):
                 (self.path / STARTER_FOLDER).rmdir()
         if not self.contents():
@@ -117,14 +118,14 @@ class DownloadFolder:
         storage.write_toml(self.path / RECORD_FILE, _VERSION, {"files": record}, mode=0o644)
 
     def _infer(self) -> _Record:
-        """The record that an earlier release, which kept none, would have written.
+        """Guess the record for a download by an earlier release, which kept none.
 
         It fetched at most one projector and then one model of the folder's quant, before anyone
         else put a model there. Where that does not single out one model, we claim none.
         """
         arrived = {path.name: path.lstat().st_ctime_ns for path in _files_in(self.path)}
         models = list(model_files.group_parts(list(arrived)).values())
-        quants = [self._quant] if self._quant else quant_choice.DEFAULT_QUANTS
+        quants = [self.quant] if self.quant else quant_choice.DEFAULT_QUANTS
         likely = [m for m in models if any(quant_choice.has_quant(m[0], quant) for quant in quants)]
         if not likely and len(models) == 1:  # the quant was in the name of a folder on the hub
             likely = models
@@ -141,13 +142,13 @@ class DownloadFolder:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """The regular files in a folder. tokenroom makes no links, so it follows none."""
+    """List the regular files in a folder. tokenroom makes no links, so it follows none."""
     if folder.is_symlink():
         return []
     return sorted(path for path in folder.glob("*") if path.is_file() and not path.is_symlink())
 
 
 def _stamp(path: Path) -> list[int]:
-    """Tells our file from another of its name. Whole seconds survive a move to another disk."""
-    facts = path.lstat()
-    return [facts.st_size, int(facts.st_mtime)]
+    """Return a file's size and time. Whole seconds survive a move to another disk."""
+    stat = path.lstat()
+    return [stat.st_size, int(stat.st_mtime)]

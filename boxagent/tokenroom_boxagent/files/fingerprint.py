@@ -1,4 +1,4 @@
-"""Works out from a GGUF model's files which model it is."""
+"""Computes a model's identity from its GGUF files, so that boxes can tell models apart."""
 
 import hashlib
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _READ_BYTES = 1 << 20
 
 
 def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> ModelIdentity:
-    """Returns the identity of the model in these files. It blocks, so call it in a thread.
+    """Return the identity of the model in these files. It blocks, so call it in a thread.
 
     An embedding model is hashed whole. Of a chat model, only a few kilobytes beyond the header
     are read.
@@ -36,7 +36,7 @@ def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> Mod
 
 
 def sizes_in(fields: Mapping[str, Any]) -> ModelIdentity:
-    """Returns the sizes of a chat model, from the fields of its GGUF header.
+    """Return the sizes of a chat model, from the fields of its GGUF header.
 
     The header's names are not used: each quantiser spells them in its own way.
     """
@@ -66,7 +66,7 @@ def _sha256(parts: list[Path]) -> str:
 
 
 def _norm_digest(parts: list[Path]) -> str | None:
-    """Tells fine-tunes of one base model apart. Quantisers leave this tensor in 32-bit floats."""
+    """Hash the output norm, which tells fine-tunes apart and which quantisers leave alone."""
     for part in parts:
         if weights := gguf_header.read_tensor(part, "output_norm.weight"):
             return hashlib.sha256(weights).hexdigest()[:16]

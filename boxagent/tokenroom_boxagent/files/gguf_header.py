@@ -1,4 +1,4 @@
-"""Reads what a GGUF says about itself. The gguf library would take seconds over the vocabulary."""
+"""Reads the header of a GGUF file. The gguf library would take seconds over the vocabulary."""
 
 import contextlib
 import mmap
@@ -35,7 +35,7 @@ class ModelShape:
 
 
 def read_shape(path: Path) -> ModelShape:
-    """Raises, with the reason, if the file is not a whole model."""
+    """Read a model's shape. Raise SetupError if the file is not a whole model."""
     fields = read_fields(path)
     architecture = fields.get("general.architecture")
     if architecture in (None, "clip") or fields.get("general.type") in ("adapter", "mmproj"):
@@ -51,16 +51,14 @@ def shape_of(fields: dict[str, Any]) -> ModelShape:
         value = max(value, default=0) if isinstance(value, list) else value
         return value if isinstance(value, int) and value > 0 else 0
 
-    kv_heads = fields.get(f"{architecture}.attention.head_count_kv")
+    kv_heads = fields.get(f"{architecture}.attention.head_count_kv")  # may be one for each layer
     heads = figure("attention.head_count")
     if isinstance(kv_heads, list):
         kv_heads_in_all = int(sum(kv_heads))
     else:
         kv_heads_in_all = figure("block_count") * (figure("attention.head_count_kv") or heads)
     head_size = figure("embedding_length") // heads if heads else 0
-    width = (figure("attention.key_length") or head_size) + (
-        figure("attention.value_length") or head_size
-    )
+    width = sum(figure(f"attention.{part}_length") or head_size for part in ("key", "value"))
     # Sliding-window and recurrent layers do not grow with the context.
     every = _FULL_LAYER_EVERY if figure("attention.sliding_window") else 1
     every = figure("full_attention_interval") or every
@@ -79,7 +77,7 @@ def read_fields(path: Path) -> dict[str, Any]:
 
 
 def read_tensor(path: Path, name: str) -> bytes | None:
-    """The data of a small one-dimensional F32 tensor, or None if the file has no such tensor."""
+    """Return the data of a small one-dimensional F32 tensor, or None if there is none."""
     with _opened(path) as (data, header):
         if name not in header.vectors:
             return None
@@ -91,11 +89,11 @@ def read_tensor(path: Path, name: str) -> bytes | None:
 
 
 def holds_header(start: bytes, name: str) -> bool:
-    """Whether the first bytes of a file hold all of its header. Raises if it is no GGUF."""
+    """Whether a file's first bytes hold all of its header. Raise if it is not a GGUF."""
     if not start.startswith(_MAGIC):
         raise SetupError(f"{name} is not a GGUF model.")
     try:
-        _Reader(start).header()
+        _Header(start)
     except struct.error:
         return False
     except (KeyError, ValueError, OverflowError):
@@ -103,64 +101,42 @@ def holds_header(start: bytes, name: str) -> bool:
     return True
 
 
-@dataclass(frozen=True)
 class _Header:
-    fields: dict[str, Any]
-    size: int
-    last_tensor_at: int | None
-    vectors: dict[str, tuple[int, int]]
-    """The offset and size in bytes of each small one-dimensional F32 tensor."""
+    """Parses a header. It raises struct.error if the data ends too soon."""
 
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[mmap.mmap, _Header]]:
-    with path.open("rb") as file:
-        if file.read(4) != _MAGIC:
-            raise SetupError(f"{path.name} is not a GGUF model.")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                header = _Reader(data).header()
-                last = header.last_tensor_at
-                if header.size + (0 if last is None else last + 1) > len(data):
-                    raise ValueError
-            except (struct.error, KeyError, ValueError, OverflowError):
-                raise SetupError(f"{path.name} is cut short or damaged. Get it again.") from None
-            yield data, header
-
-
-class _Reader:
     def __init__(self, data: mmap.mmap | bytes) -> None:
+        self.fields: dict[str, Any] = {}
+        self.vectors: dict[str, tuple[int, int]] = {}
+        """The offset and size in bytes of each small one-dimensional F32 tensor."""
+        self.least_data_bytes = 0
+        """How much must follow the header for every tensor to begin."""
+        self.size = len(_MAGIC)
+        """The bytes parsed so far."""
         self._data = data
-        self._at = len(_MAGIC)
-
-    def header(self) -> _Header:
         _, tensor_count, field_count = self._take("IQQ")
-        fields = {}
         for _ in range(field_count):
             name, (kind,) = self._string(), self._take("I")
             if not name:  # a run of zeros would otherwise read as endless empty fields
                 raise ValueError
-            fields[name] = self._value(kind)
-        last_tensor_at, vectors = None, {}
+            self.fields[name] = self._value(kind)
         for _ in range(tensor_count):
             name, (dimensions,) = self._string(), self._take("I")
             if not name or dimensions > 8:
                 raise ValueError
             *lengths, kind, offset = self._take(f"{dimensions}QIQ")
-            last_tensor_at = max(last_tensor_at or 0, offset)
+            self.least_data_bytes = max(self.least_data_bytes, offset + 1)
             if kind == _F32 and dimensions == 1 and lengths[0] <= _LONGEST_VECTOR:
-                vectors[name] = offset, 4 * lengths[0]
-        return _Header(fields, self._at, last_tensor_at, vectors)
+                self.vectors[name] = offset, 4 * lengths[0]
 
     def _take(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from("<" + layout, self._data, self._at)
-        self._at += struct.calcsize("<" + layout)
+        values = struct.unpack_from("<" + layout, self._data, self.size)
+        self.size += struct.calcsize("<" + layout)
         return values
 
     def _string(self) -> str:
         (length,) = self._take("Q")
-        start, self._at = self._at, self._at + length
-        return self._data[start : min(self._at, start + 256)].decode(errors="replace")
+        start, self.size = self.size, self.size + length
+        return self._data[start : min(self.size, start + 256)].decode(errors="replace")
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -172,9 +148,24 @@ class _Reader:
             raise ValueError
         if kind == _STRING:
             for _ in range(count):
-                self._at += 8 + struct.unpack_from("<Q", self._data, self._at)[0]
+                self.size += 8 + struct.unpack_from("<Q", self._data, self.size)[0]
         elif count <= _KEPT_ITEMS:
             return list(self._take(f"{count}{_SCALARS[kind]}"))
         else:
-            self._at += count * struct.calcsize(_SCALARS[kind])
+            self.size += count * struct.calcsize(_SCALARS[kind])
         return None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[mmap.mmap, _Header]]:
+    with path.open("rb") as file:
+        if file.read(4) != _MAGIC:
+            raise SetupError(f"{path.name} is not a GGUF model.")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
+                header = _Header(data)
+                if header.size + header.least_data_bytes > len(data):
+                    raise ValueError
+            except (struct.error, KeyError, ValueError, OverflowError):
+                raise SetupError(f"{path.name} is cut short or damaged. Get it again.") from None
+            yield data, header

@@ -1,4 +1,7 @@
-"""Downloads from Hugging Face. Its library finds the files; it cannot resume, so we fetch them."""
+"""Downloads files from Hugging Face. Its library finds them, but cannot resume a download.
+
+The library is slow to import, so other modules import this one only when they need it.
+"""
 
 import contextlib
 import hashlib
@@ -7,6 +10,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,17 +19,20 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from tokenroom_boxagent.files import gguf_header, quant_choice
 from tokenroom_boxagent.files.retry import Retries, TemporaryError, asked_wait_s
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.limits import KIB, MIB
 from tokenroom_protocol.text import shorten
 
 T = TypeVar("T")
 
-_BLOCK_BYTES = 1024 * 1024
+_FIRST_READ_BYTES = 256 * KIB
+_MOST_HEADER_BYTES = 128 * MIB
+_SPARE_BYTES = 64 * MIB
 _LONGEST_WAIT_S = 600
-_SPARE_BYTES = 64 * 1024 * 1024
-_WAITING = "waiting to try again"
+_WAITING = " (waiting to try again)"
 
 
 @dataclass(frozen=True)
@@ -36,48 +43,60 @@ class RemoteFile:
     etag: str
     """The SHA-256 of a large file."""
 
+    def path_in(self, folder: Path) -> Path:
+        return folder / Path(self.name).name
 
-def list_files(repo: str, progress: Progress = lambda *_: None) -> list[str]:
+    def partial_in(self, folder: Path) -> Path:
+        # Named by content, so that a file that changed on the hub is not continued.
+        version = hashlib.sha256(self.etag.encode()).hexdigest()[:12]
+        return folder / f".{Path(self.name).name}.{version}.part"
+
+
+def find_model(repo: str, quant: str | None, progress: Progress) -> list[RemoteFile]:
+    """Return the GGUF files of a repository's model, the projector first."""
+    request = partial(hub.model_info, repo, timeout=_timeout(constants.HF_HUB_ETAG_TIMEOUT))
+    info = _with_retries(repo, request, progress)
+    names = quant_choice.choose(repo, quant, [file.rfilename for file in info.siblings or ()])
+    return [describe(repo, name, progress) for name in names]
+
+
+def describe(repo: str, name: str, progress: Progress) -> RemoteFile:
     timeout = _timeout(constants.HF_HUB_ETAG_TIMEOUT)
-    info = _look_up(repo, lambda: hub.model_info(repo, timeout=timeout), progress)
-    return [sibling.rfilename for sibling in info.siblings or ()]
-
-
-def describe(repo: str, name: str, progress: Progress = lambda *_: None) -> RemoteFile:
-    timeout = _timeout(constants.HF_HUB_ETAG_TIMEOUT)
-    metadata = _look_up(
-        repo,
-        lambda: hub.get_hf_file_metadata(hub.hf_hub_url(repo, name), timeout=timeout),
-        progress,
-    )
+    request = partial(hub.get_hf_file_metadata, hub.hf_hub_url(repo, name), timeout=timeout)
+    metadata = _with_retries(repo, request, progress)
     return RemoteFile(repo, name, metadata.size or 0, metadata.etag or "")
 
 
-def _look_up(repo: str, ask: Callable[[], T], progress: Progress) -> T:
-    """Waits out a rate limit. Any other failure may mean that there is no network at all."""
+def read_header(file: RemoteFile, progress: Progress) -> bytes:
+    """Return the first bytes of a GGUF file, as many as hold its header."""
+    start = b""
+    while len(start) < min(file.size, _MOST_HEADER_BYTES):
+        progress(f"Reading the header of {file.name}", 0, 0)
+        start += read_range(file, len(start), max(len(start), _FIRST_READ_BYTES), progress)
+        if gguf_header.holds_header(start, file.name):
+            return start
+    raise SetupError(f"{file.name} is damaged: its header has no end.")
+
+
+def read_range(file: RemoteFile, start: int, length: int, progress: Progress) -> bytes:
+    """Read part of a file. The result is shorter only at the file's end."""
+    request = partial(_read_range_once, file, start, length)
+    return _with_retries(file.repo, request, progress, hub_has_answered=True)
+
+
+def _with_retries(
+    repo: str, request: Callable[[], T], progress: Progress, *, hub_has_answered: bool = False
+) -> T:
+    """Repeat a request. Until the hub has answered, only for a rate limit: we may be offline."""
     retries = Retries()
     while True:
         try:
-            with _explained(repo):
-                return ask()
+            with _plain_errors(repo):
+                return request()
         except TemporaryError as error:
-            if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+            if not hub_has_answered and error.status != HTTPStatus.TOO_MANY_REQUESTS:
                 raise
-            for _ in retries.wait(error):
-                progress(f"Downloading {repo} ({_WAITING})", 0, 0)
-
-
-def read_range(
-    file: RemoteFile, start: int, length: int, progress: Progress = lambda *_: None
-) -> bytes:
-    """Reads part of a file. The result is shorter only at the file's end."""
-    retries = Retries()
-    while True:
-        try:
-            return _read_range_once(file, start, length)
-        except TemporaryError as error:
-            for _ in retries.wait(error):
-                progress(f"Downloading {file.repo} ({_WAITING})", 0, 0)
+            retries.wait(error, partial(progress, f"Downloading {repo}{_WAITING}", 0, 0))
 
 
 def _read_range_once(file: RemoteFile, start: int, length: int) -> bytes:
@@ -100,16 +119,13 @@ def download(
     progress: Progress,
     keep: Callable[[Path, Path], object] = Path.replace,
 ) -> None:
-    """Puts each file into `folder` under its base name. A file appears only once it is whole.
-
-    `keep` gives a finished file its name.
-    """
+    """Download the files that `folder` lacks. `keep` gives each its name once it is whole."""
     folder.mkdir(parents=True, exist_ok=True)
-    missing = [file for file in files if not (folder / Path(file.name).name).exists()]
+    missing = [file for file in files if not file.path_in(folder).exists()]
     for file in missing:
-        if (link := folder / Path(file.name).name).is_symlink():
+        if (link := file.path_in(folder)).is_symlink():
             raise SetupError(f"{link} is a link to a file that is not there. Mend or delete it.")
-    needed = sum(file.size - _size(_partial(file, folder)) for file in missing)
+    needed = sum(file.size - _size(file.partial_in(folder)) for file in missing)
     free = shutil.disk_usage(folder).free
     if missing and needed + _SPARE_BYTES > free:
         raise SetupError(
@@ -118,52 +134,48 @@ def download(
         )
     task, total = f"Downloading {files[0].repo}", sum(file.size for file in files)
     done = total - sum(file.size for file in missing)
+
+    def report(held: int, note: str) -> None:
+        progress(task + note, min(done + held, total - 1), total)
+
     for file in missing:
-        for received, is_waiting in _fetch(file, _partial(file, folder)):
-            shown = f"{task} ({_WAITING})" if is_waiting else task
-            progress(shown, min(done + received, total - 1), total)
-        _verify(file, _partial(file, folder))
-        keep(_partial(file, folder), folder / Path(file.name).name)
+        part = file.partial_in(folder)
+        _fetch(file, part, report)
+        _verify(file, part)
+        keep(part, file.path_in(folder))
         done += file.size
     progress(task, total, total)
-
-
-def _partial(file: RemoteFile, folder: Path) -> Path:
-    # Named by content, so that a file that changed on the hub is not continued.
-    version = hashlib.sha256(file.etag.encode()).hexdigest()[:12]
-    return folder / f".{Path(file.name).name}.{version}.part"
 
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _fetch(file: RemoteFile, partial: Path) -> Iterator[tuple[int, bool]]:
-    """Yields the bytes held so far, and whether it is waiting to try again."""
-    partial.touch()
-    retries, most_held = Retries(), _size(partial)
-    while _size(partial) < file.size:
+def _fetch(file: RemoteFile, part: Path, report: Callable[[int, str], None]) -> None:
+    """Download a file into `part`, and resume after each temporary failure."""
+    part.touch()
+    retries, most_held = Retries(), _size(part)
+    while _size(part) < file.size:
         try:
-            for held in _fetch_rest(file, partial):
-                yield held, False
+            with _plain_errors(file.repo):
+                _fetch_rest(file, part, report)
         except TemporaryError as error:
             # Only new bytes count, or a server that ignores ranges could keep us here for ever.
-            if (held := _size(partial)) > most_held:
+            if (held := _size(part)) > most_held:
                 retries, most_held = Retries(), held
-            for _ in retries.wait(error):
-                yield held, True
+            retries.wait(error, partial(report, held, _WAITING))
 
 
-def _fetch_rest(file: RemoteFile, partial: Path) -> Iterator[int]:
+def _fetch_rest(file: RemoteFile, part: Path, report: Callable[[int, str], None]) -> None:
     # A range even from byte 0: the hub refuses to send a file of over 50 GB without one.
-    with partial.open("ab") as out, _request(file, f"{_size(partial)}-") as (start, blocks):
+    with part.open("ab") as out, _request(file, f"{_size(part)}-") as (start, blocks):
         held = reported = out.truncate(start)
         for block in blocks:
             held += out.write(block)
             if held > file.size:
                 break
-            if held - reported >= _BLOCK_BYTES:
-                yield (reported := held)
+            if held - reported >= MIB:
+                report(reported := held, "")
         out.flush()
         os.fsync(out.fileno())
     if held < file.size:
@@ -172,27 +184,25 @@ def _fetch_rest(file: RemoteFile, partial: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _request(file: RemoteFile, byte_range: str) -> Iterator[tuple[int, Iterator[bytes]]]:
-    """Gives where in the file the answer starts, which is 0 if ranges are ignored, and its body."""
+    """Request a range. Yield where the body starts, which is 0 if ignored, and its blocks."""
     headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes={byte_range}"}
     url, timeout = hub.hf_hub_url(file.repo, file.name), _timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    with (
-        _explained(file.repo),
-        hub.get_session().stream(
-            "GET", url, headers=headers, timeout=timeout, follow_redirects=True
-        ) as response,
-    ):
+    session = hub.get_session()
+    with session.stream(
+        "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+    ) as response:
         hf_raise_for_status(response)
         is_range = response.status_code == HTTPStatus.PARTIAL_CONTENT
         yield int(byte_range.partition("-")[0]) if is_range else 0, response.iter_bytes()
 
 
-def _verify(file: RemoteFile, partial: Path) -> None:
-    sound = _size(partial) == file.size
-    if sound and re.fullmatch("[0-9a-f]{64}", file.etag):
-        with partial.open("rb") as content:
-            sound = hashlib.file_digest(content, "sha256").hexdigest() == file.etag
-    if not sound:
-        partial.unlink()
+def _verify(file: RemoteFile, part: Path) -> None:
+    is_intact = _size(part) == file.size
+    if is_intact and re.fullmatch("[0-9a-f]{64}", file.etag):
+        with part.open("rb") as content:
+            is_intact = hashlib.file_digest(content, "sha256").hexdigest() == file.etag
+    if not is_intact:
+        part.unlink()
         raise SetupError(f"The download of {file.name} was damaged on its way. Try again.")
 
 
@@ -201,9 +211,12 @@ def _timeout(configured: float) -> float:
 
 
 @contextlib.contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _plain_errors(repo: str) -> Iterator[None]:
+    """Turn the library's errors into a SetupError, or a TemporaryError if a retry may help."""
     try:
         yield
+    except SetupError:
+        raise
     except Exception as error:  # the library's HTTP client, and so its errors, vary by release
         response: Any = getattr(error, "response", None)
         status = getattr(response, "status_code", None)

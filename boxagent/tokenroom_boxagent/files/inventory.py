@@ -1,4 +1,4 @@
-"""The models on a box's disk: which of them are unused, and the operator's `remove`."""
+"""Lists the unused models on a box's disk, and carries out the operator's `remove`."""
 
 import asyncio
 import contextlib
@@ -20,14 +20,14 @@ class Inventory:
     def __init__(self, models: Path, store: PinStore) -> None:
         self._models = models
         self._store = store
-        self._arriving: list[Pin] = []
+        self._loading: list[Pin] = []
         self._changing = asyncio.Lock()
         """Keeps a load from starting between a removal's checks and its deleting."""
         self._on_disk = CachedRead(self._sources_on_disk, set[str]())
 
     async def unused(self, running: list[Pin]) -> list[StoredModel]:
-        """The files that were once loaded and that no pin uses now."""
-        on_disk = await self._on_disk.refresh()
+        """List the models that were once loaded and that no pin uses now."""
+        on_disk = await self._on_disk.read()
         pins = self._pins(running)
         used = {source for pin in pins for source in pin.sources}
         pinned = {pin.model for pin in pins}
@@ -40,17 +40,17 @@ class Inventory:
 
     @contextlib.asynccontextmanager
     async def reserved(self, pin: Pin) -> AsyncIterator[None]:
-        """Checks a load's sources, and keeps its files from being removed during the block."""
+        """Check a load's sources, and keep its files from being removed during the block."""
         async with self._changing:
-            await run_in_thread(self._admit, pin)
-            self._arriving.append(pin)
+            await run_in_thread(self._check_sources, pin)
+            self._loading.append(pin)
         try:
             yield
         except SetupError:
             await run_in_thread(self._forget_if_absent, pin.source)
             raise
         finally:
-            self._arriving.remove(pin)
+            self._loading.remove(pin)
 
     async def remove(
         self, order: Order, running: Callable[[], list[Pin]], progress: Progress
@@ -61,16 +61,15 @@ class Inventory:
             )
 
     def _pins(self, running: list[Pin]) -> list[Pin]:
-        return self._store.pins + running + self._arriving
+        return self._store.pins + running + self._loading
 
     # The methods below wait for the disk, so they run in a thread.
 
     def _sources_on_disk(self) -> set[str]:
-        """A download is listed only if it can be removed, because the console offers that."""
+        """Return the known sources that are here. A download counts only if it is removable."""
         return {
             source
-            for known in self._store.files.values()
-            for source in known
+            for source in self._store.known_sources
             if (
                 removal.is_removable(source, self._models)
                 if source.startswith("hf:")
@@ -78,7 +77,7 @@ class Inventory:
             )
         }
 
-    def _admit(self, pin: Pin) -> None:
+    def _check_sources(self, pin: Pin) -> None:
         for source in pin.sources:
             sources.confine(source, self._models)
         if pin.source.startswith("hf:") and not self._store.sources_of(pin.model):
@@ -86,7 +85,7 @@ class Inventory:
 
     def _forget_if_absent(self, source: str) -> None:
         if not removal.exists(source, self._models):
-            self._store.forget_files([source])
+            self._store.forget_files(source)
 
     def _remove(self, order: Order, pins: list[Pin], progress: Progress) -> str:
         source = order.source or self._source_meant(order.model, pins)
@@ -95,16 +94,15 @@ class Inventory:
                 raise _pinned(pin)
         sources.confine(source, self._models)
         if not removal.exists(source, self._models):
-            self._store.forget_files([source])
+            self._store.forget_files(source)
             name = shorten(order.model or source)
             raise BadRequestError(f"There is no model {name!r} in {self._models}.")
-        loaded = [known for sources_of in self._store.files.values() for known in sources_of]
-        said = removal.remove(source, loaded, self._models, progress)
-        self._store.forget_files([source])
-        return said
+        message = removal.remove(source, self._store.known_sources, self._models, progress)
+        self._store.forget_files(source)
+        return message
 
     def _source_meant(self, word: str | None, pins: list[Pin]) -> str:
-        """The source that a word stands for. It may be a model's name, or itself a source."""
+        """Return the source that a word stands for. It may be a model's name or a source."""
         if word is None:
             raise BadRequestError("Say what to remove: a model's name, or its source.")
         if pin := next((pin for pin in pins if pin.model == word), None):

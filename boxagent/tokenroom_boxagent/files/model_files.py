@@ -1,4 +1,4 @@
-"""The files that make up one model: its parts and its vision projector."""
+"""Finds the files that make up one model: its parts and its vision projector."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def is_projector(name: str) -> bool:
 
 
 def group_parts(names: list[str]) -> dict[str, list[str]]:
-    """The GGUF files of each model, its parts in order."""
+    """Group GGUF file names by model, with the parts of each in order."""
     models: dict[str, list[str]] = {}
     for name in sorted(names):
         hidden = PurePosixPath(name).name.startswith(".")
@@ -34,18 +34,16 @@ def group_parts(names: list[str]) -> dict[str, list[str]]:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """Any part of a split model stands for all of it."""
+    """Return all the parts of a split model, given any one of them."""
     split = SPLIT.search(path.name)
-    if split is None:
+    if split is None or int(split[2]) == 0:
         return [path]
     numbers = range(1, int(split[2]) + 1)
-    return [path.with_name(SPLIT.sub(f"-{n:05}-of-{split[2]}", path.name)) for n in numbers] or [
-        path
-    ]
+    return [path.with_name(SPLIT.sub(f"-{n:05}-of-{split[2]}", path.name)) for n in numbers]
 
 
 def projector_of(path: Path, shared_folder: Path) -> Path | None:
-    """One named after the model, or the only one in a folder that the model has to itself."""
+    """Find the projector named after a model, or the only one in the model's own folder."""
     names = [sibling.name for sibling in path.parent.glob("*.gguf")]
     projectors = sorted(filter(is_projector, names))
     own = SPLIT.sub("", path.name)

@@ -31,7 +31,7 @@ def has_quant(name: str, quant: str) -> bool:
 
 
 def choose(repo: str, quant: str | None, names: list[str]) -> list[str]:
-    """The files to fetch. The projector comes first, so that whole weights mean all is there."""
+    """Return the files to download. The projector is first, so whole weights mean all is here."""
     parts = {
         n: files for n, files in model_files.group_parts(names).items() if _kind(n) != _Kind.IMATRIX
     }

@@ -1,4 +1,4 @@
-"""Deletes what tokenroom downloaded, and nothing else. Every function waits for the disk."""
+"""Deletes the model files that tokenroom downloaded, and nothing else. Every function blocks."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.download_folder import RECORD_FILE, DownloadFolder
 from tokenroom_boxagent.files.sources import HubSource
 from tokenroom_boxagent.system import locks
-from tokenroom_boxagent.system.threads import Progress, exclusively
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.text import shorten
 
@@ -45,7 +45,7 @@ def shares_files(source: str, others: list[str], models: Path) -> bool:
 
 
 def remove(source: str, loaded: list[str], models: Path, progress: Progress) -> str:
-    """Deletes a download's files, and returns what to tell the operator.
+    """Delete a download's files, and return what to tell the operator.
 
     `loaded` are the sources that the box remembers loading. Only those can be downloads of an
     earlier release, which kept no record beside them.
@@ -55,7 +55,10 @@ def remove(source: str, loaded: list[str], models: Path, progress: Progress) -> 
         raise BadRequestError(_not_a_download(models / source, loaded, models))
     if not download.has_record and not _was_loaded(source, loaded, models):
         raise BadRequestError(f"Nothing was deleted. {_left_in(download)}")
-    with exclusively(download.path, progress, _STOPPED_DOWNLOAD_S), contextlib.ExitStack() as held:
+    with (
+        locks.download_lock(download.path, progress, _STOPPED_DOWNLOAD_S),
+        contextlib.ExitStack() as held,
+    ):
         paths = download.own_files()
         if not paths:
             raise BadRequestError(f"Nothing was deleted. {_left_in(download)}")
@@ -65,14 +68,14 @@ def remove(source: str, loaded: list[str], models: Path, progress: Progress) -> 
                 raise BadRequestError(f"A card on that machine is using {path.name}. Unload it.")
         freed, linked = _sizes(paths)
         download.delete(paths)
-        said = f"Removed {source}, which frees {freed / 1e6:.0f} MB."
+        message = f"Removed {source}, which frees {freed / 1e6:.0f} MB."
         if linked:
-            said += f" Hard links elsewhere still hold {linked / 1e6:.0f} MB."
-        return f"{said} {_left_in(download)}" if download.contents() else said
+            message += f" Hard links elsewhere still hold {linked / 1e6:.0f} MB."
+        return f"{message} {_left_in(download)}" if download.contents() else message
 
 
 def _download_of(source: str, models: Path) -> DownloadFolder | None:
-    """A path stands for a download only if the download's record lists that file."""
+    """Return a source's download. A path has one only if a download's record lists it."""
     wanted = sources.parse(source, models)
     if isinstance(wanted, HubSource):
         return wanted.download(models)
@@ -86,7 +89,7 @@ def _was_loaded(source: str, loaded: list[str], models: Path) -> bool:
 
 
 def _not_a_download(path: Path, loaded: list[str], models: Path) -> str:
-    said = (
+    message = (
         f"tokenroom deletes only what it downloaded, so it left {path} alone. "
         "Delete that file yourself if you no longer want it."
     )
@@ -94,8 +97,8 @@ def _not_a_download(path: Path, loaded: list[str], models: Path) -> str:
         source = f"hf:{steps[0]}/{steps[1]}:{steps[2]}".removesuffix(":default")
         is_old = not (path.parent / RECORD_FILE).exists() and is_removable(source, models)
         if is_old and _was_loaded(source, loaded, models):
-            said += f" If an earlier release downloaded it, remove {source}."
-    return said
+            message += f" If an earlier release downloaded it, remove {source}."
+    return message
 
 
 def _left_in(download: DownloadFolder) -> str:
@@ -107,9 +110,9 @@ def _left_in(download: DownloadFolder) -> str:
 
 
 def _sizes(paths: list[Path]) -> tuple[int, int]:
-    """The bytes that deleting these files frees, and the bytes that other hard links keep."""
-    facts = [path.lstat() for path in paths]
-    links = Counter(fact.st_ino for fact in facts)
-    distinct = {fact.st_ino: fact for fact in facts}.values()
-    linked = sum(fact.st_size for fact in distinct if fact.st_nlink > links[fact.st_ino])
-    return sum(fact.st_size for fact in distinct) - linked, linked
+    """Return the bytes that deleting these files frees, and those that other hard links keep."""
+    stats = [path.lstat() for path in paths]
+    links = Counter(stat.st_ino for stat in stats)
+    distinct = {stat.st_ino: stat for stat in stats}.values()
+    linked = sum(stat.st_size for stat in distinct if stat.st_nlink > links[stat.st_ino])
+    return sum(stat.st_size for stat in distinct) - linked, linked

@@ -1,9 +1,9 @@
-"""When a failed download is tried again, and for how long."""
+"""Decides when a failed request to Hugging Face is tried again, and when to give up."""
 
 import contextlib
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 
 from tokenroom_common.backoff import Backoff
@@ -26,30 +26,30 @@ class TemporaryError(SetupError):
 
 
 class Retries:
-    """One series of failures."""
+    """Spaces out the tries in one series of failures."""
 
     def __init__(self) -> None:
         self._backoff = Backoff(first_s=FIRST_PAUSE_S, longest_s=_LONGEST_PAUSE_S, healthy_s=1)
         self._give_up_at: float | None = None
 
-    def wait(self, error: TemporaryError) -> Iterator[None]:
-        """Sleeps until the next try, or raises the error if that would be too late.
+    def wait(self, error: TemporaryError, report: Callable[[], None]) -> None:
+        """Sleep until the next try, or raise the error if that would be too late.
 
-        It yields often, so that the caller can report progress and so be cancelled.
+        It calls `report` often, because a thread can be cancelled only at a progress report.
         """
         now = time.monotonic()
         self._give_up_at = self._give_up_at or now + PATIENCE_S
         try_at = now + max(error.wait_s, self._backoff.next_delay(0))
         if try_at > self._give_up_at:
             raise error
-        yield
+        report()
         while (left_s := try_at - time.monotonic()) > 0:
             time.sleep(min(left_s, _REPORT_EVERY_S))
-            yield
+            report()
 
 
 def asked_wait_s(headers: Mapping[str, str]) -> float:
-    """How long a server asks us to wait, in `Retry-After` or in `RateLimit`. 0 if it does not."""
+    """Return the wait that a server asks for in `Retry-After` or `RateLimit`, or else 0."""
     asked = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
         return float(asked)

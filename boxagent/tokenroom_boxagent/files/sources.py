@@ -1,20 +1,17 @@
-"""Turns a SOURCE, a GGUF file or `hf:org/repo[:quant]`, into files on this machine."""
+"""Turns a model's source, a GGUF file or `hf:org/repo[:quant]`, into files on this machine."""
 
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from tokenroom_boxagent.files import model_files, quant_choice
+from tokenroom_boxagent.files import model_files
 from tokenroom_boxagent.files.download_folder import DownloadFolder
 from tokenroom_boxagent.files.model_files import ModelFiles
-from tokenroom_boxagent.system.threads import Progress, exclusively
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import ForbiddenError, SetupError
 from tokenroom_protocol.text import shorten
-
-if TYPE_CHECKING:  # the hub's library is slow to import
-    from tokenroom_boxagent.files.huggingface import RemoteFile
 
 STARTER_NAME = "smollm2-135m"
 STARTER_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +34,7 @@ class HubSource:
 
 
 def parse(source: str, models: Path) -> HubSource | Path:
-    """A relative path starts in the model folder."""
+    """Parse a source. A relative path starts in the model folder."""
     if not source.startswith("hf:"):
         return Path(os.path.normpath(models / source))
     if found := _HUB_SOURCE.fullmatch(source):
@@ -46,7 +43,7 @@ def parse(source: str, models: Path) -> HubSource | Path:
 
 
 def from_command_line(source: str, models: Path) -> str:
-    """Finds, before anything is fetched, the faults that need no network to find."""
+    """Check a typed source without the network, and make a file's path absolute."""
     if isinstance(parse(source, models), HubSource):
         return source
     here = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (never raises)
@@ -57,16 +54,15 @@ def from_command_line(source: str, models: Path) -> str:
 
 
 def location(source: str, models: Path) -> Path:
-    """The first file, or for a download its folder: the same however the source is spelled."""
+    """Return a source's first file or download folder, the same however it is spelled."""
     wanted = parse(source, models)
-    path = (
-        wanted.folder(models) if isinstance(wanted, HubSource) else model_files.parts_of(wanted)[0]
-    )
-    return Path(os.path.realpath(path))
+    if isinstance(wanted, HubSource):
+        return Path(os.path.realpath(wanted.folder(models)))
+    return Path(os.path.realpath(model_files.parts_of(wanted)[0]))
 
 
 def confine(source: str, models: Path) -> None:
-    """Refuses a source from the room that leads out of the model folder, even by a link."""
+    """Refuse a source from the room that leads out of the model folder, even by a link."""
     wanted, inside = parse(source, models), os.path.realpath(models)
 
     def check(path: Path | None) -> None:
@@ -87,13 +83,13 @@ def confine(source: str, models: Path) -> None:
 
 
 def obtain(source: str, models: Path, progress: Progress) -> ModelFiles:
-    """Uses the network only for what `models` does not hold yet."""
+    """Return a source's files, and download those that the model folder lacks."""
     wanted = parse(source, models)
     if isinstance(wanted, Path):
         return model_files.files_of(wanted, models)
     download = wanted.download(models)
     if download.whole_model() is None:
-        with exclusively(download.path, progress):
+        with locks.download_lock(download.path, progress):
             if download.whole_model() is None:
                 _fetch(wanted, download, progress)
     if files := download.whole_model():
@@ -102,7 +98,7 @@ def obtain(source: str, models: Path, progress: Progress) -> ModelFiles:
 
 
 def on_disk(source: str, models: Path) -> ModelFiles | None:
-    """A source's files, if all of them are here. Never uses the network."""
+    """Return a source's files if all of them are here. This never uses the network."""
     wanted = parse(source, models)
     if isinstance(wanted, HubSource):
         return wanted.download(models).whole_model()
@@ -110,23 +106,6 @@ def on_disk(source: str, models: Path) -> ModelFiles | None:
         return model_files.files_of(wanted, models)
     except SetupError:
         return None
-
-
-def remote_files(wanted: HubSource, progress: Progress = lambda *_: None) -> list["RemoteFile"]:
-    """The GGUF files that a download would fetch, the projector first.
-
-    The starter has none: it is built on this machine.
-    """
-    from tokenroom_boxagent.files import huggingface
-
-    if wanted.repo == STARTER_REPO:
-        return []
-    names = choose(wanted, huggingface.list_files(wanted.repo, progress))
-    return [huggingface.describe(wanted.repo, name, progress) for name in names]
-
-
-def choose(wanted: HubSource, names: list[str]) -> list[str]:
-    return quant_choice.choose(wanted.repo, wanted.quant, names)
 
 
 def _fetch(wanted: HubSource, download: DownloadFolder, progress: Progress) -> None:
@@ -138,6 +117,6 @@ def _fetch(wanted: HubSource, download: DownloadFolder, progress: Progress) -> N
 
         starter.build(STARTER_REPO, download, progress)
     else:
-        files = remote_files(wanted, progress)
-        download.expect([PurePosixPath(file.name).name for file in files])
+        files = huggingface.find_model(wanted.repo, wanted.quant, progress)
+        download.expect([file.path_in(download.path).name for file in files])
         huggingface.download(files, download.path, progress, download.keep)

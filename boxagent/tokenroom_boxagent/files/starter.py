@@ -1,4 +1,4 @@
-"""Writes the starter model, which is published only as safetensors, as a Q8_0 GGUF."""
+"""Converts the starter model, which is published only as safetensors, to a Q8_0 GGUF file."""
 
 import json
 import os
@@ -108,7 +108,7 @@ def _add_weights(
 
 
 def _read_bfloat16(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The safetensors library needs PyTorch for bfloat16, which is only a float32 cut in half."""
+    """Yield each tensor as float32. The safetensors library would need PyTorch for that."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_bytes))
@@ -121,6 +121,6 @@ def _read_bfloat16(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _interleave_halves(rows: Tensor, head_count: int) -> Tensor:
-    """Transformers rotates the two halves of a head against each other; llama.cpp, neighbours."""
+    """Reorder rows for RoPE: Transformers pairs a head's halves, llama.cpp neighbours."""
     by_half = rows.reshape(head_count, 2, -1, rows.shape[1])
     return np.stack([by_half[:, 0], by_half[:, 1]], axis=2).reshape(rows.shape)

@@ -1,4 +1,4 @@
-"""Turns the engine's device list into cards, with the names and readings of the vendors' tools."""
+"""Matches the GPUs that llama-server lists with those that the vendors' tools report."""
 
 import itertools
 import re
@@ -47,8 +47,12 @@ class ListedDevice:
         return self.backend in _MAKE_OF_BACKEND
 
     @property
+    def is_integrated(self) -> bool:
+        return _is_integrated(self.make, self.name)
+
+    @property
     def plain_name(self) -> str:
-        """Without the driver that Vulkan adds in brackets."""
+        """The name without the driver, which Vulkan adds in brackets."""
         return _DRIVER_SUFFIX.sub("", self.name)
 
 
@@ -59,7 +63,7 @@ class Gpu:
     device: Device
     listed: ListedDevice
     name_key: str
-    """Identifies it by its name and its place among its namesakes, for want of a UUID."""
+    """Stands in for a UUID: its name, and its position among the GPUs of that name."""
     has_tool: bool
     """Whether a vendor's tool knows it too."""
     has_listed_memory: bool = True
@@ -68,11 +72,11 @@ class Gpu:
     @property
     def is_dedicated(self) -> bool:
         """Whether a model that names no card should go to it rather than to the CPU."""
-        return self.has_tool or not is_integrated(self.listed.make, self.listed.name)
+        return self.has_tool or not self.listed.is_integrated
 
 
 def parse_listing(output: str) -> list[ListedDevice]:
-    """A build with two backends lists a GPU twice. Only the vendor's own entry is kept."""
+    """Parse `--list-devices`. If two backends list a GPU, keep only its vendor's own."""
     listed = [
         ListedDevice(backend, backend + number, name, int(total) * MIB, int(free) * MIB)
         for backend, number, name, total, free in _LISTED.findall(output)
@@ -82,24 +86,24 @@ def parse_listing(output: str) -> list[ListedDevice]:
     return [device for device in listed if device.is_native or device.make not in native_makes]
 
 
-def is_integrated(make: str, name: str) -> bool:
-    return make in ("amd", "intel") and bool(
-        _INTEGRATED.search(name) and not _DISCRETE.search(name)
-    )
+def _is_integrated(make: str, name: str) -> bool:
+    is_named_so = bool(_INTEGRATED.search(name)) and not _DISCRETE.search(name)
+    return make in ("amd", "intel") and is_named_so
 
 
 def combine(listed: list[ListedDevice], known: list[Device], hidden: list[Device]) -> list[Gpu]:
-    """`known` comes from the vendors' tools. `hidden` are the cards that the user keeps from us.
+    """Return the GPUs that the engine has `listed`, with what the vendors' tools add.
 
-    A card that a tool knows keeps that tool's number and UUID, which stored pins name.
+    `known` are the tools' cards, and `hidden` those that the user keeps from us. A known card keeps
+    its tool's number and UUID, which stored pins name.
     """
     # Vulkan lists the hidden cards too, and they count when namesakes are paired in order.
-    everyone = sorted([*known, *hidden], key=lambda device: (len(device.id), device.id))
+    everyone = sorted([*known, *hidden], key=_by_number)
     partners = _pair([d for d in listed if d.is_native], known)
     partners |= _pair([d for d in listed if not d.is_native], everyone)
     free_ids = (str(n) for n in itertools.count() if all(str(n) != d.id for d in everyone))
     gpus = []
-    for entry in sorted(listed, key=lambda d: is_integrated(d.make, d.name)):
+    for entry in sorted(listed, key=lambda d: d.is_integrated):
         namesakes = [other for other in listed if other.plain_name == entry.plain_name]
         slug = "-".join(re.findall("[a-z0-9]+", entry.plain_name.lower()))[:100]
         name_key = f"{slug}-{namesakes.index(entry)}"
@@ -110,21 +114,18 @@ def combine(listed: list[ListedDevice], known: list[Device], hidden: list[Device
             gpus.append(Gpu(_with_memory(device, entry), entry, name_key, has_tool=False))
         elif partner not in hidden:
             # Where the GPU shares the RAM, only the engine knows how much of it the GPU may use.
-            from_list = partner.memory_total is None or is_integrated(entry.make, entry.name)
+            from_list = partner.memory_total is None or entry.is_integrated
             if from_list:
                 partner = _with_memory(partner, entry)
             elif partner.kind == "apple":  # Metal counts only the memory of the process that asks
                 free = min(partner.memory_free or 0, entry.memory_total)
                 partner = _with_memory(partner, replace(entry, memory_free=free))
             gpus.append(Gpu(partner, entry, name_key, has_tool=True, has_listed_memory=from_list))
-    return sorted(
-        gpus,
-        key=lambda gpu: (
-            is_integrated(gpu.listed.make, gpu.listed.name),
-            len(gpu.device.id),
-            gpu.device.id,
-        ),
-    )
+    return sorted(gpus, key=lambda gpu: (gpu.listed.is_integrated, _by_number(gpu.device)))
+
+
+def _by_number(device: Device) -> tuple[int, str]:
+    return len(device.id), device.id  # so that 10 comes after 9
 
 
 def _with_memory(device: Device, entry: ListedDevice) -> Device:
@@ -135,7 +136,7 @@ def _with_memory(device: Device, entry: ListedDevice) -> Device:
 
 
 def _pair(listed: list[ListedDevice], known: list[Device]) -> dict[str, Device]:
-    """Finds each listed device among the tools' cards. The list shows no UUIDs to go by."""
+    """Find each listed device among the tools' cards by likeness, as the list has no UUIDs."""
     candidates = [
         (_distance(entry, device), row, column)
         for row, entry in enumerate(listed)
@@ -154,7 +155,7 @@ _SAME_NAME, _SAME_NUMBER, _SAME_CLASS, _UNRELATED = range(4)
 
 
 def _distance(entry: ListedDevice, device: Device) -> tuple[int, int]:
-    """How unlike two descriptions are: first by name, then by memory in whole GB."""
+    """Rate how much two descriptions differ: first by name, then by memory in whole GB."""
     gap = abs(entry.memory_total - (device.memory_total or entry.memory_total)) // 10**9
     numbers = [set(re.findall(r"\d{3,}", name)) for name in (entry.plain_name, device.name)]
     if entry.plain_name == device.name:
@@ -162,7 +163,7 @@ def _distance(entry: ListedDevice, device: Device) -> tuple[int, int]:
     if numbers[0] & numbers[1]:
         return _SAME_NUMBER, gap
     is_small = 0 < (device.memory_total or 0) < 3 * 10**9  # the share of RAM that a BIOS sets aside
-    looks_integrated = is_small or is_integrated(device.kind, device.name)
-    if entry.is_native or looks_integrated == is_integrated(entry.make, entry.name):
+    looks_integrated = is_small or _is_integrated(device.kind, device.name)
+    if entry.is_native or looks_integrated == entry.is_integrated:
         return _SAME_CLASS, gap
     return _UNRELATED, gap

@@ -1,4 +1,4 @@
-"""The facts about a machine that decide which build of llama.cpp runs on it."""
+"""Describes the facts about a machine that decide which build of llama.cpp runs on it."""
 
 import contextlib
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _LEAST_DISCRETE_BYTES = 4 * 10**9
 
 @dataclass(frozen=True)
 class KernelGpu:
-    """A GPU that Linux has a driver for. Seeing it takes no tool of its vendor."""
+    """A GPU that Linux has a driver for. It can be found without its vendor's tools."""
 
     make: str
     is_discrete: bool
@@ -28,7 +28,7 @@ class Machine:
     """The compute capability of each card."""
     has_rocm: bool = False
     other_gpus: tuple[KernelGpu, ...] = ()
-    """Those that NVIDIA's own driver does not run."""
+    """The GPUs that NVIDIA's own driver does not run."""
     asks_for_vulkan: bool = False
     """Whether the user has set GGML_VK_VISIBLE_DEVICES."""
 

@@ -1,12 +1,10 @@
-"""Everything that can hold a model here, and which engine suits it."""
+"""Detects this machine's GPUs, CPU and memory, and keeps their readings up to date."""
 
-import asyncio
 import contextlib
 import functools
 import os
 import platform
 import re
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,10 +12,10 @@ import psutil
 
 from tokenroom_boxagent.hardware import nvidia, vendor_tools
 from tokenroom_boxagent.hardware.machine import Machine, kernel_gpus
-from tokenroom_boxagent.system.threads import run_with_progress
+from tokenroom_boxagent.system.threads import CachedRead
 from tokenroom_protocol.commands import Device
 
-_FRESH_S = 2
+_MAX_AGE_S = 2
 _ARCH_NAMES = {"x86_64": "x64", "aarch64": "arm64"}
 _DATACENTRE = re.compile(r"\b(A100|H100|H200|L40S?|A10G?|A30|MI(300|325|350|355)[AX]?)\b")
 _CONSUMER_ENGINE = {"nvidia": "ollama", "apple": "ollama", "amd": "lemonade"}
@@ -26,7 +24,7 @@ _CONSUMER_ENGINE = {"nvidia": "ollama", "apple": "ollama", "amd": "lemonade"}
 @dataclass(frozen=True)
 class Hardware:
     gpus: list[Device]
-    """Those that the vendors' tools know. The engine's own list decides which become cards."""
+    """The GPUs that the vendors' tools know. The engine's own list decides which become cards."""
     cpu: Device
     hidden_gpus: list[Device] = field(default_factory=list)
     machine: Machine = field(default_factory=Machine)
@@ -45,7 +43,7 @@ class Hardware:
 
 
 def free_memory(devices: list[Device]) -> int | None:
-    """None if any of them does not say: unknown is not zero."""
+    """Return the free bytes of all these devices, or None if one does not report them."""
     free = [device.memory_free for device in devices]
     return None if None in free else sum(amount or 0 for amount in free)
 
@@ -86,23 +84,8 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine() or "CPU"
 
 
-class HardwareMonitor:
-    """Surveys on demand and off the event loop. A hung driver gives the last figures."""
+class HardwareMonitor(CachedRead[Hardware]):
+    """Reads the hardware on demand. Creating one blocks for the first reading."""
 
-    def __init__(self, patience_s: float) -> None:
-        self.latest = detect_hardware()
-        self._patience_s = patience_s
-        self._read_at = time.monotonic()
-        self._reading: asyncio.Task[Hardware] | None = None
-
-    async def read(self, *, fresh: bool = False) -> Hardware:
-        if self._reading is None and (fresh or time.monotonic() - self._read_at > _FRESH_S):
-            self._reading = asyncio.create_task(
-                run_with_progress(lambda _: detect_hardware(), lambda *_: None)
-            )
-        if (reading := self._reading) is not None:
-            await asyncio.wait([reading], timeout=self._patience_s)
-            if reading.done():
-                self._reading, self._read_at = None, time.monotonic()
-                self.latest = reading.result()
-        return self.latest
+    def __init__(self, timeout_s: float) -> None:
+        super().__init__(detect_hardware, detect_hardware(), timeout_s, _MAX_AGE_S)

@@ -1,4 +1,4 @@
-"""NVIDIA cards, through NVML."""
+"""Finds NVIDIA's GPUs and their readings, through its NVML library."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ class NvidiaCards:
     visible: list[Device] = field(default_factory=list)
     """Numbered as nvidia-smi numbers them."""
     hidden: list[Device] = field(default_factory=list)
-    """Those that CUDA_VISIBLE_DEVICES keeps from the agent."""
+    """The cards that CUDA_VISIBLE_DEVICES hides from the agent."""
     driver: int = 0
     """The major version."""
     capabilities: tuple[tuple[int, int], ...] = ()
@@ -21,7 +21,7 @@ class NvidiaCards:
 
 
 def find() -> NvidiaCards:
-    """Without a driver there are none."""
+    """Return the NVIDIA cards. Without a driver there are none."""
     import pynvml
 
     try:
@@ -75,7 +75,7 @@ def find() -> NvidiaCards:
 
 
 def _is_visible(device: Device) -> bool:
-    """NVML ignores CUDA_VISIBLE_DEVICES, but whoever set it for the agent meant it."""
+    """Whether CUDA_VISIBLE_DEVICES lets the agent use a card. NVML itself ignores it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return True

@@ -1,4 +1,4 @@
-"""AMD and Apple GPUs, through their vendors' own tools."""
+"""Finds AMD's and Apple's GPUs, through rocm-smi and system_profiler."""
 
 import functools
 import json
@@ -14,14 +14,14 @@ import psutil
 from tokenroom_protocol.commands import Device
 
 _TOOL_TIMEOUT_S = 5
-_ROCM_QUESTIONS = (
+_ROCM_FLAGS = (
     *("--showproductname", "--showuniqueid", "--showuse", "--showtemp", "--showpower"),
     *("--showmeminfo", "vram", "--json"),
 )
 
 
 def find_amd() -> list[Device]:
-    report = _ask("rocm-smi", *_ROCM_QUESTIONS)
+    report = _run_tool("rocm-smi", *_ROCM_FLAGS)
     cards = {int(name[4:]): v for name, v in report.items() if re.fullmatch(r"card\d+", name)}
     return [_amd_card(index, cards[index]) for index in sorted(cards)]
 
@@ -61,13 +61,15 @@ def find_apple() -> list[Device]:
 
 @functools.cache
 def _apple_chip() -> str | None:
-    displays = _ask("system_profiler", "SPDisplaysDataType", "-json").get("SPDisplaysDataType", [])
+    displays = _run_tool("system_profiler", "SPDisplaysDataType", "-json").get(
+        "SPDisplaysDataType", []
+    )
     names = (str(entry.get("sppci_model", "")) for entry in displays)
     return next((name for name in names if name.startswith("Apple")), None)
 
 
-def _ask(tool: str, *arguments: str) -> dict[str, Any]:
-    """The JSON that a tool prints; empty if it is missing or fails."""
+def _run_tool(tool: str, *arguments: str) -> dict[str, Any]:
+    """Run a tool and return the JSON that it prints. Empty if the tool is missing or fails."""
     path = os.pathsep.join([os.environ.get("PATH", ""), "/opt/rocm/bin", "/usr/sbin"])
     if (program := shutil.which(tool, path=path)) is None:
         return {}

@@ -1,1 +1,1 @@
-"""The operator's commands: checking their signature, and carrying them out."""
+"""Checks the signature of the operator's commands, and carries them out."""

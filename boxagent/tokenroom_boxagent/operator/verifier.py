@@ -1,4 +1,4 @@
-"""Decides whether a command really is the operator's, meant for us, and new."""
+"""Checks that a command is signed by the operator, is meant for this box, and is not a replay."""
 
 import asyncio
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class CommandVerifier:
     async def refresh_keys(self) -> None:
         """Read the keys again, so that `verify` never has to wait for the disk."""
         if not self._trust_room:
-            await self._keys.refresh()
+            await self._keys.read()
 
     async def follow_keys(self) -> None:
         """Watch for a key that is made, replaced or deleted, until cancelled."""

@@ -1,16 +1,22 @@
-"""File locks that the kernel lets go of when their process dies."""
+"""Takes file locks, which the kernel releases when their process dies."""
 
 import contextlib
 import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from tokenroom_boxagent.system.threads import Progress
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 
+_LONGEST_DOWNLOAD_S = 4 * 3600
+
 
 def try_lock(path: Path, stack: contextlib.ExitStack, *, shared: bool = False) -> bool:
-    """Holds the lock until `stack` closes. False if another holder is in the way."""
+    """Lock a file until `stack` closes. Return False if someone else holds the lock."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # works on other users' files too
     except FileNotFoundError:
@@ -27,7 +33,7 @@ def try_lock(path: Path, stack: contextlib.ExitStack, *, shared: bool = False) -
 
 
 def try_lock_state(folder: Path, stack: contextlib.ExitStack) -> bool:
-    """Takes a box's state folder, which only one process may change."""
+    """Lock a box's state folder, which only one process may change."""
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         return try_lock(folder / "lock", stack)
@@ -36,3 +42,23 @@ def try_lock_state(folder: Path, stack: contextlib.ExitStack) -> bool:
             f"Cannot keep pins in {folder}: {plain_reason(error)}. "
             "Set TOKENROOM_HOME to a writable folder."
         ) from None
+
+
+@contextlib.contextmanager
+def download_lock(
+    target: Path, progress: Progress, timeout_s: int = _LONGEST_DOWNLOAD_S
+) -> Iterator[None]:
+    """Wait for the lock on a download's folder, which the boxes on one machine share."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    for _ in range(timeout_s):
+        with contextlib.suppress(Timeout):
+            lock.acquire(timeout=1)
+            break
+        progress(f"Waiting for another process that is fetching {target.name}", 0, 0)
+    else:
+        raise SetupError(f"Another process is still fetching {target}. Wait for it, or end it.")
+    try:
+        yield
+    finally:
+        lock.release()

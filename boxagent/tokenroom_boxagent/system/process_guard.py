@@ -12,5 +12,5 @@ exec "$@" 3<&-
 
 
 def guarded(command: Sequence[str]) -> list[str]:
-    """Start the result in a new session, with a pipe as its input, and keep that pipe open."""
+    """Wrap a command in the guard. Run it in a new session, with an open pipe as its input."""
     return ["/bin/sh", "-c", _GUARD, "tokenroom-engine", *command]

@@ -1,14 +1,12 @@
-"""Slow file work, off the event loop and with progress."""
+"""Runs blocking work in a thread, with progress reports and cancellation."""
 
 import asyncio
 import concurrent.futures
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Generic, ParamSpec, TypeVar
-
-from filelock import FileLock, Timeout
 
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
@@ -17,10 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
-"""Takes what is being done, and the bytes done and in all; 0 in all means unknown."""
-
-_LONGEST_FETCH_S = 4 * 3600
-_READ_PATIENCE_S = 0.5
+"""Takes the present step, the bytes done and the total bytes. A total of 0 means unknown."""
 
 
 class _AbandonedError(BaseException):
@@ -28,7 +23,7 @@ class _AbandonedError(BaseException):
 
 
 async def run_with_progress(work: Callable[[Progress], T], progress: Progress) -> T:
-    """Cancelling returns at once, and the work ends at its next report."""
+    """Run `work` in a thread. If cancelled, return at once; it ends at its next report."""
     loop = asyncio.get_running_loop()
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
@@ -63,39 +58,24 @@ async def run_in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
     return await run_with_progress(lambda _: work(*args, **kwargs), lambda *_: None)
 
 
+@dataclass
 class CachedRead(Generic[T]):
-    """A value that is read from disk in a thread. While the disk is busy, the last one serves."""
+    """A value that is read in a thread. If a disk or a driver hangs, the last value serves."""
 
-    def __init__(self, read: Callable[[], T], initial: T) -> None:
-        self.latest = initial
-        self._read = read
-        self._reading: asyncio.Task[None] | None = None
+    source: Callable[[], T]
+    latest: T
+    timeout_s: float = 0.5
+    max_age_s: float = 0
+    _read_at: float = field(default_factory=time.monotonic)
+    _reading: asyncio.Task[None] | None = None
 
-    async def refresh(self) -> T:
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._update())
-        await asyncio.wait([self._reading], timeout=_READ_PATIENCE_S)
+    async def read(self) -> T:
+        if time.monotonic() - self._read_at >= self.max_age_s:
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.create_task(self._update())
+            await asyncio.wait([self._reading], timeout=self.timeout_s)
         return self.latest
 
     async def _update(self) -> None:
-        self.latest = await run_in_thread(self._read)
-
-
-@contextlib.contextmanager
-def exclusively(
-    target: Path, progress: Progress, patience_s: int = _LONGEST_FETCH_S
-) -> Iterator[None]:
-    """Several boxes on one machine share the cache."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
-    for _ in range(patience_s):
-        with contextlib.suppress(Timeout):
-            lock.acquire(timeout=1)
-            break
-        progress(f"Waiting for another process that is fetching {target.name}", 0, 0)
-    else:
-        raise SetupError(f"Another process is still fetching {target}. Wait for it, or end it.")
-    try:
-        yield
-    finally:
-        lock.release()
+        self.latest = await run_in_thread(self.source)
+        self._read_at = time.monotonic()
