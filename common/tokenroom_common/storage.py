@@ -1,6 +1,5 @@
 """Reads the text files that people edit, and writes ours atomically and with a version."""
 
-import codecs
 import contextlib
 import os
 import tempfile
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+import webencodings
 
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
@@ -33,9 +33,8 @@ def read_text(path: Path) -> str | None:
         return None
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {plain_reason(error)}.") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text: str = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DamagedFileError(

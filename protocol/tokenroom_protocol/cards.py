@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural
@@ -32,7 +32,7 @@ class CardReport(CamelWire):
     """One model on one card, as its box reports it."""
 
     model: Name
-    gpu: str = Field(default="0", max_length=NAME_CHARS)
+    gpu: str = Field(default="0", max_length=NAME_CHARS, coerce_numbers_to_str=True)
     gpu_name: str = Field(default="", max_length=NAME_CHARS)
     ctx: Natural = 0
     state: Name = CardState.READY
@@ -56,11 +56,6 @@ class CardReport(CamelWire):
     """Which model it holds, as far as its box can tell."""
     since: Natural | None = None
     """When an embedding card began to serve this model, in milliseconds since 1970."""
-
-    @field_validator("gpu", mode="before")
-    @classmethod
-    def _gpu_as_text(cls, value: object) -> object:
-        return str(value) if isinstance(value, int) else value
 
     @property
     def may_embed(self) -> bool:

@@ -1,11 +1,12 @@
 """Prints messages, tables and JSON, and reads standard input."""
 
-import codecs
 import json
 import logging
 import os
 import sys
 from collections.abc import Iterable
+
+import webencodings
 
 from tokenroom_protocol.text import printable
 
@@ -28,8 +29,7 @@ def tell(text: str, level: int = logging.INFO) -> None:
 
 def read_input(max_bytes: int) -> str:
     data = sys.stdin.buffer.read(max_bytes) if sys.stdin else b""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig", "replace")
+    return str(webencodings.decode(data, "utf-8")[0])
 
 
 def at_terminal() -> bool:

@@ -56,7 +56,7 @@ class Result(CamelWire):
 
     model: str = ""
     node: str = ""
-    gpu: str = ""
+    gpu: str = Field(default="", coerce_numbers_to_str=True)
     usage: Usage = Usage()
     attempts: Natural = 1
     elapsed_ms: Natural = 0
@@ -67,11 +67,6 @@ class Result(CamelWire):
     @classmethod
     def _whole_milliseconds(cls, value: object) -> object:
         return round(value) if isinstance(value, float) else value
-
-    @field_validator("gpu", mode="before")
-    @classmethod
-    def _gpu_as_text(cls, value: object) -> object:
-        return str(value) if isinstance(value, int) else value
 
     def as_delta(self) -> Delta:
         """Return all the text that a stream of this result would have carried."""
