@@ -91,7 +91,7 @@ async def test_a_full_pool_is_learnt_and_then_avoided(cluster):
     (card,) = box.box.cards
 
     async def other_waits():
-        return card.traffic.pool_gate._door.locked() or (await load_of(cluster.ask._room()))[1]
+        return card.traffic.pool_gate._queue.locked() or (await load_of(cluster.ask._room()))[1]
 
     await until(other_waits)
     assert (card.report().pool, box.engine.paused) == (100, 1)
@@ -138,7 +138,7 @@ async def test_a_box_forgets_the_jobs_whose_receipts_came_late(cluster):
     await until(holds_nothing, 10)
 
 
-async def test_a_remote_engine_streams_refuses_and_stops_like_a_nearby_one(cluster, monkeypatch):
+async def test_a_remote_engine_streams_refuses_and_stops_like_a_local_one(cluster, monkeypatch):
     monkeypatch.setattr(endpoint, "is_local", lambda _: False)
     monkeypatch.setenv("no_proxy", "*")
     await cluster.start()

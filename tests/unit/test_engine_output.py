@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.peers import user
 from tokenroom import ContextExceededError, Limits, ModelError
 from tokenroom_boxagent.engines import engine_errors
-from tokenroom_boxagent.engines.sse import Events
+from tokenroom_boxagent.engines.sse import EventParser
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.work.chat import ChatRequest
 
@@ -26,7 +26,7 @@ def test_an_event_stream_reads_the_same_wherever_it_is_cut(events, newline, star
     rows = [row for event in events for row in [*(f"data: {x}" for x in event), *noise, ""]]
     stream = (start + "".join(row + newline for row in rows)).encode()
     edges = [0, *sorted(cuts), len(stream) + 200]
-    parser = Events(1000)
+    parser = EventParser(1000)
     read = [e for a, b in itertools.pairwise(edges) for e in parser.feed(stream[a:b])]
     assert [data.decode() for data in read] == ["\n".join(event) for event in events]
 
@@ -34,15 +34,15 @@ def test_an_event_stream_reads_the_same_wherever_it_is_cut(events, newline, star
 @pytest.mark.parametrize("endless", [b"x" * 2000, b"data: x\n" * 1000])
 def test_an_endless_event_is_refused(endless):
     with pytest.raises(ModelError, match="frame_bytes"):
-        Events(1000).feed(endless)
+        EventParser(1000).feed(endless)
 
 
 def result_of(pieces, finish_reason="stop"):
-    draft = PartialAnswer(lambda _: None, Limits())
+    answer = PartialAnswer(lambda _: None, Limits())
     for piece in pieces:
-        draft.add_call(*piece)
-    draft.finish_reason = finish_reason
-    return draft.result()
+        answer.add_call(*piece)
+    answer.finish_reason = finish_reason
+    return answer.result()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An engine's HTTP answer, however the network cuts it."""
+"""An engine's HTTP response, however the network cuts it."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenroom_boxagent.engines.local_http import Answer, BrokenAnswerError, Poster, Whole
+from tokenroom_boxagent.engines.local_http import (
+    BrokenResponseError,
+    LocalClient,
+    Response,
+    ResponseReader,
+)
 from tokenroom_protocol.limits import Limits
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
@@ -16,14 +21,14 @@ CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n"
 JSON = b"HTTP/1.1 200 OK\r\ncontent-type: Application/JSON; charset=utf-8\r\n\r\n{}"
 
 
-def read(pieces, take=None, most_bytes=1000):
+def read(pieces, on_data=None, most_bytes=1000):
     async def run():
         taken = []
-        answer = Answer(take or (lambda data: bool(taken.append(data))), most_bytes)
+        reader = ResponseReader(on_data or (lambda data: bool(taken.append(data))), most_bytes)
         for piece in pieces:
-            answer.feed(piece)
-        answer.feed_end(clean=True)
-        return answer.outcome.exception() or answer.outcome.result(), b"".join(taken)
+            reader.feed(piece)
+        reader.feed_eof(clean=True)
+        return reader.outcome.exception() or reader.outcome.result(), b"".join(taken)
 
     outcome, taken = asyncio.run(run())
     return type(outcome) if isinstance(outcome, Exception) else outcome, taken
@@ -36,19 +41,19 @@ def read(pieces, take=None, most_bytes=1000):
             (b"HTTP/1.1 100 Continue\r\n\r\n" + CHUNKED + b"0\r\n\r\n", None, b"abc"),
             (OK + b"Content-Length: 3\r\n\r\nabc", None, b"abc"),
             (b"HTTP/1.0 200 OK\r\n\r\nabc", None, b"abc"),
-            (JSON, Whole(200, b"{}"), b""),
-            (b"HTTP/1.1 400 Bad\r\nContent-Length: 2\r\n\r\nno", Whole(400, b"no"), b""),
-            (CHUNKED, BrokenAnswerError, b"abc"),
-            (CHUNKED + b"proxy error", BrokenAnswerError, b"abc"),
-            (OK + b"Content-Length: 9\r\n\r\nabc", BrokenAnswerError, b"abc"),
-            (OK, BrokenAnswerError, b""),
-            (b"SSH-2.0\r\n", BrokenAnswerError, b""),
-            (b"", BrokenAnswerError, b""),
+            (JSON, Response(200, b"{}"), b""),
+            (b"HTTP/1.1 400 Bad\r\nContent-Length: 2\r\n\r\nno", Response(400, b"no"), b""),
+            (CHUNKED, BrokenResponseError, b"abc"),
+            (CHUNKED + b"proxy error", BrokenResponseError, b"abc"),
+            (OK + b"Content-Length: 9\r\n\r\nabc", BrokenResponseError, b"abc"),
+            (OK, BrokenResponseError, b""),
+            (b"SSH-2.0\r\n", BrokenResponseError, b""),
+            (b"", BrokenResponseError, b""),
         ]
     ),
     st.sets(st.integers(1, 120)),
 )
-def test_an_answer_is_the_same_wherever_it_is_cut(case, cuts):
+def test_a_response_is_the_same_wherever_it_is_cut(case, cuts):
     data, *expected = case
     edges = [0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]
     pieces = [data[start:end] for start, end in itertools.pairwise(edges) if start < end]
@@ -61,7 +66,7 @@ def test_what_the_reader_raises_is_the_outcome():
 
 @pytest.mark.parametrize(
     ("start", "expected"),
-    [(OK + b"X: ", BrokenAnswerError), (JSON, Whole(200, b"{}" + b"x" * 1200))],
+    [(OK + b"X: ", BrokenResponseError), (JSON, Response(200, b"{}" + b"x" * 1200))],
 )
 def test_an_endless_head_or_body_is_cut_off(start, expected):
     assert read([start, *[b"x" * 600] * 9, b"\r\n\r\n"])[0] == expected
@@ -73,7 +78,7 @@ def test_an_endless_head_or_body_is_cut_off(start, expected):
         (True, "serves", 1, None),
         (False, "serves", 2, None),
         (True, "hangs up", 2, None),
-        (True, "dies", 1, BrokenAnswerError),
+        (True, "dies", 1, BrokenResponseError),
     ],
 )
 async def test_a_connection_is_used_again_and_a_stale_one_costs_no_request(
@@ -92,9 +97,9 @@ async def test_a_connection_is_used_again_and_a_stale_one_costs_no_request(
                 server.close()
 
     server = await asyncio.start_server(attend, "127.0.0.1", 0)
-    poster = Poster(*server.sockets[0].getsockname(), Limits())
-    with contextlib.closing(server), contextlib.closing(poster):
-        assert await poster.post(b"?", lambda _: False, reuse=reuse) is None
+    client = LocalClient(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", Limits())
+    with contextlib.closing(server), contextlib.closing(client):
+        assert await client.post(b"?", lambda _: False, reuse=reuse) is None
         with pytest.raises(second) if second else contextlib.nullcontext():
-            assert await poster.post(b"?", lambda _: False, reuse=reuse) is None
+            assert await client.post(b"?", lambda _: False, reuse=reuse) is None
     assert len(served) == connections

@@ -31,11 +31,11 @@ def begin(opens=False, **fields):
 
 
 def read(pieces, finish_reason="stop", **fields):
-    draft, deltas = begin(**fields)
+    answer, deltas = begin(**fields)
     for piece in pieces:
-        draft.add_text(piece, "")
-    draft.finish_reason = finish_reason
-    result = draft.result()
+        answer.add_text(piece, "")
+    answer.finish_reason = finish_reason
+    result = answer.result()
     assert "".join(delta.content for delta in deltas) == result.content
     assert "".join(delta.reasoning for delta in deltas) == (result.reasoning or "")
     calls = [(c.function.name, json.loads(c.function.arguments)) for c in result.tool_calls]
@@ -165,17 +165,17 @@ def test_an_answer_that_goes_on_elsewhere_adds_up_to_the_uninterrupted_one(words
 
 @given(st.lists(st.text("ab \n>[{", min_size=1, max_size=4)))
 def test_ordinary_text_is_never_held_back(pieces):
-    draft, deltas = begin(**TOOLS)
+    answer, deltas = begin(**TOOLS)
     for count, piece in enumerate(["So", *pieces, "a < b", "<div>"], 1):
-        draft.add_text(piece, "")
+        answer.add_text(piece, "")
         assert (len(deltas), deltas[-1].content) == (count, piece)
 
 
 def test_an_engine_that_sends_reasoning_apart_is_believed():
-    draft, _ = begin(opens=True)
-    draft.add_text("", "\nhm")
-    draft.add_text("\n\n<think> is a tag", "")
-    result = draft.result()
+    answer, _ = begin(opens=True)
+    answer.add_text("", "\nhm")
+    answer.add_text("\n\n<think> is a tag", "")
+    result = answer.result()
     assert (result.reasoning, result.content) == ("hm", "<think> is a tag")
 
 
@@ -196,9 +196,9 @@ def test_a_leaked_call_that_is_broken_is_an_error_unless_the_limit_cut_it_off():
     ],
 )
 def test_a_call_with_only_one_meaning_is_repaired(name, arguments, repaired):
-    draft, _ = begin(**TOOLS)
-    draft.add_call(0, "", name, arguments)
-    (call,) = draft.result().tool_calls
+    answer, _ = begin(**TOOLS)
+    answer.add_call(0, "", name, arguments)
+    (call,) = answer.result().tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("f", repaired)
 
 
@@ -211,9 +211,9 @@ def test_a_call_with_only_one_meaning_is_repaired(name, arguments, repaired):
     ],
 )
 def test_reasoning_tokens_are_estimated_only_if_the_engine_does_not_count_them(usage, expected):
-    draft, _ = begin()
+    answer, _ = begin()
     for piece in ("<think>aa", "bb", "cc</think>", "dd"):
-        draft.add_text(piece, "")
-    draft.usage = usage
-    counted = draft.result().usage
+        answer.add_text(piece, "")
+    answer.usage = usage
+    counted = answer.result().usage
     assert (counted.completion_tokens, counted.reasoning_tokens) == expected

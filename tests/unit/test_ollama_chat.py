@@ -38,12 +38,12 @@ def test_images_and_tool_turns_take_ollamas_form():
 
 
 def test_whole_tool_calls_that_finish_with_stop_become_ours():
-    draft = PartialAnswer(lambda _: None, Limits())
+    answer = PartialAnswer(lambda _: None, Limits())
     for city in ("Paris", "Rome"):
         call = {"function": {"name": "f", "arguments": {"city": city}}}
-        ollama_chat.take_line({"message": {"thinking": "hm", "tool_calls": [call]}}, draft)
-    ollama_chat.take_line({"done": True, "done_reason": "stop", "eval_count": 9}, draft)
-    result = draft.result()
+        ollama_chat.add_event({"message": {"thinking": "hm", "tool_calls": [call]}}, answer)
+    ollama_chat.add_event({"done": True, "done_reason": "stop", "eval_count": 9}, answer)
+    result = answer.result()
     assert [c.function.arguments for c in result.tool_calls] == [
         '{"city":"Paris"}',
         '{"city":"Rome"}',

@@ -32,20 +32,20 @@ def test_a_drifted_pin_is_reloaded_but_a_capped_context_is_no_drift():
 
 def test_only_the_operators_new_pin_displaces_another():
     for full in ({"capacity": 1}, {"free_bytes": 5}):
-        facts = ([A, B], [LoadedModel("a", size=10)], OURS)
-        assert [type(step) for step in plan(PlanInput(*facts, **full))] == [WillNotFit]
-        assert plan(PlanInput(*facts, **full, newcomer="b")) == [Unload("a"), Load("b")]
+        state = ([A, B], [LoadedModel("a", size=10)], OURS)
+        assert [type(step) for step in plan(PlanInput(*state, **full))] == [WillNotFit]
+        assert plan(PlanInput(*state, **full, new_pin="b")) == [Unload("a"), Load("b")]
 
 
 def test_a_pin_does_not_grow_at_anothers_cost():
-    residents = [LoadedModel("a", size=5), LoadedModel("theirs")]
-    (step,) = plan(PlanInput([WantedModel("a", 9000, size=50)], residents, OURS, free_bytes=10))
+    loaded = [LoadedModel("a", size=5), LoadedModel("theirs")]
+    (step,) = plan(PlanInput([WantedModel("a", 9000, size=50)], loaded, OURS, free_bytes=10))
     assert isinstance(step, WillNotFit)
 
 
 def test_nothing_is_evicted_in_vain():
-    residents = [LoadedModel("a", size=1), LoadedModel("theirs", size=50)]
-    (step,) = plan(PlanInput([A, B], residents, OURS, free_bytes=1, newcomer="b"))
+    loaded = [LoadedModel("a", size=1), LoadedModel("theirs", size=50)]
+    (step,) = plan(PlanInput([A, B], loaded, OURS, free_bytes=1, new_pin="b"))
     assert isinstance(step, WillNotFit)
 
 
@@ -53,18 +53,18 @@ names = st.sampled_from("abcde")
 
 
 @st.composite
-def any_facts(draw):
+def any_state(draw):
     contexts, sizes = st.sampled_from([0, 1, 2]), st.integers(0, 9)
     wanted = [
         WantedModel(n, draw(contexts) or None, draw(sizes)) for n in sorted(draw(st.sets(names)))
     ]
-    residents = [
+    loaded = [
         LoadedModel(n, draw(contexts), draw(sizes), None, draw(st.booleans()), draw(st.booleans()))
         for n in sorted(draw(st.sets(names)))
     ]
     return PlanInput(
         wanted,
-        residents,
+        loaded,
         {n: OwnedModel(draw(contexts), draw(contexts)) for n in sorted(draw(st.sets(names)))},
         draw(st.frozensets(names)),
         draw(st.none() | st.integers(1, 4)),
@@ -73,18 +73,18 @@ def any_facts(draw):
     )
 
 
-@given(any_facts())
+@given(any_state())
 @settings(max_examples=400)
-def test_no_plan_harms_another_program_or_overfills_the_engine(facts):
-    present = {resident.name: resident for resident in facts.loaded}
-    most = max(facts.capacity or 99, len(present))
-    for step in plan(facts):
+def test_no_plan_harms_another_program_or_overfills_the_engine(state):
+    present = {model.name: model for model in state.loaded}
+    most = max(state.capacity or 99, len(present))
+    for step in plan(state):
         if isinstance(step, Unload):
-            assert step.name in facts.owned.keys() - facts.busy
+            assert step.name in state.owned.keys() - state.busy
             assert not present.pop(step.name).pinned_by_other
         elif isinstance(step, Load):
-            assert step.name in {pin.name for pin in facts.wanted} - present.keys()
+            assert step.name in {pin.name for pin in state.wanted} - present.keys()
             present[step.name] = LoadedModel(step.name)
             assert len(present) <= most
-    if facts.newcomer is None:
-        assert {r.name for r in facts.loaded} & {pin.name for pin in facts.wanted} <= set(present)
+    if state.new_pin is None:
+        assert {r.name for r in state.loaded} & {pin.name for pin in state.wanted} <= set(present)

@@ -1,1 +1,1 @@
-"""Engines that someone else runs."""
+"""Serves the models of engines that another program runs, such as Ollama or vLLM."""

@@ -1,4 +1,4 @@
-"""Chooses the adapter for an attached engine."""
+"""Finds out what kind of engine an --engine names, and builds the adapter for it."""
 
 from dataclasses import replace
 
@@ -17,11 +17,11 @@ from tokenroom_boxagent.engines.openai import OpenAIEngine
 from tokenroom_common.hostnames import is_local
 from tokenroom_protocol.errors import SetupError
 
-_ANY = ENGINE_KINDS["openai"]
+_GENERIC = ENGINE_KINDS["openai"]
 _HOSTED = {
-    "api.openai.com": replace(_ANY, renames=NEWER_LIMIT_NAME),
-    "api.anthropic.com": replace(_ANY, thinking_switch=thinking.by_budget),
-    "generativelanguage.googleapis.com": _ANY,
+    "api.openai.com": replace(_GENERIC, renames=NEWER_LIMIT_NAME),
+    "api.anthropic.com": replace(_GENERIC, set_thinking=thinking.by_budget),
+    "generativelanguage.googleapis.com": _GENERIC,
 }
 
 
@@ -29,29 +29,29 @@ async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Eng
     if spec.other_urls:
         await _find_port(spec, endpoint)
     if spec.kind == "openai" or spec.host in _HOSTED:
-        kind = replace(_HOSTED.get(spec.host, _ANY), prefix=spec.prefix)
+        kind = replace(_HOSTED.get(spec.host, _GENERIC), prefix=spec.prefix)
     else:
         kind = ENGINE_KINDS[spec.kind] if spec.kind else await detect(endpoint)
     match kind.key:
         case "ollama":
             return kind, Ollama(endpoint)
         case "lmstudio":
-            return kind, LMStudio(endpoint)
+            return kind, LMStudio(endpoint, kind)
         case "llamacpp":
             is_router = text(await endpoint.get("/props"), "role") == "router"
             return kind, LlamaRouter(endpoint) if is_router else LlamaServer(endpoint)
         case "openai" if not spec.models and (spec.kind or not is_local(spec.host)):
-            # Someone pays for each of these, so none is shared unasked.
+            # Someone pays for each of these, so the operator must choose them.
             raise SetupError(
                 f"Name the models to share: --engine '{spec.url}{kind.prefix}?model=NAME'."
             )
     # An older uzu has no model list at all.
     unlisted = kind.key in ("openai", "uzu") or kind.loads_on_demand
-    return kind, OpenAIEngine(endpoint, kind, named=spec.models if unlisted else ())
+    return kind, OpenAIEngine(endpoint, kind, spec.models if unlisted else ())
 
 
 async def _find_port(spec: EngineSpec, endpoint: Endpoint) -> None:
-    """Points the endpoint at the first of the usual ports on which this kind of engine answers.
+    """Point the endpoint at the first of the usual ports on which this kind of engine answers.
 
     If none does, whatever answers on the first port is taken for that kind, as the operator said.
     """

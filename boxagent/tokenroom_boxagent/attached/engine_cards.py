@@ -1,4 +1,4 @@
-"""Keeps one card for each model that an attached engine has in memory or should have."""
+"""Keeps one card for each model that an attached engine has loaded, or that is pinned on it."""
 
 import asyncio
 import time
@@ -16,6 +16,8 @@ from tokenroom_protocol.errors import TokenroomError
 
 log = structlog.get_logger()
 
+NO_FIRST_TOKEN = "The engine sent no first token in time (limit engine_start_s)."
+
 
 @dataclass
 class _WarmUp:
@@ -26,77 +28,73 @@ class _WarmUp:
 
 @dataclass
 class EngineCards:
+    """The cards of one engine. Here a `name` is the engine's, and an `alias` is the room's."""
+
     box: Box
     group: asyncio.TaskGroup
     engine: Engine
     gpu: str
     gpu_name: str
-    cards: dict[str, Card] = field(default_factory=dict)
-    """By the engine's name for the model."""
+    by_name: dict[str, Card] = field(default_factory=dict)
     _warm_ups: dict[str, _WarmUp] = field(default_factory=dict)
 
-    def show(
+    def update(
         self,
         models: list[EngineModel],
-        pinned: dict[str, Pin],
+        pins: dict[str, Pin],
         faults: dict[str, str],
         ours: set[str],
     ) -> None:
-        """All by the engine's names. `faults` say why a pin is not loaded; we loaded `ours`."""
-        resident = {model.name: model for model in models}
-        aliases = {name: pin.model for name, pin in pinned.items()}
-        names = {name: name for name in resident if name not in aliases.values()}
-        # An unpinned model of ours keeps its name until it is unloaded.
-        names |= {name: self.cards[name].model for name in ours & self.cards.keys()} | aliases
-        before = self.cards.copy()
+        """Match the cards to the models. `faults` say why a pin is not loaded; we loaded `ours`."""
+        loaded, before = {model.name: model for model in models}, self.by_name.copy()
+        pinned = {name: pin.model for name, pin in pins.items()}
+        aliases = {name: name for name in loaded if name not in pinned.values()}
+        # An unpinned model of ours keeps its alias until it is unloaded.
+        aliases |= {name: before[name].model for name in ours & before.keys()} | pinned
         for name, card in before.items():
-            if names.get(name) != card.model:
-                self._drop(name)
-        for name, alias in names.items():
-            if name not in self.cards:
-                self._add(name, alias)
-                if name in before:
-                    self.cards[name].take_over_from(before[name])
-            card = self.cards[name]
-            card.source = name if name in pinned else ""
-            card.options = self.box.options_for(alias, pinned.get(name))
-            if name in resident:
-                self._warm_up_if_due(name, resident[name])
+            if aliases.get(name) != card.model:
+                self._remove(name)
+        for name, alias in aliases.items():
+            card = self.by_name.get(name) or self._add(name, alias, before.get(name))
+            card.source = name if name in pins else ""
+            card.options = self.box.options_for(alias, pins.get(name))
+            if name in loaded:
+                self._warm_up_if_due(card, loaded[name])
             elif name in faults:
                 card.set_state(CardState.FAILED, faults[name])
             elif card.warm:
                 card.set_state(CardState.RESTARTING, "It is being loaded again.")
 
-    def renew(self, name: str) -> None:
-        """The model has just been loaded, so what its card last knew no longer holds."""
-        if card := self.cards.get(name):
+    def note_reload(self, name: str) -> None:
+        """Have a card warmed up again at once, because its model has just been loaded."""
+        if card := self.by_name.get(name):
             self._warm_ups[name].not_before = 0
             card.set_state(CardState.RESTARTING if card.warm else CardState.LOADING)
 
-    def mark_down(self, fault: str, *, for_good: bool) -> None:
-        for card in self.cards.values():
-            if for_good or card.warm:
-                card.set_state(CardState.FAILED if for_good else CardState.RESTARTING, fault)
+    def mark_down(self, fault: str, *, failed: bool) -> None:
+        for card in self.by_name.values():
+            if failed or card.warm:
+                card.set_state(CardState.FAILED if failed else CardState.RESTARTING, fault)
 
-    def _add(self, name: str, alias: str) -> None:
-        self.cards[name] = self.box.new_card(alias, self.gpu, self.gpu_name)
+    def _add(self, name: str, alias: str, renamed: Card | None) -> Card:
+        card = self.by_name[name] = self.box.new_card(alias, self.gpu, self.gpu_name)
         step_s = self.box.limits.heartbeat_s
         self._warm_ups[name] = _WarmUp(Backoff(first_s=step_s, longest_s=300 * step_s, healthy_s=1))
-        self.box.add_card(self.cards[name])
+        self.box.add_card(card)
+        if renamed:
+            card.take_over_from(renamed)
+        return card
 
-    def _drop(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         if task := self._warm_ups.pop(name).task:
             task.cancel()
-        self.box.remove_card(self.cards.pop(name))
+        self.box.remove_card(self.by_name.pop(name))
 
-    def _warm_up_if_due(self, name: str, model: EngineModel) -> None:
-        card, warm_up = self.cards[name], self._warm_ups[name]
-        idle = warm_up.task is None or warm_up.task.done()
-        if (
-            idle
-            and (not card.warm or card.listed_model != model)
-            and time.monotonic() >= warm_up.not_before
-        ):
+    def _warm_up_if_due(self, card: Card, model: EngineModel) -> None:
+        warm_up = self._warm_ups[model.name]
+        is_needed = not card.warm or card.listed_model != model
+        is_running = warm_up.task is not None and not warm_up.task.done()
+        if is_needed and not is_running and time.monotonic() >= warm_up.not_before:
             warm_up.task = self.group.create_task(self._warm_up(card, model, warm_up))
 
     async def _warm_up(self, card: Card, model: EngineModel, warm_up: _WarmUp) -> None:
@@ -106,11 +104,10 @@ class EngineCards:
             async with asyncio.timeout(self.box.limits.engine_start_s):
                 await card.warm_up(self.engine, model, card.options.embeds)
         except (TokenroomError, TimeoutError) as error:
-            fault = str(error) or "No first token came in time (limit engine_start_s)."
-            if fault != card.fault:
+            if (fault := str(error) or NO_FIRST_TOKEN) != card.fault:
                 log.warning("warm_up_failed", model=card.model, reason=fault)
             card.set_state(CardState.FAILED, fault)
             warm_up.not_before = time.monotonic() + warm_up.backoff.next_delay(0)
         else:
-            warm_up.backoff.next_delay(1)
+            warm_up.backoff.next_delay(1)  # a healthy second resets the backoff
             log.info("card_ready", model=card.model, gpu=card.gpu, ctx=card.engine_model.ctx)

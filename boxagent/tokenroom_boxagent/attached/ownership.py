@@ -1,4 +1,4 @@
-"""Which of a shared engine's models this agent loaded, and the right to manage that engine."""
+"""Records which of a shared engine's models this agent loaded, and locks out other agents."""
 
 import asyncio
 import contextlib
@@ -23,14 +23,14 @@ LOCK_FOLDER = Path("/tmp")
 
 
 class Ownership:
-    """On disk, so that it survives a crash. Opening it blocks, so do that in a thread."""
+    """The record is on disk, so that it survives a crash. Opening it blocks: use a thread."""
 
     def __init__(self, state_folder: Path, address: str) -> None:
         digest = hashlib.sha256(address.encode()).hexdigest()[:16]
         self._path = state_folder / f"loaded-{digest}.toml"
         self._lock_path = LOCK_FOLDER / f"tokenroom-engine-{digest}.lock"
         self._address = address
-        self._held: contextlib.ExitStack | None = None
+        self._lock: contextlib.ExitStack | None = None
         # One thread keeps the writes in order, even if the task that awaits one is cancelled.
         self._disk = ThreadPoolExecutor(1, "tokenroom-loaded-file")
         self._changing = asyncio.Lock()
@@ -49,24 +49,25 @@ class Ownership:
 
     @property
     def locked(self) -> bool:
-        return self._held is not None
+        return self._lock is not None
 
     async def lock(self) -> bool:
-        if self._held is None:
+        """Try to become the one agent on this machine that manages the engine."""
+        if self._lock is None:
             held = contextlib.ExitStack()
             attempt = self._disk.submit(locks.try_lock, self._lock_path, held)
             try:
                 if await asyncio.wrap_future(attempt):
-                    self._held = held
+                    self._lock = held
             except asyncio.CancelledError:
                 self._disk.submit(held.close)  # the thread may still get the lock
                 raise
         return self.locked
 
     def unlock(self) -> None:
-        if self._held is not None:
-            self._held.close()
-            self._held = None
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
 
     async def claim(self, name: str, owned: OwnedModel) -> None:
         async with self._changing:

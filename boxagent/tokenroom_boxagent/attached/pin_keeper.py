@@ -1,22 +1,14 @@
-"""Carries out the planner's steps on one shared engine. With no pin there, it does nothing."""
+"""Keeps the pinned models loaded on one shared engine, by carrying out the planner's steps."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from collections.abc import Awaitable
+from dataclasses import dataclass, field, replace
 
 from tokenroom_boxagent.attached import planner
 from tokenroom_boxagent.attached.ownership import Ownership
-from tokenroom_boxagent.attached.planner import (
-    Load,
-    OwnedModel,
-    PlanInput,
-    Unload,
-    Wait,
-    WantedModel,
-    WillNotFit,
-)
+from tokenroom_boxagent.attached.planner import Load, OwnedModel, Unload, Wait, WillNotFit
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
@@ -32,32 +24,32 @@ from tokenroom_protocol.text import shorten
 _OVERHEAD = 1.2  # a loaded model takes more than its file
 _USUAL_CTX = 4096
 _LOCKED_OUT = "Another tokenroom agent manages this engine. Pin it there, or stop that agent."
+_NO_ROOM = (
+    "There is no room, since {}, and only models that tokenroom loaded may go. "
+    "If the engine holds more, add ?capacity=N to its --engine."
+)
 
 
+@dataclass
 class PinKeeper:
-    def __init__(
-        self,
-        box: Box,
-        engine: SharedEngine,
-        spec: EngineSpec,
-        ownership: Ownership,
-        sensors: HardwareMonitor,
-        cards: dict[str, Card],
-    ) -> None:
-        self.faults: dict[str, str] = {}
-        """Why a pinned model is not resident."""
-        self._box = box
-        self._engine = engine
-        self._spec = spec
-        self._ownership = ownership
-        self._sensors = sensors
-        self._cards = cards
-        self._most_seen = 0
-        self._seen: set[str] | None = None
-        self._found_capacity: int | None = None
+    box: Box
+    engine: SharedEngine
+    spec: EngineSpec
+    ownership: Ownership
+    hardware: HardwareMonitor
+    cards: dict[str, Card]
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why a pinned model is not loaded."""
+    _last_loaded: set[str] | None = None
+    _most_loaded: int = 0
+    _learned_capacity: int | None = None
+
+    def owns(self, name: str) -> bool:
+        return name in self.ownership.models
 
     async def resolve(self, source: str) -> str:
-        known = (await self._engine.snapshot([])).sizes
+        """Return the engine's own name for a model that it could load."""
+        known = (await self.engine.snapshot([])).sizes
         for name in (source, f"{source}:latest"):
             if name in known:
                 return name
@@ -66,51 +58,46 @@ class PinKeeper:
             f"It has: {shorten(', '.join(sorted(known)), 600) or 'none'}."
         )
 
-    async def keep(self, pins: list[Pin]) -> bool:
-        """One round of keeping the pins loaded. True if it had to load something."""
-        self.faults = {
-            pin.source: self.faults[pin.source] for pin in pins if pin.source in self.faults
-        }
-        if not pins and not self._ownership.models:
-            self._ownership.unlock()
+    async def apply(self, pins: list[Pin]) -> bool:
+        """Load the pins, and unload our other models. Return whether it tried a load."""
+        by_source, tried_load = {pin.source: pin for pin in pins}, False
+        self.faults = {name: fault for name, fault in self.faults.items() if name in by_source}
+        if not pins and not self.ownership.models:
+            self.ownership.unlock()
             return False
-        if not await self._ownership.lock():
+        if not await self.ownership.lock():
             for pin in pins:
-                self._blame(NoticeKind.PIN, pin, _LOCKED_OUT)
+                self._note_fault(NoticeKind.PIN, pin, _LOCKED_OUT)
             return False
-        by_source, loaded = {pin.source: pin for pin in pins}, False
         for step in await self._plan(pins, None):
             match step:
                 case Unload(name):
                     await self._unload(name)
                 case Load(name):
-                    loaded = True
+                    tried_load = True
                     try:
                         await self._load(by_source[name], pins)
                     except TokenroomError as error:
-                        self._blame(NoticeKind.PIN, by_source[name], error.message)
-                case WillNotFit(name, reason):
-                    self._blame(NoticeKind.WILL_NOT_FIT, by_source[name], _no_room(reason))
-        return loaded
+                        self._note_fault(NoticeKind.PIN, by_source[name], error.message)
+                case WillNotFit(name, why):
+                    self._note_fault(NoticeKind.WILL_NOT_FIT, by_source[name], _NO_ROOM.format(why))
+        return tried_load
 
-    async def admit(self, pin: Pin, others: list[Pin]) -> list[str]:
-        """Loads a new pin. Returns the models of ours that had to go for it.
+    async def add(self, pin: Pin, others: list[Pin]) -> list[str]:
+        """Load a new pin, and return the models of ours that had to go for it.
 
-        If this raises, `keep` with the earlier pins brings back whatever was displaced.
+        If this raises, `apply` with the earlier pins brings back whatever was displaced.
         """
-        if not await self._ownership.lock():
+        if not await self.ownership.lock():
             raise BadRequestError(_LOCKED_OUT)
-        give_up_at = time.monotonic() + self._box.limits.drain_s
-        while True:
-            steps = await self._plan([*others, pin], pin)
-            if not any(isinstance(step, Wait) for step in steps):
-                break
+        give_up_at = time.monotonic() + self.box.limits.drain_s
+        while Wait in map(type, steps := await self._plan([*others, pin], pin.source)):
             if time.monotonic() > give_up_at:
                 raise BadRequestError(
                     f"{steps[0].name!r} would have to go, but still has a request running "
-                    f"(limit drain_s: {self._box.limits.drain_s:g}). Try again later."
+                    f"(limit drain_s: {self.box.limits.drain_s:g}). Try again later."
                 )
-            await asyncio.sleep(self._box.limits.heartbeat_s / 4)
+            await asyncio.sleep(self.box.limits.heartbeat_s / 4)
         displaced = []
         for step in steps:
             match step:
@@ -119,136 +106,120 @@ class PinKeeper:
                     await self._unload(name)
                 case Load():
                     displaced += await self._load(pin, others)
-                case WillNotFit(_, reason):
-                    self._box.notify(NoticeKind.WILL_NOT_FIT, pin.model, _no_room(reason))
-                    raise BadRequestError(f"{pin.model!r} will not fit. {_no_room(reason)}")
+                case WillNotFit(_, why):
+                    self.box.notify(NoticeKind.WILL_NOT_FIT, pin.model, _NO_ROOM.format(why))
+                    raise BadRequestError(f"{pin.model!r} will not fit. {_NO_ROOM.format(why)}")
         return [name for name in displaced if name != pin.source]
 
-    def owns(self, name: str) -> bool:
-        return name in self._ownership.models
-
     async def release_all(self) -> None:
-        """What this does not finish in time stays on record, for the next start."""
+        """Unload our idle models at shutdown. What is left stays on record, for the next start."""
 
         async def release(name: str) -> None:
-            if not await self._engine.is_busy(name):
+            if not await self.engine.is_busy(name):
                 await self._unload(name)
 
         with contextlib.suppress(TimeoutError, TokenroomError):
-            async with asyncio.timeout(self._box.limits.release_s):
-                if self._ownership.locked and self._ownership.models:
+            async with asyncio.timeout(self.box.limits.release_s):
+                if self.ownership.locked and self.ownership.models:
                     await self._snapshot([])
-                    await asyncio.gather(
-                        *map(release, self._ownership.models), return_exceptions=True
-                    )
-        self._ownership.unlock()
+                    releases = map(release, self.ownership.models)
+                    await asyncio.gather(*releases, return_exceptions=True)
+        self.ownership.unlock()
 
-    async def _snapshot(self, wanted: list[str]) -> EngineSnapshot:
-        snapshot = await self._engine.snapshot([*wanted, *self._ownership.models])
-        self._most_seen = max(self._most_seen, len(snapshot.loaded))
-        # Gone, or pinned by the server's operator: whoever has it from now on, it is not we.
-        still_ours = {resident.name for resident in snapshot.loaded if not resident.pinned_by_other}
-        if self._seen is None:  # while we were away, another may have loaded it afresh
-            still_ours -= {r.name for r in snapshot.loaded if self._has_changed(r)}
-        self._seen = {resident.name for resident in snapshot.loaded}
-        await self._ownership.disown(*self._ownership.models.keys() - still_ours)
+    async def _snapshot(self, pins: list[Pin]) -> EngineSnapshot:
+        """Take a snapshot, and give up the models that are gone or have become another's."""
+        snapshot = await self.engine.snapshot([*(p.source for p in pins), *self.ownership.models])
+        self._most_loaded = max(self._most_loaded, len(snapshot.loaded))
+        still_ours = {model.name for model in snapshot.loaded if not model.pinned_by_other}
+        if self._last_loaded is None:  # before our start, another may have loaded it afresh
+            still_ours -= {model.name for model in snapshot.loaded if self._has_changed(model)}
+        self._last_loaded = {model.name for model in snapshot.loaded}
+        await self.ownership.disown(*self.ownership.models.keys() - still_ours)
         return snapshot
 
-    def _has_changed(self, resident: LoadedModel) -> bool:
-        owned = self._ownership.models.get(resident.name, OwnedModel())
-        return resident.expires or owned.got_ctx not in (0, resident.ctx)
+    def _has_changed(self, model: LoadedModel) -> bool:
+        owned = self.ownership.models.get(model.name, OwnedModel())
+        return model.expires or owned.got_ctx not in (0, model.ctx)
 
-    async def _plan(self, pins: list[Pin], newcomer: Pin | None) -> list[planner.Step]:
-        snapshot = await self._snapshot([pin.source for pin in pins])
-        for resident in snapshot.loaded:
-            self.faults.pop(resident.name, None)
-        facts = PlanInput(
-            wanted=[_wanted(pin, snapshot) for pin in pins],
-            loaded=snapshot.loaded,
-            owned=self._ownership.models,
-            capacity=self._capacity(snapshot),
-            newcomer=newcomer.source if newcomer else None,
+    async def _plan(self, pins: list[Pin], new_pin: str | None) -> list[planner.Step]:
+        """Return the steps to take, and close the cards of the models that are to go."""
+        snapshot = await self._snapshot(pins)
+        for model in snapshot.loaded:
+            self.faults.pop(model.name, None)
+        wanted, owned = [_wanted(pin, snapshot) for pin in pins], self.ownership.models
+        state = planner.PlanInput(
+            wanted, snapshot.loaded, owned, capacity=self._capacity(snapshot), new_pin=new_pin
         )
-        steps = planner.plan(facts)
-        if steps:  # only now is it worth asking the hardware, and the engine about its requests
-            busy = {name for name in facts.owned if await self._engine.is_busy(name)}
-            free = await self._free_bytes() if snapshot.evicts_unasked else None
-            busy |= {name for name, card in self._cards.items() if card.busy}
-            steps = planner.plan(replace(facts, busy=frozenset(busy), free_bytes=free))
+        # Only with steps to take is it worth asking the hardware, and the engine about requests.
+        if steps := planner.plan(state):
+            busy = {name for name in owned if await self.engine.is_busy(name)}
+            free = await self._free_bytes() if snapshot.evicts_when_full else None
+            busy |= {name for name, card in self.cards.items() if card.busy}
+            steps = planner.plan(replace(state, busy=frozenset(busy), free_bytes=free))
         # No await since counting our requests, so none can start on a model that is to go.
         going = {step.name for step in steps if isinstance(step, Unload | Wait)}
         pinned = {pin.source for pin in pins}
-        for name, card in self._cards.items():
-            state = CardState.RESTARTING if name in pinned else CardState.UNLOADING
-            card.close_as(state if name in going else None)
+        for name, card in self.cards.items():
+            shown_as = CardState.RESTARTING if name in pinned else CardState.UNLOADING
+            card.close_as(shown_as if name in going else None)
         return steps
 
     def _capacity(self, snapshot: EngineSnapshot) -> int | None:
-        known = self._spec.capacity or snapshot.capacity or self._found_capacity
-        has_strangers = any(not self.owns(resident.name) for resident in snapshot.loaded)
-        if known is None and snapshot.evicts_unasked and has_strangers:
-            return self._most_seen  # we will not find the limit out at someone else's cost
+        known = self.spec.capacity or snapshot.capacity or self._learned_capacity
+        has_others = any(not self.owns(model.name) for model in snapshot.loaded)
+        if known is None and snapshot.evicts_when_full and has_others:
+            return self._most_loaded  # trying for more could evict another program's model
         return known
 
     async def _free_bytes(self) -> int | None:
-        if not is_loopback(self._spec.host):
+        if not is_loopback(self.spec.host):
             return None
-        hardware = await self._sensors.read()
-        return free_memory(hardware.gpus or [hardware.cpu])
+        reading = await self.hardware.read()
+        return free_memory(reading.gpus or [reading.cpu])
 
     async def _unload(self, name: str) -> None:
-        await self._bounded(lambda: self._engine.unload(name))
-        await self._ownership.disown(name)
-        self._seen = (self._seen or set()) - {name}
+        await self._with_timeout(self.engine.unload(name))
+        await self.ownership.disown(name)
+        self._last_loaded = (self._last_loaded or set()) - {name}
 
     async def _load(self, pin: Pin, others: list[Pin]) -> list[str]:
-        """Returns the models of ours that the engine pushed out unasked."""
-        before = [name for name in self._ownership.models if name != pin.source]
-        theirs = {name for name in self._seen or () if name != pin.source and name not in before}
-        theirs -= {other.source for other in others}
-        await self._ownership.claim(pin.source, OwnedModel(pin.ctx or 0))  # first, in case we crash
-        await self._bounded(lambda: self._engine.load(pin.source, pin.ctx))
-        snapshot = await self._snapshot([other.source for other in others])
-        resident = next((r for r in snapshot.loaded if r.name == pin.source), None)
-        if resident is None:
+        """Load a pin, and return the models of ours that the engine evicted for it."""
+        ours = [name for name in self.ownership.models if name != pin.source]
+        theirs = (self._last_loaded or set()) - {pin.source, *ours, *(p.source for p in others)}
+        await self.ownership.claim(pin.source, OwnedModel(pin.ctx or 0))  # first, in case we crash
+        await self._with_timeout(self.engine.load(pin.source, pin.ctx))
+        loaded = {model.name: model for model in (await self._snapshot(others)).loaded}
+        if (model := loaded.get(pin.source)) is None:
             raise ModelError("The engine said that it loaded the model, but does not list it.")
-        await self._ownership.claim(pin.source, OwnedModel(pin.ctx or 0, resident.ctx))
+        await self.ownership.claim(pin.source, OwnedModel(pin.ctx or 0, model.ctx))
         self.faults.pop(pin.source, None)
-        if card := self._cards.get(pin.source):
+        if card := self.cards.get(pin.source):
             card.close_as(None)
-        has_gpu = is_loopback(self._spec.host) and bool(self._sensors.latest.gpus)
-        if resident.on_gpu is not None and resident.on_gpu < 1 and (resident.on_gpu or has_gpu):
-            why = f"Only {resident.on_gpu:.0%} of it is on the GPU, so it will be slow."
-            self._box.notify(NoticeKind.SPILL, pin.model, why)
-        for name in sorted(theirs - {r.name for r in snapshot.loaded}):
+        has_gpu = is_loopback(self.spec.host) and bool(self.hardware.latest.gpus)
+        if model.on_gpu is not None and model.on_gpu < 1 and (model.on_gpu or has_gpu):
+            why = f"Only {model.on_gpu:.0%} of it is on the GPU, so it will be slow."
+            self.box.notify(NoticeKind.SPILL, pin.model, why)
+        for name in sorted(theirs - loaded.keys()):
             why = f"Another program's {name!r} left the engine while this was loading."
-            self._box.notify(NoticeKind.SWAP, pin.model, why)
-        if pushed_out := [name for name in before if not self.owns(name)]:
-            self._found_capacity = len(snapshot.loaded)  # or two pins would take turns for ever
-        return pushed_out
+            self.box.notify(NoticeKind.SWAP, pin.model, why)
+        if evicted := [name for name in ours if not self.owns(name)]:
+            self._learned_capacity = len(loaded)  # or two pins would evict each other for ever
+        return evicted
 
-    async def _bounded(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def _with_timeout(self, work: Awaitable[None]) -> None:
         try:
-            async with asyncio.timeout(self._box.limits.engine_start_s):
-                await work()
+            async with asyncio.timeout(self.box.limits.engine_start_s):
+                await work
         except TimeoutError:
             raise ModelError("The engine took too long (limit engine_start_s).") from None
 
-    def _blame(self, kind: NoticeKind, pin: Pin, fault: str) -> None:
+    def _note_fault(self, kind: NoticeKind, pin: Pin, fault: str) -> None:
         if pin.source not in self.faults:
-            self._box.notify(kind, pin.model, fault)
+            self.box.notify(kind, pin.model, fault)
         self.faults[pin.source] = fault
 
 
-def _wanted(pin: Pin, snapshot: EngineSnapshot) -> WantedModel:
-    cache_bytes = snapshot.kv_bytes.get(pin.source, 0) * (pin.ctx or _USUAL_CTX)
-    return WantedModel(
-        pin.source, pin.ctx, int(snapshot.sizes.get(pin.source, 0) * _OVERHEAD) + cache_bytes
-    )
-
-
-def _no_room(reason: str) -> str:
-    return (
-        f"There is no room, since {reason}, and only models that tokenroom loaded may go. "
-        "If the engine holds more, add ?capacity=N to its --engine."
-    )
+def _wanted(pin: Pin, snapshot: EngineSnapshot) -> planner.WantedModel:
+    weights = int(snapshot.sizes.get(pin.source, 0) * _OVERHEAD)
+    kv_cache = snapshot.kv_bytes.get(pin.source, 0) * (pin.ctx or _USUAL_CTX)
+    return planner.WantedModel(pin.source, pin.ctx, weights + kv_cache)

@@ -1,4 +1,4 @@
-"""PinKeeper on an engine that others share, as a pure function: `plan(facts) -> steps`."""
+"""Decides which models to load and unload on an engine that others share. It does no I/O."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,8 @@ from tokenroom_boxagent.engines.base import LoadedModel
 
 @dataclass(frozen=True)
 class WantedModel:
+    """A pinned model, with an estimate of the bytes that it needs."""
+
     name: str
     ctx: int | None = None
     size: int = 0
@@ -14,11 +16,10 @@ class WantedModel:
 
 @dataclass(frozen=True)
 class OwnedModel:
-    """A model that this agent loaded."""
+    """A model that this agent loaded. Engines round and cap the context that we ask for."""
 
     asked_ctx: int = 0
     got_ctx: int = 0
-    """Engines round and cap a context, so drift is measured against this."""
 
 
 @dataclass(frozen=True)
@@ -29,108 +30,102 @@ class PlanInput:
     busy: frozenset[str] = frozenset()
     capacity: int | None = None
     free_bytes: int | None = None
-    newcomer: str | None = None
+    new_pin: str | None = None
     """The pin that the operator is making now. Only it may displace another pin."""
 
 
 @dataclass(frozen=True)
-class Load:
+class Step:
     name: str
+
+
+class Unload(Step):
+    """Unload this model of ours."""
+
+
+class Wait(Step):
+    """This model is to be unloaded, but has a request running."""
+
+
+@dataclass(frozen=True)
+class Load(Step):
     ctx: int | None = None
 
 
 @dataclass(frozen=True)
-class Unload:
-    name: str
-
-
-@dataclass(frozen=True)
-class Wait:
-    """This model is to go, but has a request running."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class WillNotFit:
-    name: str
+class WillNotFit(Step):
     reason: str
 
 
-Step = Load | Unload | Wait | WillNotFit
-
-
-def plan(facts: PlanInput) -> list[Step]:
-    wanted = {pin.name: pin for pin in facts.wanted}
-    present = {resident.name: resident for resident in facts.loaded}
-    ours = [r for r in facts.loaded if r.name in facts.owned and not r.pinned_by_other]
-    # While the operator waits, only their pin moves: whatever it displaces must be restorable.
-    movers = [wanted[facts.newcomer]] if facts.newcomer else facts.wanted
-    room = _Room(facts)
-    steps: list[Step] = []
-    for resident in () if facts.newcomer else ours:
-        if resident.name not in wanted:
-            steps += room.release([resident])
-    for pin in movers:
-        if pin.name not in present:
-            others = sorted(ours, key=lambda r: (r.name in wanted, r.name in facts.busy))
-            steps += room.admit(pin, others if facts.newcomer else [])
-        elif present[pin.name] in ours and _drifted(pin, present[pin.name], facts.owned[pin.name]):
-            steps += room.reload(pin, present[pin.name])
+def plan(state: PlanInput) -> list[Step]:
+    """Return the steps that load the pins. They never touch another program's model."""
+    wanted = {pin.name: pin for pin in state.wanted}
+    loaded = {model.name: model for model in state.loaded}
+    ours = [m for m in state.loaded if m.name in state.owned and not m.pinned_by_other]
+    memory = _Memory(state, len(state.loaded), state.free_bytes)
+    if state.new_pin:  # only that pin moves, so that whatever it displaces can be restored
+        pins, steps = [wanted[state.new_pin]], []
+        evictable = sorted(ours, key=lambda model: (model.name in wanted, model.name in state.busy))
+    else:
+        pins, evictable = state.wanted, []
+        steps = [step for m in ours if m.name not in wanted for step in memory.unload([m])]
+    for pin in pins:
+        if (model := loaded.get(pin.name)) is None:
+            steps += memory.load(pin, evictable)
+        elif model in ours and _needs_reload(pin, model, state.owned[pin.name]):
+            steps += memory.reload(pin, model)
     return steps
 
 
-def _drifted(pin: WantedModel, resident: LoadedModel, owned: OwnedModel) -> bool:
-    changed_ctx = bool(owned.got_ctx and resident.ctx and resident.ctx != owned.got_ctx)
-    return resident.expires or changed_ctx or (pin.ctx or 0) != owned.asked_ctx
+def _needs_reload(pin: WantedModel, model: LoadedModel, owned: OwnedModel) -> bool:
+    changed_ctx = bool(owned.got_ctx and model.ctx and model.ctx != owned.got_ctx)
+    return model.expires or changed_ctx or (pin.ctx or 0) != owned.asked_ctx
 
 
-class _Room:
-    """The engine's places and memory, as the steps so far would leave them."""
+@dataclass
+class _Memory:
+    """The engine's number of models and its free bytes, as the steps so far would leave them."""
 
-    def __init__(self, facts: PlanInput) -> None:
-        self._facts = facts
-        self._count = len(facts.loaded)
-        self._free = facts.free_bytes
+    state: PlanInput
+    models: int
+    free: int | None
 
-    def release(self, residents: list[LoadedModel]) -> list[Step]:
-        if busy := [r.name for r in residents if r.name in self._facts.busy]:
+    def unload(self, models: list[LoadedModel]) -> list[Step]:
+        if busy := [model.name for model in models if model.name in self.state.busy]:
             return [Wait(name) for name in busy]
-        self._take(-len(residents), -sum(resident.size for resident in residents))
-        return [Unload(resident.name) for resident in residents]
+        self._use(-len(models), -sum(model.size for model in models))
+        return [Unload(model.name) for model in models]
 
-    def reload(self, pin: WantedModel, resident: LoadedModel) -> list[Step]:
-        """A larger context needs room too."""
-        if self._count > 1 and self._free is not None and pin.size > self._free + resident.size:
+    def reload(self, pin: WantedModel, model: LoadedModel) -> list[Step]:
+        if self.models > 1 and self.free is not None and pin.size > self.free + model.size:
             return [WillNotFit(pin.name, f"it would grow to {pin.size / 1e9:.1f} GB")]
-        if pin.name in self._facts.busy:
+        if pin.name in self.state.busy:
             return [Wait(pin.name)]
-        self._take(0, pin.size - resident.size)
+        self._use(0, pin.size - model.size)
         return [Unload(pin.name), Load(pin.name, pin.ctx)]
 
-    def admit(self, pin: WantedModel, evictable: list[LoadedModel]) -> list[Step]:
+    def load(self, pin: WantedModel, evictable: list[LoadedModel]) -> list[Step]:
+        """Load a pin, after unloading as few from the start of `evictable` as it needs."""
         for number in range(len(evictable) + 1):
-            victims = evictable[:number]
-            if (reason := self._objection(pin, victims)) is None:
-                steps = self.release(victims)
+            if not (reason := self._why_no_room(pin, evictable[:number])):
+                steps = self.unload(evictable[:number])
                 if any(isinstance(step, Wait) for step in steps):
                     return steps
-                self._take(1, pin.size)
+                self._use(1, pin.size)
                 return [*steps, Load(pin.name, pin.ctx)]
-        assert reason is not None
         return [WillNotFit(pin.name, reason)]
 
-    def _take(self, places: int, size: int) -> None:
-        self._count += places
-        self._free = None if self._free is None else self._free - size
+    def _use(self, models: int, size: int) -> None:
+        self.models += models
+        self.free = None if self.free is None else self.free - size
 
-    def _objection(self, pin: WantedModel, victims: list[LoadedModel]) -> str | None:
-        capacity, staying = self._facts.capacity, self._count - len(victims)
+    def _why_no_room(self, pin: WantedModel, evicted: list[LoadedModel]) -> str:
+        capacity, staying = self.state.capacity, self.models - len(evicted)
         if capacity is not None and staying >= capacity:
             return f"the engine holds {capacity} at once"
         # Alone on the engine, a model that is too large only spills; nobody is pushed out.
-        if staying and self._free is not None:
-            free = self._free + sum(victim.size for victim in victims)
+        if staying and self.free is not None:
+            free = self.free + sum(model.size for model in evicted)
             if pin.size > free:
                 return f"it needs {pin.size / 1e9:.1f} GB and {max(free, 0) / 1e9:.1f} GB are free"
-        return None
+        return ""

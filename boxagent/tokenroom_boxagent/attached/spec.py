@@ -1,5 +1,6 @@
-"""What the operator writes after --engine. docs/engines.md has the options."""
+"""Parses an --engine, such as `http://host:8000?model=m`. docs/engines.md has the options."""
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, urlsplit
@@ -28,15 +29,13 @@ class EngineSpec:
 
     @classmethod
     def parse(cls, text: str, default_key: str | None = None) -> "EngineSpec":
-        place, _, query = text.partition("?")
+        location, _, query = text.partition("?")
         options = parse_qs(query, keep_blank_values=True)
-        other_urls: tuple[str, ...] = ()
-        if place in ENGINE_KINDS and ENGINE_KINDS[place].port:
-            other_urls = tuple(
-                f"http://127.0.0.1:{port}" for port in ENGINE_KINDS[place].other_ports
-            )
-            place, options = f"127.0.0.1:{ENGINE_KINDS[place].port}", {"kind": [place]} | options
-        url = _checked_url(place)
+        other_ports: tuple[int, ...] = ()
+        if (named := ENGINE_KINDS.get(location)) and named.port:
+            location, other_ports = f"127.0.0.1:{named.port}", named.other_ports
+            options.setdefault("kind", [named.key])
+        url = _checked_url(location)
         if unknown := sorted(options.keys() - set(_OPTIONS)):
             raise SetupError(
                 f"--engine has no option {shorten(unknown[0], 40)!r}. It has {', '.join(_OPTIONS)}."
@@ -52,10 +51,10 @@ class EngineSpec:
             prefix="" if urlsplit(url).path and not url.endswith("/v1") else "/v1",
             kind=kind,
             models=tuple(name for names in options.get("model", ()) for name in names.split()),
-            ctx=_count(options, "ctx"),
-            capacity=_count(options, "capacity"),
+            ctx=_number_option(options, "ctx"),
+            capacity=_number_option(options, "capacity"),
             api_key=api_key,
-            other_urls=other_urls,
+            other_urls=tuple(f"http://127.0.0.1:{port}" for port in other_ports),
         )
 
     @property
@@ -64,7 +63,7 @@ class EngineSpec:
 
     @property
     def address(self) -> str:
-        """What its pins are saved under: the same however the operator spells this machine.
+        """The key of its saved pins, which is the same however the operator spells this machine.
 
         It also stays the same when the engine is found at one of the `other_urls`.
         """
@@ -74,25 +73,21 @@ class EngineSpec:
         return host_and_port(host, port) + parts.path
 
 
-def _checked_url(place: str) -> str:
-    url = (place if "://" in place else f"http://{place}").rstrip("/")
-    try:
+def _checked_url(location: str) -> str:
+    url = (location if "://" in location else f"http://{location}").rstrip("/")
+    with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        valid = (
-            valid and bool(parts.port or "://" in place) and not (parts.username or parts.fragment)
-        )
-    except ValueError:
-        valid = False
-    if not valid or " " in url:
-        raise SetupError(
-            "An --engine should look like http://127.0.0.1:8080, with no key in it, "
-            f"or be one of {', '.join(key for key, kind in ENGINE_KINDS.items() if kind.port)}."
-        )
-    return url
+        has_port = parts.port != 0 and (parts.port or "://" in location)
+        has_extras = parts.username or parts.fragment or " " in url
+        if parts.scheme in ("http", "https") and parts.hostname and has_port and not has_extras:
+            return url
+    raise SetupError(
+        "An --engine should look like http://127.0.0.1:8080, with no key in it, "
+        f"or be one of {', '.join(key for key, kind in ENGINE_KINDS.items() if kind.port)}."
+    )
 
 
-def _count(options: dict[str, list[str]], name: str) -> int | None:
+def _number_option(options: dict[str, list[str]], name: str) -> int | None:
     if name not in options:
         return None
     value = options[name][-1]

@@ -1,4 +1,4 @@
-"""The box's list of cards, its state as a whole, and its notices to the operator."""
+"""The box's state: its cards, whether it takes requests, and its notices to the operator."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_common import embedding_names
 from tokenroom_protocol import cards
-from tokenroom_protocol.cards import LOADED_STATES, AgentInfo, BoxReport, CardState
+from tokenroom_protocol.cards import LOADED_STATES, AgentInfo, BoxReport, CardReport, CardState
 from tokenroom_protocol.commands import Notice, NoticeKind
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.limits import Limits
@@ -20,7 +20,7 @@ from tokenroom_protocol.options import ModelOptions
 log = structlog.get_logger()
 
 _KEPT_NOTICES = 50
-_LOAD_NEWS_S = 0.02  # a burst of direct requests makes one report
+_LOAD_DELAY_S = 0.02  # a burst of direct requests makes one report
 
 
 class Box:
@@ -37,7 +37,7 @@ class Box:
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
         self._embedding_models: dict[str, ModelIdentity] = {}
         """The model that each name stands for on this box."""
-        self._load_is_news = False
+        self._load_report_due = False
         self.announces_load = True
         """False behind a plain relay, which would hand each extra heartbeat to every peer."""
 
@@ -45,7 +45,7 @@ class Box:
         return Card(model, gpu, gpu_name, source, self.limits, self.announce_change)
 
     def options_for(self, model: str, pin: Pin | None) -> ModelOptions:
-        """A pin's own options come before those that the settings give its model."""
+        """Return a model's options. Its pin's own come before those in the settings."""
         known = self._model_options
         configured = known.get(model) or known.get(model.removesuffix(":latest")) or ModelOptions()
         return pin.options.over(configured) if pin else configured
@@ -67,7 +67,7 @@ class Box:
         self.changed = asyncio.Event()
 
     def _leave_out_clashing_cards(self) -> None:
-        """Lets only one embedding model serve under each name."""
+        """Let only one embedding model serve under each name."""
         names = {card.model for card in self.cards if card.identity and card.identity.embeds}
         names |= self._embedding_models.keys()
         reports = {card: card.report() for card in self.cards if card.model in names}
@@ -91,7 +91,7 @@ class Box:
         return self._closed_as is not None
 
     def close_as(self, state: CardState | None) -> None:
-        """Takes no new requests, and shows this state for its cards. None reopens."""
+        """Take no new requests, and report this state for the loaded cards. None reopens."""
         self._closed_as = state
         self.announce_change()
 
@@ -100,7 +100,7 @@ class Box:
             await card.traffic.idle()
 
     def notify(self, kind: NoticeKind, model: str, message: str) -> None:
-        """Tells the operator, in the log and in `status`."""
+        """Tell the operator, in the log and in `status`."""
         log.warning("notice", kind=kind.value, model=model, message=message)
         number = self.notices[-1].number + 1 if self.notices else 1
         now = time.time_ns() // 1_000_000
@@ -109,28 +109,25 @@ class Box:
         )
 
     def report(self, agent: AgentInfo | None = None) -> BoxReport:
-        # Bridges of every release send nothing to a failed card.
-        failed = {"state": CardState.FAILED}
-        models = [
-            card.report().model_copy(update=failed) if card.left_out else card.report()
-            for card in self.cards
-        ]
-        if self._closed_as:
-            closed = {"state": self._closed_as}
-            models = [
-                m.model_copy(update=closed) if m.state in LOADED_STATES else m for m in models
-            ]
+        models = [self._card_report(card) for card in self.cards]
         return BoxReport(
             instance_id=cards.instance_id(self.node), node=self.node, models=models, agent=agent
         )
+
+    def _card_report(self, card: Card) -> CardReport:
+        if card.left_out:  # bridges of every release send nothing to a failed card
+            return card.report().model_copy(update={"state": CardState.FAILED})
+        if self._closed_as and card.state in LOADED_STATES:
+            return card.report().model_copy(update={"state": self._closed_as})
+        return card.report()
 
     def announce_load(self) -> None:
         """Send a heartbeat soon, because the load of direct requests has changed."""
 
         def announce() -> None:
-            self._load_is_news = False
+            self._load_report_due = False
             self._wake_watchers()
 
-        if self.announces_load and not self._load_is_news:
-            self._load_is_news = True
-            asyncio.get_running_loop().call_later(_LOAD_NEWS_S, announce)
+        if self.announces_load and not self._load_report_due:
+            self._load_report_due = True
+            asyncio.get_running_loop().call_later(_LOAD_DELAY_S, announce)

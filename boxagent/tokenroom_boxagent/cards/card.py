@@ -1,9 +1,10 @@
-"""One model on one card: its state, and whose fault it is when a request fails."""
+"""A card is one model on one GPU or engine. This holds its state, and counts its failures."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 from tokenroom_boxagent.cards import warm_up
 from tokenroom_boxagent.cards.quirks import Quirks
@@ -23,24 +24,19 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import ModelOptions
 
 
+@dataclass(eq=False)
 class Card:
-    def __init__(
-        self,
-        model: str,
-        gpu: str,
-        gpu_name: str,
-        source: str,
-        limits: Limits,
-        on_change: Callable[[], None],
-    ) -> None:
-        self.model = model
-        self.gpu = gpu
-        self.gpu_name = gpu_name
-        self.source = source
-        self.limits = limits
+    model: str
+    gpu: str
+    gpu_name: str
+    source: str
+    limits: Limits
+    _on_change: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.fault = ""
         """Why it is not ready."""
-        self.listed_model = EngineModel(model)
+        self.listed_model = EngineModel(self.model)
         """The model as its engine lists it."""
         self.engine_model = self.listed_model
         """The same, with what the warm-up found out."""
@@ -54,11 +50,10 @@ class Card:
         self.failures = 0
         """Requests in a row that failed through the engine's fault."""
         self.shares_context = False
-        """Known of our own engines. No route of another's tells, but a full pool does."""
+        """Whether its slots share one context. An attached engine shows it only by overflowing."""
         self.crashed = False
         self.hung = asyncio.Event()
         self._engine: Engine | None = None
-        self._on_change = on_change
         self._state = CardState.LOADING
         self._closed_as: CardState | None = None
         self._cooled_as: CardState | None = None
@@ -103,17 +98,17 @@ class Card:
 
     @property
     def busy(self) -> bool:
-        """Our own warm-ups and probes count: after an unload they would load the model again."""
+        """Whether it has any request. Even a probe would load the model again after an unload."""
         return bool(self.in_flight or self.traffic.own_requests)
 
     @property
     def engine(self) -> Engine:
-        """There is one from the first warm-up on."""
+        """Its adapter, which it has from the first warm-up on."""
         assert self._engine is not None
         return self._engine
 
     def take_over_from(self, earlier: "Card") -> None:
-        """The same model under a new name. Its running requests still count, and are watched."""
+        """Take over the running requests of the card that had this model under another name."""
         self.traffic, self._engine = earlier.traffic, earlier._engine
 
     def set_state(self, state: CardState, fault: str = "") -> None:
@@ -122,17 +117,18 @@ class Card:
             self._on_change()
 
     def close_as(self, state: CardState | None) -> None:
-        """Takes no new requests and shows this state, whatever the engine does. None reopens."""
+        """Take no new requests and report this state, whatever the engine does. None reopens."""
         if state != self._closed_as:
             self._closed_as = state
             self._on_change()
 
     def cool_as(self, state: CardState | None) -> None:
+        """Report this state while the card rests after repeated failures. None ends the rest."""
         self._cooled_as = state
         self._on_change()
 
     def give_up_on_engine(self, fault: str) -> None:
-        """Its requests go elsewhere, and whoever keeps the card starts or warms it again."""
+        """Send its requests elsewhere, and have the engine restarted or warmed up again."""
         self.set_state(CardState.RESTARTING, fault)
         self.hung.set()
         self.traffic.abort_all(fault)
@@ -149,7 +145,7 @@ class Card:
         )
 
     def report(self) -> CardReport:
-        able, direct = self.engine_model.capabilities, self.traffic.direct_tokens
+        capabilities, direct = self.engine_model.capabilities, self.traffic.direct_tokens
         return CardReport(
             model=self.model,
             gpu=self.gpu,
@@ -160,7 +156,7 @@ class Card:
             pool=self.pool,
             direct=len(direct) or None,
             direct_tokens=sum(direct) or None,
-            capabilities=None if able is None else list(able),
+            capabilities=None if capabilities is None else list(capabilities),
             continues=sorted(self.engine_model.continues),
             crashed=self.crashed or None,
             degraded=self.traffic.degraded or None,
@@ -169,7 +165,7 @@ class Card:
         )
 
     async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:
-        """An engine that answers its health check may still fail its first token."""
+        """Make the card ready once the engine gives a token. A health check does not prove that."""
         before = self.engine_model.identity
         with self.traffic.own_request():
             self.engine_model = await warm_up.warm_up(engine, listed, embedding, self.limits)
@@ -182,13 +178,16 @@ class Card:
         self._on_change()
 
     async def probe(self) -> bool:
-        """Whether the engine can make a token at all. One that is too busy to say can."""
+        """Return whether the engine can make a token. A timeout is fine if it has other work."""
         try:
             async with asyncio.timeout(self.limits.list_timeout_s):
                 with self.traffic.own_request():
-                    return await warm_up.can_greet(self.engine, self.engine_model, self.limits)
+                    await warm_up.greet(self.engine, self.engine_model, self.limits)
+        except TokenroomError:
+            return False
         except TimeoutError:
             return bool(self.traffic.at_engine)
+        return True
 
     @contextlib.asynccontextmanager
     async def calling_engine(self, answer: PartialAnswer) -> AsyncIterator[Engine]:
@@ -203,13 +202,13 @@ class Card:
             if began_at >= self._failed_at:  # one crash fails many requests but counts once
                 self.failures += 1
             self._failed_at = time.monotonic()
-            # What crashes an engine mostly does so while it is being read.
+            # A request that crashes an engine mostly does so while its prompt is being read.
             suspect = isinstance(error, EngineCrashError) and not answer.pieces
             raise EngineDownError(error.message, {"suspect": True} if suspect else {}) from None
         self.failures = 0
 
     async def _is_to_blame(self, error: TokenroomError) -> bool:
-        """A 500 can be the caller's fault. It is the card's if it cannot even say hello."""
+        """Return whether the card is at fault. After a 500 it is only if a probe fails too."""
         if isinstance(error, ModelError):
             return error.engine_status >= 500 and not await self.probe()
         return not isinstance(error, PoolFullError)

@@ -17,18 +17,18 @@ _CHECKS_PER_HEARTBEAT = 4
 
 
 async def watch_health(box: Box) -> None:
-    """Runs until cancelled."""
-    tending: dict[Card, asyncio.Task[None]] = {}
+    """Keep one watching task for each card, until cancelled."""
+    watchers: dict[Card, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
         while True:
-            for card in tending.keys() - set(box.cards):
-                tending.pop(card).cancel()
-            for card in set(box.cards) - tending.keys():
-                tending[card] = group.create_task(_tend(box, card))
+            for card in watchers.keys() - set(box.cards):
+                watchers.pop(card).cancel()
+            for card in set(box.cards) - watchers.keys():
+                watchers[card] = group.create_task(_watch_card(box, card))
             await box.changed.wait()
 
 
-async def _tend(box: Box, card: Card) -> None:
+async def _watch_card(box: Box, card: Card) -> None:
     limits = box.limits
     step_s = limits.heartbeat_s
     backoff = Backoff(first_s=2 * step_s, longest_s=60 * step_s, healthy_s=60 * step_s)
@@ -38,13 +38,13 @@ async def _tend(box: Box, card: Card) -> None:
         if card.warm and card.failures >= limits.card_failures:
             await _cool_down(box, card, backoff, time.monotonic() - cooled_at)
             cooled_at = time.monotonic()
-        elif card.traffic.silent_s >= step_s and (fault := await _hang(box, card)):
+        elif card.traffic.silent_s >= step_s and (fault := await _check_for_hang(box, card)):
             log.warning("engine_hung", model=card.model, gpu=card.gpu, reason=fault)
             card.give_up_on_engine(fault)
 
 
-async def _hang(box: Box, card: Card) -> str | None:
-    """Reading a prompt can be silent for minutes, but a live engine still answers questions."""
+async def _check_for_hang(box: Box, card: Card) -> str | None:
+    """Return how a silent engine hangs, if so. A prompt can take minutes, but a ping cannot."""
     limits = box.limits
     if card.traffic.silent_s >= limits.engine_silence_s and card.traffic.has_read_all_prompts:
         return f"The engine fell silent (limit engine_silence_s: {limits.engine_silence_s:g})."
@@ -61,6 +61,7 @@ async def _hang(box: Box, card: Card) -> str | None:
 
 
 async def _cool_down(box: Box, card: Card, backoff: Backoff, healthy_s: float) -> None:
+    """Take a card out of service until a probe succeeds."""
     log.warning("card_cooling", model=card.model, gpu=card.gpu)
     since = time.monotonic()
     while card.failures and card.warm:

@@ -1,4 +1,4 @@
-"""Who may use a card when. First come, first served."""
+"""Makes requests wait, in order, until they fit the context (pool) that a card's slots share."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class Claim:
-    """A request's share of a context that all slots have in common."""
+    """A request's share of the pool."""
 
     tokens: int
     count: Callable[[], Awaitable[int]] | None = None
@@ -17,41 +17,39 @@ class Claim:
 
 class PoolGate:
     def __init__(self) -> None:
-        self._door = asyncio.Lock()
-        self._inside: set[Claim] = set()
-        self._left = asyncio.Event()
+        self._queue = asyncio.Lock()
+        self._claims: set[Claim] = set()
+        self._released = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def shared(
         self, claim: Claim | None = None, pool: int | None = None
     ) -> AsyncIterator[None]:
-        """Waits until the claim fits beside the others, if there is a pool."""
+        """Run beside other requests. If there is a pool, first wait until the claim fits."""
         claim = claim or Claim(0)
-        async with self._door:
-            while pool and self._inside and sum(c.tokens for c in (claim, *self._inside)) > pool:
-                if rough := [other for other in (claim, *self._inside) if other.count]:
-                    await _count(max(rough, key=lambda other: other.tokens))
+        async with self._queue:
+            while pool and self._claims and sum(c.tokens for c in (claim, *self._claims)) > pool:
+                uncounted = (other for other in (claim, *self._claims) if other.count)
+                largest = max(uncounted, key=lambda other: other.tokens, default=None)
+                if largest and largest.count:
+                    largest.tokens, largest.count = await largest.count(), None
                 else:
-                    await self._until_one_leaves()
-            self._inside.add(claim)
+                    await self._next_release()
+            self._claims.add(claim)
         try:
             yield
         finally:
-            self._inside.remove(claim)
-            self._left.set()
+            self._claims.remove(claim)
+            self._released.set()
 
     @contextlib.asynccontextmanager
     async def exclusive(self) -> AsyncIterator[None]:
-        async with self._door:
-            while self._inside:
-                await self._until_one_leaves()
+        """Run with no other request on the card."""
+        async with self._queue:
+            while self._claims:
+                await self._next_release()
             yield
 
-    async def _until_one_leaves(self) -> None:
-        self._left.clear()
-        await self._left.wait()
-
-
-async def _count(claim: Claim) -> None:
-    assert claim.count is not None
-    claim.tokens, claim.count = await claim.count(), None
+    async def _next_release(self) -> None:
+        self._released.clear()
+        await self._released.wait()

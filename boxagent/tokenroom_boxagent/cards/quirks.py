@@ -1,4 +1,4 @@
-"""What an engine has refused before, in requests that it answered once they were reworded."""
+"""Remembers what a card's engine refuses, so that later requests are reworded beforehand."""
 
 import re
 from dataclasses import dataclass, replace
@@ -20,18 +20,20 @@ _NO_TOOLS = re.compile(
 
 @dataclass(frozen=True)
 class Quirks:
+    """The workarounds that one engine needs. `serving/prepare.py` applies them."""
+
     refused_efforts: frozenset[tuple[str, str]] = frozenset()
     """Each with the request's use of tools: some APIs refuse only the two together."""
     short_call_ids: bool = False
     leading_system_only: bool = False
-    own_temperature: bool = False
+    no_temperature: bool = False
     no_tools: bool = False
 
     def refuses(self, effort: str, request: ChatRequest) -> bool:
         return (effort, _use_of_tools(request)) in self.refused_efforts
 
     def learn_from(self, refusal: str, sent: ChatRequest) -> Self:
-        """With what the refusal of this request suggests."""
+        """Return these quirks, and the one that the engine's error message points to."""
         if _CALL_ID.search(refusal) and not self.short_call_ids:
             return replace(self, short_call_ids=True)
         if _LATE_SYSTEM.search(refusal) and not self.leading_system_only:
@@ -40,7 +42,7 @@ class Quirks:
             refused = (sent.reasoning_effort, _use_of_tools(sent))
             return replace(self, refused_efforts=self.refused_efforts | {refused})
         if "temperature" in refusal:
-            return replace(self, own_temperature=True)
+            return replace(self, no_temperature=True)
         return replace(self, no_tools=True) if _NO_TOOLS.search(refusal) else self
 
 

@@ -52,7 +52,7 @@ def _announce(box: Box, card: Card, monitor: SpeedMonitor) -> None:
     speed = f"Card {card.gpu} generates {monitor.tokens_per_s:.1f} tokens/s."
     if monitor.degraded:
         loaded = ", ".join(f"{c.model} on {c.gpu}" for c in box.cards if c.state in LOADED_STATES)
-        box.notify(NoticeKind.DEGRADED, card.model, f"{speed} Resident: {shorten(loaded, 600)}.")
+        box.notify(NoticeKind.DEGRADED, card.model, f"{speed} Loaded: {shorten(loaded, 600)}.")
     else:
         box.notify(NoticeKind.RECOVERED, card.model, speed)
     box.announce_change()

@@ -18,7 +18,7 @@ _SAMPLE_TEXT = "Hi"
 async def warm_up(
     engine: Engine, model: EngineModel, embedding: bool | None, limits: Limits
 ) -> EngineModel:
-    """`embedding` is the operator's word on what kind of model it is, if there is one."""
+    """Try the model, and return it with what we learned. `embedding` is the operator's option."""
     if embedding:
         model = replace(model, capabilities=EMBEDS)
     if model.loaded_by_other:
@@ -36,12 +36,12 @@ async def warm_up(
     return replace(
         model,
         continues=frozenset(await engine.continues(model)),
-        opens_thinking=await _when_it_opens_thinking(engine, model, limits),
+        opens_thinking=await _opens_thinking(engine, model, limits),
     )
 
 
 async def _as_embedder(engine: Engine, model: EngineModel) -> EngineModel:
-    """Asks for one vector, which identifies the model on any engine."""
+    """Ask for one vector, which identifies the model on any engine."""
     model = replace(model, capabilities=EMBEDS)
     (vector,) = (await engine.embed(model, [_SAMPLE_TEXT], truncate=False)).rows
     identity = ModelIdentity(
@@ -53,10 +53,10 @@ async def _as_embedder(engine: Engine, model: EngineModel) -> EngineModel:
     return replace(model, identity=identity)
 
 
-async def _when_it_opens_thinking(
+async def _opens_thinking(
     engine: Engine, model: EngineModel, limits: Limits
 ) -> frozenset[bool | None]:
-    """It matters only if the engine then passes the reasoning off as content."""
+    """Return the settings whose prompt opens a thinking tag that the engine does not parse."""
     opened = {}
     for wanted, effort in ((None, None), (True, "medium"), (False, "none")):
         request = GREETING.model_copy(update={"reasoning_effort": effort})
@@ -64,24 +64,15 @@ async def _when_it_opens_thinking(
             opened[wanted] = request
     if not opened:
         return frozenset()
-    await engine.chat(
-        model, next(iter(opened.values())), draft := PartialAnswer(lambda _: None, limits)
-    )
-    return frozenset(opened if draft.got_content else ())
+    answer = PartialAnswer(lambda _: None, limits)
+    await engine.chat(model, next(iter(opened.values())), answer)
+    return frozenset(opened if answer.got_content else ())
 
 
 async def greet(engine: Engine, model: EngineModel, limits: Limits) -> None:
-    """Asks for one token, or one vector."""
+    """Ask for one token, or one vector."""
     if model.embeds:
         await engine.embed(model, [_SAMPLE_TEXT], truncate=False)
     else:
-        await engine.chat(model, GREETING, draft := PartialAnswer(lambda _: None, limits))
-        draft.check_finished()
-
-
-async def can_greet(engine: Engine, model: EngineModel, limits: Limits) -> bool:
-    try:
-        await greet(engine, model, limits)
-    except TokenroomError:
-        return False
-    return True
+        await engine.chat(model, GREETING, answer := PartialAnswer(lambda _: None, limits))
+        answer.check_finished()

@@ -1,1 +1,1 @@
-"""Adapters between our one vocabulary and each engine's own."""
+"""Adapters that translate our requests to each engine's API, and its answers back."""

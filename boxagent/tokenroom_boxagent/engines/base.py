@@ -1,41 +1,37 @@
-"""What every engine adapter offers."""
+"""The interface that every engine adapter implements, and the data that it returns."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.errors import (
-    ModelError,
-    ModelNotLoadedError,
-)
+from tokenroom_protocol.errors import ModelError
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
-EMBEDS = ("embedding",)
-# The most that an embedding model gets unasked: its batch must hold a whole text, and costs memory.
+EMBEDS = ("embedding",)  # the capabilities of an embedding model
+# The largest default for an embedding model: its batch must hold a whole text, and costs memory.
 EMBEDDING_CTX = 8192
+GREETING = ChatRequest(messages=[ChatMessage(role="user", content="Hi")], max_tokens=1)
 
 
 @dataclass(frozen=True)
 class EngineModel:
-    """A model that an engine has in memory."""
+    """A model that an engine can serve now, and what it can do. A 0 or None means unknown."""
 
     name: str
     ctx: int = 0
-    """Tokens per request; 0 if unknown."""
     slots: int = 0
     capabilities: tuple[str, ...] | None = None
+    identity: ModelIdentity | None = None
     loaded_by_other: bool = False
-    """Another program loaded it, and any request might reload it. So it gets none of our own."""
+    """Another program loaded it, and any request might reload it. So it gets no warm-up."""
     continues: frozenset[Continues] = frozenset()
     efforts: tuple[str, ...] = ()
-    """The levels of thinking that it takes; empty if unknown."""
-    thinks_unasked: bool = False
+    """The values of `reasoning_effort` that it takes; empty if unknown."""
+    thinks_by_default: bool = False
     opens_thinking: frozenset[bool | None] = frozenset()
-    """With thinking on, off or not mentioned: when its content starts inside a thinking tag."""
-    identity: ModelIdentity | None = None
-    """What the engine reveals about which model this is."""
+    """The settings of thinking (on, off, unset) whose answers start inside a thinking tag."""
 
     def lacks(self, capability: str) -> bool:
         return self.capabilities is not None and capability not in self.capabilities
@@ -47,9 +43,10 @@ class EngineModel:
 
 @dataclass(frozen=True)
 class Vectors:
+    """The embeddings of some texts, and the tokens that the engine counted in them, or 0."""
+
     rows: list[list[float]]
     tokens: int
-    """0 if the engine does not say."""
 
     @classmethod
     def checked(cls, rows: list[Any], texts: int, tokens: int) -> "Vectors":
@@ -59,49 +56,46 @@ class Vectors:
 
 
 class Engine(Protocol):
-    async def models(self) -> list[EngineModel]:
-        """What it can serve now. Asking never loads a model."""
+    """An adapter for one running engine. Subclass it to get the defaults."""
 
-    async def chat(self, model: EngineModel, request: ChatRequest, draft: PartialAnswer) -> None:
-        """Writes the answer into `draft`, or raises a TokenroomError."""
+    async def models(self) -> list[EngineModel]:
+        """Return the models that it can serve now, without loading any."""
+
+    async def chat(self, model: EngineModel, request: ChatRequest, answer: PartialAnswer) -> None:
+        """Write the engine's output into `answer`, or raise a TokenroomError."""
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
-        """An engine that cannot `truncate` raises ContextExceededError all the same."""
-
-    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
-        """The size of the prompt, if it can tell without a slot and without loading anything."""
-
-    async def is_set_to_embed(self, model: EngineModel) -> bool:
-        """Whether it was started for embeddings, though it lists the model as one for chat."""
+        """Embed the texts. An engine that cannot `truncate` raises ContextExceededError."""
 
     async def render(self, model: EngineModel, request: ChatRequest) -> str:
-        """The prompt that its template makes, or nothing if it does not show that."""
+        """Return the prompt that the chat template makes, or "" if the engine does not show it."""
 
     async def continues(self, model: EngineModel) -> set[Continues]:
-        """What it is known or probed to go on with, given a last turn by the assistant."""
+        """Return the parts of an assistant's unfinished last turn that the model can continue."""
 
     async def ping(self) -> None:
-        """Asks something that it answers at once however busy it is, if there is such a thing."""
+        """Send a request that the engine answers at once however busy it is, if it has one."""
 
+    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
+        """Return the size of the prompt, if that takes no slot and loads nothing."""
+        return None
 
-GREETING = ChatRequest(messages=[ChatMessage(role="user", content="Hi")], max_tokens=1)
+    async def is_set_to_embed(self, model: EngineModel) -> bool:
+        """Return whether it was started for embeddings, though it lists a chat model."""
+        return False
 
-
-async def leaves_open(engine: Engine, model: EngineModel, field_name: str) -> bool:
-    """Whether the template lets the model go on with that field of the assistant's last turn."""
-    word = "Gladly"
-    turn = ChatMessage.model_validate({"role": "assistant", field_name: word})
-    request = GREETING.model_copy(update={"messages": [*GREETING.messages, turn]})
-    return (await engine.render(model, request)).endswith(word)
-
-
-def not_resident(model: EngineModel) -> ModelNotLoadedError:
-    """Asking the engine all the same would make it load the model."""
-    return ModelNotLoadedError(f"The engine no longer has {model.name!r} in memory.")
+    async def leaves_open(self, model: EngineModel, message_field: str) -> bool:
+        """Return whether the template leaves this field of the assistant's last turn unclosed."""
+        word = "Gladly"
+        turn = ChatMessage.model_validate({"role": "assistant", message_field: word})
+        request = GREETING.model_copy(update={"messages": [*GREETING.messages, turn]})
+        return (await self.render(model, request)).endswith(word)
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model that takes up memory in a shared engine."""
+
     name: str
     ctx: int = 0
     size: int = 0
@@ -109,20 +103,21 @@ class LoadedModel:
     """The share of it that is on a GPU, if the engine says."""
     expires: bool = False
     pinned_by_other: bool = False
-    """Whether the server's own operator pinned it, or it is plainly another program's."""
+    """The server's own operator pinned it, or it plainly belongs to another program."""
 
 
 @dataclass(frozen=True)
 class EngineSnapshot:
+    """What a shared engine has in memory at one moment, and what it could load."""
+
     loaded: list[LoadedModel]
     sizes: dict[str, int]
     """Every model that it could load, with its bytes; 0 if unknown."""
     capacity: int | None
-    """How many it holds at once; None if any number, or unknown."""
-    evicts_unasked: bool = False
-    """Whether a load that finds no room pushes another model out, rather than fail."""
+    """How many models it holds at once; None if any number, or unknown."""
+    evicts_when_full: bool = False
     kv_bytes: dict[str, int] = field(default_factory=dict)
-    """Per token of context, for the wanted models, where the engine says."""
+    """The KV cache per token of context, for the wanted models, where the engine says."""
 
 
 @runtime_checkable
@@ -131,9 +126,10 @@ class SharedEngine(Engine, Protocol):
 
     async def snapshot(self, wanted: list[str]) -> EngineSnapshot: ...
 
-    async def is_busy(self, name: str) -> bool:
-        """Whether another program has a request running on this model."""
-
     async def load(self, name: str, ctx: int | None) -> None: ...
 
     async def unload(self, name: str) -> None: ...
+
+    async def is_busy(self, name: str) -> bool:
+        """Return whether the engine reports a running request on this model. Most never do."""
+        return False

@@ -1,4 +1,4 @@
-"""Tells which engine answers at an address, with requests that load nothing."""
+"""Finds out which kind of engine answers at an address, with requests that load nothing."""
 
 import asyncio
 from dataclasses import replace
@@ -7,35 +7,30 @@ from typing import Any
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, EngineKind
-from tokenroom_boxagent.engines.json_path import at, items, text
+from tokenroom_boxagent.engines.json_path import at, text
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.limits import Limits
 
-_LOOK_S = 1
+_PROBE_S = 1
 
 
 async def detect(endpoint: Endpoint) -> EngineKind:
-    """An engine that we cannot name but that lists models is of the kind `openai`."""
-    prefix, listing = "/v1", await endpoint.get("/v1/models", needs_key=True)
-    if not _is_listing(listing):
-        prefix, listing = "", await endpoint.get("/models")
-    entry = at(listing, "data", 0)
+    """Return the engine's kind. An unknown one that lists models is of the kind `openai`."""
+    prefix, models = "/v1", at(await endpoint.get("/v1/models", needs_key=True), "data")
+    if not isinstance(models, list):
+        prefix, models = "", at(await endpoint.get("/models"), "data")
     for kind in ENGINE_KINDS.values():
-        if kind.owned_by == text(entry, "owned_by"):
+        if kind.owned_by == text(models, 0, "owned_by"):
             return kind if kind.prefix == "" else replace(kind, prefix=prefix)
     for kind in ENGINE_KINDS.values():
-        if kind.sign and kind.sign[1] in await endpoint.get_bytes(kind.sign[0]):
+        if kind.signature and kind.signature[1] in await endpoint.get_bytes(kind.signature[0]):
             return kind
-    if not _is_listing(listing):
+    if not isinstance(models, list):
         raise EngineDownError(f"{endpoint.name} has no OpenAI model list at /v1/models.")
     # MLX has no mark of its own: it lists repositories and paths, with a date and no owner.
-    if entry and all(_is_like_mlx(other) for other in items(listing, "data")):
+    if models and all(map(_is_like_mlx, models)):
         return ENGINE_KINDS["mlx"]
     return replace(ENGINE_KINDS["openai"], prefix=prefix)
-
-
-def _is_listing(listing: Any) -> bool:
-    return isinstance(at(listing, "data"), list)
 
 
 def _is_like_mlx(entry: Any) -> bool:
@@ -47,15 +42,15 @@ def usual_ports() -> list[int]:
 
 
 async def find_local_engines(limits: Limits) -> list[tuple[EngineKind, str]]:
-    """The engines on their usual loopback ports, with their addresses. Attaches none."""
+    """Return the kind and address of each engine that answers on a usual loopback port."""
 
-    async def look(port: int) -> tuple[EngineKind, str] | None:
+    async def probe(port: int) -> tuple[EngineKind, str] | None:
         url = f"http://127.0.0.1:{port}"
         try:
-            async with Endpoint(url, None, limits) as endpoint, asyncio.timeout(_LOOK_S):
+            async with Endpoint(url, None, limits) as endpoint, asyncio.timeout(_PROBE_S):
                 kind = await detect(endpoint)
         except (TokenroomError, TimeoutError):
             return None
         return None if kind.port is None else (kind, url)
 
-    return [found for found in await asyncio.gather(*map(look, usual_ports())) if found]
+    return [found for found in await asyncio.gather(*map(probe, usual_ports())) if found]

@@ -1,22 +1,16 @@
-"""Reads an engine's error and says whose fault it is."""
+"""The errors that engines cause, and how we recognise them in each engine's own wording."""
 
 import re
 from http import HTTPStatus
 from typing import Any
 
 from tokenroom_protocol import errors, json_text
-from tokenroom_protocol.errors import (
-    BoxOfflineError,
-    ContextExceededError,
-    ModelError,
-    ModelNotLoadedError,
-    TokenroomError,
-)
+from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.base import BYTES_PER_TOKEN
 from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest, estimate_tokens
 
-_PASSING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
+_TEMPORARY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 
 _CRASH = re.compile(
     "error was encountered while running the model|runner (process )?has|^proxy error"
@@ -81,18 +75,18 @@ class OutputLimitError(Exception):
         """What the caller is told if a lower limit does not help."""
 
 
-def of_chat(status: int, body: bytes, request: ChatRequest, ctx: int) -> Exception:
-    """Some engines refuse a prompt that fits, because the output limit would not fit beside it."""
+def classify_chat(status: int, body: bytes, request: ChatRequest, ctx: int) -> Exception:
+    """Like `classify`, but also recognise a prompt that fits, with a `max_tokens` that does not."""
     error = classify(status, body, request, ctx)
     has_limit = request.max_tokens not in (None, REST_OF_CONTEXT, 1)
-    blames_it = _OUTPUT_LIMIT.search(_message(_error_fields(body), status)[:2000])
-    if has_limit and blames_it and isinstance(error, ContextExceededError | ModelError):
+    blames_limit = _OUTPUT_LIMIT.search(_message(_error_fields(body), status)[:2000])
+    if has_limit and blames_limit and isinstance(error, errors.ContextExceededError | ModelError):
         return OutputLimitError(error)
     return error
 
 
-def classify(status: int, body: bytes, asked: ChatRequest | list[str], ctx: int) -> TokenroomError:
-    """`body` is an error response, or an error event inside a 200."""
+def classify(status: int, body: bytes, sent: ChatRequest | list[str], ctx: int) -> TokenroomError:
+    """Return our error for an error response, or for an error event inside a 200."""
     fields = _error_fields(body)
     message = _message(fields, status)
     if status == HTTPStatus.OK and isinstance(fields.get("code"), int):
@@ -105,21 +99,25 @@ def classify(status: int, body: bytes, asked: ChatRequest | list[str], ctx: int)
         if found := pattern.search(f"{message[:2000]} {fields.get('code')}"):
             numbers = {k: int(v) for k, v in found.groupdict().items() if v and len(v) < 10}
             ctx = numbers.get("ctx", ctx)
-            prompt = numbers.get("prompt") or max(_estimate(asked), ctx + 1)
+            prompt = numbers.get("prompt") or max(_estimate(sent), ctx + 1)
             return errors.context_exceeded(prompt, ctx)
     if message == "model is not loaded":  # llama.cpp's router
-        return ModelNotLoadedError("The engine no longer has the model in memory.")
+        return errors.ModelNotLoadedError("The engine no longer has the model in memory.")
     if _CRASH.search(message[:2000]):
         return EngineCrashError(f"The engine crashed: {shorten(message)}.")
-    if status in _PASSING or _NO_START.search(message[:2000]):
+    if status in _TEMPORARY or _NO_START.search(message[:2000]):
         return EngineDownError(f"The engine is not serving: {shorten(message)}.")
     return refusal(status, body)
 
 
-def _estimate(asked: ChatRequest | list[str]) -> int:
-    if isinstance(asked, ChatRequest):
-        return estimate_tokens(asked)
-    return max(len(text.encode()) for text in asked) // BYTES_PER_TOKEN
+def _estimate(sent: ChatRequest | list[str]) -> int:
+    if isinstance(sent, ChatRequest):
+        return estimate_tokens(sent)
+    return max(len(text.encode()) for text in sent) // BYTES_PER_TOKEN
+
+
+def unloaded(name: str) -> errors.ModelNotLoadedError:
+    return errors.ModelNotLoadedError(f"The engine no longer has {name!r} in memory.")
 
 
 def refusal(status: int, body: bytes) -> ModelError:

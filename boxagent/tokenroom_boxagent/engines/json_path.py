@@ -1,4 +1,7 @@
-"""Picks values out of an engine's JSON, where anything may be absent, null or of another type."""
+"""Picks values out of an engine's JSON, where anything may be absent, null or of another type.
+
+`text(event, "choices", 0, "text")` is that string, or "" if there is no such string.
+"""
 
 from typing import Any
 
@@ -6,11 +9,18 @@ from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import ModelError
 
 
-def event(data: bytes) -> Any:
+def parse(data: bytes) -> Any:
     try:
         return json_text.parse(data)
     except ValueError:
         raise ModelError("The engine sent something that is not JSON.") from None
+
+
+def parse_or_none(data: bytes) -> Any:
+    try:
+        return json_text.parse(data)
+    except ValueError:
+        return None
 
 
 def at(value: Any, *path: str | int) -> Any:
@@ -25,8 +35,7 @@ def at(value: Any, *path: str | int) -> Any:
 
 
 def text(value: Any, *path: str | int) -> str:
-    found = at(value, *path)
-    return found if isinstance(found, str) else ""
+    return found if isinstance(found := at(value, *path), str) else ""
 
 
 def count(value: Any, *path: str | int) -> int:
@@ -35,5 +44,4 @@ def count(value: Any, *path: str | int) -> int:
 
 
 def items(value: Any, *path: str | int) -> list[Any]:
-    found = at(value, *path)
-    return found if isinstance(found, list) else []
+    return found if isinstance(found := at(value, *path), list) else []

@@ -1,31 +1,26 @@
-"""Ollama, through its own API: its /v1 truncates prompts and reloads models."""
+"""The adapter for Ollama. It uses Ollama's own API, because /v1 truncates prompts and reloads.
+
+A "runner" is an entry of /api/ps: a process of Ollama's that holds one model's weights.
+"""
 
 import asyncio
 import contextlib
 import re
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 
-from tokenroom_boxagent.engines import engine_errors, ollama_chat
-from tokenroom_boxagent.engines.base import (
-    EMBEDDING_CTX,
-    EMBEDS,
-    EngineModel,
-    EngineSnapshot,
-    LoadedModel,
-    Vectors,
-    leaves_open,
-    not_resident,
-)
+from tokenroom_boxagent.engines import base, engine_errors, ollama_chat
+from tokenroom_boxagent.engines.base import EngineModel, EngineSnapshot, LoadedModel, Vectors
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
-from tokenroom_boxagent.engines.json_path import at, count, event, items, text
-from tokenroom_boxagent.engines.sse import Lines
-from tokenroom_boxagent.engines.thinking import COMMON_LEVELS
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
+from tokenroom_boxagent.engines.json_path import at, count, items, parse, text
+from tokenroom_boxagent.engines.sse import LineSplitter
+from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
 from tokenroom_boxagent.files.fingerprint import sizes_in
 from tokenroom_boxagent.files.gguf_header import ModelShape, shape_of
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
@@ -45,228 +40,214 @@ _KEPT_DESCRIPTIONS = 256
 _POLL_S = 0.05
 
 
-class Ollama:
+@dataclass(frozen=True)
+class _Description:
+    """What /api/show says about a model."""
+
+    model: EngineModel | None
+    """None if it can neither chat nor embed."""
+    weights_path: str
+    shape: ModelShape
+
+
+class Ollama(base.SharedEngine):
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._descriptions: dict[str, Any] = {}
-        self._known_as: dict[str, str] = {}
-        """Models with the same weights share a runner, which /api/ps lists under one name."""
+        self._descriptions: dict[tuple[str, str], _Description] = {}
+        self._runner_names: dict[str, str] = {}
+        """Each wanted model's runner. Models with the same weights share one, under one name."""
 
     async def models(self) -> list[EngineModel]:
-        found = []
-        for name, entry in (await self._running()).items():
-            shown = await self._describe(name, text(entry, "digest"))
-            able = shown["capabilities"]
-            model = EngineModel(
-                name,
-                count(entry, "context_length"),
-                loaded_by_other=not _is_ours(entry),
-                identity=shown["identity"],
-            )
-            if not isinstance(able, list):
-                found.append(model)
-            elif "completion" in able:
-                found.append(_as_chat_model(model, able, shown["thinking"]))
-            elif "embedding" in able:
-                found.append(replace(model, capabilities=EMBEDS))
-        return found
+        return [
+            replace(model, ctx=count(entry, "context_length"), loaded_by_other=not _is_ours(entry))
+            for name, entry in (await self._loaded()).items()
+            if (model := (await self._describe(name, entry)).model)
+        ]
 
-    async def chat(self, model: EngineModel, request: ChatRequest, draft: PartialAnswer) -> None:
-        entry = (await self._running()).get(model.name)
-        if entry is None:
-            raise not_resident(model)
-        ctx = count(entry, "context_length")
-        body = _body(model, request, entry)
-        async with self._endpoint.request("POST", "/api/chat", body) as response:
-            if response.status != 200:
-                raise engine_errors.classify(
-                    response.status, await self._endpoint.read(response), request, ctx
-                )
-            lines = Lines(self._endpoint.limits.frame_bytes)
-            async for data in response.content.iter_any():
-                for line in filter(None, lines.feed(data)):
-                    if at(parsed := event(line), "error"):
-                        raise engine_errors.classify(response.status, line, request, ctx)
-                    ollama_chat.take_line(parsed, draft)
+    async def chat(self, model: EngineModel, request: ChatRequest, answer: PartialAnswer) -> None:
+        runner = await self._runner_of(model)
+        body, ctx = _chat_body(model, request, runner), count(runner, "context_length")
+        lines = LineSplitter(self._endpoint.limits.frame_bytes)
+
+        def on_data(data: bytes) -> bool:
+            for line in filter(None, lines.feed(data)):
+                if at(event := parse(line), "error"):
+                    raise engine_errors.classify(200, line, request, ctx)
+                ollama_chat.add_event(event, answer)
+            return False
+
+        response = await self._endpoint.stream("/api/chat", body, on_data, ENGINE_KINDS["ollama"])
+        if response and response.status != 200:
+            raise engine_errors.classify(*response, request, ctx)
+        if response:
+            on_data(response.body)
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
-        entry = (await self._running()).get(model.name)
-        if entry is None:
-            raise not_resident(model)
-        ctx = count(entry, "context_length")
-        body = {"model": model.name, "input": texts, "truncate": truncate} | _as_loaded(entry)
+        runner = await self._runner_of(model)
+        ctx = count(runner, "context_length")
+        body = {"model": model.name, "input": texts, "truncate": truncate} | _keep_loaded(runner)
         # Ollama compares the context that was asked for, not the one that it capped it to.
-        trained = (await self._describe(model.name, text(entry, "digest")))["trained_ctx"]
-        if ctx and (_is_ours(entry) or not ctx == trained <= _LEAST_DEFAULT_CTX):
+        trained = (await self._describe(model.name, runner)).shape.trained_ctx
+        if ctx and (_is_ours(runner) or not ctx == trained <= _LEAST_DEFAULT_CTX):
             body["options"] = {"num_ctx": ctx}
-        async with self._endpoint.request("POST", "/api/embed", body) as response:
-            whole = await self._endpoint.read(response)
+        response = await self._endpoint.fetch("POST", "/api/embed", json=body)
         if response.status != 200:
-            raise engine_errors.classify(response.status, whole, texts, ctx)
-        answer = event(whole)
-        return Vectors.checked(
-            items(answer, "embeddings"), len(texts), count(answer, "prompt_eval_count")
-        )
-
-    async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
-        return None  # it counts only what it evaluates
-
-    async def is_set_to_embed(self, model: EngineModel) -> bool:
-        return False
+            raise engine_errors.classify(*response, texts, ctx)
+        reply = parse(response.body)
+        rows = items(reply, "embeddings")
+        return Vectors.checked(rows, len(texts), count(reply, "prompt_eval_count"))
 
     async def continues(self, model: EngineModel) -> set[Continues]:
-        """It depends on the template: some close the last turn and answer afresh."""
-        return {Continues.TEXT} if await leaves_open(self, model, "content") else set()
+        # It depends on the template: some close the last turn and answer afresh.
+        return {Continues.TEXT} if await self.leaves_open(model, "content") else set()
 
     async def render(self, model: EngineModel, request: ChatRequest) -> str:
-        if (entry := (await self._running()).get(model.name)) is None:
+        if (runner := (await self._loaded()).get(model.name)) is None:
             return ""
-        probe = _body(model, request, entry) | {"stream": False, "_debug_render_only": True}
-        rendered = await self._endpoint.post("/api/chat", probe, optional=True)
-        return text(rendered, "_debug_info", "rendered_template")
+        body = _chat_body(model, request, runner) | {"stream": False, "_debug_render_only": True}
+        reply = await self._endpoint.post("/api/chat", body, optional=True)
+        return text(reply, "_debug_info", "rendered_template")
 
     async def ping(self) -> None:
         await self._endpoint.get("/api/version")
 
     async def snapshot(self, wanted: list[str]) -> EngineSnapshot:
         tags = {text(e, "name"): e for e in items(await self._endpoint.get("/api/tags"), "models")}
-        weights = {n: await self._weights(n, tags[n]) for n in wanted if n in tags}
-        # One look: between two, another program could take a runner over under its own name.
-        runners, known_as = await self._runners(), dict[str, str]()
-        for name, entry in runners.items():
-            own = await self._weights(name, entry) if weights else ""
-            known_as |= {other: name for other in weights if own and weights[other] == own}
-        self._known_as = known_as
-        running = self._with_twins(runners)
-        hidden = {name for other, name in self._known_as.items() if other != name} - set(wanted)
-        residents = [
-            LoadedModel(
-                name,
-                ctx=count(entry, "context_length"),
-                size=count(entry, "size"),
-                on_gpu=count(entry, "size_vram") / max(count(entry, "size"), 1),
-                expires=_years_left(entry) < _OUR_YEARS.start,
-                pinned_by_other=_years_left(entry) >= _OUR_YEARS.stop
-                or (text(entry, "name") != name and not _is_ours(entry)),
-            )
-            for name, entry in running.items()
-            if name not in hidden
-        ]
+        described = {n: await self._describe(n, tags[n]) for n in wanted if n in tags}
+        # List them only once: between two lists, another program could take a runner over.
+        runners, runner_names = await self._runners(), dict[str, str]()
+        for name, runner in runners.items():
+            if described and (path := (await self._describe(name, runner)).weights_path):
+                runner_names |= {n: name for n in described if described[n].weights_path == path}
+        self._runner_names = runner_names
+        running = self._with_aliases(runners)
+        hidden = {name for alias, name in runner_names.items() if alias != name} - set(wanted)
+        loaded = [_loaded_model(name, running[name]) for name in running if name not in hidden]
         capacity = None
         if any(name not in running for name in wanted):  # it matters only before a load
             capacity = await asyncio.to_thread(_capacity, self._endpoint.url)
         sizes = {name: count(entry, "size") for name, entry in tags.items()}
-        shown = {name: await self._describe(name, text(tags[name], "digest")) for name in weights}
-        kv_bytes = {name: shown[name]["kv_bytes"] for name in shown}
-        return EngineSnapshot(residents, sizes, capacity, evicts_unasked=True, kv_bytes=kv_bytes)
-
-    async def is_busy(self, name: str) -> bool:
-        return False  # it does not say, but it lets running requests finish before it unloads
+        kv_bytes = {name: described[name].shape.kv_bytes_per_token for name in described}
+        return EngineSnapshot(loaded, sizes, capacity, evicts_when_full=True, kv_bytes=kv_bytes)
 
     async def load(self, name: str, ctx: int | None) -> None:
         body = {"model": name, "keep_alive": _OUR_KEEP_ALIVE, "shift": False}
-        shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
-        able, route = items(shown, "capabilities"), "/api/chat"
-        if "embedding" in able and "completion" not in able:
-            route, ctx = "/api/embed", ctx or EMBEDDING_CTX
-            ctx = min(ctx, _shape(shown).trained_ctx or ctx)  # as each request will name it
+        shown, route = await self._show(name), "/api/chat"
+        if shown.model and shown.model.embeds:
+            route, ctx = "/api/embed", ctx or base.EMBEDDING_CTX
+            ctx = min(ctx, shown.shape.trained_ctx or ctx)  # as each request will name it
         await self._endpoint.post(route, body | ({"options": {"num_ctx": ctx}} if ctx else {}))
 
     async def unload(self, name: str) -> None:
+        # Ollama lets running requests finish first, so it need not report them in `is_busy`.
         await self._endpoint.post("/api/chat", {"model": name, "keep_alive": 0})
-        while name in await self._running():  # noqa: ASYNC110
+        while name in await self._loaded():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
 
-    async def _running(self) -> dict[str, Any]:
-        return self._with_twins(await self._runners())
+    async def _runner_of(self, model: EngineModel) -> Any:
+        if (runner := (await self._loaded()).get(model.name)) is None:
+            raise engine_errors.unloaded(model.name)
+        return runner
+
+    async def _loaded(self) -> dict[str, Any]:
+        return self._with_aliases(await self._runners())
 
     async def _runners(self) -> dict[str, Any]:
-        listing = await self._endpoint.get("/api/ps", needs_key=True)
-        if not isinstance(listing, dict) or "models" not in listing:
+        reply = await self._endpoint.get("/api/ps", needs_key=True)
+        if not isinstance(reply, dict) or "models" not in reply:
             raise EngineDownError(f"{self._endpoint.name} does not answer like Ollama.")
-        return {text(entry, "name"): entry for entry in items(listing, "models")}
+        return {text(runner, "name"): runner for runner in items(reply, "models")}
 
-    def _with_twins(self, runners: dict[str, Any]) -> dict[str, Any]:
-        return runners | {alias: runners[n] for alias, n in self._known_as.items() if n in runners}
+    def _with_aliases(self, runners: dict[str, Any]) -> dict[str, Any]:
+        """Add each wanted model that shares a runner, under its own name."""
+        return runners | {a: runners[n] for a, n in self._runner_names.items() if n in runners}
 
-    async def _describe(self, name: str, digest: str) -> Any:
-        if (key := f"{name}@{digest}") not in self._descriptions:
+    async def _describe(self, name: str, entry: Any) -> _Description:
+        """Return `_show(name)`, cached by the digest in an entry of /api/ps or /api/tags."""
+        if (key := (name, text(entry, "digest"))) not in self._descriptions:
             if len(self._descriptions) >= _KEPT_DESCRIPTIONS:
                 self._descriptions.clear()
-            shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
-            shape = _shape(shown)
-            source = re.search(r"^FROM (.+)", text(shown, "modelfile"), re.MULTILINE)
-            self._descriptions[key] = {
-                "capabilities": at(shown, "capabilities"),
-                "thinking": at(shown, "thinking"),
-                "weights": source and source[1],
-                "identity": _identity(name, shown, source[1] if source else ""),
-                "kv_bytes": shape.kv_bytes_per_token,
-                "trained_ctx": shape.trained_ctx,
-            }
+            self._descriptions[key] = await self._show(name)
         return self._descriptions[key]
 
-    async def _weights(self, name: str, entry: Any) -> str:
-        return text(await self._describe(name, text(entry, "digest")), "weights")
+    async def _show(self, name: str) -> _Description:
+        shown = await self._endpoint.post("/api/show", {"model": name}, optional=True)
+        info = found if isinstance(found := at(shown, "model_info"), dict) else {}
+        source = re.search(r"^FROM (.+)", text(shown, "modelfile"), re.MULTILINE)
+        path = source[1] if source else ""
+        return _Description(_model_of(name, shown, info, path), path, shape_of(info))
 
 
-def _as_chat_model(model: EngineModel, able: list[Any], thinking: Any) -> EngineModel:
-    """Later releases describe a model's `thinking`. Without named levels it is a mere switch."""
-    values = items(thinking, "values")
-    named = tuple(level for level in EFFORTS if level in values)
-    efforts = ("none",) * (False in values) + named if named else ()
-    if "thinking" not in able:
-        efforts = ()
-    elif not values:
-        efforts = ("none", *COMMON_LEVELS)
-    return replace(
-        model,
-        capabilities=tuple(skill for skill in ("tools", "vision", "thinking") if skill in able),
-        efforts=efforts,
-        thinks_unasked="thinking" in able and at(thinking, "default") is not False,
+def _model_of(name: str, shown: Any, info: dict[str, Any], weights_path: str) -> EngineModel | None:
+    capabilities = at(shown, "capabilities")
+    if not isinstance(capabilities, list):
+        return EngineModel(name, identity=_labelled(sizes_in(info), name))
+    if "completion" in capabilities:
+        thinks = "thinking" in capabilities
+        return EngineModel(
+            name,
+            capabilities=tuple(c for c in ("tools", "vision", "thinking") if c in capabilities),
+            identity=_labelled(sizes_in(info), name),  # its names for architectures are its own
+            efforts=_efforts(items(shown, "thinking", "values")) if thinks else (),
+            thinks_by_default=thinks and at(shown, "thinking", "default") is not False,
+        )
+    if "embedding" in capabilities:
+        digest = re.search(r"sha256[-:]([0-9a-f]{64})", weights_path)  # the file is named after it
+        identity = _labelled(ModelIdentity(sha256=digest[1] if digest else None), name)
+        return EngineModel(name, capabilities=base.EMBEDS, identity=identity)
+    return None
+
+
+def _labelled(identity: ModelIdentity, name: str) -> ModelIdentity | None:
+    label = ModelIdentity(label=shorten(name, LABEL_CHARS))
+    return None if identity == UNKNOWN else identity.completed_by(label)
+
+
+def _efforts(values: list[Any]) -> tuple[str, ...]:
+    """Read the values that later releases list for `think`. Without levels it is on or off."""
+    if not values:
+        return ("none", *COMMON_EFFORTS)
+    levels = tuple(effort for effort in EFFORTS if effort in values)
+    return ("none", *levels) if levels and False in values else levels
+
+
+def _loaded_model(name: str, runner: Any) -> LoadedModel:
+    is_alias = text(runner, "name") != name
+    return LoadedModel(
+        name,
+        ctx=count(runner, "context_length"),
+        size=count(runner, "size"),
+        on_gpu=count(runner, "size_vram") / max(count(runner, "size"), 1),
+        expires=_years_left(runner) < _OUR_YEARS.start,
+        pinned_by_other=_years_left(runner) >= _OUR_YEARS.stop
+        or (is_alias and not _is_ours(runner)),
     )
 
 
-def _body(model: EngineModel, request: ChatRequest, entry: Any) -> dict[str, Any]:
-    body = ollama_chat.body_for(request, count(entry, "context_length"), model.efforts)
-    return body | _as_loaded(entry) | {"model": model.name}
+def _chat_body(model: EngineModel, request: ChatRequest, runner: Any) -> dict[str, Any]:
+    body = ollama_chat.body_for(request, count(runner, "context_length"), model.efforts)
+    return body | _keep_loaded(runner) | {"model": model.name}
 
 
-def _shape(shown: Any) -> ModelShape:
-    info = at(shown, "model_info")
-    return shape_of(info if isinstance(info, dict) else {})
+def _keep_loaded(runner: Any) -> dict[str, Any]:
+    """Return the fields that keep a request from changing how the model is loaded."""
+    if _is_ours(runner):
+        return {"shift": False}  # on another program's model, this could cause a reload
+    # Should the model be reloaded all the same, its pin stays.
+    return {"keep_alive": -1} if _years_left(runner) >= _OUR_YEARS.stop else {}
 
 
-def _identity(name: str, shown: Any, blob_path: str) -> ModelIdentity | None:
-    """Ollama names a blob after its SHA-256. Its names for architectures are its own, so unused."""
-    able, info = items(shown, "capabilities"), at(shown, "model_info")
-    if "embedding" in able and "completion" not in able:
-        digest = re.search(r"sha256[-:]([0-9a-f]{64})", blob_path)
-        known = ModelIdentity(sha256=digest[1] if digest else None)
-    else:
-        known = sizes_in(info if isinstance(info, dict) else {})
-    label = ModelIdentity(label=shorten(name, LABEL_CHARS))
-    return None if known == UNKNOWN else known.completed_by(label)
+def _is_ours(runner: Any) -> bool:
+    return _years_left(runner) in _OUR_YEARS
 
 
-def _is_ours(entry: Any) -> bool:
-    return _years_left(entry) in _OUR_YEARS
-
-
-def _as_loaded(entry: Any) -> dict[str, Any]:
-    """A new `shift` could reload another program's model. If it reloads anyway, its pin stays."""
-    if _is_ours(entry):
-        return {"shift": False}
-    return {"keep_alive": -1} if _years_left(entry) >= _OUR_YEARS.stop else {}
-
-
-def _years_left(entry: Any) -> int:
-    year = text(entry, "expires_at")[:4]
+def _years_left(runner: Any) -> int:
+    year = text(runner, "expires_at")[:4]
     return int(year) - time.gmtime().tm_year if year.isdecimal() else 0
 
 
 def _capacity(url: str) -> int | None:
-    """No route tells how many models Ollama holds at once, but its process may, if it is ours."""
+    """Return how many models a local Ollama holds at once. Only its environment says that."""
     parts = urlsplit(url)
     if not is_loopback(parts.hostname or ""):
         return None

@@ -1,12 +1,11 @@
-"""Translates to and from Ollama's /api/chat."""
+"""Translates a chat request to the body of Ollama's /api/chat, and its events back."""
 
 from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines.json_path import at, count, items, text
+from tokenroom_boxagent.engines.json_path import at, count, items, parse_or_none, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.work.base import Usage
 from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatMessage, ChatRequest, ToolCall
@@ -16,7 +15,7 @@ _SAME_OPTIONS = {"temperature", "stop", "top_p", "top_k", "min_p", "seed"} | {
 }
 
 
-def body_for(request: ChatRequest, ctx: int, levels: tuple[str, ...] = ()) -> dict[str, Any]:
+def body_for(request: ChatRequest, ctx: int, efforts: tuple[str, ...] = ()) -> dict[str, Any]:
     options = request.model_dump(include=_SAME_OPTIONS, exclude_none=True)
     # Ollama would slide its window for ever, and a different num_ctx would reload the model.
     limit = ctx if request.max_tokens == REST_OF_CONTEXT else request.max_tokens
@@ -28,48 +27,42 @@ def body_for(request: ChatRequest, ctx: int, levels: tuple[str, ...] = ()) -> di
         "truncate": False,
     }
     if request.tool_choice not in (None, "auto", "none"):
-        raise BadRequestError("Ollama cannot be made to call a tool.", {"param": "tool_choice"})
+        message = "Ollama cannot be made to call a tool. Set `tool_choice` to 'auto'."
+        raise BadRequestError(message, {"param": "tool_choice"})
     if request.tools and request.tool_choice != "none":
         body["tools"] = [tool.to_payload() for tool in request.tools]
-    if request.response_format and request.response_format.type != "text":
+    if request.response_format and request.wants_json:
         body["format"] = at(request.response_format.json_schema, "schema") or "json"
     if effort := request.reasoning_effort:
-        body["think"] = effort != "none" and (effort if effort in levels else True)
+        body["think"] = effort != "none" and (effort if effort in efforts else True)
     return body
 
 
 def _message(turn: ChatMessage, tool_names: dict[str, str]) -> dict[str, Any]:
-    parts: list[dict[str, Any]]
-    parts = turn.content if isinstance(turn.content, list) else [{"text": turn.content}]
     optional = {
-        "images": [p["image_url"]["url"].partition(",")[2] for p in parts if "image_url" in p],
+        "images": [url.partition(",")[2] for url in turn.images],
         "tool_calls": [_call(call) for call in turn.tool_calls or ()],
         "tool_name": tool_names.get(turn.tool_call_id or ""),
         "thinking": turn.reasoning_content,
     }
-    content = "\n".join(part["text"] for part in parts if "text" in part)
+    content = "\n".join(turn.texts)
     return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = json_text.parse(call.function.arguments.encode() or b"{}")
-    except ValueError:
-        arguments = None
+    arguments = parse_or_none(call.function.arguments.encode() or b"{}")
     if not isinstance(arguments, dict):
-        message = f"The arguments of the earlier call to {call.function.name!r} are no JSON object."
+        message = f"The arguments of an earlier {call.function.name!r} call are not a JSON object."
         raise BadRequestError(message, {"param": "messages"})
     return {"function": {"name": call.function.name, "arguments": arguments}}
 
 
-def take_line(line: Any, draft: PartialAnswer) -> None:
-    draft.add_text(text(line, "message", "content"), text(line, "message", "thinking"))
-    for call in items(line, "message", "tool_calls"):
+def add_event(event: Any, answer: PartialAnswer) -> None:
+    answer.add_text(text(event, "message", "content"), text(event, "message", "thinking"))
+    for call in items(event, "message", "tool_calls"):
         arguments = orjson.dumps(at(call, "function", "arguments") or {}).decode()
-        draft.add_call(None, text(call, "id"), text(call, "function", "name"), arguments)
-    if at(line, "done"):
-        draft.finish_reason = text(line, "done_reason") or None
-        prompt, completion = count(line, "prompt_eval_count"), count(line, "eval_count")
-        draft.usage = Usage(
-            prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion
-        )
+        answer.add_call(None, text(call, "id"), text(call, "function", "name"), arguments)
+    if at(event, "done"):
+        answer.finish_reason = text(event, "done_reason") or None
+        prompt, completion = count(event, "prompt_eval_count"), count(event, "eval_count")
+        answer.usage = Usage(prompt_tokens=prompt, completion_tokens=completion)

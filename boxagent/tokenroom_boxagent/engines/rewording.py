@@ -13,7 +13,7 @@ Rewording = Callable[[Body], Body]
 
 
 def named_tool_as_required(body: Body) -> Body:
-    """Offers only the tool that `tool_choice` names, and requires a call."""
+    """Offer only the tool that `tool_choice` names, and require a call."""
     if not (name := text(body, "tool_choice", "function", "name")):
         return body
     tools = [tool for tool in items(body, "tools") if text(tool, "function", "name") == name]
@@ -26,24 +26,24 @@ def named_tool_as_required(body: Body) -> Body:
 
 
 def json_mode_as_llama_schema(body: Body) -> Body:
-    """Gives JSON mode a schema, because llama-server would answer in prose without one."""
+    """Give JSON mode a schema, because llama-server would answer in prose without one."""
     if not _wants_any_json(body) or _may_call_tools(body):  # a schema would rule out a call
         return body
     return body | {"response_format": {"type": "json_object", "schema": {"type": "object"}}}
 
 
 def json_mode_as_json_schema(body: Body) -> Body:
-    """Leaves only the one `response_format` that every LM Studio takes: `json_schema`."""
+    """Leave only the one `response_format` that every LM Studio takes: `json_schema`."""
     if at(body, "response_format", "json_schema", "schema"):
         return body
     if not _wants_any_json(body) or _may_call_tools(body):  # a schema would rule out a call
-        return _without(body, "response_format")
+        return without(body, "response_format")
     any_object = {"name": "answer", "schema": {"type": "object"}}
     return body | {"response_format": {"type": "json_schema", "json_schema": any_object}}
 
 
 def refuse_constraints_on_mlx(body: Body) -> Body:
-    """Refuses what MLX's server would ignore: it reads neither of the two fields."""
+    """Refuse what MLX's server would ignore: it reads neither of the two fields."""
     if text(body, "response_format", "type") not in ("", "text"):
         raise BadRequestError(
             "MLX cannot enforce a `response_format`. Leave it out and ask for JSON in the prompt, "
@@ -57,7 +57,7 @@ def refuse_constraints_on_mlx(body: Body) -> Body:
             "or serve this model with another engine.",
             {"param": "tool_choice"},
         )
-    return _without(body, "tools", "tool_choice") if choice == "none" else body
+    return without(body, "tools", "tool_choice") if choice == "none" else body
 
 
 def _wants_any_json(body: Body) -> bool:
@@ -69,5 +69,5 @@ def _may_call_tools(body: Body) -> bool:
     return bool(body.get("tools")) and body.get("tool_choice") != "none"
 
 
-def _without(body: Body, *fields: str) -> Body:
+def without(body: Body, *fields: str) -> Body:
     return {name: value for name, value in body.items() if name not in fields}

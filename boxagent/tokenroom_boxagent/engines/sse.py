@@ -1,4 +1,4 @@
-"""Cuts a byte stream into lines, and lines into server-sent events, by the WHATWG standard."""
+"""Parses streams of server-sent events, by the WHATWG standard, and streams of lines."""
 
 import codecs
 import re
@@ -8,8 +8,8 @@ from tokenroom_protocol.errors import ModelError
 _ONE_EVENT = re.compile(rb"data: ([^\r\n]{0,4096})\n\n")  # what nearly every read brings
 
 
-class Lines:
-    """Only CR, LF and CRLF end a line, wherever the network cut the bytes."""
+class LineSplitter:
+    """Splits bytes into lines at CR, LF or CRLF, wherever the network cut them."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -36,21 +36,18 @@ class Lines:
         return lines
 
 
-class Events:
-    """Gives the data of each event."""
+class EventParser:
+    """Takes a stream's bytes as they come, and returns the `data` of each complete event."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._lines = Lines(most_bytes)
+        self._lines = LineSplitter(most_bytes)
         self._data = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
-        if (
-            not self._data
-            and self._lines.is_between_lines
-            and (plain := _ONE_EVENT.fullmatch(data))
-        ):
-            return [plain[1]]
+        is_between_events = not self._data and self._lines.is_between_lines
+        if is_between_events and (event := _ONE_EVENT.fullmatch(data)):
+            return [event[1]]
         events = []
         for line in self._lines.feed(data):
             name, _, value = line.partition(b":")
@@ -65,4 +62,4 @@ class Events:
 
 def _check_size(size: int, most_bytes: int) -> None:
     if size > most_bytes:
-        raise ModelError(f"The engine sent an endless event (limit frame_bytes: {most_bytes}).")
+        raise ModelError(f"The engine sent too long an event (limit frame_bytes: {most_bytes}).")

@@ -1,1 +1,1 @@
-"""Gives every engine's output one shape."""
+"""Turns what any engine writes into text, reasoning and tool calls. It does no I/O."""

@@ -1,4 +1,4 @@
-"""Follows Markdown's backticks, inside which a marker is being shown and not used."""
+"""Tracks whether an answer is inside Markdown code, where a marker is only being shown."""
 
 import re
 
@@ -7,12 +7,12 @@ _FENCE = 3
 
 
 class CodeTracker:
-    def __init__(self, begun: str) -> None:
-        self._opened_by = self._run = 0  # counts of backticks
-        self.feed(begun)
+    def __init__(self, prefix: str) -> None:
+        self._opened_by = self._run = 0  # backticks: that opened the code, and in a row just now
+        self.feed(prefix)
 
     @property
-    def settled(self) -> bool:
+    def is_stable(self) -> bool:
         """Whether text without a backtick would change nothing."""
         return not self._run and not 0 < self._opened_by < _FENCE
 
@@ -25,8 +25,8 @@ class CodeTracker:
             if self._opened_by < _FENCE and "\n" in piece:
                 self._opened_by = 0  # a stray backtick must not hide the rest of the answer
 
-    def holds_marker(self) -> bool:
-        """For a marker that follows the text so far."""
+    def is_in_code(self) -> bool:
+        """Return whether a marker that follows the text so far is inside code."""
         self._end_run()
         return self._opened_by > 0
 

@@ -1,4 +1,4 @@
-"""The markup that models write around their answers. Every marker has one `<`, at its start."""
+"""The tags and special tokens (markers) that models write. Each has one `<`, at its start."""
 
 import functools
 import re
@@ -42,7 +42,7 @@ SPECIAL = (
 )
 
 
-class Finder:
+class MarkerFinder:
     """Finds the first of some markers in a text that may end in the middle of one."""
 
     def __init__(self, markers: tuple[str, ...]) -> None:
@@ -50,7 +50,7 @@ class Finder:
         self._beginnings = {marker[:n] for marker in markers for n in range(1, len(marker))}
 
     def split(self, text: str, *, is_last: bool) -> tuple[str, str, str]:
-        """What precedes the marker, the marker, and the rest. Without one, the rest may be one."""
+        """Return (before, marker, rest). If the marker is "", `rest` may be the start of one."""
         if found := self._pattern.search(text):
             return text[: found.start()], found[0], text[found.end() :]
         start = text.rfind("<")
@@ -60,8 +60,8 @@ class Finder:
 
 
 @functools.cache
-def finder(*markers: str) -> Finder:
-    return Finder(markers)
+def finder(*markers: str) -> MarkerFinder:
+    return MarkerFinder(markers)
 
 
 def ends_in_thinking(prompt: str) -> bool:

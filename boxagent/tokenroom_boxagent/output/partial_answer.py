@@ -1,4 +1,4 @@
-"""An answer while an engine writes it."""
+"""Collects an answer while an engine writes it, and sends each piece on as a delta."""
 
 import time
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import Delta, OnDelta, Usage
 from tokenroom_protocol.work.chat import ChatResult
 
-_CALL_BYTES = 128
-_NO_END = (None, "abort", "error", "load", "unload")
+_CALL_BYTES = 128  # what a tool call adds to the result, beside its own text
+_UNFINISHED = (None, "abort", "error", "load", "unload")
 
 
 class PartialAnswer:
@@ -28,15 +28,14 @@ class PartialAnswer:
         """`on_held_piece` is called for each piece that gives no delta, such as a tool call's."""
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
-        self.pieces = 0
+        self.pieces = 0  # the engine's chunks so far, which mostly have one token each
         self.first_piece_at: float | None = None
         self.last_piece_at = 0.0
-        self.got_content = False
-        """Whether the engine called any of it content."""
+        self.got_content = False  # as opposed to only reasoning that the engine marked as such
         self._on_delta = on_delta
         self._on_held_piece = on_held_piece
         self._expected = expected or ExpectedOutput()
-        self._sieve = MarkupParser(self._expected)
+        self._parser = MarkupParser(self._expected)
         self._most_bytes = limits.payload_bytes
         self._bytes = 0
         self._content: list[str] = []
@@ -48,18 +47,19 @@ class PartialAnswer:
             return
         self._count(content + reasoning)
         if reasoning:
-            self._sieve.note_reasoning()
+            self._parser.note_reasoning()
             if not self._reasoning and not self._expected.has_thought:
                 reasoning = reasoning.lstrip()
-        if content and (not self._sieve.clear or "<" in content or "`" in content):
+        if content and (not self._parser.in_plain_text or "<" in content or "`" in content):
             self.got_content = True
-            known = len(self._sieve.calls)
-            content, thought = self._sieve.feed(content)
+            known = len(self._parser.calls)
+            content, thought = self._parser.feed(content)
             reasoning += thought
-            self._bytes += _CALL_BYTES * (len(self._sieve.calls) - known)
-        if not content and not reasoning:
+            self._bytes += _CALL_BYTES * (len(self._parser.calls) - known)
+        if content or reasoning:
+            self._emit(content, reasoning)
+        else:
             self._on_held_piece()
-        self._pass_on(content, reasoning)
 
     def add_call(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
         self._count(call_id + name + arguments)
@@ -69,15 +69,15 @@ class PartialAnswer:
         self._on_held_piece()
 
     def check_finished(self) -> None:
-        """An answer that the engine did not end itself is a failed attempt, never a `stop`."""
-        if self.finish_reason in _NO_END:
+        """Raise unless the engine ended the answer itself. A broken stream is never a `stop`."""
+        if self.finish_reason in _UNFINISHED:
             raise BoxOfflineError("The engine's stream ended before the answer did.")
 
     def result(self) -> ChatResult:
-        """Ends the answer, and first passes on whatever was held back."""
+        """Send whatever was held back, and return the whole answer."""
         cut_off = self.finish_reason == "length"
-        self._pass_on(*self._sieve.finish(cut_off=cut_off))
-        calls = self._calls.finished(self._sieve.calls, self._expected, cut_off=cut_off)
+        self._emit(*self._parser.finish(cut_off=cut_off))
+        calls = self._calls.finish(self._parser.calls, self._expected, cut_off=cut_off)
         if cut_off or self.finish_reason == "content_filter":
             finish_reason = self.finish_reason
         else:
@@ -86,20 +86,17 @@ class PartialAnswer:
         usage = self.usage or Usage()
         completion = usage.completion_tokens or self.pieces
         rest = content + "".join(call.function.name + call.function.arguments for call in calls)
-        counts = {
-            "completion_tokens": completion,
-            "total_tokens": usage.prompt_tokens + completion,
-            "reasoning_tokens": usage.reasoning_tokens or share_of(completion, reasoning, rest),
-        }
+        thought = usage.reasoning_tokens or reasoning_tokens_in(completion, reasoning, rest)
+        counts = {"completion_tokens": completion, "total_tokens": usage.prompt_tokens + completion}
         return ChatResult(
             content=content,
             reasoning=reasoning or None,
             tool_calls=calls,
             finish_reason=finish_reason,
-            usage=usage.model_copy(update=counts),
+            usage=usage.model_copy(update=counts | {"reasoning_tokens": thought}),
         )
 
-    def _pass_on(self, content: str, reasoning: str) -> None:
+    def _emit(self, content: str, reasoning: str) -> None:
         if content:
             self._content.append(content)
         if reasoning:
@@ -118,7 +115,7 @@ class PartialAnswer:
             )
 
 
-def share_of(tokens: int, reasoning: str, rest: str) -> int | None:
-    """How many of an answer's tokens were reasoning, judged by length."""
+def reasoning_tokens_in(tokens: int, reasoning: str, rest: str) -> int | None:
+    """Estimate from their lengths how many of an answer's tokens were reasoning."""
     size = len(reasoning.encode())
     return max(round(tokens * size / (size + len(rest.encode()))), 1) if size else None

@@ -1,4 +1,4 @@
-"""Reads tool calls that an engine passed on as text, in the forms that models write them."""
+"""Parses tool calls that an engine left in the text, in the forms that models write them."""
 
 import json
 import re
@@ -16,34 +16,36 @@ _NAME_IN_JSON = re.compile(r'"name"\s*:\s*"([^"]+)"')
 
 
 def begins_call(opener: str, rest: str, tools: Tools) -> bool | None:
-    """False if the answer only mentions the marker; None while it is too early to say."""
-    leads = [f"{name}>" for name in tools]
+    """Return whether a call follows this marker, or None if it is too early to say."""
+    starts = [f"{name}>" for name in tools]
     if opener != _FUNCTION:
         rest = rest.lstrip()
-        leads = ["{", "[", _FUNCTION, *(name + end for name in tools for end in "\n<")]
-    if rest.startswith(tuple(leads)):
+        starts = ["{", "[", _FUNCTION, *(name + end for name in tools for end in "\n<")]
+    if rest.startswith(tuple(starts)):
         return True
-    return None if any(lead.startswith(rest) for lead in leads) else False
+    return None if any(start.startswith(rest) for start in starts) else False
 
 
-def read(opener: str, body: str, tools: Tools) -> list[tuple[str, str]]:
-    """Names and arguments, which may be broken. Nothing unless it calls only offered tools."""
+def parse(opener: str, body: str, tools: Tools) -> list[tuple[str, str]]:
+    """Return each call's name and unchecked arguments, or nothing if a tool was not offered."""
     body = body.strip()
     for marker in markers.SPECIAL:
         body = body.removesuffix(marker)
     if opener == _FUNCTION or body.startswith(_FUNCTION):
         name, _, rest = body.removeprefix(_FUNCTION).removesuffix("</function>").partition(">")
-        calls = [(name, _tagged(rest, "<parameter=", ">", "</parameter>", tools.get(name)))]
+        calls = [(name, _from_tags(rest, "<parameter=", ">", "</parameter>", tools.get(name)))]
     elif body.startswith(("{", "[")):
-        calls = _in_json(body)
+        calls = _json_calls(body)
     else:
         name = re.split(r"[\n<]", body, maxsplit=1)[0]
         rest = re.sub(r"</arg_key>\s*<arg_value>", "</arg_key>", body[len(name) :])
-        calls = [(name, _tagged(rest, "<arg_key>", "</arg_key>", "</arg_value>", tools.get(name)))]
+        calls = [
+            (name, _from_tags(rest, "<arg_key>", "</arg_key>", "</arg_value>", tools.get(name)))
+        ]
     return calls if all(name in tools for name, _ in calls) else []
 
 
-def _in_json(body: str) -> list[tuple[str, str]]:
+def _json_calls(body: str) -> list[tuple[str, str]]:
     try:
         value = json.loads(body, strict=False)
         return [
@@ -55,8 +57,8 @@ def _in_json(body: str) -> list[tuple[str, str]]:
         return [(named[1], "{")] if named else []
 
 
-def _tagged(body: str, start: str, middle: str, end: str, schema: object) -> str:
-    """Arguments that have a tag each. Anything else is left as it is, since it may be JSON."""
+def _from_tags(body: str, start: str, middle: str, end: str, schema: object) -> str:
+    """Return as JSON the arguments that have a tag each. Other text stays, as it may be JSON."""
     before, *tags = body.split(start)
     if before.strip():
         return body

@@ -37,7 +37,7 @@ class ToolCallAssembler:
         return len(self._calls)
 
     def add(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
-        """Takes a whole tool call or a piece of one. Engines reuse and omit indexes and ids."""
+        """Add a whole tool call or a piece of one. Engines reuse and omit indexes and ids."""
         call = next((c for c in reversed(self._calls) if index is None or c.index == index), None)
         if call is None or _starts_another(call, call_id, name, arguments):
             call = _Call(index, call_id)
@@ -47,11 +47,11 @@ class ToolCallAssembler:
         if arguments:
             call.arguments.append(arguments)
 
-    def finished(
-        self, leaked: list[tuple[str, str]], expected: ExpectedOutput, *, cut_off: bool
+    def finish(
+        self, in_text: list[tuple[str, str]], expected: ExpectedOutput, *, cut_off: bool
     ) -> list[ToolCall]:
-        """An engine that sent calls of its own may also have left them in the text."""
-        found = self._calls or [_Call(None, "", name, [arguments]) for name, arguments in leaked]
+        """Return the checked calls. Those `in_text` count only if the engine sent none itself."""
+        found = self._calls or [_Call(None, "", name, [arguments]) for name, arguments in in_text]
         calls: dict[str, ToolCall] = {}
         for call in found[:1] if expected.one_call else found:
             if cut_off and not call.complete:
@@ -64,7 +64,7 @@ class ToolCallAssembler:
                     "without a usable name or with arguments that are not a JSON object."
                 )
             call_id = call.id if call.id and call.id not in calls else _new_id()
-            function = FunctionCall(name=_offered(call.name, expected.tools), arguments=arguments)
+            function = FunctionCall(name=_tool_name(call.name, expected.tools), arguments=arguments)
             calls[call_id] = ToolCall(id=call_id, function=function)
         return list(calls.values())
 
@@ -79,7 +79,7 @@ def _starts_another(call: _Call, call_id: str, name: str, arguments: str) -> boo
 
 
 def _as_object(text: str) -> str | None:
-    """Also takes an object that was encoded twice, or has raw line breaks in its strings."""
+    """Return the text of a JSON object, or None. Mend double encoding and raw line breaks."""
     try:
         value = orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -93,11 +93,11 @@ def _as_object(text: str) -> str | None:
     return text if isinstance(value, dict) else None
 
 
-def _offered(name: str, tools: Container[str]) -> str:
+def _tool_name(name: str, tools: Container[str]) -> str:
+    """Strip the prefix or markers that some models add to an offered tool's name."""
     bare = name.partition("<|")[0].strip().removeprefix("functions.")
     return bare if name not in tools and bare in tools else name
 
 
 def _new_id() -> str:
-    alphabet = string.ascii_letters + string.digits
-    return "".join(secrets.choice(alphabet) for _ in range(ID_CHARS))
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_CHARS))

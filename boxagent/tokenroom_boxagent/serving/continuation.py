@@ -1,7 +1,7 @@
-"""Goes on with an answer that another card began. Each chunk so far counts as one token."""
+"""Continues an answer that another card began. Each chunk so far counts as one token."""
 
 from tokenroom_boxagent.cards.card import Card
-from tokenroom_boxagent.output.partial_answer import share_of
+from tokenroom_boxagent.output.partial_answer import reasoning_tokens_in
 from tokenroom_protocol.errors import BoxOfflineError
 from tokenroom_protocol.jobs import Continuation, JobInfo, needed_to_continue
 from tokenroom_protocol.work.base import Usage
@@ -15,11 +15,13 @@ def check(card: Card, request: ChatRequest, job: JobInfo) -> None:
     if not needed <= card.engine_model.continues:
         raise BoxOfflineError("This card cannot continue such an answer.")
     if job.written_by and card.identity and job.written_by.differs_from(card.identity):
-        raise BoxOfflineError("This card holds a different model than the one that began.")
+        raise BoxOfflineError(
+            "This card holds a different model than the one that began the answer."
+        )
 
 
 def request_for_rest(request: ChatRequest, begun: Continuation, tokens: int) -> ChatRequest | None:
-    """The prepared request for the rest. None if the budget is already spent."""
+    """Return the request for the rest of the answer, or None if `max_tokens` is used up."""
     budget = request.max_tokens
     if budget is not None and budget != REST_OF_CONTEXT and (budget := budget - tokens) < 1:
         return None
@@ -33,10 +35,10 @@ def request_for_rest(request: ChatRequest, begun: Continuation, tokens: int) -> 
 
 
 def join(begun: Continuation, tokens: int, rest: ChatResult) -> ChatResult:
-    """The engine counted the first part as prompt."""
+    """Join the answer's two parts, and correct the usage: the engine took the first as prompt."""
     prompt = max(rest.usage.prompt_tokens - tokens, 0)
     completion, cached = rest.usage.completion_tokens + tokens, rest.usage.cached_tokens
-    thought = share_of(tokens, begun.reasoning, begun.content) or 0
+    thought = reasoning_tokens_in(tokens, begun.reasoning, begun.content) or 0
     usage = Usage(
         prompt_tokens=prompt,
         completion_tokens=completion,
@@ -44,11 +46,6 @@ def join(begun: Continuation, tokens: int, rest: ChatResult) -> ChatResult:
         cached_tokens=cached and min(cached, prompt),
         reasoning_tokens=thought + (rest.usage.reasoning_tokens or 0) or None,
     )
-    reasoning = begun.reasoning + (rest.reasoning or "")
-    return rest.model_copy(
-        update={
-            "content": begun.content + rest.content,
-            "reasoning": reasoning or None,
-            "usage": usage,
-        }
-    )
+    content, reasoning = begun.content + rest.content, begun.reasoning + (rest.reasoning or "")
+    whole = {"content": content, "reasoning": reasoning or None, "usage": usage}
+    return rest.model_copy(update=whole)

@@ -21,6 +21,7 @@ async def serve(run: Run[CountResult], request: CountRequest) -> CountResult:
 
 
 async def count_exactly(card: Card, prepared: ChatRequest) -> int | None:
+    """Return the engine's count of the prompt, or None if it cannot give one now."""
     with contextlib.suppress(TimeoutError, TokenroomError):
         async with asyncio.timeout(card.limits.list_timeout_s), card.traffic.counting:
             if card.state == CardState.READY:

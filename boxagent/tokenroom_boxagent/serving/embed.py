@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterator
 
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.base import Vectors
@@ -39,23 +38,23 @@ async def serve(run: Run[EmbedResult], request: EmbedRequest) -> EmbedResult:
     packed: list[str] = []
     tokens, identity = 0, card.identity
     for texts in _batches(request.texts):
-        for found in await _embed_batch(run, texts, request.truncate):
-            packed += [pack_vector(_unit(row, request.dimensions)) for row in found.rows]
-            tokens += found.tokens
-            _check_same_model(card, identity, found)
+        for vectors in await _embed_batch(run, texts, request.truncate):
+            packed += [pack_vector(_normalized(row, request.dimensions)) for row in vectors.rows]
+            tokens += vectors.tokens
+            _check_same_model(card, identity, vectors)
     tokens = tokens or sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in request.texts)
     usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
     return EmbedResult(embeddings=packed, usage=usage, identity=identity)
 
 
-def _check_same_model(card: Card, began_with: ModelIdentity | None, found: Vectors) -> None:
-    """Whoever runs an attached engine can put another model behind its name at any time."""
+def _check_same_model(card: Card, began_with: ModelIdentity | None, vectors: Vectors) -> None:
+    """Raise if the model has changed. An attached engine's operator can swap it at any time."""
     if began_with is None:
         return
     changed = "The engine now serves a different model under this name."
     if card.identity and card.identity.differs_from(began_with):
         raise EngineDownError(changed)
-    if began_with.dimensions and any(len(row) != began_with.dimensions for row in found.rows):
+    if began_with.dimensions and any(len(row) != began_with.dimensions for row in vectors.rows):
         card.give_up_on_engine(changed)  # the next warm-up identifies the new model
         raise EngineDownError(changed)
 
@@ -71,39 +70,41 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
 
 
 async def _embed_batch(run: Run[EmbedResult], texts: list[str], truncate: bool) -> list[Vectors]:
-    turn: Callable[[], AbstractAsyncContextManager[None]] = run.card.traffic.pool_gate.shared
+    """Embed the texts in one call, or one by one if they overflow the pool or the context."""
+    gate = run.card.traffic.pool_gate
     try:
-        async with turn():
-            return [await _ask(run, texts, truncate)]
+        async with gate.shared():
+            return [await _call_engine(run, texts, truncate)]
     except PoolFullError:
-        turn = run.card.traffic.pool_gate.exclusive
+        turn = gate.exclusive()
     except ContextExceededError:
         if not truncate:
             raise
-    async with turn():
+        turn = gate.shared()
+    async with turn:
         return [await _embed_one(run, text, truncate) for text in texts]
 
 
 async def _embed_one(run: Run[EmbedResult], text: str, truncate: bool) -> Vectors:
-    """An engine that cannot cut a text itself gets ever shorter ones."""
+    """Embed one text. An engine that cannot truncate it gets ever shorter ones."""
     for cuts in range(_MOST_CUTS if truncate else 0):
         try:
-            return await _ask(run, [text], truncate)
+            return await _call_engine(run, [text], truncate)
         except ContextExceededError as error:
             share = error.ctx / max(error.prompt_tokens, 1) if error.ctx else 0.5
             text = text[: max(int(len(text) * min(share, 1) * _CUT_MARGIN ** (cuts + 1)), 1)]
-    return await _ask(run, [text], truncate)
+    return await _call_engine(run, [text], truncate)
 
 
-async def _ask(run: Run[EmbedResult], texts: list[str], truncate: bool) -> Vectors:
+async def _call_engine(run: Run[EmbedResult], texts: list[str], truncate: bool) -> Vectors:
     progress = PartialAnswer(lambda _: None, run.card.limits)  # so that a hung engine is noticed
     async with run.calling_engine(progress) as engine:
-        found = await engine.embed(run.card.engine_model, texts, truncate=truncate)
+        vectors = await engine.embed(run.card.engine_model, texts, truncate=truncate)
         progress.last_piece_at = time.monotonic()
-    return found
+    return vectors
 
 
-def _unit(vector: list[float], dimensions: int | None) -> list[float]:
+def _normalized(vector: list[float], dimensions: int | None) -> list[float]:
     if dimensions is not None and dimensions > len(vector):
         raise BadRequestError(
             f"The model's vectors have {len(vector)} dimensions. Ask for that many or fewer.",

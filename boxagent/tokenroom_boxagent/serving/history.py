@@ -1,4 +1,4 @@
-"""Rewords a conversation for templates that would refuse it.
+"""Rewords a conversation's earlier turns for chat templates that would refuse them.
 
 A turn is reworded alike in every request, so that the engine's prompt cache keeps working.
 """
@@ -24,7 +24,7 @@ def for_any_template(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def with_call_ids(messages: list[ChatMessage], *, short: bool) -> list[ChatMessage]:
-    """Gives each call an id, and a result without one that of the first call still open."""
+    """Give each tool call an id. A result without one gets that of the first unanswered call."""
 
     def fitting(call_id: str) -> str:
         fits = len(call_id) == ID_CHARS and call_id.isascii() and call_id.isalnum()
@@ -32,10 +32,10 @@ def with_call_ids(messages: list[ChatMessage], *, short: bool) -> list[ChatMessa
 
     turns: list[ChatMessage] = []
     open_ids: list[str] = []
-    for place, turn in enumerate(messages):
+    for position, turn in enumerate(messages):
         if turn.tool_calls:
             calls = [
-                call.model_copy(update={"id": fitting(call.id or _digest(f"{place}.{number}"))})
+                call.model_copy(update={"id": fitting(call.id or _digest(f"{position}.{number}"))})
                 for number, call in enumerate(turn.tool_calls)
             ]
             open_ids = [call.id for call in calls]
@@ -49,7 +49,7 @@ def with_call_ids(messages: list[ChatMessage], *, short: bool) -> list[ChatMessa
 
 
 def without_tool_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Tells of calls and their results in plain turns."""
+    """Rewrite tool calls and their results as plain text turns."""
     names = {call.id: call.function.name for turn in messages for call in turn.tool_calls or ()}
     if not names and all(turn.role != "tool" for turn in messages):
         return messages
@@ -59,8 +59,8 @@ def without_tool_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
             label = f"Result of {names.get(turn.tool_call_id or '', 'the tool')}:"
             turn = ChatMessage(role="user", content=_joined(label, turn.content))
         elif turn.tool_calls:
-            told = [f"I called {c.function.name}({c.function.arguments})." for c in turn.tool_calls]
-            turn = ChatMessage(role=turn.role, content=_joined(turn.content, "\n".join(told)))
+            said = [f"I called {c.function.name}({c.function.arguments})." for c in turn.tool_calls]
+            turn = ChatMessage(role=turn.role, content=_joined(turn.content, "\n".join(said)))
         turns.append(turn)
     return _alternating(turns)
 
@@ -72,6 +72,7 @@ def without_late_system(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Merge neighbouring turns of the same role."""
     turns: list[ChatMessage] = []
     for turn in messages:
         if turns and turn.role == turns[-1].role != "tool" and not turns[-1].tool_calls:

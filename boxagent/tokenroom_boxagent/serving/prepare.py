@@ -1,4 +1,4 @@
-"""Fits a request to the card that will serve it. Defaults are filled in here, last."""
+"""Adapts a chat request to the card that will serve it, and fills in the defaults."""
 
 from typing import Any
 
@@ -14,25 +14,24 @@ _NEAREST_EFFORTS = 3
 
 
 def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
-    _refuse_what_it_cannot_take(request, card)
-    toolless = card.engine_model.lacks("tools") or (
-        quirks.no_tools and _may_drop_tools(request, card)
-    )
+    _check_capabilities(request, card)
+    drops_tools = card.engine_model.lacks("tools")
+    drops_tools |= quirks.no_tools and _may_drop_tools(request, card)
     messages = history.for_any_template(request.messages)
     messages = history.with_call_ids(messages, short=quirks.short_call_ids)
-    if toolless:
+    if drops_tools:
         messages = history.without_tool_turns(messages)
     if quirks.leading_system_only:
         messages = history.without_late_system(messages)
-    if toolless or not request.tools:
+    if drops_tools or not request.tools:
         request = request.model_copy(update=_NO_TOOLS)
-    wish = effort_named(request.reasoning_effort or "default") or card.options.thinking
+    wanted = effort_named(request.reasoning_effort or "default") or card.options.thinking
     changes = {
         "messages": messages,
         "stop": [stop for stop in request.stop or () if stop] or None,
-        "reasoning_effort": _effort(wish, request, card, quirks),
+        "reasoning_effort": _effort(wanted, request, card, quirks),
     }
-    defaults = _defaults(wish, card, quirks)
+    defaults = _defaults(wanted, card, quirks)
     changes |= {name: value for name, value in defaults.items() if getattr(request, name) is None}
     return request.model_copy(update=changes)
 
@@ -41,8 +40,8 @@ def _may_drop_tools(request: ChatRequest, card: Card) -> bool:
     return bool(card.options.optional_tools) and request.tool_choice in (None, "auto", "none")
 
 
-def _refuse_what_it_cannot_take(request: ChatRequest, card: Card) -> None:
-    # llama-server would ignore the tools without a word, and call the images its own fault.
+def _check_capabilities(request: ChatRequest, card: Card) -> None:
+    # llama-server would silently ignore the tools, and answer images with a server error.
     if card.engine_model.embeds:
         raise BadRequestError(
             f"The model {card.model!r} makes embeddings and cannot chat. Use a chat model.",
@@ -54,8 +53,7 @@ def _refuse_what_it_cannot_take(request: ChatRequest, card: Card) -> None:
             f"The model {card.model!r} cannot call tools. Leave them out, or use a model that can.",
             {"param": "tools"},
         )
-    has_images = any(isinstance(turn.content, list) for turn in request.messages)
-    if has_images and card.engine_model.lacks("vision"):
+    if card.engine_model.lacks("vision") and any(turn.images for turn in request.messages):
         raise BadRequestError(
             f"The model {card.model!r} cannot read images. "
             "Leave them out, or use a model that can.",
@@ -63,27 +61,26 @@ def _refuse_what_it_cannot_take(request: ChatRequest, card: Card) -> None:
         )
 
 
-def _effort(wish: str | None, request: ChatRequest, card: Card, quirks: Quirks) -> str | None:
-    """The nearest level that the model takes. None leaves it to the model."""
-    if wish is None or (card.engine_model.lacks("thinking") and not card.engine_model.efforts):
+def _effort(wanted: str | None, request: ChatRequest, card: Card, quirks: Quirks) -> str | None:
+    """Return the nearest effort that the model takes, or None to leave it to the model."""
+    model = card.engine_model
+    if wanted is None or (model.lacks("thinking") and not model.efforts):
         return None
-    place = EFFORTS.index(wish)
-    levels = [
-        level for level in card.engine_model.efforts or EFFORTS if level != "none" or wish == "none"
-    ]
-    levels.sort(key=lambda level: abs(EFFORTS.index(level) - place - 0.1))  # a tie goes up
+    rank = EFFORTS.index(wanted)
+    levels = [level for level in model.efforts or EFFORTS if level != "none" or wanted == "none"]
+    levels.sort(key=lambda level: abs(EFFORTS.index(level) - rank - 0.1))  # a tie goes up
     untried = (e for e in levels[:_NEAREST_EFFORTS] if not quirks.refuses(e, request))
     return next(untried, None)
 
 
-def _defaults(wish: str | None, card: Card, quirks: Quirks) -> dict[str, Any]:
-    facts, options = card.engine_model, card.options
-    thinks = facts.thinks_unasked if wish is None else wish != "none"
+def _defaults(wanted: str | None, card: Card, quirks: Quirks) -> dict[str, Any]:
+    model, options = card.engine_model, card.options
+    thinks = model.thinks_by_default if wanted is None else wanted != "none"
     values: dict[str, Any] = {"max_tokens": DEFAULT_MAX_TOKENS}
-    if not quirks.own_temperature:
+    if not quirks.no_temperature:
         values["temperature"] = DEFAULT_TEMPERATURE
     if options.sampling:
         values |= options.sampling.to_payload()
-    if options.thinking_sampling and thinks and not facts.lacks("thinking"):
+    if options.thinking_sampling and thinks and not model.lacks("thinking"):
         values |= options.thinking_sampling.to_payload()
     return values
