@@ -85,9 +85,11 @@ class Cluster:
         """A relay, a bridge, some boxes with the model `m`, and a client."""
         await self.relay(plain=plain)
         await self.bridge()
-        self.boxes = [await self.box(f"b{n}", **engine_options) for n in range(boxes)]
-        self.ask = await self.client()
-        await self.serving(boxes)
+        self.boxes, self.ask = [], await self.client()
+        await self.serving(0)
+        for n in range(boxes):  # one by one, because ties go to the box that joined first
+            self.boxes.append(await self.box(f"b{n}", **engine_options))
+            await self.serving(n + 1)
         return self
 
     async def serving(self, count, model="m"):
