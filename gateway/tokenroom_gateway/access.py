@@ -10,6 +10,7 @@ from starlette.requests import Request
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey, KeyStore
+from tokenroom_protocol.errors import ForbiddenError
 from tokenroom_protocol.text import shorten
 
 
@@ -33,19 +34,15 @@ class Access:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         name = _host_name(host)
         if self.hosts is not None and not is_loopback(name) and name not in self.hosts:
-            raise HttpError(
-                403,
-                "forbidden",
+            raise ForbiddenError(
                 f"This server has no API key, so it does not answer as {shorten(name)!r}. "
-                "Set WRAPPER_API_KEY, or add the name to TOKENROOM_ALLOWED_HOSTS.",
+                "Set WRAPPER_API_KEY, or add the name to TOKENROOM_ALLOWED_HOSTS."
             )
         own = (f"http://{host}", f"https://{host}")
         if origin is not None and origin not in own and not {origin, "*"} & self.origins:
-            raise HttpError(
-                403,
-                "forbidden",
+            raise ForbiddenError(
                 f"This server has no API key, so pages from {shorten(origin)!r} may not use it. "
-                "Add the origin to TOKENROOM_ALLOWED_ORIGINS.",
+                "Add the origin to TOKENROOM_ALLOWED_ORIGINS."
             )
 
     def check_key(self, headers: Headers) -> ApiKey | None:

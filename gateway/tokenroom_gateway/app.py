@@ -1,7 +1,6 @@
 """Builds the HTTP app. The gateway serves a room with it, and a box serves its own cards."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -42,11 +41,13 @@ def create_app(
     """Return the app for a backend. With `needs_model`, it is healthy only with a ready card."""
 
     async def health(_: Request) -> Response:
-        if problem := (await check_health(backend, needs_model)).problem:
+        found = await check_health(backend)
+        if found.error or (needs_model and not any(model.available for model in found.models)):
+            problem = found.error or "No model is ready yet."
             return json_response({"status": "unavailable", "detail": problem}, 503)
         return json_response({"status": "ok"})
 
-    console = Console(partial(check_health, backend, needs_model), access, room, limits)
+    console = Console(backend, access, room, limits)
     routes = [*ROUTES, *(monitor.routes if monitor else ()), *console.routes()]
     app = Starlette(
         routes=[*routes, Route("/health", health)],

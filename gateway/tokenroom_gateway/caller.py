@@ -11,14 +11,14 @@ from starlette.requests import Request
 from tokenroom_common.aliases import Aliases, matches
 from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway.bodies import BodyReader
-from tokenroom_gateway.http_errors import HttpError, status_of
+from tokenroom_gateway.http_errors import status_of
 from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.model_resolver import ModelResolver
 from tokenroom_gateway.monitoring.counters import RequestCounters
 from tokenroom_protocol import errors, frames
 from tokenroom_protocol.cards import ModelInfo
-from tokenroom_protocol.errors import OverloadedError, RequestCancelledError, TokenroomError
+from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
@@ -69,7 +69,7 @@ class Caller:
     def refuse_limited_key(self, action: str) -> None:
         if name := self.limited_key:
             message = f"The key {name!r} is limited to some models, so it may not {action}."
-            raise HttpError(403, "forbidden", message)
+            raise errors.ForbiddenError(message)
 
     async def models(self) -> list[ModelInfo]:
         """Return the loaded models that the caller may use, and then their aliases."""
@@ -101,8 +101,8 @@ class Caller:
             work = await self._prepare(work)
             result = await app.backend.run(work, on_delta)
         except (TokenroomError, asyncio.CancelledError) as error:
-            code = error.code if isinstance(error, TokenroomError) else RequestCancelledError.code
-            self._record_failure(key_name, work.model or "", code)
+            cause = error if isinstance(error, TokenroomError) else errors.RequestCancelledError
+            self._record_failure(key_name, work.model or "", cause.code)
             raise
         finally:
             app.running_by_key[key_name] -= 1
@@ -130,7 +130,7 @@ class Caller:
     def _check_concurrency(self) -> None:
         key = self.key
         if key and key.concurrency and self.app.running_by_key[key.name] > key.concurrency:
-            raise OverloadedError(
+            raise errors.OverloadedError(
                 f"The key {key.name!r} already has its {key.concurrency} requests running. "
                 "Retry when one has ended."
             )
@@ -159,7 +159,7 @@ class Caller:
         if self.key is not None and not self._may_use(name, target):
             allowed = shorten(", ".join(self.key.models), 1000)
             message = f"The key {self.key.name!r} may not use {shorten(name)!r}, only: {allowed}."
-            raise HttpError(403, "forbidden", message)
+            raise errors.ForbiddenError(message)
         return target
 
     def _may_use(self, name: str, target: str | None = None) -> bool:

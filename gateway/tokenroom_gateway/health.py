@@ -10,16 +10,12 @@ from tokenroom_protocol.interfaces import Backend
 @dataclass(frozen=True)
 class Health:
     models: list[ModelInfo]
-    problem: str | None = None
-    reachable: bool = True
+    error: str | None = None
+    """Why the backend did not answer, if it did not."""
 
 
-async def check_health(backend: Backend, needs_model: bool) -> Health:
-    """Ask for the models. With `needs_model`, it is a problem if none of them is ready."""
+async def check_health(backend: Backend) -> Health:
     try:
-        models = await backend.models()
+        return Health(await backend.models())
     except TokenroomError as error:
-        return Health([], error.message, reachable=False)
-    if needs_model and not any(model.available for model in models):
-        return Health(models, "No model is ready yet.")
-    return Health(models)
+        return Health([], error.message)

@@ -15,7 +15,7 @@ def render(health: Health, origin: str, chosen: str, *, needs_key: bool, is_box:
     model = chosen if chosen in chat_models else next(iter(chat_models), "MODEL")
     setups = list(enumerate(snippets(origin, model, needs_key=needs_key)))
     options = [fill('<option value="$m" data-key="$m">$m</option>', m=name) for name in chat_models]
-    no_models = Html(template("no-models" if health.reachable else "no-room"))
+    no_models = Html(template("no-room" if health.error else "no-models"))
     return fill(
         template("home"),
         state=_state(health, is_box=is_box),
@@ -30,8 +30,8 @@ def _state(health: Health, *, is_box: bool) -> Html:
     cards = [card for model in health.models for card in model.cards if card.state == "ready"]
     boxes = _counted(len({card.node for card in cards}), "box", "boxes")
     ready = f"{_counted(len(cards), 'card', 'cards')} ready"
-    if not health.reachable:
-        status, title, detail = "bad", "The room is out of reach", health.problem
+    if health.error:
+        status, title, detail = "bad", "The room is out of reach", health.error
     elif not cards:
         status, title, detail = "warn", "Connected, with nothing to serve", "No model is ready yet."
     elif is_box:
@@ -42,7 +42,7 @@ def _state(health: Health, *, is_box: bool) -> Html:
         '<h1><span class="dot $status"></span>$title</h1><p>$detail</p>',
         status=status,
         title=title,
-        detail=_with_code(detail or ""),
+        detail=_with_code(detail),
     )
 
 

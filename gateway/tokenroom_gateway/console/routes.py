@@ -1,7 +1,8 @@
 """The console's routes: its two pages, and under /console/ what their scripts call."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,12 +15,13 @@ from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.chat import ConsoleWriter
 from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.logins import Logins
-from tokenroom_gateway.health import Health
+from tokenroom_gateway.health import Health, check_health
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.reply import answer_chat, json_response
 from tokenroom_protocol.commands import CommandType, Order
-from tokenroom_protocol.errors import BadRequestError
+from tokenroom_protocol.errors import BadRequestError, ForbiddenError
+from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
 
@@ -46,32 +48,28 @@ class RoomConsole:
 
 class Console:
     def __init__(
-        self,
-        check_health: Callable[[], Coroutine[None, None, Health]],
-        access: Access,
-        room: RoomConsole | None,
-        limits: Limits,
+        self, backend: Backend, access: Access, room: RoomConsole | None, limits: Limits
     ) -> None:
-        self._check_health = check_health
-        self._recent_health = CachedQuery(check_health, limits.heartbeat_s)
+        self._health = partial(check_health, backend)
+        self._recent_health = CachedQuery(self._health, limits.heartbeat_s)
         self._access = access
         self._room = room
 
     def routes(self) -> list[BaseRoute]:
         routes = [
-            Route("/", self._home),
+            Route("/", partial(self._home, self._health)),
             Mount(PREFIX + "static", pages.static_files),
-            _script_route("GET", "home", self._refresh_home),
+            _script_route("GET", "home", partial(self._home, self._recent_health.get)),
             _script_route("GET", "viewer", self._viewer),
             _script_route("POST", "chat", self._chat),
         ]
         if room := self._room:
             routes += [
                 Route("/dashboard", _dashboard_page),
-                _script_route("GET", "state", lambda request: self._state(room, request)),
+                _script_route("GET", "state", partial(self._state, room)),
                 _script_route("POST", "login", room.logins.log_in),
                 _script_route("POST", "logout", room.logins.log_out),
-                _script_route("POST", "orders", lambda request: _submit_order(room, request)),
+                _script_route("POST", "orders", partial(_submit_order, room)),
             ]
         return routes
 
@@ -87,13 +85,8 @@ class Console:
     def _is_operator(self, request: Request) -> bool:
         return self._room is not None and self._room.logins.key_for(request) is not None
 
-    async def _home(self, request: Request) -> Response:
-        return self._home_page(request, await self._check_health())
-
-    async def _refresh_home(self, request: Request) -> Response:
-        return self._home_page(request, await self._recent_health.get())
-
-    def _home_page(self, request: Request, health: Health) -> Response:
+    async def _home(self, check: Callable[[], Awaitable[Health]], request: Request) -> Response:
+        health = await check()
         origin = f"{scheme_of(request)}://{request.headers.get('host', 'localhost')}"
         chosen, is_box = request.query_params.get("model", ""), self._room is None
         main = home.render(health, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
@@ -154,7 +147,7 @@ def _script_route(method: str, name: str, handle: _Endpoint) -> Route:
 
     async def endpoint(request: Request) -> Response:
         if not is_own_page(request.headers):
-            raise HttpError(403, "forbidden", "Only the console's own pages may call this route.")
+            raise ForbiddenError("Only the console's own pages may call this route.")
         response = await handle(request)
         if method == "GET":
             response.headers["Cache-Control"] = "no-store"

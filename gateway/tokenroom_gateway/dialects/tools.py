@@ -1,6 +1,6 @@
 """Collects a request's tools. Engines know only functions, so every other kind becomes one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import orjson
@@ -12,9 +12,6 @@ from tokenroom_protocol.work.chat import Function, FunctionCall, Tool, ToolCall
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _NO_NAMESPACE = ("", "functions")
-
-ToolName = tuple[JsonField, str]
-"""A tool's name and its namespace."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,18 +49,18 @@ class ToolSet:
             notes.append(f"`input` must match this {syntax} grammar:\n{definition}")
         self.add(spec, namespace, description=paragraphs(notes), parameters=_FREE_TEXT)
 
-    def read_choice(self, choice: JsonField, name_of: Callable[[JsonField], ToolName]) -> None:
-        """Apply OpenAI's `tool_choice`. `name_of` reads which tool a reference in it means."""
+    def read_choice(self, choice: JsonField) -> None:
+        """Apply OpenAI's `tool_choice`."""
         match choice.value:
             case None | "auto" | "none" | "required":
                 self.choice = choice.value
             case {"type": "allowed_tools"}:
                 allowed = choice["allowed_tools"] or choice
-                names = {self._known_name(*name_of(tool)) for tool in allowed["tools"]}
+                names = {self._known_name(*self._name_in(tool)) for tool in allowed["tools"]}
                 self.functions = {n: f for n, f in self.functions.items() if n in names}
                 self.choice = allowed["mode"].one_of("auto", "required", default="auto")
             case dict():
-                self.require(*name_of(choice))
+                self.require(*self._name_in(choice))
             case _:
                 raise choice.invalid("should be 'auto', 'none', 'required' or a tool with a name")
 
@@ -77,6 +74,10 @@ class ToolSet:
 
     def called_tool(self, call: ToolCall) -> ClientTool:
         return self._client_tools.get(call.function.name) or ClientTool(call.function.name)
+
+    def _name_in(self, reference: JsonField) -> tuple[JsonField, str]:
+        """Return the name and the namespace of a tool that `tool_choice` refers to."""
+        return (reference["custom"] or reference["function"])["name"], ""
 
     def _known_name(self, name: JsonField, namespace: str) -> str:
         flat = flat_name(name, namespace)

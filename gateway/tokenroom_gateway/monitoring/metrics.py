@@ -12,7 +12,7 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import Collector
 
 from tokenroom_gateway.monitoring.counters import (
     FIRST_TOKEN_BOUNDS_MS,
@@ -48,9 +48,7 @@ def render(
         *(_of_boxes(snapshot) if snapshot else ()),
         *(_of_bridge(snapshot.overview) if snapshot and snapshot.overview else ()),
     ]
-    registry = CollectorRegistry()
-    registry.register(_Collected(families))
-    return generate_latest(registry)
+    return generate_latest(_Collected(families))
 
 
 def _of_requests(counters: RequestCounters) -> Iterator[Metric]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tokenroom_protocol.errors import SetupError
@@ -71,11 +71,9 @@ class UsageFile:
                 (day, model, name): list(map(int, counts)) for day, model, name, *counts in rows
             }
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[sqlite3.Connection]:
+    def _opened(self) -> contextlib.closing[sqlite3.Connection]:
         database = sqlite3.connect(self.path, timeout=self._wait_s, isolation_level=None)
-        with contextlib.closing(database):  # which rolls back what is not committed
-            yield database
+        return contextlib.closing(database)  # closing rolls back what is not committed
 
     def _has_table(self, database: sqlite3.Connection) -> bool:
         (found,) = database.execute("PRAGMA user_version").fetchone()

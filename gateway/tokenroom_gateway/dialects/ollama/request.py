@@ -97,10 +97,6 @@ def model_name(body: JsonField) -> str | None:
     return name.name() if name.value else None
 
 
-def asks_to_unload(body: JsonField) -> bool:
-    return re.fullmatch(r"0+(\.0*)?[a-z]*", str(body["keep_alive"].value)) is not None
-
-
 def _request(body: JsonField, fields: Json) -> ChatRequest:
     chosen = body["options"]
     body.refuse(_UNSUPPORTED)

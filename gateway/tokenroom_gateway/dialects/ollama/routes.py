@@ -1,5 +1,7 @@
 """The routes of Ollama's API, under /api."""
 
+import re
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -7,17 +9,16 @@ from starlette.routing import Route
 from tokenroom_gateway.caller import caller_of, read_body
 from tokenroom_gateway.dialects.ollama import models
 from tokenroom_gateway.dialects.ollama.request import (
-    asks_to_unload,
     model_name,
     read_chat,
     read_embed,
     read_generate,
 )
-from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter, as_message, as_response
-from tokenroom_gateway.http_errors import HttpError
+from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter
 from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.reply import answer_chat, card_headers, json_response, run_work
 from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.errors import ForbiddenError
 from tokenroom_protocol.work.embed import EmbedResult
 
 # Clients compare it with the Ollama release that brought a feature, so it cannot be our own.
@@ -32,7 +33,7 @@ async def _read_body(request: Request) -> JsonField:
 
 async def _chat(request: Request) -> Response:
     body = await _read_body(request)
-    writer = LineWriter(as_message, model_name(body))
+    writer = LineWriter(model_name(body), is_chat=True)
     if body["messages"].value in _EMPTY:
         return await _without_prompt(request, body, writer)
     return await answer_chat(request, read_chat(body), writer)
@@ -40,7 +41,7 @@ async def _chat(request: Request) -> Response:
 
 async def _generate(request: Request) -> Response:
     body = await _read_body(request)
-    writer = LineWriter(as_response, model_name(body))
+    writer = LineWriter(model_name(body), is_chat=False)
     if body["prompt"].value in _EMPTY and body["images"].value in _EMPTY:
         return await _without_prompt(request, body, writer)
     return await answer_chat(request, read_generate(body), writer)
@@ -49,7 +50,8 @@ async def _generate(request: Request) -> Response:
 async def _without_prompt(request: Request, body: JsonField, writer: LineWriter) -> Response:
     """Answer Ollama's request to load or unload, but do nothing: the operator decides that."""
     await _describe(request, body)
-    return json_response(writer.without_answer("unload" if asks_to_unload(body) else "load"))
+    is_unload = re.fullmatch(r"0+(\.0*)?[a-z]*", str(body["keep_alive"].value))  # 0, or "0s"
+    return json_response(writer.without_answer("unload" if is_unload else "load"))
 
 
 async def _embed(request: Request) -> Response:
@@ -101,11 +103,9 @@ async def _version(_: Request) -> Response:
 
 
 async def _refuse_management(_: Request) -> Response:
-    raise HttpError(
-        403,
-        "forbidden",
+    raise ForbiddenError(
         "Programs cannot change which models this cluster has. Its operator does that with "
-        "`tokenroom load`; /api/tags lists what is loaded.",
+        "`tokenroom load`; /api/tags lists what is loaded."
     )
 
 

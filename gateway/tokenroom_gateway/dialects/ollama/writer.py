@@ -1,6 +1,5 @@
 """Writes an answer as Ollama's lines of JSON."""
 
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 from tokenroom_gateway.dialects.encoding import GAP, arguments_of, json_line, template, to_json
@@ -13,23 +12,14 @@ from tokenroom_protocol.work.chat import ChatResult
 
 NS_PER_MS = 1_000_000
 
-Shape = Callable[[object, Json], Json]
-"""Puts an answer's text and its other parts where /api/chat or /api/generate has them."""
-
-
-def as_message(text: object, others: Json) -> Json:
-    return {"message": {"role": "assistant", "content": text} | others}
-
-
-def as_response(text: object, others: Json) -> Json:
-    return {"response": text} | others
-
 
 class LineWriter(Writer):
+    """Writes for /api/chat, which puts the answer in a `message`, or for /api/generate."""
+
     stream_type = "application/x-ndjson"
 
-    def __init__(self, shape: Shape, model: str | None) -> None:
-        self._shape = shape
+    def __init__(self, model: str | None, *, is_chat: bool) -> None:
+        self._is_chat = is_chat
         self._model = model
         self._content_line = self._thinking_line = b""
 
@@ -63,7 +53,9 @@ class LineWriter(Writer):
 
     def _fields(self, text: object, others: Json) -> Json:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        return {"model": self._model, "created_at": now, **self._shape(text, others), "done": False}
+        message = {"role": "assistant", "content": text} | others
+        answer = {"message": message} if self._is_chat else {"response": text} | others
+        return {"model": self._model, "created_at": now, **answer, "done": False}
 
 
 def _calls(result: ChatResult) -> Json:

@@ -3,7 +3,6 @@
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.openai.writer import CompletionWriter
 from tokenroom_gateway.dialects.tools import (
-    ToolName,
     ToolSet,
     earlier_call,
     numbered_call_id,
@@ -127,12 +126,8 @@ def _tools(body: JsonField) -> ToolSet:
                 tools.add_custom(tool["custom"])
             case _:
                 raise tool.unsupported_type("tools")
-    tools.read_choice(body["tool_choice"], _name_of)
+    tools.read_choice(body["tool_choice"])
     return tools
-
-
-def _name_of(tool: JsonField) -> ToolName:
-    return (tool["custom"] or tool["function"])["name"], ""
 
 
 def _legacy_tools(body: JsonField) -> ToolSet:

@@ -35,7 +35,7 @@ def read_request(body: JsonField) -> tuple[ChatRequest, ResponseTools]:
     else:
         for item in body["input"]:
             _read_item(item, conversation, tools)
-    tools.choose(body["tool_choice"])
+    tools.read_choice(body["tool_choice"])
     request = options.chat_request(
         body.pick("model", "stream", "parallel_tool_calls", *options.SAMPLING)
         | tools.fields()

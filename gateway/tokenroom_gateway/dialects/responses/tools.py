@@ -1,6 +1,6 @@
 """Reads the tools of a Responses request."""
 
-from tokenroom_gateway.dialects.tools import ToolName, ToolSet, paragraphs
+from tokenroom_gateway.dialects.tools import ToolSet, paragraphs
 from tokenroom_gateway.json_fields import Json, JsonField
 
 
@@ -27,10 +27,10 @@ class ResponseTools(ToolSet):
                 self._add_one(tool, "", "")
             self.served.append(tool.mapping())
 
-    def choose(self, choice: JsonField) -> None:
+    def read_choice(self, choice: JsonField) -> None:
         if self.left_out and not self.functions and choice.value != "none":
             raise self.left_out[0].unsupported_type("tools")  # a search is all that was asked for
-        self.read_choice(choice, _name_of)
+        super().read_choice(choice)
 
     def _add_one(self, tool: JsonField, namespace: str, preface: str) -> None:
         match tool["type"].text("function"):
@@ -43,8 +43,7 @@ class ResponseTools(ToolSet):
             case _:
                 raise tool.unsupported_type("tools")
 
-
-def _name_of(tool: JsonField) -> ToolName:
-    if tool["type"].text("function") not in ("function", "custom"):
-        raise tool.unsupported_type("tools")
-    return (tool["function"] or tool)["name"], tool["namespace"].text("")
+    def _name_in(self, reference: JsonField) -> tuple[JsonField, str]:
+        if reference["type"].text("function") not in ("function", "custom"):
+            raise reference.unsupported_type("tools")
+        return (reference["function"] or reference)["name"], reference["namespace"].text("")
