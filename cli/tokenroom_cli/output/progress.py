@@ -44,7 +44,14 @@ class ProgressDisplay:
 
     def _draw(self, task: str, done: int, total: int, amount: str) -> None:
         if self._bars is None:
-            self._bars = _new_bars()
+            self._bars = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                TextColumn("{task.fields[amount]}"),
+                TimeRemainingColumn(elapsed_when_finished=True),
+                console=Console(stderr=True),
+                redirect_stdout=sys.stdout.isatty(),
+            )
             self._bars.start()
         if task not in self._tasks:
             self._tasks[task] = self._bars.add_task(task, total=total, amount=amount)
@@ -56,14 +63,3 @@ class ProgressDisplay:
         if self._bars is not None:
             self._bars.stop()
         self._bars, self._tasks = None, {}
-
-
-def _new_bars() -> Progress:
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.fields[amount]}"),
-        TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(stderr=True),
-        redirect_stdout=sys.stdout.isatty(),
-    )

@@ -20,10 +20,11 @@ from tokenroom_cli.output.progress import ProgressDisplay
 from tokenroom_cli.output.terminal import command_name, tell
 from tokenroom_cli.roles import ports
 from tokenroom_cli.roles.box_options import build_options, engine_options, state_folder
-from tokenroom_cli.roles.http import serve_backend
+from tokenroom_cli.roles.http import build_app
 from tokenroom_cli.settings import BOX_PORT, Settings
 from tokenroom_common import storage
 from tokenroom_common.signing import OperatorKey
+from tokenroom_gateway.server import serve_http
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.interfaces import Link
 
@@ -60,17 +61,19 @@ class BoxRole:
         self.url = self._listener and ports.local_url("http", self._listener)
 
     async def run(self, link: Link) -> None:
-        settings, backend = self._settings, self.service.backend
+        settings = self._settings
         verifier = CommandVerifier(
             link.address, self._operator_keys, settings.limits, trust_room=settings.trust_room
         )
         side_tasks = [self._suggest_engines] if self._is_unconfigured else []
-        if listener := self._listener:
-            side_tasks.append(
-                partial(serve_backend, settings, backend, listener, "box", needs_model=True)
-            )
+        if self._listener:
+            side_tasks.append(partial(self._serve_http, self._listener))
         with ProgressDisplay() as progress:
             await self.service.run(link, verifier, progress, side_tasks)
+
+    async def _serve_http(self, listener: socket.socket) -> None:
+        app = build_app(self._settings, self.service.backend, listener, "box", needs_model=True)
+        await serve_http(app, listener, self._settings.limits, asyncio.Event())
 
     def _operator_keys(self) -> list[str]:
         """Return the operators' public keys. A relay on this machine may create one at any time."""

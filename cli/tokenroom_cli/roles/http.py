@@ -1,6 +1,5 @@
 """Builds the HTTP app from the settings, for a gateway or for a box's own port."""
 
-import asyncio
 import socket
 
 import structlog
@@ -14,18 +13,9 @@ from tokenroom_gateway.app import create_app
 from tokenroom_gateway.console.routes import RoomConsole
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_gateway.monitoring.monitor import Monitor
-from tokenroom_gateway.server import serve_http
 from tokenroom_protocol.interfaces import Backend
 
 log = structlog.get_logger()
-
-
-async def serve_backend(
-    settings: Settings, backend: Backend, listener: socket.socket, role: str, *, needs_model: bool
-) -> None:
-    """Serve a backend over HTTP, without dashboard or monitoring, until cancelled."""
-    app = build_app(settings, backend, listener, role, needs_model)
-    await serve_http(app, listener, settings.limits, asyncio.Event())
 
 
 def build_app(
