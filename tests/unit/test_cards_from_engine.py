@@ -6,7 +6,6 @@ import pytest
 
 from tokenroom import BadRequestError
 from tokenroom_boxagent.builds.build import Build
-from tokenroom_boxagent.builds.search import UsableBuild
 from tokenroom_boxagent.hardware.gpus import parse_listing
 from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_boxagent.managed.device_group import CardLayout
@@ -23,8 +22,8 @@ RTX = "NVIDIA GeForce RTX 3090 (24576 MiB, 24000 MiB free)"
 
 def layout(known=(), hidden=(), cpu_cards=None, **listed):
     listing = "".join(f"  {label}: {rest}\n" for label, rest in listed.items())
-    usable = UsableBuild(Build("b1", None, Path()), parse_listing(f"Available devices:\n{listing}"))
-    return CardLayout(Hardware(list(known), CPU, list(hidden)), usable, cpu_cards)
+    build = Build("b1", None, Path(), devices=parse_listing(f"Available devices:\n{listing}"))
+    return CardLayout(Hardware(list(known), CPU, list(hidden)), build, cpu_cards)
 
 
 def rtx(number):
@@ -75,7 +74,8 @@ def test_a_radeon_that_vulkan_lacks_is_not_taken_for_the_integrated_gpu():
 
 def test_a_pin_keeps_its_card_when_the_vendors_tool_is_installed_later():
     key = layout(Vulkan0=RADEON).cards[0].uuid
-    assert layout([amd(0, "Navi 31", 24, "GPU-ab12")], Vulkan0=RADEON).key_for(key) == "GPU-ab12"
+    with_tool = layout([amd(0, "Navi 31", 24, "GPU-ab12")], Vulkan0=RADEON)
+    assert with_tool.keys_of([key]) == {"GPU-ab12"}
 
 
 def test_an_engine_on_a_vendors_backend_sees_only_its_own_cards():

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from pathlib import Path
 
 import structlog
 
@@ -37,16 +37,19 @@ _MOST_MODELS = 256
 
 @dataclass
 class Attachment:
+    """Creating one reads the disk, so use a thread."""
+
     box: Box
     spec: EngineSpec
     store: PinStore
     hardware: HardwareMonitor
-    ownership: Ownership
+    state_folder: Path
     is_gpu_name_taken: Callable[[str], bool]
     is_only: bool = field(kw_only=True)
     """The box has nothing else to serve, so a mistake in this engine's set-up ends it."""
 
     def __post_init__(self) -> None:
+        self.ownership = Ownership(self.state_folder, self.spec.address)
         self.gpu = shorten(self.spec.kind or self.spec.address)
         """What its cards are called: its kind, once that is known."""
         self._cards: EngineCards | None = None  # set once the engine has answered
@@ -112,7 +115,7 @@ class Attachment:
                 card = await self._wait_until_warm(pin)
                 warning = check_load(self.box, pin.model, self.gpu, card.identity, holders)
                 dropped = [p for p in self.pins if p not in others or p.source in displaced]
-                await run_in_thread(partial(self.store.change, drop=dropped, add=pin))
+                await run_in_thread(self.store.change, drop=dropped, add=pin)
             except ModelError as error:
                 raise ModelError(f"{pin.model!r} did not load. {error.message}") from None
             finally:
@@ -131,7 +134,7 @@ class Attachment:
     async def unpin(self, pin: Pin, progress: Progress) -> str:
         """Remove a pin, and unload its model if we loaded it."""
         async with self._changing_pins:
-            await run_in_thread(partial(self.store.change, drop=[pin]))
+            await run_in_thread(self.store.change, drop=[pin])
             was_ours = self._keeper is not None and self._keeper.owns(pin.source)
             await self._apply_pins()
         name = repr(pin.model)

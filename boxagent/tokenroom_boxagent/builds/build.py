@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenroom_boxagent.builds.failures import backend_error_in, explain
@@ -48,8 +48,12 @@ class BuildId:
 
 @dataclass(frozen=True)
 class Build(BuildId):
+    """An installed llama-server."""
+
     program: Path
     tag: str = ""
+    devices: list[ListedDevice] = field(default_factory=list, compare=False)
+    """The GPUs that it listed when it was last asked."""
 
     @property
     def is_own(self) -> bool:
@@ -58,6 +62,10 @@ class Build(BuildId):
     @property
     def title(self) -> str:
         return str(self.program) if self.is_own else super().title
+
+    @property
+    def finds_its_hardware(self) -> bool:
+        return bool(self.devices) or self.variant is Variant.CPU
 
     @property
     def fit_program(self) -> Path:
@@ -104,7 +112,7 @@ def list_devices(program: Path, variables: Mapping[str, str]) -> tuple[list[List
     return parse_listing(listed + logged), backend_error_in(logged)
 
 
-def examine_own(program: Path, variables: Mapping[str, str]) -> tuple[Build, list[ListedDevice]]:
+def examine_own(program: Path, variables: Mapping[str, str]) -> Build:
     """Ask the user's own llama-server for its version and GPUs. A wrapper may tell neither."""
     devices: list[ListedDevice] = []
     version = ""
@@ -112,7 +120,7 @@ def examine_own(program: Path, variables: Mapping[str, str]) -> tuple[Build, lis
         devices, _ = list_devices(program, variables)
         version = "".join(run(program, ["--version"], {}))
     number = re.search(r"(?:\(build|version:) (\d{4,8})\b", version)  # some packagers leave it at 1
-    return Build(OWN, None, program, f"b{number[1]}" if number else ""), devices
+    return Build(OWN, None, program, f"b{number[1]}" if number else "", devices)
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,7 +1,7 @@
 """Tries builds in turn until one works, and notes why it passed over each of the others."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.builds.releases import ReleaseList
 from tokenroom_boxagent.builds.state import BuildState
 from tokenroom_boxagent.builds.variants import Variant
-from tokenroom_boxagent.hardware.gpus import ListedDevice
 from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_boxagent.system.threads import Progress, run_in_thread, run_with_progress
 from tokenroom_protocol.errors import SetupError
@@ -25,18 +24,6 @@ class BuildOptions:
     """The user's own llama-server."""
     releases: str | None = None
     """Where llama.cpp's releases are listed. None skips them."""
-
-
-@dataclass(frozen=True)
-class UsableBuild:
-    """A build that starts on this machine, and the GPUs that it lists."""
-
-    build: Build
-    devices: list[ListedDevice]
-
-    @property
-    def finds_its_hardware(self) -> bool:
-        return bool(self.devices) or self.build.variant is Variant.CPU
 
 
 @dataclass
@@ -57,8 +44,8 @@ class BuildSearch:
         self._pass_over(build, reason)
 
     async def best(
-        self, state: BuildState, examined: dict[str, UsableBuild], *, offline: bool
-    ) -> UsableBuild | None:
+        self, state: BuildState, examined: dict[str, Build], *, offline: bool
+    ) -> Build | None:
         """Return the first candidate that works. `offline` stops at one that needs a download."""
         order = await run_in_thread(self._candidates, state.tag, is_first=not state.channel)
         # What was passed over before is tried again only if that needs no network.
@@ -80,19 +67,18 @@ class BuildSearch:
                     build = await self._fetch(candidate)
                 if build is None:
                     continue
-                usable = examined.get(build.key) or await self._examine(build)
-                if usable is None:
+                if (build := examined.get(build.key) or await self._examine(build)) is None:
                     continue
-                if usable.finds_its_hardware:
-                    examined[candidate.key] = usable
-                    return usable
+                if build.finds_its_hardware:
+                    examined[candidate.key] = build
+                    return build
             if candidate.rules_out_backend and candidate.variant is not Variant.CPU:
                 ruled_out.add(candidate.variant.backend)
         return None
 
     async def in_channel(
         self, channel: str, variants: list[Variant], failed: dict[str, str], *, fetch: bool
-    ) -> AsyncIterator[UsableBuild]:
+    ) -> AsyncIterator[Build]:
         """Yield the builds of one channel that work, the best first."""
         tag = "" if channel == CONDA else channel
         for candidate in await run_in_thread(self._candidates, tag, is_first=False):
@@ -104,8 +90,8 @@ class BuildSearch:
             build = await self._installed(candidate)
             if build is None and fetch:
                 build = await self._fetch(candidate)
-            if build and (usable := await self._examine(build)) and usable.finds_its_hardware:
-                yield usable
+            if build and (build := await self._examine(build)) and build.finds_its_hardware:
+                yield build
 
     def _pass_over(self, build: BuildId, reason: str) -> None:
         self.passed_over.append(f"{build.title}: {reason.rstrip('.')}.")
@@ -147,7 +133,7 @@ class BuildSearch:
             self._pass_over(candidate, error.message)
             return None
 
-    async def _examine(self, build: Build) -> UsableBuild | None:
+    async def _examine(self, build: Build) -> Build | None:
         """Ask a build for its GPUs. Return None if it does not start."""
         visibility = self.hardware.visibility
         try:
@@ -156,10 +142,10 @@ class BuildSearch:
             self._pass_over(build, f"it does not start ({error.message})")
             return None
         if build.variant is Variant.CPU:
-            return UsableBuild(build, [])
+            return build
         if not devices:
             if not cause and build.variant is Variant.VULKAN:
                 cause = "is the card's Vulkan driver installed?"
             reason = f"it lists no device ({cause})" if cause else "it lists no device"
             self._pass_over(build, reason)
-        return UsableBuild(build, devices)
+        return replace(build, devices=devices)

@@ -5,8 +5,7 @@ import contextlib
 import hashlib
 import shutil
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import structlog
@@ -16,14 +15,8 @@ from tokenroom_boxagent.builds.advice import describe, faster_build
 from tokenroom_boxagent.builds.build import CONDA, OWN, Build, examine_own, list_devices
 from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause
 from tokenroom_boxagent.builds.releases import ReleaseList
-from tokenroom_boxagent.builds.search import BuildOptions, BuildSearch, UsableBuild
-from tokenroom_boxagent.builds.state import (
-    STATE_FILE,
-    BuildState,
-    channels_in_use,
-    read_state,
-    write_state,
-)
+from tokenroom_boxagent.builds.search import BuildOptions, BuildSearch
+from tokenroom_boxagent.builds.state import STATE_FILE, BuildState, channels_in_use
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.commands import BuildDetail
@@ -38,28 +31,24 @@ class _Fallback:
     """A fallback that is not saved yet. It is kept once a model that caused it answers."""
 
     state_before: BuildState
-    build_before: UsableBuild | None
+    build_before: Build | None
     models: set[Hashable] = field(default_factory=set)
 
 
+@dataclass
 class BuildSelector:
-    def __init__(
-        self,
-        options: BuildOptions,
-        state_folder: Path,
-        monitor: HardwareMonitor,
-        limits: Limits,
-        notify: Callable[[str], None],
-    ) -> None:
-        self.options = options
-        self.current: UsableBuild | None = None
+    options: BuildOptions
+    state_folder: Path
+    monitor: HardwareMonitor
+    limits: Limits
+    notify: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.current: Build | None = None
         self.state = self._on_disk = BuildState()
-        self._path = state_folder / STATE_FILE
-        self._monitor = monitor
-        self._limits = limits
-        self._notify = notify
+        self._path = self.state_folder / STATE_FILE
         self._fallback: _Fallback | None = None
-        self._examined: dict[str, UsableBuild] = {}
+        self._examined: dict[str, Build] = {}
         """By key, so that the GPUs are not woken for every load."""
         self._has_advised = False
         self._choosing = asyncio.Lock()
@@ -68,16 +57,16 @@ class BuildSelector:
     def detail(self) -> BuildDetail | None:
         if self.current is None:
             return None
-        return describe(self.current.build, self.state, self._monitor.latest.machine, self.options)
+        return describe(self.current, self.state, self.monitor.latest.machine, self.options)
 
     def new_search(self, progress: Progress) -> BuildSearch:
-        releases = ReleaseList(self.options.releases, self._limits.release_list_s)
-        stall_s = self._limits.engine_download_stall_s
-        return BuildSearch(self.options, self._monitor.latest, releases, stall_s, progress)
+        releases = ReleaseList(self.options.releases, self.limits.release_list_s)
+        stall_s = self.limits.engine_download_stall_s
+        return BuildSearch(self.options, self.monitor.latest, releases, stall_s, progress)
 
     async def open(self, timeout_s: float | None = None) -> None:
         """Find the build if it is installed already. This downloads and writes nothing."""
-        self.state = self._on_disk = await run_in_thread(read_state, self._path)
+        self.state = self._on_disk = await run_in_thread(BuildState.read, self._path)
         with contextlib.suppress(SetupError, TimeoutError):  # `choose` will look again
             async with asyncio.timeout(timeout_s):
                 self._reset_if_hardware_changed()
@@ -86,14 +75,14 @@ class BuildSelector:
                     self.state, self._examined, offline=True
                 )
 
-    async def choose(self, progress: Progress) -> UsableBuild:
+    async def choose(self, progress: Progress) -> Build:
         """Return the best build that works here, and download it if need be."""
         async with self._choosing:
             return await self._choose(progress)
 
-    async def own_build(self) -> UsableBuild | None:
+    async def own_build(self) -> Build | None:
         """Return the llama-server that the user has set or put on PATH, if any."""
-        configured, hardware = self.options.program, self._monitor.latest
+        configured, hardware = self.options.program, self.monitor.latest
         found = await run_in_thread(lambda: shutil.which(configured or "llama-server"))
         if found is None:
             if configured is None:
@@ -101,19 +90,18 @@ class BuildSelector:
             raise SetupError(f"TOKENROOM_LLAMA_SERVER is {configured}, which is not a program.")
         known = self._examined.get(OWN)
         if known is None or len(known.devices) < len(hardware.gpus):  # it may have been rebuilt
-            examine = partial(examine_own, Path.cwd() / found, hardware.visibility)
-            self._examined[OWN] = UsableBuild(*await run_in_thread(examine))
+            program = Path.cwd() / found
+            self._examined[OWN] = await run_in_thread(examine_own, program, hardware.visibility)
         return self._examined[OWN]
 
     async def refresh_devices(self) -> None:
         """List the GPUs again, to learn how much of their memory is free."""
         if (before := self.current) is not None:
-            work = partial(list_devices, before.build.program, self._monitor.latest.visibility)
+            visibility = self.monitor.latest.visibility
             with contextlib.suppress(SetupError):
-                devices, _ = await run_in_thread(work)
+                devices, _ = await run_in_thread(list_devices, before.program, visibility)
                 if self.current is before and len(devices) == len(before.devices):
-                    fresh = UsableBuild(before.build, devices)
-                    self.current = self._examined[before.build.key] = fresh
+                    self.current = self._examined[before.key] = replace(before, devices=devices)
 
     async def note_answer(self, model: Hashable, build: Build, *, on_gpu: bool) -> None:
         """Record that a model has answered on a build, so later failures are not the build's."""
@@ -139,7 +127,7 @@ class BuildSelector:
         """
         async with self._choosing:
             known = self.state
-            if self.current is not None and self.current.build != build:
+            if self.current is not None and self.current != build:
                 if self._fallback:  # another card has failed first
                     self._fallback.models.add(model)
                 return True
@@ -151,7 +139,7 @@ class BuildSelector:
             reason = f"it failed its first tokens ({failure.message})"
             self.state = known.with_failures({build.key: reason})
             if known.on_trial:
-                self._notify(f"The update is rolled back. {build.title}: {reason}.")
+                self.notify(f"The update is rolled back. {build.title}: {reason}.")
                 self.state = self.state.moved_to(known.previous, None, build.channel)
             try:
                 await self._choose(progress)
@@ -167,15 +155,15 @@ class BuildSelector:
         if not fallback.models:
             before = fallback.build_before
             if before and before != self.current:
-                self._notify(f"No other build did better. Back to {before.build.title}.")
+                self.notify(f"No other build did better. Back to {before.title}.")
             self.state = fallback.state_before.model_copy(update={"answered": self.state.answered})
             self.current, self._fallback = before, None
 
-    async def adopt(self, usable: UsableBuild, search: BuildSearch) -> None:
+    async def adopt(self, build: Build, search: BuildSearch) -> None:
         """Switch the box to a build, at the end of an update or a rollback."""
         async with self._choosing:
-            before, build = self.state.with_failures(search.failed), usable.build
-            was = self.current.build.channel if self.current else ""
+            before = self.state.with_failures(search.failed)
+            was = self.current.channel if self.current else ""
             # A build that never served is no way back.
             previous = before.previous if was == build.channel or before.on_trial else was
             previous = was if previous == build.channel else previous
@@ -187,7 +175,7 @@ class BuildSelector:
                     "passed_over": search.passed_over,
                 }
             )
-            self.current = self._examined[build.key] = usable
+            self.current = self._examined[build.key] = build
             self._fallback = None
             await self._save()
         for channel in {before.previous, was}:
@@ -199,33 +187,33 @@ class BuildSelector:
         if channel not in {"", CONDA, *self.state.channels, *in_use}:
             await run_in_thread(download.discard, self.options.cache, channel)
 
-    async def _choose(self, progress: Progress) -> UsableBuild:
-        await self._monitor.read()
+    async def _choose(self, progress: Progress) -> Build:
+        await self.monitor.read()
         self._reset_if_hardware_changed()
         if own := await self.own_build():
             self.current = own
             return own
         search = self.new_search(progress)
-        if (usable := await search.best(self.state, self._examined, offline=False)) is None:
+        if (build := await search.best(self.state, self._examined, offline=False)) is None:
             raise SetupError(
                 f"There is no llama-server to start. {' '.join(search.passed_over)} Check the "
                 "network, or put llama-server on PATH, or attach an engine with --engine."
             )
-        self.current, build, before = usable, usable.build, self.state
+        self.current, before = build, self.state
         if build.key != before.key:
             self.state = before.with_choice(build, search.passed_over)
             if news := [why for why in search.passed_over if why not in before.passed_over]:
-                self._notify(f"It uses {build.title}. Passed over: {' '.join(news)}")
+                self.notify(f"It uses {build.title}. Passed over: {' '.join(news)}")
         await self._save()
-        advice = faster_build(build, self._monitor.latest.machine, self.options)
+        advice = faster_build(build, self.monitor.latest.machine, self.options)
         if advice and not self._has_advised and self.options.releases is not None:
             self._has_advised = True
-            self._notify(advice)
-        return usable
+            self.notify(advice)
+        return build
 
     def _reset_if_hardware_changed(self) -> None:
         """Give every build another try if a driver or a card has changed."""
-        digest = hashlib.sha256(repr(self._monitor.latest.machine).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr(self.monitor.latest.machine).encode()).hexdigest()[:16]
         if self.state.machine != digest:
             self.state, self._examined = self.state.on_machine(digest), {}
 
@@ -234,6 +222,6 @@ class BuildSelector:
             if self._fallback is None and (wanted := self.state) != self._on_disk:
                 self._on_disk = wanted
                 try:
-                    await run_in_thread(write_state, self._path, wanted)
+                    await run_in_thread(wanted.write, self._path)
                 except SetupError as error:  # a full disk must not keep a model from serving
                     log.warning("build_not_recorded", reason=error.message)

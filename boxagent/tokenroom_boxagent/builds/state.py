@@ -78,21 +78,20 @@ class BuildState(BaseModel):
         kept = self.model_dump(include={"channel", "tag", "previous", "on_trial"})
         return BuildState(machine=digest, **kept)
 
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read the state. A damaged file counts as empty, which only costs a new choice."""
+        try:
+            return cls.model_validate(storage.read_toml(path, _VERSION))
+        except (storage.DamagedFileError, ValidationError):
+            log.warning("state_rebuilt", file=str(path))
+            return cls()
 
-def read_state(path: Path) -> BuildState:
-    """Read the state. A damaged file counts as empty, which costs only a new choice of build."""
-    try:
-        return BuildState.model_validate(storage.read_toml(path, _VERSION))
-    except (storage.DamagedFileError, ValidationError):
-        log.warning("state_rebuilt", file=str(path))
-        return BuildState()
-
-
-def write_state(path: Path, state: BuildState) -> None:
-    storage.write_toml(path, _VERSION, state.model_dump(mode="json", exclude_defaults=True))
+    def write(self, path: Path) -> None:
+        storage.write_toml(path, _VERSION, self.model_dump(mode="json", exclude_defaults=True))
 
 
 def channels_in_use(own_path: Path) -> set[str]:
     """Return the channels of the other boxes in the same home, which share the cache."""
-    paths = own_path.parents[1].glob(f"*/{STATE_FILE}")
-    return {channel for path in paths if path != own_path for channel in read_state(path).channels}
+    others = set(own_path.parents[1].glob(f"*/{STATE_FILE}")) - {own_path}
+    return {channel for path in others for channel in BuildState.read(path).channels}

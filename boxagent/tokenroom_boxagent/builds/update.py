@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from tokenroom_boxagent.builds.build import Build
-from tokenroom_boxagent.builds.search import BuildSearch, UsableBuild
+from tokenroom_boxagent.builds.search import BuildSearch
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.builds.variants import Variant, conda_variants_for, variants_for
 from tokenroom_boxagent.hardware.machine import Machine
@@ -11,7 +11,7 @@ from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import BadRequestError, ModelError, SetupError, TokenroomError
 
-Move = Callable[[UsableBuild, BuildSearch], Awaitable[None]]
+Move = Callable[[Build, BuildSearch], Awaitable[None]]
 """Moves the running engines to a build and adopts it. Before it raises, it moves them back."""
 
 
@@ -26,11 +26,11 @@ async def change_build(
     """Try the builds of the wanted release, the best first, until the cards answer on one."""
     if own := await builds.own_build():
         raise BadRequestError(
-            f"This box runs {own.build.program}, which tokenroom did not install. Update it "
+            f"This box runs {own.program}, which tokenroom did not install. Update it "
             "yourself, or take it off PATH and unset TOKENROOM_LLAMA_SERVER."
         )
     search = builds.new_search(progress)
-    before = builds.current.build if builds.current else None
+    before = builds.current
     stays = f" The box stays on {before.title}." if before else ""
     if order.action == "update":
         machine = search.hardware.machine
@@ -45,12 +45,11 @@ async def change_build(
     else:
         raise BadRequestError("This box has no earlier build to go back to.")
     was_tried = False
-    async for usable in offers:
-        build = usable.build
+    async for build in offers:
         if build == before:
             return " ".join([f"The box already runs {build.title}.", *search.passed_over])
         try:
-            await move(usable, search)
+            await move(build, search)
         except BusyError:
             raise
         except TokenroomError as error:

@@ -17,20 +17,20 @@ from tokenroom_protocol.text import shorten
 
 
 class Inventory:
-    def __init__(self, models: Path, store: PinStore) -> None:
+    def __init__(self, models: Path, store: PinStore, running: Callable[[], list[Pin]]) -> None:
         self._models = models
         self._store = store
+        self._running = running
         self._loading: list[Pin] = []
         self._changing = asyncio.Lock()
         """Keeps a load from starting between a removal's checks and its deleting."""
         self._on_disk = CachedRead(self._sources_on_disk, set[str]())
 
-    async def unused(self, running: list[Pin]) -> list[StoredModel]:
+    async def unused(self) -> list[StoredModel]:
         """List the models that were once loaded and that no pin uses now."""
         on_disk = await self._on_disk.read()
-        pins = self._pins(running)
-        used = {source for pin in pins for source in pin.sources}
-        pinned = {pin.model for pin in pins}
+        used = {source for pin in self._pins for source in pin.sources}
+        pinned = {pin.model for pin in self._pins}
         names = {source: model for model, known in self._store.files.items() for source in known}
         return [
             StoredModel(model=model, source=source)
@@ -45,6 +45,8 @@ class Inventory:
             await run_in_thread(self._check_sources, pin)
             self._loading.append(pin)
         try:
+            for source in pin.sources:
+                await run_in_thread(sources.check_present, source, self._models)
             yield
         except SetupError:
             await run_in_thread(self._forget_if_absent, pin.source)
@@ -52,16 +54,13 @@ class Inventory:
         finally:
             self._loading.remove(pin)
 
-    async def remove(
-        self, order: Order, running: Callable[[], list[Pin]], progress: Progress
-    ) -> str:
+    async def remove(self, order: Order, progress: Progress) -> str:
         async with self._changing:
-            return await run_with_progress(
-                partial(self._remove, order, self._pins(running())), progress
-            )
+            return await run_with_progress(partial(self._remove, order, self._pins), progress)
 
-    def _pins(self, running: list[Pin]) -> list[Pin]:
-        return self._store.pins + running + self._loading
+    @property
+    def _pins(self) -> list[Pin]:
+        return self._store.pins + self._running() + self._loading
 
     # The methods below wait for the disk, so they run in a thread.
 

@@ -82,6 +82,12 @@ def confine(source: str, models: Path) -> None:
     check(model_files.projector_of(wanted, models))
 
 
+def check_present(source: str, models: Path) -> None:
+    """Raise if a local file is missing, so that no build is downloaded in vain."""
+    if isinstance(path := parse(source, models), Path):
+        model_files.files_of(path, models)
+
+
 def obtain(source: str, models: Path, progress: Progress) -> ModelFiles:
     """Return a source's files, and download those that the model folder lacks."""
     wanted = parse(source, models)

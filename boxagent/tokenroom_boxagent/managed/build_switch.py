@@ -1,66 +1,47 @@
 """Moves a box's running engines to another build, one at a time, in an update or a rollback."""
 
 import contextlib
-from dataclasses import dataclass
 from functools import partial
 
-from tokenroom_boxagent.builds.search import BuildSearch, UsableBuild
-from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.builds.build import Build
+from tokenroom_boxagent.builds.search import BuildSearch
 from tokenroom_boxagent.builds.update import BusyError, change_build
-from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import key_of
-from tokenroom_boxagent.managed.launch import Launch
-from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
-from tokenroom_boxagent.managed.managed_engine import ManagedEngine
-from tokenroom_boxagent.managed.running_engines import RunningEngines
+from tokenroom_boxagent.managed.launch_preparer import prepare_launch
+from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.commands import EngineOrder
 from tokenroom_protocol.errors import ModelError, TokenroomError
 
 
-@dataclass
-class BuildSwitch:
-    builds: BuildSelector
-    engines: RunningEngines
-    assignment: CardAssignment
-    preparer: LaunchPreparer
+async def switch_build(loader: ModelLoader, order: EngineOrder, progress: Progress) -> str:
+    with loader.engines.claim(["the engine"], "the engine"):
+        if loader.engines.claimed - {"the engine"}:  # better now than after the download
+            raise BusyError("a card")
+        return await change_build(loader.builds, order, partial(_move_all, loader), progress)
 
-    async def change(self, order: EngineOrder, progress: Progress) -> str:
-        with self.engines.claim(["the engine"], "the engine"):
-            if self.engines.claimed - {"the engine"}:  # better now than after the download
-                raise BusyError("a card")
-            move = partial(self._move_all, progress=progress)
-            return await change_build(self.builds, order, move, progress)
 
-    async def _move_all(self, usable: UsableBuild, search: BuildSearch, progress: Progress) -> None:
-        """Move every engine to the new build. If one fails, move them all back."""
-        layout = self.assignment.layout
-        pinned = [
-            key
-            for engine in self.engines.all
-            for key in self.assignment.keys_of(engine.pin.devices)
-        ]
-        with self.engines.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
-            moved: list[tuple[ManagedEngine, Launch]] = []
-            try:
-                for engine in list(self.engines.all):
-                    if engine.card.warm and (before := engine.launch):
-                        await self._move(engine, usable, progress)
-                        moved.append((engine, before))
-            except TokenroomError:
-                for engine, before in moved:
-                    with contextlib.suppress(ModelError):  # then it stays on the new build
-                        await self.engines.relaunch(engine, before, progress)
-                raise
-            await self.builds.adopt(usable, search)
-            # A model that was too new for the old build may work now.
-            for engine in self.engines.all:
-                if engine not in [done for done, _ in moved]:
-                    await self.engines.prepare_again(engine, progress)
-
-    async def _move(self, engine: ManagedEngine, usable: UsableBuild, progress: Progress) -> None:
-        group = self.assignment.layout_on(usable).group_of(engine.pin.devices)
-        launch = await self.preparer.prepare(
-            engine.pin, group, usable.build, progress, freed_bytes=engine.memory_bytes
-        )
-        await self.engines.relaunch(engine, launch, progress)
+async def _move_all(loader: ModelLoader, build: Build, search: BuildSearch) -> None:
+    """Move every engine to the new build. If one fails, move them all back."""
+    engines, layout, progress = loader.engines, loader.assignment.layout, search.progress
+    pinned = layout.keys_of(name for pin in engines.pins() for name in pin.devices)
+    with engines.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
+        earlier_launches = {}
+        try:
+            for engine in list(engines.all):
+                if engine.card.warm and (before := engine.launch):
+                    group = loader.assignment.layout_on(build).group_of(engine.pin.devices)
+                    planner = loader.planner(engine.pin, group, build, replacing=engine)
+                    launch = await prepare_launch(loader.box, planner, progress)
+                    await engines.relaunch(engine, launch, progress)
+                    earlier_launches[engine] = before
+        except TokenroomError:
+            for engine, before in earlier_launches.items():
+                with contextlib.suppress(ModelError):  # then it stays on the new build
+                    await engines.relaunch(engine, before, progress)
+            raise
+        await loader.builds.adopt(build, search)
+        # A model that was too new for the old build may work now.
+        for engine in engines.all:
+            if engine not in earlier_launches:
+                await engines.prepare_again(engine, progress)

@@ -1,10 +1,10 @@
 """Chooses a card for each model, and finds the engines that hold a card."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from tokenroom_boxagent.builds.search import UsableBuild
+from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.builds.update import BusyError
 from tokenroom_boxagent.cards.pins import Pin
@@ -30,7 +30,7 @@ class CardAssignment:
     def layout(self) -> CardLayout:
         return self.layout_on(self.builds.current)
 
-    def layout_on(self, usable: UsableBuild | None) -> CardLayout:
+    def layout_on(self, build: Build | None) -> CardLayout:
         # A CPU card stays for as long as a model has it, even if a new build finds a GPU.
         placed = [
             engine.pin
@@ -39,7 +39,7 @@ class CardAssignment:
         ]
         return CardLayout(
             self.monitor.latest,
-            usable,
+            build,
             self.cpu_cards,
             least_cpu_cards=max(self._least_cpu_cards, _cpu_cards_of(placed)),
             flags=self._flags,
@@ -54,8 +54,8 @@ class CardAssignment:
     ) -> DeviceGroup:
         """Choose a free card for a --model flag: its saved one, else one without a saved pin."""
         layout = self.layout
-        owners = {key: pin.model for pin in saved for key in self.keys_of(pin.devices)}
-        own = self.keys_of(moving.pin.devices) if moving else set()
+        owners = {key: pin.model for pin in saved for key in layout.keys_of(pin.devices)}
+        own = layout.keys_of(moving.pin.devices) if moving else set()
         free = [
             key
             for key in map(key_of, layout.cards)
@@ -70,11 +70,11 @@ class CardAssignment:
 
     def for_load(self, model: str, gpu: str | None) -> DeviceGroup:
         """Return the card `gpu`, else the model's own, the first empty one, or the only one."""
-        layout, usable = self.layout, self.builds.current
+        layout, build = self.layout, self.builds.current
         if gpu is not None:
             return layout.named(gpu)
         cards = layout.preferred or layout.cards
-        if usable and usable.build.is_own and not usable.devices:
+        if build and build.is_own and not build.devices:
             # Nobody has told the user that their own build finds no GPU. The refusal will.
             cards = layout.unusable or cards
         own = [engine.pin.devices for engine in self.engines.all if engine.pin.model == model]
@@ -85,17 +85,11 @@ class CardAssignment:
             raise NoSuchCardError(f"Say which card with --gpu. There are: {layout.names}.")
         return layout.group_of(choices[0])
 
-    def keys_of(self, names: Iterable[str]) -> set[str]:
-        return set(map(self.layout.key_for, names))
+    def overlap(self, pin: Pin, names: Collection[str]) -> bool:
+        return bool(self.layout.keys_of(pin.devices) & self.layout.keys_of(names))
 
-    def overlap(self, pin: Pin, names: Iterable[str]) -> bool:
-        return bool(self.keys_of(pin.devices) & self.keys_of(names))
-
-    def engines_on(self, names: Iterable[str]) -> list[ManagedEngine]:
-        keys = self.keys_of(names)
-        return [
-            engine for engine in self.engines.including_starting if self.overlap(engine.pin, keys)
-        ]
+    def engines_on(self, names: Collection[str]) -> list[ManagedEngine]:
+        return [e for e in self.engines.including_starting if self.overlap(e.pin, names)]
 
     def engine_to_replace(self, group: DeviceGroup) -> ManagedEngine | None:
         """Return the engine on exactly this group, if any. Raise if another is in the way."""
@@ -103,7 +97,7 @@ class CardAssignment:
         for engine in holders:
             if engine not in self.engines.all:
                 raise BusyError("that card")
-            if self.keys_of(engine.pin.devices) != set(group.keys):
+            if self.layout.keys_of(engine.pin.devices) != set(group.keys):
                 raise BadRequestError(
                     f"Card {group.gpu} overlaps card {engine.card.gpu}, which holds "
                     f"{engine.pin.model!r}. Unload that first."
@@ -113,7 +107,7 @@ class CardAssignment:
     def memory_held_on(self, group: DeviceGroup) -> int:
         """Return the bytes that a load onto this group would free by replacing its engines."""
         engines, keys = self.engines_on(group.keys), set(group.keys)
-        return sum(e.memory_bytes for e in engines if self.keys_of(e.pin.devices) <= keys)
+        return sum(e.memory_bytes for e in engines if self.layout.keys_of(e.pin.devices) <= keys)
 
     def label(self, pin: Pin) -> tuple[str, str]:
         """Return the number and the name under which reports show a pin's card."""

@@ -1,9 +1,10 @@
 """Lists a box's cards, and groups the devices that one model runs on."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tokenroom_boxagent.builds.search import UsableBuild
-from tokenroom_boxagent.hardware.gpus import ListedDevice, combine
+from tokenroom_boxagent.builds.build import Build
+from tokenroom_boxagent.hardware.gpus import combine
 from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_protocol.commands import Device
 from tokenroom_protocol.errors import BadRequestError
@@ -54,7 +55,7 @@ class CardLayout:
     def __init__(
         self,
         hardware: Hardware,
-        usable: UsableBuild | None,
+        build: Build | None,
         cpu_cards: int | None = None,
         *,
         least_cpu_cards: int = 0,
@@ -62,10 +63,10 @@ class CardLayout:
     ) -> None:
         """`cpu_cards` is the user's setting. `flags` counts the models that need a card."""
         self._hardware = hardware
-        self._gpus = combine(usable.devices, hardware.gpus, hardware.hidden_gpus) if usable else []
+        self._gpus = combine(build.devices, hardware.gpus, hardware.hidden_gpus) if build else []
         dedicated = [gpu.device for gpu in self._gpus if gpu.is_dedicated]
         has_tool = any(gpu.has_tool for gpu in self._gpus)
-        if usable is None:
+        if build is None:
             dedicated, has_tool = hardware.gpus, bool(hardware.gpus)
         if cpu_cards is None:
             cpu_cards = max(least_cpu_cards, 0 if has_tool else max(flags, 1) - len(dedicated))
@@ -84,15 +85,15 @@ class CardLayout:
         """Whether only the engine can say how full some card is."""
         return any(gpu.has_listed_memory for gpu in self._gpus)
 
-    def key_for(self, name: str) -> str:
-        """Return the key of the card with this number or UUID. An unknown name stays as it is."""
-        return key_of(device) if (device := self._find(name)) else name
+    def keys_of(self, names: Iterable[str]) -> set[str]:
+        """Return the keys of the cards with these numbers or UUIDs. Unknown names are kept."""
+        return {key_of(device) if (device := self._find(name)) else name for name in names}
 
     def named(self, gpu: str) -> DeviceGroup:
         """Return the group that the operator writes as `0` or `0,1`, for example."""
         return self.group_of([name.strip() for name in gpu.split(",")])
 
-    def group_of(self, names: list[str] | tuple[str, ...]) -> DeviceGroup:
+    def group_of(self, names: Sequence[str]) -> DeviceGroup:
         """Return the group of the cards with these numbers or UUIDs."""
         found = [self._find(name) for name in names]
         if None in found:
@@ -105,12 +106,10 @@ class CardLayout:
         gpus = [gpu for gpu in self._gpus if gpu.device in devices]
         if len(gpus) < len(devices):
             return DeviceGroup(devices)
-        listed = [gpu.listed for gpu in gpus]
         if all(gpu.has_tool and gpu.listed.backend in ("CUDA", "ROCm", "HIP") for gpu in gpus):
-            return _isolated_group(devices, listed)
-        return DeviceGroup(
-            devices, tuple(entry.label for entry in listed), self._hardware.visibility
-        )
+            return _isolated_group(devices, gpus[0].listed.backend)
+        labels = tuple(gpu.listed.label for gpu in gpus)
+        return DeviceGroup(devices, labels, self._hardware.visibility)
 
     @property
     def names(self) -> str:
@@ -123,7 +122,7 @@ class CardLayout:
         return next(named, None) or next(by_name, None)
 
 
-def _isolated_group(devices: tuple[Device, ...], listed: list[ListedDevice]) -> DeviceGroup:
+def _isolated_group(devices: tuple[Device, ...], backend: str) -> DeviceGroup:
     """Make a group that hides all other GPUs, by UUID: CUDA may count unlike nvidia-smi."""
     keys, numbers = [key_of(device) for device in devices], range(len(devices))
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(keys)}
@@ -135,6 +134,4 @@ def _isolated_group(devices: tuple[Device, ...], listed: list[ListedDevice]) -> 
             "CUDA_VISIBLE_DEVICES": within,
             "HIP_VISIBLE_DEVICES": within,
         }
-    return DeviceGroup(
-        devices, tuple(f"{listed[0].backend}{n}" for n in numbers), _NO_GPU | visible
-    )
+    return DeviceGroup(devices, tuple(f"{backend}{n}" for n in numbers), _NO_GPU | visible)

@@ -1,6 +1,7 @@
 """Answers the `fit` command: whether a model would fit each card, before it is downloaded."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
@@ -51,16 +52,15 @@ async def report_fit(
 
 def _judge(planner: LaunchPlanner, files: list[ModelFiles]) -> CardFit:
     group = planner.group
-    card = CardFit(gpu=group.gpu, gpu_name=group.name)
+    card = partial(CardFit, gpu=group.gpu, gpu_name=group.name)
     if not group.is_cpu and not group.labels:
-        return card.model_copy(update={"fits": False, "reason": "The engine cannot use this card."})
+        return card(fits=False, reason="The engine cannot use this card.")
     if (fit := planner.plan(files, find_largest=True).fit) is None:
-        return card.model_copy(update={"reason": _CANNOT_TELL})
+        return card(reason=_CANNOT_TELL)
     memory = fit.budget.ram if group.is_cpu else fit.budget.gpu
     needed = fit.estimate.ram_bytes if group.is_cpu else fit.estimate.gpu_bytes
-    card = card.model_copy(update={"ctx": fit.ctx, "needed_bytes": needed})
+    card = partial(card, ctx=fit.ctx, needed_bytes=needed)
     if memory is None:
-        return card.model_copy(update={"reason": "The card does not report its memory."})
-    verdict = {"fits": fit.fits, "reason": "" if fit.fits else fit.shortfall}
-    sizes = {"largest_ctx": fit.largest_ctx, "free_bytes": memory.free_bytes}
-    return card.model_copy(update=verdict | sizes)
+        return card(reason="The card does not report its memory.")
+    card = partial(card, largest_ctx=fit.largest_ctx, free_bytes=memory.free_bytes)
+    return card(fits=fit.fits, reason="" if fit.fits else fit.shortfall)

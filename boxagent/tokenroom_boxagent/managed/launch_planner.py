@@ -61,6 +61,10 @@ class LaunchPlanner:
     freed_bytes: int = 0
     """What the model that it replaces will give back."""
 
+    @property
+    def may_spill(self) -> bool:
+        return self.settings.allow_spill or self.pin.allow_spill is not False
+
     def plan(self, files: list[ModelFiles], *, find_largest: bool = False) -> LaunchPlan:
         """Plan the launch. `find_largest` also looks for a context above the wanted one."""
         shape = _check_files(files)
@@ -125,9 +129,8 @@ class LaunchPlanner:
         if not launch.on_gpu:
             free = min(memory.available + self.freed_bytes, memory.total)
             return Budget(ram=FreeMemory(free, _SPARE_RAM_BYTES))
-        ram = (
-            FreeMemory(memory.available, _SPARE_RAM_BYTES) if launch.tuning.experts_in_ram else None
-        )
+        has_experts_in_ram = launch.tuning.experts_in_ram
+        ram = FreeMemory(memory.available, _SPARE_RAM_BYTES) if has_experts_in_ram else None
         try:
             listed, _ = list_devices(self.build.program, self.group.visible)
         except SetupError:  # the start will say what is wrong

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.name_check import check_load
@@ -17,7 +18,8 @@ from tokenroom_boxagent.files.inventory import Inventory
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.launch import Launch
-from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
+from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
+from tokenroom_boxagent.managed.launch_preparer import prepare_launch
 from tokenroom_boxagent.managed.managed_engine import ManagedEngine
 from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
@@ -48,7 +50,7 @@ class ModelLoader:
     builds: BuildSelector
     engines: RunningEngines
     assignment: CardAssignment
-    preparer: LaunchPreparer
+    settings: EngineOptions
     store: PinStore
     inventory: Inventory
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -92,8 +94,7 @@ class ModelLoader:
         if gpu is not None and not _GPU_NUMBERS.fullmatch(gpu) and self.builds.current is None:
             self.assignment.for_load(pin.model, gpu)  # a mistyped name must not load an engine
         async with self.inventory.reserved(pin):
-            await self.preparer.check_sources(pin)
-            usable = await self._cancellable(pin.model, gpu, self.builds.choose(progress))
+            build = await self._cancellable(pin.model, gpu, self.builds.choose(progress))
             group = self.assignment.for_load(pin.model, gpu)
             with self.engines.claim(group.keys):
                 old = self.assignment.engine_to_replace(group)
@@ -104,10 +105,8 @@ class ModelLoader:
                 if old and old.pin.starts_like(pin) and old.card.state == CardState.READY:
                     warning = check(old.card.identity)
                     return f"{await self._update_pin(old, pin)} {warning}".rstrip()
-                freed = old.memory_bytes if old else 0
-                preparing = self.preparer.prepare(
-                    pin, group, usable.build, progress, freed_bytes=freed, must_fit_ram=must_fit_ram
-                )
+                planner = self.planner(pin, group, build, replacing=old)
+                preparing = prepare_launch(self.box, planner, progress, must_fit_ram=must_fit_ram)
                 new = self._new_engine(pin, progress)
                 new.launch = launch = await self._cancellable(pin.model, group.gpu, preparing)
                 warning = check(launch.identity)
@@ -115,11 +114,15 @@ class ModelLoader:
                 await self.engines.swap(old, new, progress)
                 new.has_fixed_card = True
                 await self._save(new.pin, old)
-        card = new.card
-        ready = (
-            f"{pin.model!r} is ready on card {card.gpu}, with a context of {card.engine_model.ctx}."
-        )
-        return f"{ready} {warning}".rstrip()
+        gpu, ctx = new.card.gpu, new.card.engine_model.ctx
+        return f"{pin.model!r} is ready on card {gpu}, with a context of {ctx}. {warning}".rstrip()
+
+    def planner(
+        self, pin: Pin, group: DeviceGroup, build: Build, replacing: ManagedEngine | None = None
+    ) -> LaunchPlanner:
+        options, cpu_cards = self.box.options_for(pin.model, pin), self.assignment.layout.cpu_cards
+        freed = replacing.memory_bytes if replacing else 0
+        return LaunchPlanner(pin, options, self.settings, build, group, cpu_cards, freed)
 
     def cancel_load(self, model: str | None, gpu: str | None) -> str | None:
         """Cancel a load that has not touched its card yet, and return what to tell the user."""
@@ -130,7 +133,7 @@ class ModelLoader:
         return None
 
     async def unload(self, engine: ManagedEngine, progress: Progress) -> str:
-        with self.engines.claim(self.assignment.keys_of(engine.pin.devices)):
+        with self.engines.claim(self.assignment.layout.keys_of(engine.pin.devices)):
             async with self._saving:
                 has_flag = engine.flag is not None and engine is not self._unsaved_starter
                 if engine.flag is None:
@@ -144,10 +147,10 @@ class ModelLoader:
         return f"{engine.pin.model!r} is unloaded from card {engine.card.gpu}.{again}"
 
     def _notify_of_unusable_gpus(self) -> None:
-        usable, gpus = self.builds.current, self.assignment.layout.unusable
-        if usable and usable.build.is_own and gpus:
+        build, gpus = self.builds.current, self.assignment.layout.unusable
+        if build and build.is_own and gpus:
             names = shorten(", ".join(gpu.name for gpu in gpus))
-            why = f"{usable.build.title} cannot use {names}."
+            why = f"{build.title} cannot use {names}."
             why += " Set TOKENROOM_LLAMA_SERVER to a build for it."
             self.box.notify(NoticeKind.ENGINE, "llama-server", why)
 
@@ -190,11 +193,7 @@ class ModelLoader:
     async def _save_starter(self) -> None:
         """Pin the starter model if it still serves, as `up` adds it only to a box without pins."""
         engine = self._unsaved_starter
-        if (
-            engine is not None
-            and engine in self.engines.all
-            and engine.card.state != CardState.FAILED
-        ):
+        if engine and engine in self.engines.all and engine.card.state != CardState.FAILED:
             engine.has_fixed_card = True
             await run_in_thread(self.store.change, drop=[], add=engine.pin)
             engine.flag = self._unsaved_starter = None
@@ -206,10 +205,11 @@ class ModelLoader:
 
     async def _prepare(self, engine: ManagedEngine) -> Launch:
         """Prepare an engine that has no launch: at the start, and after a change of build."""
-        usable = await self.builds.choose(engine.progress)
+        build = await self.builds.choose(engine.progress)
         group = self._choose_group(engine)
         engine.card.gpu, engine.card.gpu_name = group.gpu, group.name
-        return await self.preparer.prepare(engine.pin, group, usable.build, engine.progress)
+        planner = self.planner(engine.pin, group, build)
+        return await prepare_launch(self.box, planner, engine.progress)
 
     def _choose_group(self, engine: ManagedEngine) -> DeviceGroup:
         """Find the engine's cards again, because the build decides which cards there are."""

@@ -8,7 +8,6 @@ import structlog
 
 from tokenroom_boxagent.operator.controller import BoxController
 from tokenroom_boxagent.operator.verifier import CommandVerifier
-from tokenroom_boxagent.system.threads import Progress
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.commands import (
     BoxDetail,
@@ -74,7 +73,7 @@ class CommandRunner:
 
         ending: CommandResult | TokenroomError
         try:
-            ending = await self._carry_out(command, progress)
+            ending = await self._controller.carry_out(command, progress)
         except TokenroomError as error:
             ending = _for_the_wire(error)
         except OSError as error:
@@ -85,23 +84,6 @@ class CommandRunner:
         log.info("command_ended", type=command.type, said=ending.message)
         outcome = RawOutcome.of(ending).fields
         self._ended.append(self._running.pop(nonce).model_copy(update={"outcome": outcome}))
-
-    async def _carry_out(self, command: Command, progress: Progress) -> CommandResult:
-        controller, order = self._controller, command.order
-        match CommandType(command.type):
-            case CommandType.UNLOAD:
-                return CommandResult(message=await controller.unload(order, progress))
-            case CommandType.REMOVE:
-                return CommandResult(message=await controller.remove(order, progress))
-            case CommandType.LOAD if order.engine:
-                message = await controller.build_switch.change(order.engine, progress)
-                return CommandResult(message=message)
-            case CommandType.LOAD if order.fit:
-                fits = await controller.fit(order, progress)
-                message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
-                return CommandResult(message=message, fits=fits)
-            case CommandType.LOAD:
-                return CommandResult(message=await controller.load(order, progress))
 
 
 def _for_the_wire(error: TokenroomError) -> TokenroomError:

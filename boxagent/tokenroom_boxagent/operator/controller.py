@@ -1,17 +1,12 @@
 """Carries out the operator's orders on a box's managed cards, attached engines and model files."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import structlog
-
 from tokenroom_boxagent.attached.attachment import Attachment
-from tokenroom_boxagent.attached.ownership import Ownership
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.builds.selector import BuildSelector
@@ -20,24 +15,28 @@ from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.files.inventory import Inventory
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
-from tokenroom_boxagent.managed.build_switch import BuildSwitch
+from tokenroom_boxagent.managed.build_switch import switch_build
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import NoSuchCardError
 from tokenroom_boxagent.managed.fit_report import report_fit
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
-from tokenroom_boxagent.managed.launch_preparer import LaunchPreparer
 from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.managed.running_engines import RunningEngines
-from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.commands import BoxDetail, CardFit, CardLog, NoticeKind, Order
+from tokenroom_protocol.commands import (
+    BoxDetail,
+    CardLog,
+    Command,
+    CommandResult,
+    CommandType,
+    NoticeKind,
+    Order,
+)
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
-
-log = structlog.get_logger()
 
 PINS_FILE = "pins.toml"
 _DEVICE_LIST_AGE_S = 30
@@ -54,66 +53,31 @@ class ControllerOptions:
     """Whether `models` is the starter model, which nobody asked for by a flag."""
 
 
-@contextlib.asynccontextmanager
-async def running_controller(
-    box: Box, options: ControllerOptions, progress: Progress
-) -> AsyncIterator["BoxController"]:
-    """Start what is pinned. The block must run until it is cancelled, which stops it all."""
-    folder = options.state_folder
-    with contextlib.ExitStack() as held:
-        await _lock_state_folder(box, folder, held)
-        store = await run_in_thread(PinStore, folder / PINS_FILE)
-        pid_file = PidFile(folder / "engines.toml")
-        await run_in_thread(pid_file.kill_leftovers)
-        monitor = await run_in_thread(HardwareMonitor, box.limits.list_timeout_s / 2)
-        ownerships = [await run_in_thread(Ownership, folder, s.address) for s in options.attached]
-        async with asyncio.TaskGroup() as tasks:
-            controller = BoxController(box, options, store, pid_file, ownerships, monitor, tasks)
-            await controller.start(progress)
-            yield controller
-
-
-async def _lock_state_folder(box: Box, folder: Path, held: contextlib.ExitStack) -> None:
-    try_lock = partial(locks.try_lock_state, folder, held)
-    if not await run_in_thread(try_lock):
-        reason = f"Another box on this machine is already called {box.node!r}."
-        log.warning("box_waiting", reason=reason, fix="give this one a name with --node")
-        while not await run_in_thread(try_lock):  # noqa: ASYNC110 (another process)
-            await asyncio.sleep(box.limits.heartbeat_s)
-
-
 class BoxController:
+    """Holds the parts of a box that orders act on. Creating it blocks, so use a thread."""
+
     def __init__(
-        self,
-        box: Box,
-        options: ControllerOptions,
-        store: PinStore,
-        pid_file: PidFile,
-        ownerships: list[Ownership],
-        monitor: HardwareMonitor,
-        tasks: asyncio.TaskGroup,
+        self, box: Box, options: ControllerOptions, pid_file: PidFile, tasks: asyncio.TaskGroup
     ) -> None:
+        folder, settings = options.state_folder, options.engine
         self._box = box
         self._options = options
-        self._store = store
-        self._monitor = monitor
         self._tasks = tasks
         self._drain_order: object = None
         self._draining = False
         self._devices_listed_at = time.monotonic()
-        self._inventory = inventory = Inventory(options.engine.model_folder, store)
+        self._store = store = PinStore(folder / PINS_FILE)
+        self._monitor = monitor = HardwareMonitor(box.limits.list_timeout_s / 2)
         notify = partial(box.notify, NoticeKind.ENGINE, "llama-server")
-        builds = BuildSelector(options.builds, options.state_folder, monitor, box.limits, notify)
-        self._builds = builds
+        self._builds = builds = BuildSelector(options.builds, folder, monitor, box.limits, notify)
         self._engines = engines = RunningEngines(box, builds, pid_file, tasks)
-        self._cards = cards = CardAssignment(monitor, builds, engines, options.engine.cpu_cards)
-        self._preparer = preparer = LaunchPreparer(box, options.engine, cards)
-        self._loader = ModelLoader(box, builds, engines, cards, preparer, store, inventory)
-        self.build_switch = BuildSwitch(builds, engines, cards, preparer)
+        self._cards = cards = CardAssignment(monitor, builds, engines, settings.cpu_cards)
+        self._inventory = inventory = Inventory(settings.model_folder, store, engines.pins)
+        self._loader = ModelLoader(box, builds, engines, cards, settings, store, inventory)
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
-            Attachment(box, spec, store, monitor, ownership, self._has_attachment, is_only=is_only)
-            for spec, ownership in zip(options.attached, ownerships, strict=True)
+            Attachment(box, spec, store, monitor, folder, self._has_attachment, is_only=is_only)
+            for spec in options.attached
         ]
 
     async def start(self, progress: Progress) -> None:
@@ -131,9 +95,7 @@ class BoxController:
         return all(attachment.was_contacted for attachment in self._attachments)
 
     async def detail(self) -> BoxDetail:
-        hardware, stored = await asyncio.gather(
-            self._monitor.read(), self._inventory.unused(self._engines.pins())
-        )
+        hardware, stored = await asyncio.gather(self._monitor.read(), self._inventory.unused())
         layout, now = self._cards.layout, time.monotonic()
         if layout.lacks_readings and now - self._devices_listed_at > _DEVICE_LIST_AGE_S:
             self._devices_listed_at = now
@@ -150,7 +112,27 @@ class BoxController:
             heartbeat_s=self._box.limits.heartbeat_s,
         )
 
-    async def load(self, order: Order, progress: Progress) -> str:
+    async def carry_out(self, command: Command, progress: Progress) -> CommandResult:
+        order = command.order
+        match CommandType(command.type):
+            case CommandType.UNLOAD if order.drain is not None:
+                message = await self._drain(order.drain, progress)
+            case CommandType.UNLOAD:
+                message = await self._unload(order, progress)
+            case CommandType.REMOVE:
+                message = await self._inventory.remove(order, progress)
+            case CommandType.LOAD if order.engine:
+                message = await switch_build(self._loader, order.engine, progress)
+            case CommandType.LOAD if order.fit:
+                return await self._fit(order, progress)
+            case CommandType.LOAD:
+                message = await self._load(order, progress)
+        return CommandResult(message=message)
+
+    def logs(self, gpu: str | None) -> list[CardLog]:
+        return self._engines.logs(gpu and self._cards.card_name(gpu))
+
+    async def _load(self, order: Order, progress: Progress) -> str:
         if order.model is None or order.source is None or len(order.model) > NAME_CHARS:
             raise BadRequestError(
                 f"A load needs a source, and a name of up to {NAME_CHARS} letters."
@@ -168,7 +150,7 @@ class BoxController:
             also = f" Engines: {engines}." if engines else ""
             raise BadRequestError(f"{error}{also}") from None
 
-    async def fit(self, order: Order, progress: Progress) -> list[CardFit]:
+    async def _fit(self, order: Order, progress: Progress) -> CommandResult:
         """Say whether a model would fit each card, once the card's present model is gone."""
         if self._attachments and self._builds.current is None:
             raise BadRequestError(
@@ -178,18 +160,15 @@ class BoxController:
         pin, options = Pin.from_fit_order(order), self._options.engine
         for source in pin.sources:
             await run_in_thread(sources.confine, source, options.model_folder)
-        await self._preparer.check_sources(pin)
-        build = (await self._builds.choose(progress)).build
+            await run_in_thread(sources.check_present, source, options.model_folder)
+        build = await self._builds.choose(progress)
         layout, freed = self._cards.layout, self._cards.memory_held_on
-        return await report_fit(pin, order.gpu, build, layout, options, progress, freed)
+        fits = await report_fit(pin, order.gpu, build, layout, options, progress, freed)
+        message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
+        return CommandResult(message=message, fits=fits)
 
-    def logs(self, gpu: str | None) -> list[CardLog]:
-        return self._engines.logs(gpu and self._cards.card_name(gpu))
-
-    async def unload(self, order: Order, progress: Progress) -> str:
-        """Unload the one pin that the order matches. The order may also ask for a drain."""
-        if order.drain is not None:
-            return await self._drain(order.drain, progress)
+    async def _unload(self, order: Order, progress: Progress) -> str:
+        """Unload the one pin that the order matches."""
         model, gpu = order.model, order.gpu and self._cards.card_name(order.gpu)
         if stopped := self._loader.cancel_load(model, gpu):
             return stopped
@@ -210,9 +189,6 @@ class BoxController:
         pinned = shorten(", ".join(f"{pin.model} ({at or 'idle'})" for pin, at, _ in choices), 600)
         problem = "Several pins match; give the model and --gpu" if chosen else "No pin matches"
         raise BadRequestError(f"{problem}. Pinned: {pinned or 'nothing'}.")
-
-    async def remove(self, order: Order, progress: Progress) -> str:
-        return await self._inventory.remove(order, self._engines.pins, progress)
 
     async def _drain(self, wanted: bool, progress: Progress) -> str:
         """Stop taking requests and wait for the running ones, or take requests again."""

@@ -1,25 +1,29 @@
 """Starts, runs and stops a box: its engines, its agent in the room, and its monitors."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any
+
+import structlog
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.health import watch_health
 from tokenroom_boxagent.cards.speed_monitor import watch_speed
+from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.operator.commands import CommandRunner
-from tokenroom_boxagent.operator.controller import (
-    BoxController,
-    ControllerOptions,
-    running_controller,
-)
+from tokenroom_boxagent.operator.controller import BoxController, ControllerOptions
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.agent import Agent
 from tokenroom_boxagent.serving.backend import BoxBackend
-from tokenroom_boxagent.system.threads import Progress
+from tokenroom_boxagent.system import locks
+from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.interfaces import Link
+
+log = structlog.get_logger()
 
 _FLUSH_S = 0.1  # for the last answers to leave before the link closes
 
@@ -45,26 +49,39 @@ class BoxService:
         side_tasks: Iterable[Callable[[], Coroutine[Any, Any, None]]],
     ) -> None:
         """Serve until cancelled. `side_tasks` start after the engines, and stop before them."""
-        async with (
-            running_controller(self.box, self._options, progress) as controller,
-            asyncio.TaskGroup() as group,
-        ):
-            self._controller = controller
-            group.create_task(verifier.follow_keys())
-            group.create_task(Agent(self.backend, link, CommandRunner(controller, verifier)).run())
-            group.create_task(watch_speed(self.box))
-            group.create_task(watch_health(self.box))
-            for side_task in side_tasks:
-                group.create_task(side_task())
-            # A box with saved pins or engines stays up, so that its operator can repair it.
-            if not self._has_pins and not self._options.attached:
-                await self._fail_if_nothing_loads()
+        box, options = self.box, self._options
+        with contextlib.ExitStack() as held:
+            await self._lock_state_folder(held)
+            pid_file = PidFile(options.state_folder / "engines.toml")
+            await run_in_thread(pid_file.kill_leftovers)
+            async with asyncio.TaskGroup() as engines, asyncio.TaskGroup() as group:
+                controller = await run_in_thread(BoxController, box, options, pid_file, engines)
+                await controller.start(progress)
+                self._controller = controller
+                agent = Agent(self.backend, link, CommandRunner(controller, verifier))
+                group.create_task(verifier.follow_keys())
+                group.create_task(agent.run())
+                group.create_task(watch_speed(box))
+                group.create_task(watch_health(box))
+                for side_task in side_tasks:
+                    group.create_task(side_task())
+                # A box with saved pins or engines stays up, so that its operator can repair it.
+                if not self._has_pins and not options.attached:
+                    await self._fail_if_nothing_loads()
 
     async def finish(self) -> None:
         """Before a planned stop, take no more requests and wait for the running ones."""
         self.box.close_as(CardState.RESTARTING)  # so that requests wait a little for its return
         await self.box.idle()
         await asyncio.sleep(_FLUSH_S)
+
+    async def _lock_state_folder(self, held: contextlib.ExitStack) -> None:
+        try_lock = partial(locks.try_lock_state, self._options.state_folder, held)
+        if not await run_in_thread(try_lock):
+            reason = f"Another box on this machine is already called {self.box.node!r}."
+            log.warning("box_waiting", reason=reason, fix="give this one a name with --node")
+            while not await run_in_thread(try_lock):  # noqa: ASYNC110 (another process)
+                await asyncio.sleep(self.box.limits.heartbeat_s)
 
     async def _fail_if_nothing_loads(self) -> None:
         cards = list(self.box.cards)

@@ -85,7 +85,7 @@ async def _check_llama_server(machine: LocalBox, report: _Report) -> None:
     if builds.current is None or (detail := builds.detail()) is None:
         report.add("ok", "llama-server", "It is fetched when first needed.")
         return
-    build = builds.current.build
+    build = builds.current
     where = f", {build.program}" if build.variant else ""
     report.add("ok", "llama-server", build.title + where)
     for remark in detail.remarks:

@@ -46,6 +46,6 @@ class LocalBox:
         source, *draft = (sources.from_command_line(source, folder) for source in pin.sources)
         pin = pin.model_copy(update={"source": source, "draft": draft[0] if draft else None})
         await self.builds.open()
-        build = (await self.builds.choose(progress)).build
+        build = await self.builds.choose(progress)
         options = engine_options(self._settings)
         return await report_fit(pin, order.gpu, build, self.layout, options, progress)
