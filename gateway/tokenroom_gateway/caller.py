@@ -92,7 +92,7 @@ class Caller:
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         """Run work on the backend, within the key's limits, and log and count how it ends."""
         app, key_name = self.app, self.key.name if self.key else None
-        if not kind_of(work).takes_slot:  # so it is neither counted nor held to a key's limit
+        if not kind_of(work).takes_slot:  # such work is not counted or limited by key
             return await app.backend.run(await self._prepare(work))
         self._is_counted = True
         app.running_by_key[key_name] += 1

@@ -25,7 +25,7 @@ class ModelResolver:
         """Return the backend's models by name, and remember their names."""
         models = {model.model: model for model in await self._backend.models()}
         now = self._listed_at = time.monotonic()
-        # A model whose box is away for a moment must not be mistaken for a pattern's.
+        # Keep recent names, or an alias pattern would match a model whose box is briefly offline.
         recent = {m: at for m, at in self._seen_at.items() if now - at < self._limits.deadline_s}
         self._seen_at = recent | dict.fromkeys(models, now)
         return models

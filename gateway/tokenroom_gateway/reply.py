@@ -83,7 +83,7 @@ class _ChatStream(Response):
         watching = asyncio.create_task(_cancel_on_disconnect(receive, answer))
         self._check_silence()
         try:
-            await self._wakeup  # the status waits, so that an overflow is still a 400
+            await self._wakeup  # hold the status back, so that an early error can still set it
             if not answer.cancelled():
                 await self._stream(answer, send)
         finally:
@@ -156,7 +156,7 @@ def card_headers(source: Delta | Result) -> dict[str, str]:
 def add_headers(send: Send, headers: Mapping[str, str]) -> Send:
     """Return an ASGI `send` that adds these headers to the response."""
 
-    def send_with_headers(message: Message) -> Awaitable[None]:  # no coroutine: each token passes
+    def send_with_headers(message: Message) -> Awaitable[None]:  # not async, to keep tokens cheap
         if message["type"] == "http.response.start":
             message["headers"] = [*message["headers"], *_encode_headers(headers)]
         return send(message)

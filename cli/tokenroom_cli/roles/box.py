@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 class BoxRole:
     def __init__(self, settings: Settings, command: str = "box") -> None:
-        """Bind the port. Without any model, `up` serves the starter, and `box` waits for orders."""
+        """Build the box and bind its port. If it has no model, `up` gives it the starter model."""
         self._settings = settings
         self._command = command
         folder = state_folder(settings)
@@ -94,7 +94,7 @@ class BoxRole:
             return None
 
     async def _suggest_engines(self) -> None:
-        await asyncio.sleep(self._settings.limits.heartbeat_s)  # let a refused token show first
+        await asyncio.sleep(self._settings.limits.heartbeat_s)  # a token error prints first
         command = command_name()
         for kind, url in await find_local_engines(self._settings.limits):
             share = f"{command} {self._command} --engine {url}"

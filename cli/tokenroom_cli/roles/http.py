@@ -28,7 +28,7 @@ def build_app(
     room: RoomConsole | None = None,
 ) -> ASGIApp:
     """Return the app to serve on `listener`, and log its address."""
-    # Off loopback the operator has waived the key, and others reach it by names we cannot know.
+    # By default only loopback checks Host: we cannot know the names that other machines use.
     check_host = settings.check_host or is_loopback(listener.getsockname()[0])
     access = Access(
         KeyStore(settings.home),

@@ -14,7 +14,7 @@ from tokenroom_relay.service import RelayService
 
 log = structlog.get_logger()
 
-_MOST_INVITE_ADDRESSES = 4  # each one that leads nowhere delays a joining peer
+_MAX_INVITE_ADDRESSES = 4  # each unreachable one delays a joining peer
 
 
 class RelayRole:
@@ -24,7 +24,7 @@ class RelayRole:
         self._listener = ports.bind(settings.relay_host, settings.relay_port, "relay", port_flag)
         self._certificate = given or self._own_certificate()
         self.url = ports.local_url("wss" if self._certificate else "ws", self._listener)
-        # Pinned even if an authority signed it: it is seldom made out to 127.0.0.1.
+        # Local peers always pin the certificate, since a CA's is seldom valid for 127.0.0.1.
         self.pinned_url = self.url + self._pin()
         self.tokens = hosted_room.host_room(settings, self.pinned_url, self._public_urls(given))
         self.rooms = Rooms(None if settings.relay_open else self.tokens, settings.limits)
@@ -66,7 +66,7 @@ class RelayRole:
         names = self._settings.relay_names or (given.host_names if given and verifiable else [])
         pin = "" if verifiable and not self._settings.rvs_ca_file else self._pin()
         scheme, port = self.url.partition(":")[0], self._listener.getsockname()[1]
-        hosts = (names or self._addresses())[:_MOST_INVITE_ADDRESSES]
+        hosts = (names or self._addresses())[:_MAX_INVITE_ADDRESSES]
         return [f"{scheme}://{host_and_port(host, port)}{pin}" for host in hosts]
 
 

@@ -85,7 +85,7 @@ def _welcome(
     room_file = settings.home / setting_sources.ROOM_FILE
     saved = read_room(settings.home)
     token_is_saved = saved.get("rvs_token") == relay.tokens[0]
-    # Another terminal has none of this one's variables, and would dial whatever is saved.
+    # Another terminal lacks our environment, so name each variable that the room file lacks.
     prefix = command if token_is_saved else f"RVS_TOKEN=... {command}"
     if not saved.get("rvs_url") == Settings.load().relay_urls == [relay.pinned_url]:
         prefix = f"RVS_URL={shlex.quote(relay.pinned_url)} {prefix}"

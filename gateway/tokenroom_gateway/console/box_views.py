@@ -16,20 +16,20 @@ def boxes(answering: list[RemoteBox], overview: Overview | None) -> list[Json]:
     lost = {node for node, load in loads.items() if not load.online}
     answering = [box for box in answering if box.status.node not in lost]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
-    # A box on a slow line can miss our question while the bridge still hears it.
+    # A box with a slow connection may not answer us in time, but the bridge still lists it.
     return present + [from_bridge(load) for load in loads.values() if load.online]
 
 
 def offline(box: Json, gone_s: float) -> Json:
     """Return a box's last description, changed to show that it is offline."""
-    quiet = {"state": "offline", "running": 0, "devices": [], "fault": ""}
-    silence = [0] * min(round(gone_s / box["sampleS"]), KEPT_SAMPLES)
+    stopped = {"state": "offline", "running": 0, "devices": [], "fault": ""}
+    zeros = [0] * min(round(gone_s / box["sampleS"]), KEPT_SAMPLES)
     return box | {
         "state": "offline",
         "goneMs": round(gone_s * 1000),
         "takesOrders": False,
         "cards": [
-            card | quiet | {"tokensPerS": (card["tokensPerS"] + silence)[-KEPT_SAMPLES:]}
+            card | stopped | {"tokensPerS": (card["tokensPerS"] + zeros)[-KEPT_SAMPLES:]}
             for card in box["cards"]
         ],
         "operations": [],
@@ -56,7 +56,7 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         for place in places
         if place["gpu"] not in taken
     ]
-    # A box of an earlier release says so only through its cards.
+    # A box of an earlier release reports draining only in its cards' states.
     draining = detail.draining or any(card.state == CardState.DRAINING for card in status.models)
     return {
         "node": status.node,

@@ -27,7 +27,7 @@ class _LastSeen:
 
 
 class Dashboard:
-    """Asks the boxes over a link of its own, so that their details never hold up a token."""
+    """Gathers the room's state. It has its own link, so that large replies never delay a token."""
 
     def __init__(self, room: RoomBackend, link: Link, limits: Limits) -> None:
         self._room = room
@@ -91,7 +91,7 @@ class Dashboard:
         return orjson.dumps(state)
 
     def _add_gone(self, gone: list[GoneBox]) -> None:
-        """Record the boxes that left unseen. Our own record is fuller, so a recent one stays."""
+        """Record the boxes that the bridge lost. A recent, fuller record of our own is kept."""
         for load in gone:
             at, own = time.time() - load.gone_ms / 1000, self._last_seen.get(load.node)
             if own is None or at - own.at > self._limits.box_silence_s:

@@ -43,7 +43,7 @@ class Conversation:
         if role in ("system", "developer"):
             if not joined:
                 return
-            # Moved to the front, late system text would void the engine's cached prefix.
+            # Late system text becomes user text: moving it first would void the prompt cache.
             is_leading = not self._turns or self._turns[-1].role == "system"
             role = "system" if is_leading and all(isinstance(p, str) for p in joined) else "user"
         self._turn(role).parts += joined

@@ -12,7 +12,7 @@ _HOUR_S = 3600
 _MAX_LINES = 20
 _ORDER = ("cluster", "box", "model", "card")
 _RETURNS_BEFORE_FLAPPING = 2
-_CALM_GROWTH = 4
+_FLAPPING_BACKOFF = 4
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Alerts:
         limits = self._limits
         if problem in self._announced:
             repeats = sum(problem in begun for _, begun in self._sent) - _RETURNS_BEFORE_FLAPPING
-            calm_s = limits.alert_after_s * _CALM_GROWTH ** min(max(repeats, 0), 10)
+            calm_s = limits.alert_after_s * _FLAPPING_BACKOFF ** min(max(repeats, 0), 10)
             return float(min(calm_s, max(limits.alert_calm_s, limits.alert_after_s)))
         # While a relay or bridge restarts, and for a while after, everyone is reconnecting.
         if now - self._unreachable_at < limits.alert_after_s + limits.box_grace_s:

@@ -9,7 +9,7 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import Result
 
 DAY_S = 24 * 3600
-# No key can have such a name.
+# The labels for requests without a named key or a known model. No key's name has parentheses.
 UNNAMED_KEY = "(unnamed)"
 OTHER_MODEL = "(other)"
 FIRST_TOKEN_BOUNDS_MS = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 120_000)

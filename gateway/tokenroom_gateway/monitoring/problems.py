@@ -10,7 +10,7 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import BoxLoad, CardLoad
 from tokenroom_protocol.text import shorten
 
-_ON_PURPOSE = (CardState.DRAINING, CardState.UNLOADING)
+_STOPPED_ON_PURPOSE = (CardState.DRAINING, CardState.UNLOADING)
 _STARTING = (CardState.LOADING, CardState.RESTARTING)
 
 _CardKey = tuple[str, str]
@@ -54,7 +54,7 @@ class ProblemTracker:
             box.online = False
 
     def find(self, seen: list[BoxLoad], announced: _Problems, now: float) -> dict[Problem, str]:
-        """Return each problem and its sentence. An announced one lasts until all is back."""
+        """Return each problem and its sentence. An announced one needs a full recovery."""
         self._update_boxes(seen, announced, now)
         problems: dict[Problem, str] = {}
         wanted, served, served_steadily = set(), set(), set()
@@ -108,7 +108,7 @@ class ProblemTracker:
                     del self._boxes[node]
         for node, load in online.items():
             box = self._boxes.setdefault(node, _Box())
-            # Listed as both lost and online, it has restarted between two snapshots.
+            # A box that is listed as both lost and online has restarted between two snapshots.
             if not box.online or (node in lost and box.back_at is None):
                 box.online, box.back_at = True, now
             self._update_cards(box, load, announced, now)
@@ -132,7 +132,7 @@ class ProblemTracker:
             if state in (CardState.READY, CardState.FAILED):
                 box.expected.add(key)
             elif (
-                state in _ON_PURPOSE
+                state in _STOPPED_ON_PURPOSE
                 or (state is None and not may_lack_cards)
                 or (state == CardState.LOADING and not is_repair)  # the operator's new pin
             ):

@@ -14,7 +14,7 @@ from tokenroom_protocol.work.embed import EmbedRequest
 
 _UNSUPPORTED: Unsupported = {"logprobs": (False,), "top_logprobs": (0,)}
 _NOT_A_CHAT: Unsupported = {"raw": (False,), "template": ("",), "suffix": ("",), "context": ([],)}
-# The other options that we ignore say how to load a model, which only the operator decides.
+# Options on how to load a model are ignored instead, since only the operator decides that.
 _UNSUPPORTED_OPTIONS: Unsupported = {
     "mirostat": (0,),
     "typical_p": (1,),
