@@ -115,7 +115,7 @@ async def test_a_split_model_is_fetched_whole_and_then_needs_no_network(hub, tmp
 
 
 async def test_a_broken_download_goes_on_where_it_stopped(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(retry, "PATIENCE_S", 0)
+    monkeypatch.setattr(retry, "GIVE_UP_AFTER_S", 0)
     hub.break_after = 1_000_000
     with pytest.raises(SetupError, match="Could not download org/repo"):
         await obtain(tmp_path)

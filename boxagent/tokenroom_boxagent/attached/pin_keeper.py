@@ -14,7 +14,7 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.engines.base import EngineSnapshot, LoadedModel, SharedEngine
-from tokenroom_boxagent.hardware.monitor import HardwareMonitor, free_memory
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
@@ -174,8 +174,7 @@ class PinKeeper:
     async def _free_bytes(self) -> int | None:
         if not is_loopback(self.spec.host):
             return None
-        reading = await self.hardware.read()
-        return free_memory(reading.gpus or [reading.cpu])
+        return (await self.hardware.read()).free_bytes
 
     async def _unload(self, name: str) -> None:
         await self._with_timeout(self.engine.unload(name))

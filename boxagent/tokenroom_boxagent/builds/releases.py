@@ -78,7 +78,7 @@ class ReleaseList:
         return self._releases[tag]
 
     async def newest(self, machine: Machine, variants: list[Variant]) -> str:
-        """Return the newest tag with one of these variants. `/latest` names one without builds."""
+        """Return the newest tag with one of these variants. GitHub's `/latest` may have none."""
         query = f"?per_page={_RECENT_RELEASES}"
         tags = [
             release.tag_name

@@ -164,7 +164,7 @@ class BuildSelector:
         async with self._choosing:
             before = self.state.with_failures(search.failed)
             was = self.current.channel if self.current else ""
-            # A build that never served is no way back.
+            # A rollback must not lead to a build on which no model has answered.
             previous = before.previous if was == build.channel or before.on_trial else was
             previous = was if previous == build.channel else previous
             is_tried = before.has_answered(build, on_gpu=False)

@@ -1,1 +1,1 @@
-"""The box's cards: which model each holds, its state, its load and its health."""
+"""Tracks the box's cards: which model each holds, its state, its load and its health."""

@@ -1,4 +1,4 @@
-"""The box's state: its cards, whether it takes requests, and its notices to the operator."""
+"""Holds a box's state: its cards, whether it takes requests, and its notices to the operator."""
 
 import asyncio
 import time

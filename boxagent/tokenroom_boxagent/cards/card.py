@@ -1,4 +1,4 @@
-"""A card is one model on one GPU or engine. This holds its state, and counts its failures."""
+"""Holds the state of a card, which is one model on one GPU or engine, and counts its failures."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ class Card:
         """Why it may not serve: its name stands for another card's embedding model."""
         self.options = ModelOptions()
         self.quirks = Quirks()
-        self.traffic = Traffic()
+        self.traffic = Traffic(self.limits)
         self.failures = 0
         """Requests in a row that failed through the engine's fault."""
         self.shares_context = False
@@ -98,7 +98,7 @@ class Card:
 
     @property
     def busy(self) -> bool:
-        """Whether it has any request. Even a probe would load the model again after an unload."""
+        """Whether any request is running. A probe counts, as it would reload an unloaded model."""
         return bool(self.in_flight or self.traffic.own_requests)
 
     @property
@@ -159,7 +159,7 @@ class Card:
             capabilities=None if capabilities is None else list(capabilities),
             continues=sorted(self.engine_model.continues),
             crashed=self.crashed or None,
-            degraded=self.traffic.degraded or None,
+            degraded=self.traffic.speed.degraded or None,
             identity=self.identity,
             since=self._embeds_since_ms,
         )

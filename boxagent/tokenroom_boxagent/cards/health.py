@@ -1,4 +1,4 @@
-"""Watches the cards for engines that hang, and lets cards that keep failing cool down."""
+"""Watches the cards for engines that hang, keep failing or have become very slow."""
 
 import asyncio
 import time
@@ -8,8 +8,10 @@ import structlog
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_common.backoff import Backoff
-from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.cards import LOADED_STATES, CardState
+from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import TokenroomError
+from tokenroom_protocol.text import shorten
 
 log = structlog.get_logger()
 
@@ -17,9 +19,10 @@ _CHECKS_PER_HEARTBEAT = 4
 
 
 async def watch_health(box: Box) -> None:
-    """Keep one watching task for each card, until cancelled."""
+    """Watch every card, each in a task of its own, until cancelled."""
     watchers: dict[Card, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
+        group.create_task(_watch_speed(box))
         while True:
             for card in watchers.keys() - set(box.cards):
                 watchers.pop(card).cancel()
@@ -44,7 +47,7 @@ async def _watch_card(box: Box, card: Card) -> None:
 
 
 async def _check_for_hang(box: Box, card: Card) -> str | None:
-    """Return how a silent engine hangs, if so. A prompt can take minutes, but a ping cannot."""
+    """Return the fault if a silent engine hangs. A prompt can take minutes, but a ping cannot."""
     limits = box.limits
     if card.traffic.silent_s >= limits.engine_silence_s and card.traffic.has_read_all_prompts:
         return f"The engine fell silent (limit engine_silence_s: {limits.engine_silence_s:g})."
@@ -72,3 +75,22 @@ async def _cool_down(box: Box, card: Card, backoff: Backoff, healthy_s: float) -
         if await card.probe():
             card.failures = 0
     card.cool_as(None)
+
+
+async def _watch_speed(box: Box) -> None:
+    """Tell the operator when a card becomes very slow, or recovers. No request is stopped."""
+    while True:
+        await asyncio.sleep(box.limits.heartbeat_s)
+        for card in box.cards:
+            if card.traffic.sample_speed(box.limits.heartbeat_s, card.engine_model.slots):
+                _notify_of_speed(box, card)
+
+
+def _notify_of_speed(box: Box, card: Card) -> None:
+    speed = f"Card {card.gpu} generates {card.traffic.speed.tokens_per_s:.1f} tokens/s."
+    if card.traffic.speed.degraded:
+        loaded = ", ".join(f"{c.model} on {c.gpu}" for c in box.cards if c.state in LOADED_STATES)
+        box.notify(NoticeKind.DEGRADED, card.model, f"{speed} Loaded: {shorten(loaded, 600)}.")
+    else:
+        box.notify(NoticeKind.RECOVERED, card.model, speed)
+    box.announce_change()

@@ -39,12 +39,11 @@ class Pin(BaseModel):
     @classmethod
     def from_order(cls, model: str, source: str, order: Order) -> "Pin":
         """Make the pin that an order asks for. It has no devices or engine yet."""
-        options = order.options or ModelOptions()
         return cls(
             model=model,
             source=source,
             draft=order.draft,
-            options=options,
+            options=order.options or ModelOptions(),
             ctx=order.ctx,
             slots=order.slots,
         )
@@ -63,7 +62,7 @@ class Pin(BaseModel):
     def starts_like(self, other: "Pin") -> bool:
         """Whether this pin's running engine can serve the other pin without a restart."""
         same: dict[str, object] = {"options": other.options, "replaces": other.replaces}
-        if self.allow_spill is False:  # it fits, so it makes no difference
+        if self.allow_spill is False:  # it runs without a spill, so allowing one changes nothing
             same["allow_spill"] = other.allow_spill
         mine, theirs = ((o.embedding, o.pooling, o.tuning) for o in (self.options, other.options))
         return mine == theirs and self.model_copy(update=same) == other

@@ -1,15 +1,6 @@
-"""Tells the operator when a card has become very slow. It never stops a request."""
+"""Decides from a card's recent speed whether it is degraded."""
 
-import asyncio
-from weakref import WeakKeyDictionary
-
-from tokenroom_boxagent.cards.box import Box
-from tokenroom_boxagent.cards.card import Card
-from tokenroom_boxagent.cards.traffic import Traffic
-from tokenroom_protocol.cards import LOADED_STATES
-from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.text import shorten
 
 
 class SpeedMonitor:
@@ -32,27 +23,3 @@ class SpeedMonitor:
         self._seconds, self._tokens = 0.0, 0
         was, self.degraded = self.degraded, self.tokens_per_s < self._limits.slow_tokens_per_s
         return was != self.degraded
-
-
-async def watch_speed(box: Box) -> None:
-    """Sample the speed of every card once per heartbeat, until cancelled."""
-    monitors = WeakKeyDictionary[Traffic, SpeedMonitor]()
-    step_s = box.limits.heartbeat_s
-    while True:
-        await asyncio.sleep(step_s)
-        for card in box.cards:
-            monitor = monitors.setdefault(card.traffic, SpeedMonitor(box.limits))
-            tokens = card.traffic.sample_speed(step_s, card.engine_model.slots)
-            if tokens is not None and monitor.add(step_s, tokens):
-                _announce(box, card, monitor)
-
-
-def _announce(box: Box, card: Card, monitor: SpeedMonitor) -> None:
-    card.traffic.degraded = monitor.degraded
-    speed = f"Card {card.gpu} generates {monitor.tokens_per_s:.1f} tokens/s."
-    if monitor.degraded:
-        loaded = ", ".join(f"{c.model} on {c.gpu}" for c in box.cards if c.state in LOADED_STATES)
-        box.notify(NoticeKind.DEGRADED, card.model, f"{speed} Loaded: {shorten(loaded, 600)}.")
-    else:
-        box.notify(NoticeKind.RECOVERED, card.model, speed)
-    box.announce_change()

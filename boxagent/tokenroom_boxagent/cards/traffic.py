@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from tokenroom_boxagent.cards.pool_gate import PoolGate
+from tokenroom_boxagent.cards.speed_monitor import SpeedMonitor
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.commands import KEPT_SAMPLES
+from tokenroom_protocol.limits import Limits
 
 _COUNTS_AT_ONCE = 8
 
@@ -23,13 +25,13 @@ class AbortableRun(Protocol):
 
 
 class Traffic:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.runs: set[AbortableRun] = set()
         """The requests that have a slot, or wait for room in the pool."""
         self.own_requests = 0
         self.pool_gate = PoolGate()
         self.counting = asyncio.Semaphore(_COUNTS_AT_ONCE)
-        self.degraded = False
+        self.speed = SpeedMonitor(limits)
         self.tokens_per_s: deque[int] = deque(maxlen=KEPT_SAMPLES)
         self._answers: dict[PartialAnswer, int] = {}
         """The answers that the engine is writing, each with its pieces at the last sample."""
@@ -101,8 +103,8 @@ class Traffic:
             self._run_ended.clear()
             await self._run_ended.wait()
 
-    def sample_speed(self, elapsed_s: float, slots: int) -> int | None:
-        """Record the tokens since the last call, and return them if it did nothing but generate."""
+    def sample_speed(self, elapsed_s: float, slots: int) -> bool:
+        """Record the tokens since the last call. Return whether `speed.degraded` has changed."""
         seen, self._answers = self._answers, {answer: answer.pieces for answer in self._answers}
         written = sum(answer.pieces - pieces for answer, pieces in seen.items())
         self.tokens_per_s.append(round((written + self._unsampled_pieces) / elapsed_s))
@@ -110,4 +112,4 @@ class Traffic:
         generating = sum(pieces > 0 for pieces in seen.values())
         # Reading one request's prompt slows the others, unless it only waits for a slot.
         reading = generating < min(len(seen), slots or len(seen))
-        return written if generating and not reading else None
+        return generating > 0 and not reading and self.speed.add(elapsed_s, written)

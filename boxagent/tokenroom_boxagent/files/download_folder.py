@@ -85,7 +85,7 @@ class DownloadFolder:
     def delete(self, paths: list[Path]) -> None:
         """Delete some of `own_files`, and the folder too if that leaves it empty."""
         # Without a record, the files that stay would later pass for an earlier release's download.
-        with contextlib.suppress(SetupError):  # a full disk is a reason to delete
+        with contextlib.suppress(SetupError):  # deleting must work on a full disk
             self._write(self._record())
         for path in paths:
             path.unlink()

@@ -10,8 +10,6 @@ from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
 from tokenroom_protocol.text import shorten
 
-_READ_BYTES = 1 << 20
-
 
 def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> ModelIdentity:
     """Return the identity of the model in these files. It blocks, so call it in a thread.
@@ -60,8 +58,7 @@ def _sha256(parts: list[Path]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         with part.open("rb") as file:
-            while data := file.read(_READ_BYTES):
-                digest.update(data)
+            hashlib.file_digest(file, lambda: digest)  # one digest runs over all the parts
     return digest.hexdigest()
 
 

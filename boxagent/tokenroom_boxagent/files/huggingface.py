@@ -87,7 +87,7 @@ def read_range(file: RemoteFile, start: int, length: int, progress: Progress) ->
 def _with_retries(
     repo: str, request: Callable[[], T], progress: Progress, *, hub_has_answered: bool = False
 ) -> T:
-    """Repeat a request. Until the hub has answered, only for a rate limit: we may be offline."""
+    """Retry a request. Before the hub has answered, only a rate limit is worth waiting for."""
     retries = Retries()
     while True:
         try:

@@ -31,7 +31,7 @@ def has_quant(name: str, quant: str) -> bool:
 
 
 def choose(repo: str, quant: str | None, names: list[str]) -> list[str]:
-    """Return the files to download. The projector is first, so whole weights mean all is here."""
+    """Return the files to download. The weights come last, so that they mark a whole download."""
     parts = {
         n: files for n, files in model_files.group_parts(names).items() if _kind(n) != _Kind.IMATRIX
     }

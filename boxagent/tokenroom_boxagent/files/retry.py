@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from tokenroom_common.backoff import Backoff
 from tokenroom_protocol.errors import SetupError
 
-PATIENCE_S = 600.0
+GIVE_UP_AFTER_S = 600.0
 """How long we go on trying without a new byte. The hub's rate limits last five minutes."""
 FIRST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 30
@@ -38,7 +38,7 @@ class Retries:
         It calls `report` often, because a thread can be cancelled only at a progress report.
         """
         now = time.monotonic()
-        self._give_up_at = self._give_up_at or now + PATIENCE_S
+        self._give_up_at = self._give_up_at or now + GIVE_UP_AFTER_S
         try_at = now + max(error.wait_s, self._backoff.next_delay(0))
         if try_at > self._give_up_at:
             raise error

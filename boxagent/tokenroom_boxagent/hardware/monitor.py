@@ -23,6 +23,8 @@ _CONSUMER_ENGINE = {"nvidia": "ollama", "apple": "ollama", "amd": "lemonade"}
 
 @dataclass(frozen=True)
 class Hardware:
+    """One reading of the devices. `machine` has the facts that rarely change."""
+
     gpus: list[Device]
     """The GPUs that the vendors' tools know. The engine's own list decides which become cards."""
     cpu: Device
@@ -36,16 +38,16 @@ class Hardware:
         return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)} if uuids else {}
 
     @property
+    def free_bytes(self) -> int | None:
+        """The free memory of all GPUs, or else of the RAM. None if a GPU does not report it."""
+        free = [device.memory_free for device in self.gpus or [self.cpu]]
+        return None if None in free else sum(filter(None, free))
+
+    @property
     def recommended_engine(self) -> str:
         if any(_DATACENTRE.search(gpu.name) for gpu in self.gpus):
             return "vllm"
         return _CONSUMER_ENGINE.get(self.gpus[0].kind, "llamacpp") if self.gpus else "llamacpp"
-
-
-def free_memory(devices: list[Device]) -> int | None:
-    """Return the free bytes of all these devices, or None if one does not report them."""
-    free = [device.memory_free for device in devices]
-    return None if None in free else sum(amount or 0 for amount in free)
 
 
 def detect_hardware() -> Hardware:

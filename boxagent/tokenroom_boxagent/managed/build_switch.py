@@ -16,7 +16,7 @@ from tokenroom_protocol.errors import ModelError, TokenroomError
 
 async def switch_build(loader: ModelLoader, order: EngineOrder, progress: Progress) -> str:
     with loader.engines.claim(["the engine"], "the engine"):
-        if loader.engines.claimed - {"the engine"}:  # better now than after the download
+        if loader.engines.claimed - {"the engine"}:  # refuse before the download, not after
             raise BusyError("a card")
         return await change_build(loader.builds, order, partial(_move_all, loader), progress)
 

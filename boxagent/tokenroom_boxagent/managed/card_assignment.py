@@ -46,7 +46,7 @@ class CardAssignment:
         )
 
     def count_cpu_cards(self, saved: list[Pin], flags: int) -> None:
-        """Note how many CPU cards the pins and flags need. It counts if --cpu-cards is unset."""
+        """Note how many CPU cards the pins and flags need, in case --cpu-cards is unset."""
         self._least_cpu_cards, self._flags = _cpu_cards_of(saved), flags
 
     def for_flag(
@@ -75,7 +75,7 @@ class CardAssignment:
             return layout.named(gpu)
         cards = layout.preferred or layout.cards
         if build and build.is_own and not build.devices:
-            # Nobody has told the user that their own build finds no GPU. The refusal will.
+            # The user's own build finds no GPU. Choose one anyway, so that the refusal says so.
             cards = layout.unusable or cards
         own = [engine.pin.devices for engine in self.engines.all if engine.pin.model == model]
         keys = [(key_of(device),) for device in cards]

@@ -14,7 +14,7 @@ _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
 
 
 class NoSuchCardError(BadRequestError):
-    pass
+    """An order names a card that the box lacks, or names none although it must."""
 
 
 def key_of(device: Device) -> str:
@@ -61,7 +61,7 @@ class CardLayout:
         least_cpu_cards: int = 0,
         flags: int = 0,
     ) -> None:
-        """`cpu_cards` is the user's setting. `flags` counts the models that need a card."""
+        """Lay out the cards. `cpu_cards` is the user's setting; `flags` counts --model flags."""
         self._hardware = hardware
         self._gpus = combine(build.devices, hardware.gpus, hardware.hidden_gpus) if build else []
         dedicated = [gpu.device for gpu in self._gpus if gpu.is_dedicated]

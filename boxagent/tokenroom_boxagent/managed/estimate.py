@@ -26,7 +26,7 @@ def estimate(launch: Launch) -> Estimate:
     except SetupError:
         _raise_if_unloadable(launch)
         raise NoEstimateError from None
-    if launch.model.projector:  # the program does not take one
+    if launch.model.projector:  # llama-fit-params has no flag for it
         total += by_file_size(launch, [launch.model.projector])
     if launch.draft:
         try:
@@ -37,7 +37,7 @@ def estimate(launch: Launch) -> Estimate:
 
 
 def _raise_if_unloadable(launch: Launch) -> None:
-    """Ask for a fit to learn why an estimate failed, as that mostly aborts before it logs."""
+    """Raise if the model is at fault. A failed estimate rarely logs why, but a plain run does."""
     flags = ["--model", str(launch.model.parts[0]), "--verbosity", "1", *launch.memory_flags]
     for _ in range(_TRIES_FOR_A_REASON):
         try:
@@ -69,11 +69,9 @@ def _estimate_file(launch: Launch, model: Path) -> Estimate:
 
 def _run_fit_params(launch: Launch, model: Path, slots: int) -> dict[str, list[int]]:
     """Return the MiB for weights, context and compute buffers, by device."""
-    # It leaves out weights that the CPU would repack.
-    flags = ["--fit-print", "on", "--no-repack", "--parallel", str(slots), *launch.memory_flags]
-    printed, _ = build.run(
-        launch.build.fit_program, ["--model", str(model), *flags], launch.variables
-    )
+    # Without --no-repack, it would leave out the weights that the CPU repacks.
+    flags = ["--model", str(model), "--fit-print", "on", "--no-repack", "--parallel", str(slots)]
+    printed, _ = build.run(launch.build.fit_program, flags + launch.memory_flags, launch.variables)
     rows = {device: list(map(int, sizes)) for device, *sizes in _ROW.findall(printed)}
     if not rows:
         raise SetupError("llama-fit-params printed no estimate")

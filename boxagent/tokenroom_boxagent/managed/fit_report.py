@@ -35,22 +35,22 @@ async def report_fit(
         for group in map(layout.named, names)
     ]
 
-    def judge_all(progress: Progress) -> list[CardFit]:
+    def check_cards(progress: Progress) -> list[CardFit]:
         with preview.previewed(pin.sources, settings.model_folder, progress) as files:
             if files is None:
                 raise BadRequestError(
                     "The starter model is made on the box, so it has no header to read yet."
                 )
             progress("Asking the engine", 0, 0)
-            return [_judge(planner, files) for planner in planners]
+            return [_check_card(planner, files) for planner in planners]
 
     try:
-        return await run_with_progress(judge_all, progress)
+        return await run_with_progress(check_cards, progress)
     except EngineFailure as failure:
         raise BadRequestError(f"It cannot be loaded: {failure.message}.") from None
 
 
-def _judge(planner: LaunchPlanner, files: list[ModelFiles]) -> CardFit:
+def _check_card(planner: LaunchPlanner, files: list[ModelFiles]) -> CardFit:
     group = planner.group
     card = partial(CardFit, gpu=group.gpu, gpu_name=group.name)
     if not group.is_cpu and not group.labels:

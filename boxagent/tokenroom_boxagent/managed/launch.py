@@ -97,14 +97,14 @@ class Launch:
 
     @property
     def variables(self) -> dict[str, str]:
-        """Our defaults, as variables: the user's own win, and a build ignores unknown ones."""
+        """Our defaults. Unlike flags, variables let the user override them and suit old builds."""
         defaults = {}
         if kinds := ["ngram-simple"] * self.speculates + ["draft-simple"] * bool(self.draft):
             defaults["LLAMA_ARG_SPEC_TYPE"] = ",".join(kinds)
         if self.fits_ram:  # the CPU reads weights faster from its own memory than from a file
             defaults["LLAMA_ARG_LOAD_MODE"] = "none"
         if self.on_gpu:
-            defaults["MTMD_BACKEND_DEVICE"] = self.group.labels[0]  # else the first that it sees
+            defaults["MTMD_BACKEND_DEVICE"] = self.group.labels[0]  # the projector's GPU
         if self.on_gpu and not self.spills:
             # Left to itself, the engine moves what does not fit to the CPU, and says nothing.
             defaults["LLAMA_ARG_N_GPU_LAYERS"] = _ALL_LAYERS
@@ -115,7 +115,7 @@ class Launch:
         return unset | self.group.visible
 
     def environment(self, api_key: str) -> dict[str, str]:
-        """Add the API key, which keeps other users and web pages out. A flag would show it."""
+        """Return the variables with the API key, which `ps` would show if it were a flag."""
         return build.environment(self.variables | {"LLAMA_API_KEY": api_key})
 
 

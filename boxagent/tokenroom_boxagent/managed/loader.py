@@ -35,15 +35,6 @@ _STARTER = (sources.STARTER_NAME, sources.STARTER_SOURCE)
 _GPU_NUMBERS = re.compile(r"[\d, ]+")
 
 
-@dataclass(frozen=True)
-class _PendingLoad:
-    """A load that is still fetching its build or its files. `unload` can cancel it."""
-
-    model: str
-    gpu: str | None
-    task: asyncio.Task[Any]
-
-
 @dataclass
 class ModelLoader:
     box: Box
@@ -54,14 +45,15 @@ class ModelLoader:
     store: PinStore
     inventory: Inventory
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _pending: list[_PendingLoad] = field(default_factory=list)
+    _pending: dict[asyncio.Task[Any], tuple[str, str | None]] = field(default_factory=dict)
+    """The model and card of each load that is still downloading. `unload` can cancel it."""
     _unsaved_starter: ManagedEngine | None = None
 
     async def start(
         self, flags: list[tuple[str, str]], progress: Progress, *, is_starter: bool
     ) -> None:
         """Start engines for the --model flags, and for the saved pins whose cards stay free."""
-        await self.builds.open(self.box.limits.list_timeout_s)  # a driver may hang
+        await self.builds.open(self.box.limits.list_timeout_s)  # with a timeout: a driver may hang
         self._notify_of_unusable_gpus()
         saved = [pin for pin in self.store.pins if pin.engine is None]
         self.assignment.count_cpu_cards(saved, len(flags))
@@ -92,7 +84,7 @@ class ModelLoader:
     ) -> str:
         """Load and pin a model. `holders` are the cards of other boxes that serve its name."""
         if gpu is not None and not _GPU_NUMBERS.fullmatch(gpu) and self.builds.current is None:
-            self.assignment.for_load(pin.model, gpu)  # a mistyped name must not load an engine
+            self.assignment.for_load(pin.model, gpu)  # refuse a typo before the build downloads
         async with self.inventory.reserved(pin):
             build = await self._cancellable(pin.model, gpu, self.builds.choose(progress))
             group = self.assignment.for_load(pin.model, gpu)
@@ -120,16 +112,17 @@ class ModelLoader:
     def planner(
         self, pin: Pin, group: DeviceGroup, build: Build, replacing: ManagedEngine | None = None
     ) -> LaunchPlanner:
+        """Return a planner for a pin. The memory of the engine that it replaces counts as free."""
         options, cpu_cards = self.box.options_for(pin.model, pin), self.assignment.layout.cpu_cards
         freed = replacing.memory_bytes if replacing else 0
         return LaunchPlanner(pin, options, self.settings, build, group, cpu_cards, freed)
 
     def cancel_load(self, model: str | None, gpu: str | None) -> str | None:
         """Cancel a load that has not touched its card yet, and return what to tell the user."""
-        for load in self._pending:
-            if model in (None, load.model) and gpu in (None, load.gpu):
-                load.task.cancel()
-                return f"The load of {load.model!r} was stopped."
+        for task, (its_model, its_gpu) in self._pending.items():
+            if model in (None, its_model) and gpu in (None, its_gpu):
+                task.cancel()
+                return f"The load of {its_model!r} was stopped."
         return None
 
     async def unload(self, engine: ManagedEngine, progress: Progress) -> str:
@@ -156,12 +149,12 @@ class ModelLoader:
 
     async def _cancellable(self, model: str, gpu: str | None, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.create_task(work)
-        self._pending.append(load := _PendingLoad(model, gpu, task))
+        self._pending[task] = model, gpu
         try:
             await asyncio.wait([task])
         finally:
             task.cancel()
-            self._pending.remove(load)
+            del self._pending[task]
         if task.cancelled():
             raise RequestCancelledError(f"The load of {model!r} was stopped by `unload`.")
         return task.result()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.builds.update import BusyError
@@ -22,20 +23,20 @@ from tokenroom_protocol.text import shorten
 _MOST_LOGS = 16
 
 
+@dataclass
 class RunningEngines:
-    def __init__(
-        self, box: Box, builds: BuildSelector, pid_file: PidFile, tasks: asyncio.TaskGroup
-    ) -> None:
+    box: Box
+    builds: BuildSelector
+    pid_file: PidFile
+    tasks: asyncio.TaskGroup
+
+    def __post_init__(self) -> None:
         self.all: list[ManagedEngine] = []
         self.claimed: set[str] = set()
         """The keys of the cards that a command is working on."""
         self._logs: dict[str, EngineLog] = {}
         """By card, so that the log of a failed load outlives its engine."""
         self._starting: list[ManagedEngine] = []
-        self._box = box
-        self._builds = builds
-        self._pid_file = pid_file
-        self._tasks = tasks
 
     @property
     def including_starting(self) -> list[ManagedEngine]:
@@ -72,7 +73,7 @@ class RunningEngines:
 
     def add(self, engine: ManagedEngine) -> None:
         self.all.append(engine)
-        self._box.add_card(engine.card)
+        self.box.add_card(engine.card)
         self._run(engine)
 
     async def unload(self, engine: ManagedEngine, progress: Progress) -> None:
@@ -86,7 +87,7 @@ class RunningEngines:
         """
         same_model = old is not None and old.pin.model == new.pin.model
         if not same_model:
-            self._box.add_card(new.card)
+            self.box.add_card(new.card)
         if old is not None:
             shown_as = CardState.RESTARTING if same_model else CardState.UNLOADING
             await self._stop(old, shown_as, progress)
@@ -94,22 +95,22 @@ class RunningEngines:
         self._run(new)
         self._starting.append(new)
         try:
-            await self._box.until(lambda: new.card.state != CardState.LOADING)
+            await self.box.until(lambda: new.card.state != CardState.LOADING)
         finally:
             self._starting.remove(new)
         if new.card.state != CardState.FAILED:
             if old is not None:
                 self._remove(old)
                 why = f"It took the place of {old.pin.model!r} on card {new.card.gpu}."
-                self._box.notify(NoticeKind.SWAP, new.pin.model, why)
+                self.box.notify(NoticeKind.SWAP, new.pin.model, why)
             if same_model:
-                self._box.add_card(new.card)
+                self.box.add_card(new.card)
             self.all.append(new)
             return
         failure = f"{new.pin.model!r} did not load: {new.card.fault.rstrip('.')}."
         await new.stop()
         if not same_model:
-            self._box.remove_card(new.card)
+            self.box.remove_card(new.card)
         raise ModelError(f"{failure} {await self._restore(old, progress)}" if old else failure)
 
     async def relaunch(self, engine: ManagedEngine, launch: Launch, progress: Progress) -> None:
@@ -120,7 +121,7 @@ class RunningEngines:
         engine.launch, engine.may_fall_back = launch, False
         card.set_state(CardState.LOADING)
         self._run(engine)
-        await self._box.until(lambda: not card.is_loading)
+        await self.box.until(lambda: not card.is_loading)
         engine.may_fall_back = True
         if card.warm:
             card.close_as(None)
@@ -143,7 +144,7 @@ class RunningEngines:
         engine.card.set_state(CardState.RESTARTING)
         engine.card.close_as(None)
         self._run(engine)
-        await self._box.until(lambda: engine.card.state in (CardState.READY, CardState.FAILED))
+        await self.box.until(lambda: engine.card.state in (CardState.READY, CardState.FAILED))
         if engine.card.state == CardState.FAILED:
             return f"{engine.pin.model!r} did not come back either: {engine.card.fault}"
         return f"{engine.pin.model!r} is back."
@@ -153,17 +154,17 @@ class RunningEngines:
         if engine.card.in_flight:
             progress(f"Letting the requests on {engine.pin.model} finish", 0, 0)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._box.limits.drain_s):
+            async with asyncio.timeout(self.box.limits.drain_s):
                 await engine.card.traffic.idle()
         await engine.stop()
 
     def _run(self, engine: ManagedEngine) -> None:
-        supervisor = Supervisor(engine, self._builds, self._pid_file, self._log_of)
-        engine.task = self._tasks.create_task(supervisor.run())
+        supervisor = Supervisor(engine, self.builds, self.pid_file, self._log_of)
+        engine.task = self.tasks.create_task(supervisor.run())
 
     def _remove(self, engine: ManagedEngine) -> None:
         self.all.remove(engine)
-        self._box.remove_card(engine.card)
+        self.box.remove_card(engine.card)
 
     def _log_of(self, gpu: str) -> EngineLog:
         self._logs[gpu] = self._logs.pop(gpu, EngineLog())  # the newest last

@@ -61,7 +61,7 @@ class Supervisor:
             self.builds.undo_fallback(engine)
 
     async def _prepare(self) -> Launch:
-        """Keep trying to prepare a launch. The disk, network or driver may start later than we."""
+        """Keep trying to prepare a launch, as the disk, network or driver may not be up yet."""
         engine, backoff = self.engine, Backoff(first_s=2, longest_s=60, healthy_s=1)
         while True:
             try:
@@ -95,16 +95,16 @@ class Supervisor:
                 # The free RAM does not show a container's limit. Try again with a mapped file.
                 launch = replace(launch, fits_ram=False)
                 continue
-            # A model that has never loaded fails at once, unless another program took its port.
-            hopeless = card.is_loading and failure.cause is not FailureCause.PORT
-            if hopeless:
+            # A failed first load is not retried quietly, unless another program took the port.
+            never_loaded = card.is_loading and failure.cause is not FailureCause.PORT
+            if never_loaded:
                 if engine.may_fall_back and await self.builds.fall_back(
                     engine, launch.build, failure, engine.progress, on_gpu=launch.on_gpu
                 ):
                     self._fallback_reason = failure.message
                     return
                 self._stop_falling_back()
-            if hopeless or failed_starts >= _STARTS_BEFORE_FAILED:
+            if never_loaded or failed_starts >= _STARTS_BEFORE_FAILED:
                 card.set_state(CardState.FAILED, failure.message)
             await asyncio.sleep(backoff.next_delay(ready_s))
 

@@ -46,7 +46,7 @@ class CommandRunner:
             command = self._verifier.verify(message, time.time())
             if len(self._running) >= _MOST_OPERATIONS:
                 raise OverloadedError("Too many commands are running on this box. Retry soon.")
-            if command.order.logs:  # in the receipt, because every member can read the details
+            if command.order.logs:  # they go in the receipt, as any member can read `detail`
                 return Receipt(logs=self._controller.logs(command.order.gpu))
         except TokenroomError as error:
             log.warning("command_refused", type=message.type.value, reason=error.message)

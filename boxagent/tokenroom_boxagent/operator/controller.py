@@ -63,7 +63,7 @@ class BoxController:
         self._box = box
         self._options = options
         self._tasks = tasks
-        self._drain_order: object = None
+        self._drain_order: object = None  # a later drain replaces it, which ends the earlier one
         self._draining = False
         self._devices_listed_at = time.monotonic()
         self._store = store = PinStore(folder / PINS_FILE)
@@ -71,9 +71,9 @@ class BoxController:
         notify = partial(box.notify, NoticeKind.ENGINE, "llama-server")
         self._builds = builds = BuildSelector(options.builds, folder, monitor, box.limits, notify)
         self._engines = engines = RunningEngines(box, builds, pid_file, tasks)
-        self._cards = cards = CardAssignment(monitor, builds, engines, settings.cpu_cards)
+        self._assignment = assignment = CardAssignment(monitor, builds, engines, settings.cpu_cards)
         self._inventory = inventory = Inventory(settings.model_folder, store, engines.pins)
-        self._loader = ModelLoader(box, builds, engines, cards, settings, store, inventory)
+        self._loader = ModelLoader(box, builds, engines, assignment, settings, store, inventory)
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
             Attachment(box, spec, store, monitor, folder, self._has_attachment, is_only=is_only)
@@ -96,10 +96,10 @@ class BoxController:
 
     async def detail(self) -> BoxDetail:
         hardware, stored = await asyncio.gather(self._monitor.read(), self._inventory.unused())
-        layout, now = self._cards.layout, time.monotonic()
+        layout, now = self._assignment.layout, time.monotonic()
         if layout.lacks_readings and now - self._devices_listed_at > _DEVICE_LIST_AGE_S:
             self._devices_listed_at = now
-            self._tasks.create_task(self._builds.refresh_devices())  # for the next caller
+            self._tasks.create_task(self._builds.refresh_devices())  # a later call shows them
         return BoxDetail(
             cpu=hardware.cpu,
             devices=layout.cards + layout.unusable,
@@ -130,7 +130,7 @@ class BoxController:
         return CommandResult(message=message)
 
     def logs(self, gpu: str | None) -> list[CardLog]:
-        return self._engines.logs(gpu and self._cards.card_name(gpu))
+        return self._engines.logs(gpu and self._assignment.card_name(gpu))
 
     async def _load(self, order: Order, progress: Progress) -> str:
         if order.model is None or order.source is None or len(order.model) > NAME_CHARS:
@@ -162,14 +162,14 @@ class BoxController:
             await run_in_thread(sources.confine, source, options.model_folder)
             await run_in_thread(sources.check_present, source, options.model_folder)
         build = await self._builds.choose(progress)
-        layout, freed = self._cards.layout, self._cards.memory_held_on
+        layout, freed = self._assignment.layout, self._assignment.memory_held_on
         fits = await report_fit(pin, order.gpu, build, layout, options, progress, freed)
         message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
         return CommandResult(message=message, fits=fits)
 
     async def _unload(self, order: Order, progress: Progress) -> str:
         """Unload the one pin that the order matches."""
-        model, gpu = order.model, order.gpu and self._cards.card_name(order.gpu)
+        model, gpu = order.model, order.gpu and self._assignment.card_name(order.gpu)
         if stopped := self._loader.cancel_load(model, gpu):
             return stopped
         choices = [

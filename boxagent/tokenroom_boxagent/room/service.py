@@ -10,7 +10,6 @@ import structlog
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.health import watch_health
-from tokenroom_boxagent.cards.speed_monitor import watch_speed
 from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.operator.controller import BoxController, ControllerOptions
@@ -61,7 +60,6 @@ class BoxService:
                 agent = Agent(self.backend, link, CommandRunner(controller, verifier))
                 group.create_task(verifier.follow_keys())
                 group.create_task(agent.run())
-                group.create_task(watch_speed(box))
                 group.create_task(watch_health(box))
                 for side_task in side_tasks:
                     group.create_task(side_task())

@@ -19,7 +19,7 @@ Progress = Callable[[str, int, int], None]
 
 
 class _AbandonedError(BaseException):
-    pass
+    """Ends a thread whose caller was cancelled. No `except Exception` in the work catches it."""
 
 
 async def run_with_progress(work: Callable[[Progress], T], progress: Progress) -> T:
