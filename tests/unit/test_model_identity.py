@@ -24,7 +24,7 @@ def chat_model(path, name="Tiny", quant=F16, training=0, layers=2, extra_layers=
     writer.add_name(name)
     writer.add_block_count(layers + extra_layers)
     if extra_layers:
-        writer.add_nextn_predict_layers(extra_layers)
+        writer.add_uint32("llama.nextn_predict_layers", extra_layers)
     writer.add_embedding_length(32)
     matrix = gguf.quantize(random.standard_normal((4, 32), np.float32), quant)
     writer.add_tensor("token_embd.weight", matrix, raw_dtype=quant)

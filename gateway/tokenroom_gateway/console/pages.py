@@ -1,15 +1,15 @@
-"""Fills the pages' HTML templates, and serves their static files."""
+"""Renders the console's pages from their templates, and serves their static files."""
 
-import functools
 import mimetypes
-from html import escape
-from importlib.resources import files
-from string import Template
+import re
 
+import jinja2
 from starlette.responses import HTMLResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
+from tokenroom_gateway.console.snippets import snippets
+from tokenroom_gateway.health import Health
 from tokenroom_gateway.reply import add_headers
 
 # Windows' registry may name another type, with which browsers would not run the scripts.
@@ -17,44 +17,41 @@ mimetypes.add_type("text/javascript", ".js")
 
 _PACKAGE = "tokenroom_gateway.console"
 _STATIC = StaticFiles(packages=[(_PACKAGE, "static")])
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(_PACKAGE), autoescape=True, undefined=jinja2.StrictUndefined
+)
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
-_PAGES = {"home": "/", "dashboard": "/dashboard"}
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+_COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is text
 
 
-class Html(str):
-    """Markup of our own. Every other string is escaped on its way into a template."""
+def home(
+    health: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool
+) -> HTMLResponse:
+    """Return the home page. All of it but the chat works without JavaScript."""
+    chat_models = [model.model for model in health.models if model.capabilities != ["embedding"]]
+    chosen = chosen if chosen in chat_models else next(iter(chat_models), "MODEL")
+    ready = [card for model in health.models for card in model.cards if card.state == "ready"]
+    return render(
+        "home.html",
+        health=health,
+        error_parts=_COMMAND.split(health.error or ""),  # every second part is a command
+        ready_cards=ready,
+        ready_boxes={card.node for card in ready},
+        chat_models=chat_models,
+        chosen=chosen,
+        snippets=snippets(origin, chosen, needs_key=needs_key),
+        needs_key=needs_key,
+        is_box=is_box,
+    )
 
 
-def fill(template: str, **values: object) -> Html:
+def render(template: str, **values: object) -> HTMLResponse:
     # A parser would turn a carriage return into a line feed, and so change a model's name.
-    safe = {
-        name: value if isinstance(value, Html) else escape(str(value)).replace("\r", "&#13;")
-        for name, value in values.items()
-    }
-    return Html(Template(template).substitute(safe))
-
-
-def joined(parts: list[Html]) -> Html:
-    return Html("".join(parts))
-
-
-@functools.cache
-def template(name: str) -> str:
-    return files(_PACKAGE).joinpath("templates", f"{name}.html").read_text("utf-8")
-
-
-def page(name: str, title: str, main: Html, *, has_dashboard: bool) -> HTMLResponse:
-    """Return a whole page: `main` within the frame that all pages share."""
-    link = '<a href="$path" aria-current="$current">$label</a>'
-    links = [
-        fill(link, path=path, label=other.title(), current="page" if other == name else "false")
-        for other, path in (_PAGES.items() if has_dashboard else ())
-    ]
-    html = fill(template("frame"), name=name, title=title, links=joined(links), main=main)
+    html = _TEMPLATES.get_template(template).render(values).replace("\r", "&#13;")
     return HTMLResponse(html, headers=_HEADERS | {"Content-Security-Policy": _POLICY})
 
 

@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Mount, Route
 
 from tokenroom_gateway.access import Access, is_own_page, scheme_of
 from tokenroom_gateway.caller import caller_of, read_body
-from tokenroom_gateway.console import home, pages
+from tokenroom_gateway.console import pages
 from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.chat import ConsoleWriter
 from tokenroom_gateway.console.dashboard import Dashboard
@@ -89,8 +89,7 @@ class Console:
         health = await check()
         origin = f"{scheme_of(request)}://{request.headers.get('host', 'localhost')}"
         chosen, is_box = request.query_params.get("model", ""), self._room is None
-        main = home.render(health, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
-        return pages.page("home", "tokenroom", main, has_dashboard=not is_box)
+        return pages.home(health, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
 
     async def _viewer(self, request: Request) -> Response:
         """Tell a page what its user may do."""
@@ -125,8 +124,7 @@ class Console:
 
 
 async def _dashboard_page(_: Request) -> Response:
-    main = pages.Html(pages.template("dashboard"))
-    return pages.page("dashboard", "Dashboard · tokenroom", main, has_dashboard=True)
+    return pages.render("dashboard.html", is_box=False)
 
 
 async def _submit_order(room: RoomConsole, request: Request) -> Response:
