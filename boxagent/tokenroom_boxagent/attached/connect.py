@@ -9,11 +9,11 @@ from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, NEWER_LIMIT_NAME, EngineKind
-from tokenroom_boxagent.engines.json_path import text
 from tokenroom_boxagent.engines.llamacpp import LlamaRouter, LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
 from tokenroom_boxagent.engines.ollama import Ollama
 from tokenroom_boxagent.engines.openai import OpenAIEngine
+from tokenroom_boxagent.output.json_path import text
 from tokenroom_common.hostnames import is_local
 from tokenroom_protocol.errors import SetupError
 

@@ -7,7 +7,7 @@ from typing import Any
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, EngineKind
-from tokenroom_boxagent.engines.json_path import at, text
+from tokenroom_boxagent.output.json_path import at, text
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.limits import Limits
 

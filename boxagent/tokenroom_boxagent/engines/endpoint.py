@@ -12,8 +12,8 @@ import orjson
 from tokenroom_boxagent.engines import local_http
 from tokenroom_boxagent.engines.engine_errors import EngineCrashError, EngineDownError, refusal
 from tokenroom_boxagent.engines.engine_kinds import EngineKind
-from tokenroom_boxagent.engines.json_path import parse_or_none
 from tokenroom_boxagent.engines.local_http import OnData, Response
+from tokenroom_boxagent.output.json_path import parse_or_none
 from tokenroom_common.hostnames import is_local
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError

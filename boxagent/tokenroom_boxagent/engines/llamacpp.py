@@ -9,9 +9,9 @@ from typing import Any
 from tokenroom_boxagent.engines.base import EngineModel, EngineSnapshot, LoadedModel, Vectors
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
-from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine, context_in
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
+from tokenroom_boxagent.output.json_path import at, count, items, text
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
 from tokenroom_protocol.jobs import Continues

@@ -5,9 +5,9 @@ from typing import Any
 from tokenroom_boxagent.engines import base
 from tokenroom_boxagent.engines.base import EMBEDS, EngineModel, EngineSnapshot, LoadedModel
 from tokenroom_boxagent.engines.engine_errors import EngineDownError, unloaded
-from tokenroom_boxagent.engines.json_path import at, count, items, text
 from tokenroom_boxagent.engines.openai import OpenAIEngine
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
+from tokenroom_boxagent.output.json_path import at, count, items, text
 from tokenroom_protocol.options import EFFORTS
 
 

@@ -18,11 +18,11 @@ from tokenroom_boxagent.engines.base import EngineModel, EngineSnapshot, LoadedM
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
-from tokenroom_boxagent.engines.json_path import at, count, items, parse, text
 from tokenroom_boxagent.engines.sse import LineSplitter
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
 from tokenroom_boxagent.files.fingerprint import sizes_in
 from tokenroom_boxagent.files.gguf_header import ModelShape, shape_of
+from tokenroom_boxagent.output.json_path import at, count, items, parse, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity

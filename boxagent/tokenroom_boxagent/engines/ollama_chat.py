@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines.json_path import at, count, items, parse_or_none, text
+from tokenroom_boxagent.output.json_path import at, count, items, parse_or_none, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.work.base import Usage

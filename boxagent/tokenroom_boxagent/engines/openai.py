@@ -10,8 +10,8 @@ from tokenroom_boxagent.engines.base import EMBEDS, GREETING, Engine, EngineMode
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import EngineKind, ModelListRoute
-from tokenroom_boxagent.engines.json_path import at, count, items, parse, text
 from tokenroom_boxagent.engines.sse import EventParser
+from tokenroom_boxagent.output.json_path import at, count, items, parse, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.jobs import Continues

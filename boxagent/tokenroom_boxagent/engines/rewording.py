@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenroom_boxagent.engines.json_path import at, items, text
+from tokenroom_boxagent.output.json_path import at, items, text
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import shorten
 

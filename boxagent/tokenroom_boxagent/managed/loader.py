@@ -14,9 +14,9 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.name_check import check_load
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.files.inventory import Inventory
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import DeviceGroup
+from tokenroom_boxagent.managed.inventory import Inventory
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
 from tokenroom_boxagent.managed.launch_preparer import prepare_launch

@@ -13,12 +13,12 @@ from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.files.inventory import Inventory
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_boxagent.managed.build_switch import switch_build
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import NoSuchCardError
 from tokenroom_boxagent.managed.fit_report import report_fit
+from tokenroom_boxagent.managed.inventory import Inventory
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
 from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.pid_file import PidFile

@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from tokenroom_boxagent.engines.json_path import at, text
 from tokenroom_boxagent.output import markers
+from tokenroom_boxagent.output.json_path import at, text
 
 Tools = dict[str, dict[str, Any]]
 
