@@ -189,6 +189,7 @@ async def test_a_standby_adopts_the_requests_of_a_program_that_never_resends(clu
         await until(lambda: engine.paused == 1)
         asking = [asyncio.create_task(program.chat(f"PAUSE {n}")) for n in range(2)]
         await until(lambda: engine.paused == 2)
+        cluster.limit(heartbeat_s=0.5)  # a new bridge takes over if it hears none for a heartbeat
         await cluster.bridge()  # after those requests, so it must be given them
         await until(lambda: [f for f in spy.frames if f["payload"].get("bridge", {}).get("lacks")])
         asking.append(asyncio.create_task(program.chat("PAUSE 2")))
