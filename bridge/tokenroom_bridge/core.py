@@ -61,14 +61,16 @@ class Bridge:
         was_frozen = now - self._clock.now >= self._limits.bridge_silence_s
         self._clock, actions = Clock(now, self._clock.listened), []
         if was_frozen and self.election.peers:
-            self.election.was_frozen(self._clock.listened)
+            self.election.step_down_after_freeze(self._clock.listened)
             self._ticked_at = None
             actions = self._follow_election()
         match event:
             # These two are the most frequent by far, and neither lets a waiting job start.
             case messages.BoxChunks():
                 return actions + self._dispatcher.take_chunks(event, now)
-            case messages.CardsReply() if self._monitor.take_repeat(event, self._clock):
+            case messages.CardsReply() if self._monitor.take_unchanged_heartbeat(
+                event, self._clock
+            ):
                 return actions
             case messages.Message():
                 self.intake.heard_from(event.sender)
@@ -76,7 +78,7 @@ class Bridge:
                     actions += self._take_message(event)
                 except TokenroomError as error:  # other malformed messages are ignored
                     if isinstance(event, messages.ClusterRequest):
-                        actions += self._reply(event, responses.refuse(event, error))
+                        actions += self._reply_or_withhold(event, responses.refuse(event, error))
             case Tick():
                 actions += self._tick(event)
             case LinkUp():
@@ -86,8 +88,8 @@ class Bridge:
         actions += self._follow_election()
         if self.election.active and self._connected and self._adoption.is_complete(self._clock):
             # After a restart of relay and bridge together, boxes may still be waiting to redial.
-            is_new = self._clock.listened < self._limits.box_silence_s
-            actions += self._placer.place(now, expect_boxes=is_new)
+            just_started = self._clock.listened < self._limits.box_silence_s
+            actions += self._placer.place(now, expect_boxes=just_started)
         return actions + self._tell_standbys(actions) if self.election.peers else actions
 
     def _take_message(self, message: messages.Message) -> list[Action]:
@@ -102,7 +104,7 @@ class Bridge:
             case messages.ClusterCancel():
                 return self.intake.take_cancel(message, now)
             case messages.ListModels():
-                return self._reply(message, message)
+                return self._reply_or_withhold(message, message)
             case messages.CardsReply():
                 report = message.report.read(BoxReport)
                 self.election.hear_of_term(report.agent.term if report.agent else 0, clock.listened)
@@ -167,12 +169,12 @@ class Bridge:
         election, dispatcher, actions = self.election, self._dispatcher, list[Action]()
         if dispatcher.active and not election.active:
             dispatcher.active = False
-            self._standby.begin(self._clock.now)
+            self._standby.step_down(self._clock.now)
             actions.append(LogEntry("bridge_standby"))
         if self._connected and election.take_over_if_due(self._clock.listened):
             dispatcher.active, dispatcher.term = True, election.term
             if election.term > 1:
-                self._standby.end(self._clock.now)
+                self._standby.take_over(self._clock.now)
             actions += [LogEntry("bridge_active", {"term": election.term}), self._heartbeat()]
             actions += self._announce()
             while self._withheld:
@@ -211,7 +213,7 @@ class Bridge:
         status = BridgeStatus(active=self.election.active, term=self.election.term, **digests)
         return messages.BridgeHeartbeat(to=Role.BRIDGES, status=status, follows=follows)
 
-    def _reply(self, asked: messages.Message, reply: _Reply) -> list[Action]:
+    def _reply_or_withhold(self, asked: messages.Message, reply: _Reply) -> list[Action]:
         if self.election.active:
             return self._reply_now(reply)
         if len(asked.request_id) <= self._limits.request_id_bytes:

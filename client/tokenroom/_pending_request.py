@@ -47,7 +47,7 @@ class PendingRequest:
     def message(self) -> ClusterRequest:
         """Return the message that starts the request, or resumes it."""
         self.sent = True
-        # Even the first one resumes: a frozen relay may deliver it after its own repeat.
+        # Always a resume: if a frozen relay delivers it late, it must not start a second job.
         return replace(self._message, resume_from=self._next_seq)
 
     def take_chunk(self, chunk: Chunk) -> ClusterRequest | None:
@@ -57,7 +57,7 @@ class PendingRequest:
             self._asked_again_from = expected
             return self.message()
         # Another checksum means that the chunk belongs to another run of the model.
-        if chunk.seq == expected and chunk.after == self._checksum.value:
+        if chunk.seq == expected and chunk.checksum_before == self._checksum.value:
             self.progress_at = time.monotonic()
             self._deliver(chunk.delta)
         return None

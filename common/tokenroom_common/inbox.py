@@ -1,4 +1,4 @@
-"""Joins the fragments and pieces that arrive on one connection into whole frames."""
+"""Rebuilds whole frames from the WebSocket fragments and pieces that an outbox sent."""
 
 from websockets.frames import Opcode
 

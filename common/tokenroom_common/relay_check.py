@@ -1,4 +1,4 @@
-"""Checks that the configured relays are joined, since otherwise their peers would not meet."""
+"""Checks that the configured relays share their rooms through NATS."""
 
 import asyncio
 

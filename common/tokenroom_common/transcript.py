@@ -31,12 +31,20 @@ class Transcript:
     def size(self) -> int:
         return len(self._lines) + self.outcome_bytes + _OVERHEAD_BYTES
 
-    def add(self, delta: Delta, attempt: int | None = None, after: int | None = None) -> Chunk:
+    def add(self, delta: Delta, attempt: int | None = None, checksum: int | None = None) -> Chunk:
         """Keep the delta, and return it as the next chunk."""
-        row = (attempt, after, delta.content, delta.reasoning, delta.model, delta.node, delta.gpu)
+        row = (
+            attempt,
+            checksum,
+            delta.content,
+            delta.reasoning,
+            delta.model,
+            delta.node,
+            delta.gpu,
+        )
         self._lines += orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         self.next_seq += 1
-        return Chunk(self.request_id, self.next_seq - 1, delta, attempt, after)
+        return Chunk(self.request_id, self.next_seq - 1, delta, attempt, checksum)
 
     def finish(self, outcome: RawOutcome) -> None:
         self.outcome, self.outcome_bytes = outcome, outcome.size()
@@ -45,8 +53,8 @@ class Transcript:
         from_seq = max(from_seq, self.first_seq)
         rows = map(orjson.loads, self._lines.splitlines()[from_seq - self.first_seq :])
         return [
-            Chunk(self.request_id, seq, Delta(*delta), attempt, after)
-            for seq, (attempt, after, *delta) in enumerate(rows, from_seq)
+            Chunk(self.request_id, seq, Delta(*delta), attempt, checksum)
+            for seq, (attempt, checksum, *delta) in enumerate(rows, from_seq)
         ]
 
 

@@ -82,7 +82,7 @@ class _AccessMiddleware:
             self.access.check_site(request.headers)
             # The console's routes each decide whom they admit.
             if path not in _PATHS_WITHOUT_KEY and not path.startswith(PREFIX):
-                caller.key = self.console.authenticate(request)
+                caller.key = self.console.authenticate(request)  # by API key, or by login
         except TokenroomError as error:
             caller.record_refusal(error)
             answer = error_response(request, error)

@@ -1,4 +1,4 @@
-"""Runs work for the sender of an HTTP request: resolves aliases, enforces its key, and counts."""
+"""Runs work for an HTTP request's sender: resolves aliases, enforces its key, records usage."""
 
 import asyncio
 import hashlib

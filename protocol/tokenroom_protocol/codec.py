@@ -212,8 +212,8 @@ def _write_chunks(message: m.Chunks) -> Frame:
     for chunk in message.chunks:
         entry = chunk.delta.to_payload()
         entry["requestId"], entry["seq"] = chunk.request_id, chunk.seq
-        if chunk.after is not None:
-            entry["attempt"], entry["after"] = chunk.attempt, chunk.after
+        if chunk.checksum_before is not None:
+            entry["attempt"], entry["after"] = chunk.attempt, chunk.checksum_before
         entries.append(entry)
     kind = Type.CHUNK if isinstance(message, m.BoxChunks) else Type.CLUSTER_CHUNK
     payload = entries[0] if len(entries) == 1 else {"batch": entries}

@@ -45,8 +45,8 @@ class Chunk:
     seq: int
     delta: Delta
     attempt: int | None = None
-    after: int | None = None
-    """The checksum of the text before it. Only the bridge sets this and `attempt`."""
+    checksum_before: int | None = None
+    """Of the text before it. Only the bridge sets this and `attempt`."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The large parts of messages, kept as they travel until somebody reads them.
+"""Holds the large parts of messages as raw JSON, and validates them only when they are read.
 
 Validating takes time, and most peers that see a broadcast have no use for it.
 """

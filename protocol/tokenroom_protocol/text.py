@@ -1,4 +1,4 @@
-"""Makes other people's text safe to put in an error message or on a terminal."""
+"""Words error messages: escapes and shortens foreign text, and explains invalid fields."""
 
 from pydantic import ValidationError
 

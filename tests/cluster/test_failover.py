@@ -91,6 +91,11 @@ async def test_a_spent_budget_ends_the_answer_and_a_prefill_stays_one_turn(clust
     async with cluster.ask.stream("x", max_tokens=1) as stream:
         result = await stream.result()
     assert (result.content, result.finish_reason, len(engine.requests)) == ("!", "length", 1)
+    counted = await cluster.ask.count_tokens("x")
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (
+        counted.usage.prompt_tokens,
+        1,
+    )
     async with cluster.ask.stream([*user("x"), {"role": "assistant", "content": "Oh"}]) as stream:
         assert (await stream.result()).content == "!!"
     assert engine.requests[2]["messages"][1:] == [{"role": "assistant", "content": "Oh!"}]

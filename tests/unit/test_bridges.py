@@ -1,5 +1,7 @@
 """Several bridges in one room."""
 
+import pytest
+
 from tests.support.peers import user
 from tests.support.rig import STEP_S, Rig
 from tokenroom._pending_request import PendingRequest
@@ -131,3 +133,33 @@ def test_a_takeover_waits_for_a_box_that_has_only_just_disconnected():
     assert standby.of(Type.REQUEST) == []
     standby.wait(3.25)
     assert standby.dispatches("r")[0].to == "b"
+
+
+def held_job(attempt, **job):
+    times = {"deadlineMs": 60_000, "chunkDeadlineMs": 60_000}
+    job |= {"replyTo": "client", "requestId": "r", "attempt": attempt, **times}
+    request = {"model": "m", "messages": user("hi"), "stream": True}
+    return {f"p-1-{attempt}": {"request": request, "gpu": "0", "job": job}}
+
+
+@pytest.mark.parametrize(("stale", "live"), ["ab", "ba"])
+def test_a_takeover_keeps_the_newer_of_two_attempts_whichever_box_reports_first(stale, live):
+    standby = Pair().rigs[1]
+    standby.box("b")
+    standby.ask("r", stream=True)
+    standby.held = {stale: held_job(1), live: held_job(2, firstSeq=1, continues={"content": "It"})}
+    standby.kill("p")
+    assert standby.cancels() == ["p-1-1"]
+    assert list(standby.bridge.jobs.running) == ["p-1-2"]
+    loads = {box.address: box.cards["0", "m"].load for box in standby.bridge.roster.boxes.values()}
+    assert loads == {stale: 0, live: 1}
+
+
+def test_a_client_that_resumes_an_adopted_job_gets_batches_again():
+    standby = Pair().rigs[1]
+    standby.held = {"a": held_job(1)}
+    standby.kill("p")
+    standby.ask("r", stream=True, resumeFrom=0, batches=True)
+    batch = [{"requestId": "p-1-1", "seq": seq, "content": "x"} for seq in range(2)]
+    (frame,) = standby.feed(Frame(Type.CHUNK, {"batch": batch}, "q", "a"))
+    assert len(frame.payload["batch"]) == 2

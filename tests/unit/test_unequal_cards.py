@@ -190,3 +190,14 @@ def test_progress_renews_the_deadline_and_reaches_only_a_client_that_asked_for_i
         assert passed == [{"requestId": "r", "progress": True}] * wanted
     rig.wait(10)
     assert rig.response("r")["errorCode"] == "timeout"
+
+
+def test_text_that_is_already_written_counts_once_against_a_context():
+    rig = room(large=32768)
+    rig.bridge.roster.model("m").stats.output = 3000
+    (dispatch,) = rig.ask("r", messages=user("word" * 4000), max_tokens=3000, stream=True)
+    for seq in range(1000):
+        rig.chunk(dispatch, seq)
+    rig.box("small", ctx=8192, continues=["text"])
+    rig.kill("large")
+    assert rig.dispatches("r")[-1].to == "small"

@@ -203,7 +203,7 @@ class Card:
                 self.failures += 1
             self._failed_at = time.monotonic()
             # A request that crashes an engine mostly does so while its prompt is being read.
-            suspect = isinstance(error, EngineCrashError) and not answer.pieces
+            suspect = isinstance(error, EngineCrashError) and not answer.tokens
             raise EngineDownError(error.message, {"suspect": True} if suspect else {}) from None
         self.failures = 0
 

@@ -1,4 +1,4 @@
-"""Checks a load against the models that other cards already hold under the same name."""
+"""Refuses or warns about a load if other cards hold a different model under its name."""
 
 from collections.abc import Iterable
 

@@ -34,8 +34,8 @@ class Traffic:
         self.speed = SpeedMonitor(limits)
         self.tokens_per_s: deque[int] = deque(maxlen=KEPT_SAMPLES)
         self._answers: dict[PartialAnswer, int] = {}
-        """The answers that the engine is writing, each with its pieces at the last sample."""
-        self._unsampled_pieces = 0
+        """The answers that the engine is writing, each with its tokens at the last sample."""
+        self._unsampled_tokens = 0
         """The pieces of the answers that have ended since the last sample."""
         self._run_ended = asyncio.Event()
         self._heard_at = 0.0
@@ -62,13 +62,13 @@ class Traffic:
     def writing(self, answer: PartialAnswer) -> Iterator[None]:
         """Watch an answer while the engine works on it."""
         # A new request must not make a silent engine look alive.
-        answer.last_piece_at = self._last_piece_at or time.monotonic()
+        answer.last_token_at = self._last_token_at or time.monotonic()
         self._answers[answer] = 0
         try:
             yield
         finally:
-            self._unsampled_pieces += answer.pieces - self._answers.pop(answer)
-            self._heard_at = max(self._heard_at, answer.last_piece_at)
+            self._unsampled_tokens += answer.tokens - self._answers.pop(answer)
+            self._heard_at = max(self._heard_at, answer.last_token_at)
 
     @property
     def direct_tokens(self) -> list[int]:
@@ -82,16 +82,16 @@ class Traffic:
     @property
     def silent_s(self) -> float:
         """For how long the engine has had requests and written nothing."""
-        latest = self._last_piece_at
+        latest = self._last_token_at
         return 0 if latest is None else time.monotonic() - max(latest, self._heard_at)
 
     @property
     def has_read_all_prompts(self) -> bool:
-        return all(answer.pieces for answer in self._answers)
+        return all(answer.tokens for answer in self._answers)
 
     @property
-    def _last_piece_at(self) -> float | None:
-        return max((answer.last_piece_at for answer in self._answers), default=None)
+    def _last_token_at(self) -> float | None:
+        return max((answer.last_token_at for answer in self._answers), default=None)
 
     def abort_all(self, engine_fault: str | None = None) -> None:
         """Send all runs to other cards, because the engine has failed or the card is drained."""
@@ -105,11 +105,11 @@ class Traffic:
 
     def sample_speed(self, elapsed_s: float, slots: int) -> bool:
         """Record the tokens since the last call. Return whether `speed.degraded` has changed."""
-        seen, self._answers = self._answers, {answer: answer.pieces for answer in self._answers}
-        written = sum(answer.pieces - pieces for answer, pieces in seen.items())
-        self.tokens_per_s.append(round((written + self._unsampled_pieces) / elapsed_s))
-        self._unsampled_pieces = 0
-        generating = sum(pieces > 0 for pieces in seen.values())
+        seen, self._answers = self._answers, {answer: answer.tokens for answer in self._answers}
+        written = sum(answer.tokens - tokens for answer, tokens in seen.items())
+        self.tokens_per_s.append(round((written + self._unsampled_tokens) / elapsed_s))
+        self._unsampled_tokens = 0
+        generating = sum(tokens > 0 for tokens in seen.values())
         # Reading one request's prompt slows the others, unless it only waits for a slot.
         reading = generating < min(len(seen), slots or len(seen))
         return generating > 0 and not reading and self.speed.add(elapsed_s, written)

@@ -119,9 +119,9 @@ def _fetch(wanted: HubSource, download: DownloadFolder, progress: Progress) -> N
 
     progress(f"Downloading {wanted.repo}", 0, 0)
     if wanted.repo == STARTER_REPO:
-        from tokenroom_boxagent.files import starter
+        from tokenroom_boxagent.files import starter_model
 
-        starter.build(STARTER_REPO, download, progress)
+        starter_model.build(STARTER_REPO, download, progress)
     else:
         files = huggingface.find_model(wanted.repo, wanted.quant, progress)
         download.expect([file.path_in(download.path).name for file in files])

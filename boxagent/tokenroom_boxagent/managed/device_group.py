@@ -1,4 +1,4 @@
-"""Lists a box's cards, and groups the devices that one model runs on."""
+"""Lists the GPUs and CPU shares that can take a model, and groups those that one model uses."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Holds a box's managed engines, and starts, stops, swaps and restarts them."""
+"""Holds a box's managed engines, and adds, unloads, swaps or relaunches them on command."""
 
 import asyncio
 import contextlib

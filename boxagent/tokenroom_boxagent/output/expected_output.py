@@ -1,4 +1,4 @@
-"""What a request tells the markup parser about the output that will follow it."""
+"""Tells the markup parser what a request allows: its tools, JSON, and any begun answer."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self

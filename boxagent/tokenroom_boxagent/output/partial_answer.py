@@ -23,17 +23,17 @@ class PartialAnswer:
         on_delta: OnDelta,
         limits: Limits,
         expected: ExpectedOutput | None = None,
-        on_held_piece: Callable[[], None] = lambda: None,
+        on_held_token: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_held_piece` is called for each piece that gives no delta, such as a tool call's."""
+        """`on_held_token` is called for each token that gives no delta, such as a tool call's."""
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
-        self.pieces = 0  # the engine's chunks so far, which mostly have one token each
-        self.first_piece_at: float | None = None
-        self.last_piece_at = 0.0
+        self.tokens = 0  # the engine's chunks so far, which mostly have one token each
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
         self.got_content = False  # as opposed to only reasoning that the engine marked as such
         self._on_delta = on_delta
-        self._on_held_piece = on_held_piece
+        self._on_held_token = on_held_token
         self._expected = expected or ExpectedOutput()
         self._parser = MarkupParser(self._expected)
         self._most_bytes = limits.payload_bytes
@@ -59,14 +59,14 @@ class PartialAnswer:
         if content or reasoning:
             self._emit(content, reasoning)
         else:
-            self._on_held_piece()
+            self._on_held_token()
 
     def add_call(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
         self._count(call_id + name + arguments)
         known = len(self._calls)
         self._calls.add(index, call_id, name, arguments)
         self._bytes += _CALL_BYTES * (len(self._calls) - known)
-        self._on_held_piece()
+        self._on_held_token()
 
     def check_finished(self) -> None:
         """Raise unless the engine ended the answer itself. A broken stream is never a `stop`."""
@@ -84,7 +84,7 @@ class PartialAnswer:
             finish_reason = "tool_calls" if calls else "stop"
         content, reasoning = "".join(self._content), "".join(self._reasoning)
         usage = self.usage or Usage()
-        completion = usage.completion_tokens or self.pieces
+        completion = usage.completion_tokens or self.tokens
         rest = content + "".join(call.function.name + call.function.arguments for call in calls)
         thought = usage.reasoning_tokens or reasoning_tokens_in(completion, reasoning, rest)
         counts = {"completion_tokens": completion, "total_tokens": usage.prompt_tokens + completion}
@@ -105,9 +105,9 @@ class PartialAnswer:
             self._on_delta(Delta(content, reasoning))
 
     def _count(self, text: str) -> None:
-        self.pieces += 1
-        self.last_piece_at = time.monotonic()
-        self.first_piece_at = self.first_piece_at or self.last_piece_at
+        self.tokens += 1
+        self.last_token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self.last_token_at
         self._bytes += len(orjson.dumps(text))
         if self._bytes > self._most_bytes:
             raise ModelError(

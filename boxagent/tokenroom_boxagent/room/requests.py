@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from tokenroom_boxagent.room.output import Batcher, Output
+from tokenroom_boxagent.room.request_output import Batcher, Output
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_common.request_log import RequestLog
@@ -59,7 +59,7 @@ class RoomRequests:
             for attempt_id in message.dispatch.done or ():
                 self._drop(attempt_id)
             key = (_ANY_BRIDGE if job else message.sender, message.request_id)
-            # An attempt always resumes: a frozen relay may deliver it after its own repeat.
+            # Look an attempt up first: a frozen relay may deliver its start after its resume.
             if (seq is None and not job) or not self._resume(key, message):
                 self._start(key, message)
         except TokenroomError as error:

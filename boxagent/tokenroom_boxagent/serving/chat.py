@@ -13,7 +13,7 @@ from tokenroom_boxagent.serving.count import count_exactly
 from tokenroom_boxagent.serving.prepare import prepare
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.errors import ModelError
-from tokenroom_protocol.work.base import BYTES_PER_TOKEN
+from tokenroom_protocol.work.base import BYTES_PER_TOKEN, Usage
 from tokenroom_protocol.work.chat import (
     REST_OF_CONTEXT,
     ChatRequest,
@@ -35,10 +35,13 @@ async def serve(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
 
 async def _answer(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
     if (prepared := _prepare(run, request, run.card.quirks)) is None:
-        return ChatResult(finish_reason="length")
+        whole = prepare(request, run.card, run.card.quirks)
+        read = await count_exactly(run.card, whole) or estimate_tokens(whole)
+        read += run.dispatch.job.first_seq if run.dispatch.job else 0  # as an engine would count
+        return ChatResult(finish_reason="length", usage=Usage(prompt_tokens=read))
     started_at = time.monotonic()
     answer = await _reword_until_accepted(run, request, prepared)
-    first_at = answer.first_piece_at
+    first_at = answer.first_token_at
     first_token_ms = first_at and round((first_at - started_at) * 1000)
     return answer.result().model_copy(update={"first_token_ms": first_token_ms})
 

@@ -1,4 +1,4 @@
-"""Continues an answer that another card began. Each chunk so far counts as one token."""
+"""Builds the request for the rest of an answer that another card began, and joins both parts."""
 
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.output.partial_answer import reasoning_tokens_in
@@ -26,7 +26,8 @@ def request_for_rest(request: ChatRequest, begun: Continuation, tokens: int) -> 
     if budget is not None and budget != REST_OF_CONTEXT and (budget := budget - tokens) < 1:
         return None
     *turns, last = request.messages
-    if last.role != "assistant" or not isinstance(last.content, str):  # else the caller prefilled
+    # If the caller began the answer itself, extend that turn. Otherwise add one.
+    if last.role != "assistant" or not isinstance(last.content, str):
         turns, last = request.messages, ChatMessage(role="assistant")
     reasoning = (last.reasoning_content or "") + begun.reasoning
     content = f"{last.content}{begun.content}"
@@ -35,7 +36,7 @@ def request_for_rest(request: ChatRequest, begun: Continuation, tokens: int) -> 
 
 
 def join(begun: Continuation, tokens: int, rest: ChatResult) -> ChatResult:
-    """Join the answer's two parts, and correct the usage: the engine took the first as prompt."""
+    """Join the answer's two parts. The engine counted the first, of `tokens` chunks, as prompt."""
     prompt = max(rest.usage.prompt_tokens - tokens, 0)
     completion, cached = rest.usage.completion_tokens + tokens, rest.usage.cached_tokens
     thought = reasoning_tokens_in(tokens, begun.reasoning, begun.content) or 0

@@ -100,7 +100,7 @@ async def _call_engine(run: Run[EmbedResult], texts: list[str], truncate: bool) 
     progress = PartialAnswer(lambda _: None, run.card.limits)  # so that a hung engine is noticed
     async with run.calling_engine(progress) as engine:
         vectors = await engine.embed(run.card.engine_model, texts, truncate=truncate)
-        progress.last_piece_at = time.monotonic()
+        progress.last_token_at = time.monotonic()
     return vectors
 
 

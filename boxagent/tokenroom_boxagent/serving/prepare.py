@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.quirks import Quirks
-from tokenroom_boxagent.serving import history
+from tokenroom_boxagent.serving import earlier_turns
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.options import EFFORTS, effort_named
 from tokenroom_protocol.work.chat import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest
@@ -17,12 +17,12 @@ def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
     _check_capabilities(request, card)
     drops_tools = card.engine_model.lacks("tools")
     drops_tools |= quirks.no_tools and _may_drop_tools(request, card)
-    messages = history.for_any_template(request.messages)
-    messages = history.with_call_ids(messages, short=quirks.short_call_ids)
+    messages = earlier_turns.for_any_template(request.messages)
+    messages = earlier_turns.with_call_ids(messages, short=quirks.short_call_ids)
     if drops_tools:
-        messages = history.without_tool_turns(messages)
+        messages = earlier_turns.without_tool_turns(messages)
     if quirks.leading_system_only:
-        messages = history.without_late_system(messages)
+        messages = earlier_turns.without_late_system(messages)
     if drops_tools or not request.tools:
         request = request.model_copy(update=_NO_TOOLS)
     wanted = effort_named(request.reasoning_effort or "default") or card.options.thinking

@@ -108,7 +108,7 @@ class Run(Generic[AnyResult]):
             return
         if engine_fault is not None:
             # A request that crashes an engine mostly does so while its prompt is being read.
-            is_suspect = self._at_engine is not None and not self._at_engine.pieces
+            is_suspect = self._at_engine is not None and not self._at_engine.tokens
             self._abort_error = EngineDownError(
                 engine_fault, {"suspect": True} if is_suspect else {}
             )

@@ -1,4 +1,4 @@
-"""A box and its cards as the bridge sees them: their last report, and the load that it sent."""
+"""The bridge's record of a box and its cards: their last report and the jobs sent to them."""
 
 from dataclasses import dataclass, field
 
@@ -37,7 +37,7 @@ class Card:
     paused_until: float = 0.0
     """After a failure it gets no jobs until its box has had time to report."""
     crash_suspects: dict[str, int] = field(default_factory=dict)
-    """Its running attempts whose requests were running at earlier crashes, and at how many."""
+    """By attempt id: how many crashes each running request is suspected of."""
     speed: CardSpeed = field(default_factory=CardSpeed)
     usual_s: float = 0.0
     """How long its model's average request takes here; 0 until it has answered."""

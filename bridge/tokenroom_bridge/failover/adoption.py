@@ -14,6 +14,7 @@ from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_protocol import messages
 from tokenroom_protocol.cards import CardReport
 from tokenroom_protocol.frames import Role
+from tokenroom_protocol.jobs import JobInfo
 from tokenroom_protocol.limits import Limits
 
 
@@ -26,6 +27,7 @@ class Adoption:
     _unanswered: set[str] = field(default_factory=set)
     """The addresses of the boxes whose lists of jobs are still to come."""
     _asked_at_takeover: set[str] = field(default_factory=set)
+    """Those that we keep waiting for after a disconnect, since they may be redialling."""
     _asked_at: float = 0.0
 
     def is_complete(self, clock: Clock) -> bool:
@@ -67,11 +69,13 @@ class Adoption:
         request = Request.of(key, held.work.read(), now, self._limits)
         # Programs reuse ids, so only the same input makes it the same request.
         same = [j for j in jobs.by_key.get(key, []) if j.request.work.has_same_input(request.work)]
-        job = next((j for j in same if j.attempt is None and not j.attempts.count), None)
+        job = next((j for j in same if j.is_untried or self._runs_older_attempt(j, info)), None)
         if job is None:
             if same or jobs.finished.get(key) or self._dispatcher.is_ours(attempt_id):
                 return [self._dispatcher.drop(attempt_id, box.address)]
             jobs.add(job := Job.of(request, self._limits))
+        if actions := self._dispatcher.stop(job.attempt):
+            jobs.requeue(job, now, ahead=True)
         model = request.work.model or "?"
         job.deadline = now + min(info.deadline_ms / 1000, self._limits.deadline_s)
         job.attempts.count = info.attempt
@@ -81,5 +85,10 @@ class Adoption:
         attempt = Attempt(attempt_id, card, request.streams, now, info.first_seq, info.continues)
         jobs.start(job, JobEvent.ADOPT, attempt)
         if job.pending_error:
-            return self._dispatcher.fail(job, job.pending_error, now)
-        return [self._dispatcher.dispatch(job, now, resume=True)]
+            return actions + self._dispatcher.fail(job, job.pending_error, now)
+        return [*actions, self._dispatcher.box_request(job, now, resume=True)]
+
+    def _runs_older_attempt(self, job: Job, info: JobInfo) -> bool:
+        """Return whether we adopted an attempt from which the last bridge had already moved on."""
+        is_adopted = job.attempt is not None and not self._dispatcher.is_ours(job.attempt.id)
+        return is_adopted and job.attempts.count < info.attempt

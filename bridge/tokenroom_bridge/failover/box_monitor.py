@@ -41,7 +41,7 @@ class BoxMonitor:
             box.heard_at = clock.listened  # after a relay's restart they need time to redial too
         return [_poll(Role.BOXES), _poll(Role.LEGACY)]
 
-    def take_repeat(self, message: messages.CardsReply, clock: Clock) -> bool:
+    def take_unchanged_heartbeat(self, message: messages.CardsReply, clock: Clock) -> bool:
         """Take a heartbeat if it says nothing new, and return whether it did so."""
         box = self._roster.boxes.get((message.sender or "", message.instance_id))
         if box is None or box.lost_at is not None or box.last_heartbeat != message.report:
@@ -68,7 +68,7 @@ class BoxMonitor:
             actions.append(LogEntry("box_online", {"node": report.node}))
         if is_active and (was_away or reconnected):
             actions += self._dispatcher.send_again(clock.now, box) + self._adoption.ask(box, clock)
-        return actions + self._retries.rescue(clock.now)
+        return actions + self._retries.move_off_lost_boxes(clock.now)
 
     def peer_left(self, address: str, clock: Clock) -> list[Action]:
         left = [
@@ -84,7 +84,7 @@ class BoxMonitor:
                     actions += self._lose(box, "silent", clock)
             elif clock.listened - box.lost_at >= limits.box_grace_s:
                 self._roster.forget(box)
-                actions += self._retries.rescue(clock.now)
+                actions += self._retries.move_off_lost_boxes(clock.now)
         # Boxes of the base protocol send no heartbeats, so they are polled.
         any_legacy = any(box.legacy for box in self._roster.boxes.values())
         interval_s = limits.heartbeat_s if any_legacy else limits.legacy_poll_s
@@ -103,7 +103,7 @@ class BoxMonitor:
             for job in self._jobs.waiting.get(card.model, ()):
                 job.attempts.lost_a_box = True
         entry = LogEntry("box_offline", {"node": box.report.node, "why": why}, warning=True)
-        return [entry, *self._retries.rescue(clock.now)]
+        return [entry, *self._retries.move_off_lost_boxes(clock.now)]
 
     def _reason_to_refuse(self, box: Box | None, report: BoxReport) -> str | None:
         if report.agent is not None and (mismatch := cards.version_mismatch(report.agent)):

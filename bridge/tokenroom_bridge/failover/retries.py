@@ -1,4 +1,4 @@
-"""Decides what becomes of a job whose card fails: another attempt, a wait, or an error."""
+"""Retries, holds or fails a job whose box is lost, or whose card fails or refuses it."""
 
 from dataclasses import dataclass
 
@@ -58,7 +58,7 @@ class Retries:
         self._requeue(job, attempt, error, now)
         return []
 
-    def rescue(self, now: float) -> list[Action]:
+    def move_off_lost_boxes(self, now: float) -> list[Action]:
         """Move jobs off lost boxes. A job that no other card can take waits for its box."""
         actions: list[Action] = []
         for job in reversed(list(self._jobs.running.values())):

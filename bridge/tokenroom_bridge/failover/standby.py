@@ -18,7 +18,7 @@ class Standby:
         self._missed_once: set[Job] = set()
         """The copies that were not on the active bridge's last list of jobs."""
 
-    def begin(self, now: float) -> None:
+    def step_down(self, now: float) -> None:
         """Keep only the requests. The boxes keep the output, for the bridge that is active now."""
         for job in self._jobs.all():
             if job.attempt is not None:
@@ -27,7 +27,7 @@ class Standby:
                 self._jobs.note_client_text(job, has_text=True)
             job.attempts.count, job.text = 0, StreamedText(job.request.key.request_id)
 
-    def end(self, now: float) -> None:
+    def take_over(self, now: float) -> None:
         """After a takeover, give the clients of streams time to say whether they have text."""
         self._missed_once.clear()
         for job in self._jobs.all():

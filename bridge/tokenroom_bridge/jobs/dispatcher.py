@@ -49,9 +49,9 @@ class Dispatcher:
             continues=job.text.so_far(),
         )
         self._jobs.start(job, JobEvent.DISPATCH, attempt, cached_share * job.needs.prompt_tokens)
-        return [self.dispatch(job, now, resume=False)]
+        return [self.box_request(job, now, resume=False)]
 
-    def dispatch(self, job: Job, now: float, *, resume: bool) -> messages.BoxRequest:
+    def box_request(self, job: Job, now: float, *, resume: bool) -> messages.BoxRequest:
         """Return the message that starts a job's attempt, or asks for the rest of its output."""
         attempt, key = job.attempt, job.request.key
         assert attempt is not None
@@ -81,7 +81,7 @@ class Dispatcher:
     def send_again(self, now: float, box: Box | None = None) -> list[Action]:
         """Resume the running jobs of one box, or of all, after messages may have been lost."""
         return [
-            self.dispatch(job, now, resume=True)
+            self.box_request(job, now, resume=True)
             for job in self._jobs.running.values()
             if job.attempt is not None and box in (None, job.attempt.card.box)
         ]
@@ -104,7 +104,7 @@ class Dispatcher:
                     actions.append(messages.ClusterChunks(to=client, chunks=[passed]))
             elif chunk.seq > expected and job.attempt.asked_again_from != expected:
                 job.attempt.asked_again_from = expected
-                actions.append(self.dispatch(job, now, resume=True))
+                actions.append(self.box_request(job, now, resume=True))
         actions += [messages.ClusterChunks(to=to, chunks=chunks) for to, chunks in batches.items()]
         return actions
 
@@ -129,7 +129,8 @@ class Dispatcher:
 
     def succeed(self, job: Job, attempt: Attempt, result: Result, now: float) -> list[Action]:
         card, slot, prompt = attempt.card, attempt.slot, job.needs.prompt_tokens
-        if slot is not None and prompt and not attempt.first_seq:  # else it did only a part
+        # A continuation wrote only a part of the answer, so it would skew the averages.
+        if slot is not None and prompt and not attempt.first_seq:
             stats, waited_s = self._roster.model(job.model).stats, now - slot.started_at
             stats.learn(result, job.request.demand.prompt_tokens)
             concurrency = card.concurrency(slot, now)

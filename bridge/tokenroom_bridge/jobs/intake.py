@@ -84,7 +84,8 @@ class Intake:
         if jobs := self._jobs.by_key.get(key):
             job = jobs[-1]
             transcript, job.client_takes_progress = job.text.transcript, message.takes_progress
-            if job.attempt is None and not job.attempts.count:
+            job.client_takes_batches = message.takes_batches
+            if job.is_untried:
                 self._jobs.note_client_text(job, has_text=bool(seq))
                 job.not_before = 0
         if transcript is None:

@@ -38,7 +38,7 @@ class Attempt:
 
 
 @dataclass(slots=True)
-class Attempts:
+class AttemptLog:
     """What a job's attempts have come to so far."""
 
     count: int = 0
@@ -53,7 +53,7 @@ class Attempts:
     def record(self, attempt: Attempt, outcome: str, now: float) -> None:
         node, gpu = attempt.card.box.report.node, attempt.card.report.gpu
         ended = Try(node=node, gpu=gpu, outcome=outcome, ms=milliseconds(now - attempt.started_at))
-        self.tries = [*self.tries[-_KEPT_TRIES:], ended]
+        self.tries = [*self.tries, ended][-_KEPT_TRIES:]
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +66,7 @@ class Job:
     state: JobState = JobState.WAITING
     attempt: Attempt | None = None
     """Set exactly while it is running."""
-    attempts: Attempts = field(default_factory=Attempts)
+    attempts: AttemptLog = field(default_factory=AttemptLog)
     needs: Needs = field(default_factory=Needs)
     client_takes_batches: bool = False
     client_takes_progress: bool = False
@@ -77,8 +77,14 @@ class Job:
 
     @classmethod
     def of(cls, request: Request, limits: Limits) -> "Job":
-        deadline, text = request.received_at + limits.deadline_s, StreamedText(request.key[1])
-        return cls(request, request.work.model or "", deadline, text)
+        deadline = request.received_at + limits.deadline_s
+        return cls(
+            request, request.work.model or "", deadline, StreamedText(request.key.request_id)
+        )
+
+    @property
+    def is_untried(self) -> bool:
+        return self.attempt is None and not self.attempts.count
 
     @property
     def takes_slot(self) -> bool:

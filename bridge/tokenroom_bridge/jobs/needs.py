@@ -29,7 +29,8 @@ class Needs:
     def update(self, demand: Demand, model: Model, written_tokens: int) -> None:
         stats, limit = model.stats, demand.max_tokens or -1
         self.prompt_tokens = demand.prompt_tokens * stats.tokens_per_estimate + written_tokens
-        self.output_tokens = min(stats.output, limit) if limit > 0 else stats.output
+        whole_output = min(stats.output, limit) if limit > 0 else stats.output
+        self.output_tokens = max(whole_output - written_tokens, 0)
 
         wanted, offered = demand.capabilities, [offer.capabilities for offer in model.offers]
         # Once a card could do it, losing that card is an outage and not the client's mistake.

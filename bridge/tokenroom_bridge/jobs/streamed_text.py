@@ -6,8 +6,6 @@ from tokenroom_protocol.jobs import Continuation, TextChecksum
 from tokenroom_protocol.messages import Chunk
 from tokenroom_protocol.work.base import Delta
 
-_NOTHING = Continuation()
-
 
 class StreamedText:
     """Kept so that a client can ask for chunks again, and another card can continue the text."""
@@ -23,7 +21,7 @@ class StreamedText:
         self.transcript = Transcript(request_id, first_seq)
         self.written_by = written_by
         self.first_chunk_at: float | None = None
-        self._before = before or _NOTHING
+        self._before = before or Continuation()
         self.has_reasoning = bool(self._before.reasoning)
         self._checksum = TextChecksum()
         self._checksum.add(self._before)

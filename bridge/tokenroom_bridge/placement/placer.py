@@ -16,7 +16,7 @@ from tokenroom_protocol import errors
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.limits import Limits
 
-# Behind this many jobs none waits for a better card, or an overload would leave cards idle.
+# Once this many jobs are skipped, the rest take any free card, or cards would stay idle.
 _MOST_WAITING_BY_CHOICE = 32
 _MOST_SKIPPED = 48  # bounds the work for one event
 

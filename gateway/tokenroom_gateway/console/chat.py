@@ -1,4 +1,4 @@
-"""Writes answers for the console's chat, since no dialect says which card finished a stream."""
+"""Streams the console's chat as JSON lines, which also name the card that finished it."""
 
 from tokenroom_gateway.dialects.encoding import json_line
 from tokenroom_gateway.dialects.errors import openai_error

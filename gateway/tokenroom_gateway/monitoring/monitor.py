@@ -1,4 +1,4 @@
-"""Joins a gateway's monitoring: the counters, the routes and the background tasks."""
+"""Wires up a gateway's monitoring: the counters, the routes and the background tasks."""
 
 import asyncio
 import time
