@@ -122,7 +122,10 @@ class ProcessCluster:
     async def is_healthy(self):
         with contextlib.suppress(TokenroomError):
             ready = sum(model.available for model in await self.client.models())
-            return ready == len(self.children["box"]) and len(self.active_bridges()) == 1
+            overview = await self.client._room().overview()
+            # A bridge that knows of no standby refuses requests while it stops, and rightly so.
+            has_spare = overview.standbys == 1 and len(self.active_bridges()) == 1
+            return ready == len(self.children["box"]) and has_spare
 
     def in_use(self, part):
         """Return the part's processes that carry traffic. A fault in a spare proves nothing."""
