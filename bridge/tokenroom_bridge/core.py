@@ -20,7 +20,7 @@ from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_bridge.placement.placer import Placer
 from tokenroom_bridge.placement.policies import POLICIES
 from tokenroom_protocol import messages
-from tokenroom_protocol.cards import BoxReport
+from tokenroom_protocol.cards import VERSION, BoxReport
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import LinkDown, LinkUp
@@ -229,7 +229,9 @@ class Bridge:
     def _listing(self, *, with_overview: bool = False) -> Raw:
         models, deadline_ms = self.roster.listing(), milliseconds(self._limits.deadline_s)
         overview = self._overview() if with_overview else None
-        return Raw.of(ModelListing(models=models, deadline_ms=deadline_ms, overview=overview))
+        return Raw.of(
+            ModelListing(models=models, deadline_ms=deadline_ms, overview=overview, version=VERSION)
+        )
 
     def _overview(self) -> Overview:
         return Overview(

@@ -2,8 +2,9 @@
 
 import logging
 
-from tokenroom._async_client import AsyncClient, ChatOptions
+from tokenroom._async_client import AsyncClient
 from tokenroom._async_stream import AsyncStream
+from tokenroom._options import ChatOptions, CompletionOptions
 from tokenroom._sync_client import Client, Stream
 from tokenroom_protocol.cards import CardInfo, ModelInfo
 from tokenroom_protocol.errors import (
@@ -23,10 +24,12 @@ from tokenroom_protocol.errors import (
     UnreachableError,
 )
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.work.base import Delta, Usage
+from tokenroom_protocol.work.base import Delta, Logprob, TokenLogprob, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
 from tokenroom_protocol.work.count import CountResult
 from tokenroom_protocol.work.embed import EmbedResult
+from tokenroom_protocol.work.generation import CompletionResult
+from tokenroom_protocol.work.rerank import RerankResult
 
 __all__ = [
     "AsyncClient",
@@ -37,12 +40,15 @@ __all__ = [
     "ChatOptions",
     "ChatResult",
     "Client",
+    "CompletionOptions",
+    "CompletionResult",
     "ContextExceededError",
     "CountResult",
     "Delta",
     "EmbedResult",
     "ForbiddenError",
     "Limits",
+    "Logprob",
     "ModelError",
     "ModelInfo",
     "ModelNotLoadedError",
@@ -51,8 +57,10 @@ __all__ = [
     "OverloadedError",
     "RequestCancelledError",
     "RequestTimeoutError",
+    "RerankResult",
     "SetupError",
     "Stream",
+    "TokenLogprob",
     "TokenroomError",
     "ToolCall",
     "UnreachableError",

@@ -2,10 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar, Unpack
 
 from tokenroom._async_stream import AsyncStream
+from tokenroom._options import (
+    ChatOptions,
+    CompletionOptions,
+    Messages,
+    Prompt,
+    chat_request,
+    completion_request,
+)
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.link import WebSocketLink
 from tokenroom_common.setting_sources import SettingValue
@@ -14,32 +22,14 @@ from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import UnreachableError
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.work.chat import ChatRequest, ChatResult
+from tokenroom_protocol.work.chat import ChatResult
 from tokenroom_protocol.work.count import CountRequest, CountResult
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
+from tokenroom_protocol.work.generation import CompletionResult, Generation
+from tokenroom_protocol.work.rerank import RerankRequest, RerankResult
+from tokenroom_protocol.work.tokenize import TokenizeRequest
 
-Messages = str | Sequence[Mapping[str, Any]]
-
-
-class ChatOptions(TypedDict, total=False):
-    """The keyword arguments of `chat` and `stream`. They mean what they do in OpenAI's API."""
-
-    model: str | None
-    max_tokens: int | None
-    temperature: float | None
-    stop: str | Sequence[str] | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    top_p: float | None
-    top_k: int | None
-    min_p: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repeat_penalty: float | None
-    seed: int | None
-    response_format: Mapping[str, Any] | None
-    reasoning_effort: str | None
+_Generation = TypeVar("_Generation", bound=Generation[Any])
 
 
 class AsyncClient:
@@ -105,11 +95,26 @@ class AsyncClient:
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatResult:
         """Return the whole answer to a prompt, or to messages in OpenAI's format."""
-        return await self._room().run(self._chat(messages, options, stream=False))
+        return await self._room().run(self._aliased(chat_request(messages, options, stream=False)))
 
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncStream:
         """Stream an answer: `async with client.stream(...) as stream`."""
-        return AsyncStream(self._room(), self._chat(messages, options, stream=True))
+        request = chat_request(messages, options, stream=True)
+        return AsyncStream(self._room(), self._aliased(request))
+
+    async def complete(
+        self, prompt: Prompt, **options: Unpack[CompletionOptions]
+    ) -> CompletionResult:
+        """Return the text that follows a raw prompt, or that fills the gap before a `suffix`."""
+        request = completion_request(prompt, options, stream=False)
+        return await self._room().run(self._aliased(request))
+
+    def stream_completion(
+        self, prompt: Prompt, **options: Unpack[CompletionOptions]
+    ) -> AsyncStream[CompletionResult]:
+        """Stream a completion: `async with client.stream_completion(...) as stream`."""
+        request = completion_request(prompt, options, stream=True)
+        return AsyncStream(self._room(), self._aliased(request))
 
     async def embed(
         self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
@@ -123,17 +128,30 @@ class AsyncClient:
 
     async def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
         """Count the tokens that `chat` would send, without waiting for a free slot."""
-        chat = self._chat(messages, options, stream=False)
+        chat = self._aliased(chat_request(messages, options, stream=False))
         return await self._room().run(CountRequest(count=chat))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, model: str | None = None
+    ) -> RerankResult:
+        """Score how well each document answers the query, on a card that holds a reranker."""
+        fields = {"model": model and self._aliases.exact(model), "query": query}
+        return await self._room().run(RerankRequest.from_payload(fields | {"rerank": documents}))
+
+    async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
+        """Return the model's token ids for a text, without waiting for a free slot."""
+        fields = {"model": self._aliases.exact(model), "tokenize": text}
+        return (await self._room().run(TokenizeRequest.from_payload(fields))).tokens
+
+    async def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
+        """Return the text of the model's token ids."""
+        fields = {"model": self._aliases.exact(model), "tokenize": list(tokens)}
+        return (await self._room().run(TokenizeRequest.from_payload(fields))).text
 
     def _room(self) -> RoomBackend:
         if self._open is None:
             raise RuntimeError("This client is not open: use `async with AsyncClient() as client`.")
         return self._open[0]
 
-    def _chat(self, messages: Messages, options: ChatOptions, *, stream: bool) -> ChatRequest:
-        if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
-            raise TypeError(f"Unknown option {unknown[0]!r}; tokenroom.ChatOptions lists them.")
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        request = ChatRequest.from_payload({**options, "messages": turns, "stream": stream})
+    def _aliased(self, request: _Generation) -> _Generation:
         return request.model_copy(update={"model": self._aliases.exact(request.model)})

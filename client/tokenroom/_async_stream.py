@@ -2,19 +2,24 @@
 
 import asyncio
 from collections import deque
-from typing import Self
+from typing import Generic, Self
+
+from typing_extensions import TypeVar
 
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.work.base import Delta
-from tokenroom_protocol.work.chat import ChatRequest, ChatResult
+from tokenroom_protocol.work.chat import ChatResult
+from tokenroom_protocol.work.generation import CompletionResult, Generation
+
+StreamResult = TypeVar("StreamResult", bound=CompletionResult, default=ChatResult)
 
 
-class AsyncStream:
+class AsyncStream(Generic[StreamResult]):
     """The deltas of one answer. Leaving the `async with` block early cancels the request."""
 
-    _task: asyncio.Task[ChatResult]
+    _task: asyncio.Task[StreamResult]
 
-    def __init__(self, backend: Backend, request: ChatRequest) -> None:
+    def __init__(self, backend: Backend, request: Generation[StreamResult]) -> None:
         self._backend = backend
         self._request = request
         self._deltas: deque[Delta] = deque()  # no longer than the answer, which boxes bound
@@ -43,7 +48,7 @@ class AsyncStream:
             await self._changed.wait()
         return self._deltas.popleft()
 
-    async def result(self) -> ChatResult:
+    async def result(self) -> StreamResult:
         """Return the whole answer, with its tool calls and usage, once it is complete."""
         return await asyncio.shield(self._task)
 

@@ -45,9 +45,10 @@ def clash_warnings(boxes: Iterable[BoxReport], overview: Overview | None) -> lis
         clashing = [a for a in holders if any(a.identity.differs_from(b.identity) for b in holders)]
         if not clashing:
             continue
+        output = clashing[0].identity.output_name
         effect = (
-            "Only a bridge of this release or later keeps their vectors apart."
-            if all(holder.identity.embeds for holder in clashing)
+            f"Only a bridge of this release or later keeps their {output} apart."
+            if all(holder.identity.is_exclusive for holder in clashing)
             else "Either may answer a request, and neither continues the other's answers."
         )
         models = " and ".join(holder.describe() for holder in clashing)

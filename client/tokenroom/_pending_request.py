@@ -13,7 +13,7 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.messages import Chunk, ClusterRequest
 from tokenroom_protocol.payloads import RawOutcome, RawWork
 from tokenroom_protocol.work.base import Delta, OnDelta, Result, Work
-from tokenroom_protocol.work.kinds import kind_of
+from tokenroom_protocol.work.kinds import features_of, kind_of
 
 _FIELD_NAME_BYTES = 128  # of `requestId`, `resumeFrom` and the like
 
@@ -32,6 +32,7 @@ class PendingRequest:
         )
         own_fields = len(f"{request_id}{work.requester}".encode()) + _FIELD_NAME_BYTES
         self.size = self._message.work.size(limits, spare_bytes=own_fields)
+        self.features = features_of(work)
         self.outcome: asyncio.Future[Result | TokenroomError] = asyncio.Future()
         self.sent = False
         self.answered = False
@@ -41,6 +42,7 @@ class PendingRequest:
         self._on_delta = on_delta if work.streams else None
         self._next_seq = 0
         self._content, self._reasoning = io.StringIO(), io.StringIO()
+        self._logprob_count = 0
         self._checksum = TextChecksum()
         self._asked_again_from: int | None = None
 
@@ -79,9 +81,9 @@ class PendingRequest:
         whole = result.as_delta()
         if not (whole.content.startswith(content) and whole.reasoning.startswith(reasoning)):
             return BoxOfflineError("The answer broke off and could not be continued.")
-        rest = (whole.content[len(content) :], whole.reasoning[len(reasoning) :])
-        if any(rest):
-            self._deliver(Delta(*rest, result.model, result.node, result.gpu))
+        texts = (whole.content[len(content) :], whole.reasoning[len(reasoning) :])
+        if (logprobs := whole.logprobs[self._logprob_count :]) or any(texts):
+            self._deliver(Delta(*texts, result.model, result.node, result.gpu, logprobs))
         return result
 
     def _deliver(self, delta: Delta) -> None:
@@ -89,6 +91,7 @@ class PendingRequest:
         self._content.write(delta.content)
         if delta.reasoning:
             self._reasoning.write(delta.reasoning)
+        self._logprob_count += len(delta.logprobs)
         self._checksum.add(delta)
         if self._on_delta:
             self._on_delta(delta)

@@ -52,6 +52,7 @@ class RoomBackend:
         self._has_pending = asyncio.Event()
         self._bridge_heard_at = 0.0
         self._deadline_s = limits.deadline_s
+        self._bridge_knows_features = False
 
     async def stay_connected(self) -> None:
         """Run the link until cancelled."""
@@ -112,6 +113,11 @@ class RoomBackend:
     async def _request(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         request_id = work.trace_id or next(self._ids)
         request = PendingRequest(request_id, work, on_delta, self._limits)
+        # An older bridge would pass the request on without the options that it does not know.
+        if request.features and not self._bridge_knows_features:
+            await self.models()
+            if not self._bridge_knows_features:
+                raise _bridge_too_old(request)
         if self._pending_bytes + request.size > self._limits.waiting_bytes:
             raise errors.overloaded("waiting_bytes", self._limits.waiting_bytes)
         self._pending[request_id] = self._unsent[request_id] = request
@@ -218,7 +224,11 @@ class RoomBackend:
         listing = message.listing.read(ModelListing)
         if listing.deadline_ms and message.to is not None:
             self._deadline_s = listing.deadline_ms / 1000
+        self._bridge_knows_features = listing.version is not None
         if isinstance(message, messages.BridgeAnnouncement):
+            for request in self._pending.values():
+                if request.features and not self._bridge_knows_features:
+                    request.end(_bridge_too_old(request))
             self._send_again()
         elif (asked := self._listings.get(message.request_id)) and not asked[1].done():
             asked[1].set_result(listing)
@@ -263,6 +273,11 @@ class RoomBackend:
             "No bridge answers in this room. Start one with `tokenroom bridge`, "
             "and check that it has the same RVS_TOKEN."
         )
+
+
+def _bridge_too_old(request: PendingRequest) -> BadRequestError:
+    feature = min(request.features)
+    return BadRequestError(f"The bridge is too old for `{feature}`. Upgrade tokenroom there.")
 
 
 def _knows_only_chat(error: BadRequestError) -> bool:

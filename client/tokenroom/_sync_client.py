@@ -4,16 +4,19 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Iterator, Sequence
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Generic, Self, TypeVar, Unpack
 
-from tokenroom._async_client import AsyncClient, ChatOptions, Messages
-from tokenroom._async_stream import AsyncStream
+from tokenroom._async_client import AsyncClient
+from tokenroom._async_stream import AsyncStream, StreamResult
+from tokenroom._options import ChatOptions, CompletionOptions, Messages, Prompt
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import Delta
 from tokenroom_protocol.work.chat import ChatResult
 from tokenroom_protocol.work.count import CountResult
 from tokenroom_protocol.work.embed import EmbedResult
+from tokenroom_protocol.work.generation import CompletionResult
+from tokenroom_protocol.work.rerank import RerankResult
 
 T = TypeVar("T")
 
@@ -53,10 +56,10 @@ class _LoopThread:
             await asyncio.wait(others, timeout=1)
 
 
-class Stream:
+class Stream(Generic[StreamResult]):
     """The deltas of one answer. Leaving the `with` block early cancels the request."""
 
-    def __init__(self, thread: _LoopThread, stream: AsyncStream) -> None:
+    def __init__(self, thread: _LoopThread, stream: AsyncStream[StreamResult]) -> None:
         self._thread = thread
         self._stream = stream
         self._entered = False
@@ -76,7 +79,7 @@ class Stream:
         while (delta := self._thread.call(self._next())) is not None:
             yield delta
 
-    def result(self) -> ChatResult:
+    def result(self) -> StreamResult:
         """Return the whole answer, with its tool calls and usage, once it is complete."""
         return self._thread.call(self._stream.result())
 
@@ -130,6 +133,16 @@ class Client:
         """Stream an answer: `with client.stream(...) as stream`."""
         return Stream(self._thread, self._client.stream(messages, **options))
 
+    def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions]) -> CompletionResult:
+        """Return the text that follows a raw prompt, or that fills the gap before a `suffix`."""
+        return self._thread.call(self._client.complete(prompt, **options))
+
+    def stream_completion(
+        self, prompt: Prompt, **options: Unpack[CompletionOptions]
+    ) -> Stream[CompletionResult]:
+        """Stream a completion: `with client.stream_completion(...) as stream`."""
+        return Stream(self._thread, self._client.stream_completion(prompt, **options))
+
     def embed(
         self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
     ) -> EmbedResult:
@@ -139,3 +152,17 @@ class Client:
     def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
         """Count the tokens that `chat` would send, without waiting for a free slot."""
         return self._thread.call(self._client.count_tokens(messages, **options))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, model: str | None = None
+    ) -> RerankResult:
+        """Score how well each document answers the query, on a card that holds a reranker."""
+        return self._thread.call(self._client.rerank(query, documents, model=model))
+
+    def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
+        """Return the model's token ids for a text, without waiting for a free slot."""
+        return self._thread.call(self._client.tokenize(text, model=model))
+
+    def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
+        """Return the text of the model's token ids."""
+        return self._thread.call(self._client.detokenize(tokens, model=model))

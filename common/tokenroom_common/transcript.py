@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
+from typing import Any
 
 import orjson
 
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.messages import Chunk
 from tokenroom_protocol.payloads import RawOutcome
-from tokenroom_protocol.work.base import Delta
+from tokenroom_protocol.work.base import Delta, TokenLogprob
 
 # Roughly what Python spends on a transcript beyond its text.
 _OVERHEAD_BYTES = 1024
@@ -36,6 +37,7 @@ class Transcript:
         row = (
             attempt,
             checksum,
+            delta.logprobs and [entry.to_payload() for entry in delta.logprobs],
             delta.content,
             delta.reasoning,
             delta.model,
@@ -53,9 +55,15 @@ class Transcript:
         from_seq = max(from_seq, self.first_seq)
         rows = map(orjson.loads, self._lines.splitlines()[from_seq - self.first_seq :])
         return [
-            Chunk(self.request_id, seq, Delta(*delta), attempt, checksum)
-            for seq, (attempt, checksum, *delta) in enumerate(rows, from_seq)
+            Chunk(self.request_id, seq, _delta(texts, logprobs), attempt, checksum)
+            for seq, (attempt, checksum, logprobs, *texts) in enumerate(rows, from_seq)
         ]
+
+
+def _delta(texts: list[str], logprobs: list[dict[str, Any]]) -> Delta:
+    content, reasoning, model, node, gpu = texts
+    entries = tuple(map(TokenLogprob.from_payload, logprobs))
+    return Delta(content, reasoning, model, node, gpu, entries)
 
 
 class FinishedTranscripts:

@@ -16,7 +16,7 @@ from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.model_resolver import ModelResolver
 from tokenroom_gateway.monitoring.counters import RequestCounters
-from tokenroom_protocol import errors, frames
+from tokenroom_protocol import errors, features, frames
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
@@ -60,6 +60,7 @@ class Caller:
         """Whether a model's name may have or lack Ollama's `:latest`."""
         self._requester = _requester_of(request)
         self._is_counted = False
+        self._runs = itertools.count()
 
     @property
     def limited_key(self) -> str | None:
@@ -91,6 +92,21 @@ class Caller:
 
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         """Run work on the backend, within the key's limits, and log and count how it ends."""
+        try:
+            return await self._run(work, on_delta)
+        except errors.BadRequestError as error:
+            if features.lacking(error):
+                raise await self._with_alternatives(error) from None
+            raise
+
+    async def _with_alternatives(self, error: TokenroomError) -> TokenroomError:
+        try:
+            loaded = await self.app.resolver.list_models()
+        except TokenroomError:
+            return error
+        return features.with_alternatives(error, (loaded[n] for n in loaded if self._may_use(n)))
+
+    async def _run(self, work: Work[AnyResult], on_delta: OnDelta | None) -> AnyResult:
         app, key_name = self.app, self.key.name if self.key else None
         if not kind_of(work).takes_slot:  # such work is not counted or limited by key
             return await app.backend.run(await self._prepare(work))
@@ -138,7 +154,8 @@ class Caller:
     async def _prepare(self, work: Work[AnyResult]) -> Work[AnyResult]:
         """Return the work with its model's real name, its requester and its id for the logs."""
         name = work.model or await self._default_model(kind_of(work))
-        sender = {"requester": self._requester, "trace_id": self.request_id}
+        trace_id = f"{self.request_id}#{run}" if (run := next(self._runs)) else self.request_id
+        sender = {"requester": self._requester, "trace_id": trace_id}
         return work.model_copy(update={"model": name and await self._resolve(name), **sender})
 
     async def _default_model(self, kind: WorkKind) -> str | None:

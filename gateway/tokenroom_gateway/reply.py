@@ -1,8 +1,9 @@
 """Sends an answer to an HTTP client, whole or streamed, and cancels it if the client leaves."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
 import orjson
@@ -11,24 +12,41 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenroom_gateway.caller import caller_of
+from tokenroom_gateway.choices import Choices, run_choices
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import RequestCancelledError, TokenroomError
-from tokenroom_protocol.work.base import AnyResult, Delta, Result, Work
-from tokenroom_protocol.work.chat import ChatRequest, ChatResult
+from tokenroom_protocol.work.base import AnyResult, Delta, OnDelta, Work
+from tokenroom_protocol.work.generation import AnyCompletion, Generation
 
 _HEADER_SAFE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-class Writer(Protocol):
-    """Writes one chat's answer in a dialect: as one JSON body, or as the events of a stream."""
+class Answered(Protocol):
+    """Anything that tells who answered: a delta, a result, or several choices."""
+
+    @property
+    def model(self) -> str: ...
+    @property
+    def node(self) -> str: ...
+    @property
+    def gpu(self) -> str: ...
+
+
+_Answer = TypeVar("_Answer", bound=Answered)
+_Written = TypeVar("_Written", bound=Answered, contravariant=True)
+_Run = Callable[[OnDelta | None], Coroutine[Any, Any, _Answer]]
+
+
+class Writer(Protocol[_Written]):
+    """Writes one answer in a dialect: as one JSON body, or as the events of a stream."""
 
     stream_type: str = "text/event-stream; charset=utf-8"
     headers: Mapping[str, str] = {}
     errors_in_stream: tuple[type[TokenroomError], ...] = ()
     """The errors that a stream reports as an event even when they come before its first token."""
 
-    def write_body(self, result: ChatResult) -> Json: ...
+    def write_body(self, result: _Written) -> Json: ...
 
     def write_start(self, model: str) -> bytes: ...
 
@@ -37,22 +55,45 @@ class Writer(Protocol):
     def write_keepalive(self) -> bytes:
         """Return a real event without content: some clients do not count comments as activity."""
 
-    def write_end(self, result: ChatResult) -> bytes: ...
+    def write_end(self, result: _Written) -> bytes: ...
 
     def write_error(self, error: TokenroomError) -> bytes: ...
 
 
-async def answer_chat(request: Request, chat: ChatRequest, writer: Writer) -> Response:
-    """Run a chat for the request's caller, and return the response that carries the answer."""
-    if chat.stream:
-        return _ChatStream(request, chat, writer)
-    result = await run_work(request, chat)
+async def answer(
+    request: Request, work: Generation[AnyCompletion], writer: Writer[AnyCompletion]
+) -> Response:
+    """Run a chat or a completion for the request's caller, and return the response."""
+    return await _respond(request, work, partial(caller_of(request).run, work), writer)
+
+
+async def answer_choices(
+    request: Request,
+    prompts: Sequence[Generation[AnyCompletion]],
+    count: int,
+    writer: Writer[Choices[AnyCompletion]],
+) -> Response:
+    """The same, with `count` choices for each of several prompts."""
+    run = partial(run_choices, caller_of(request), prompts, count)
+    return await _respond(request, prompts[0], run, writer)
+
+
+async def _respond(
+    request: Request, work: Generation[Any], run: _Run[_Answer], writer: Writer[_Answer]
+) -> Response:
+    if work.stream:
+        return _Stream(request, work.model or "", run, writer)
+    result = await _while_connected(request, run(None))
     return json_response(writer.write_body(result), 200, {**card_headers(result), **writer.headers})
 
 
 async def run_work(request: Request, work: Work[AnyResult]) -> AnyResult:
     """Return the result of work that does not stream. Read the request's body first."""
-    working = asyncio.create_task(caller_of(request).run(work))
+    return await _while_connected(request, caller_of(request).run(work))
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, _Answer]) -> _Answer:
+    working = asyncio.create_task(work)
     watching = asyncio.create_task(_cancel_on_disconnect(request.receive, working))
     try:
         return await working
@@ -64,12 +105,15 @@ async def run_work(request: Request, work: Work[AnyResult]) -> AnyResult:
         watching.cancel()
 
 
-class _ChatStream(Response):
-    """Runs a chat, and streams its deltas. The server drops a client that stops reading them."""
+class _Stream(Response, Generic[_Answer]):
+    """Runs a request, and streams its deltas. The server drops a client that stops reading them."""
 
-    def __init__(self, request: Request, chat: ChatRequest, writer: Writer) -> None:
+    def __init__(
+        self, request: Request, model: str, run: _Run[_Answer], writer: Writer[_Answer]
+    ) -> None:
         self._caller = caller_of(request)
-        self._chat = chat
+        self._model = model
+        self._run = run
         self._writer = writer
         self._deltas: list[Delta] = []  # no longer than the answer, which boxes bound
         self._loop = asyncio.get_running_loop()
@@ -78,19 +122,19 @@ class _ChatStream(Response):
         self._sent_at = self._loop.time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.create_task(self._caller.run(self._chat, self._add))
-        answer.add_done_callback(lambda _: self._wake())
-        watching = asyncio.create_task(_cancel_on_disconnect(receive, answer))
+        task = asyncio.create_task(self._run(self._add))
+        task.add_done_callback(lambda _: self._wake())
+        watching = asyncio.create_task(_cancel_on_disconnect(receive, task))
         self._check_silence()
         try:
             await self._wakeup  # hold the status back, so that an early error can still set it
-            if not answer.cancelled():
-                await self._stream(answer, send)
+            if not task.cancelled():
+                await self._stream(task, send)
         finally:
             self._timer.cancel()
             watching.cancel()
-            answer.cancel()
-            await asyncio.gather(answer, return_exceptions=True)
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
     def _add(self, delta: Delta) -> None:
         self._deltas.append(delta)
@@ -108,24 +152,24 @@ class _ChatStream(Response):
             left_s = quiet_s
         self._timer = self._loop.call_later(left_s, self._check_silence)
 
-    async def _stream(self, answer: asyncio.Task[ChatResult], send: Send) -> None:
+    async def _stream(self, task: asyncio.Task[_Answer], send: Send) -> None:
         writer = self._writer
-        first: Delta | ChatResult = Delta()
+        first: Answered = Delta()
         if self._deltas:
             first = self._deltas[0]
-        elif answer.done() and not isinstance(answer.exception(), writer.errors_in_stream):
-            first = answer.result()  # or its error, which the app turns into a status
+        elif task.done() and not isinstance(task.exception(), writer.errors_in_stream):
+            first = task.result()  # or its error, which the app turns into a status
         own = {"content-type": writer.stream_type, **writer.headers}
         headers = _encode_headers(card_headers(first) | own | _UNBUFFERED)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        body = writer.write_start(first.model or self._chat.model or "")
-        while not answer.cancelled():
+        body = writer.write_start(first.model or self._model)
+        while not task.cancelled():
             self._wakeup = self._loop.create_future()
-            deltas, self._deltas, done = self._deltas, [], answer.done()
+            deltas, self._deltas, done = self._deltas, [], task.done()
             body += b"".join(map(writer.write_delta, deltas))
             if done:
                 try:
-                    body += writer.write_end(answer.result())
+                    body += writer.write_end(task.result())
                 except TokenroomError as error:
                     body += writer.write_error(error)
             body = body or writer.write_keepalive()
@@ -147,7 +191,7 @@ def json_response(body: object, status: int = 200, headers: Json | None = None) 
     return Response(orjson.dumps(body), status, headers, media_type="application/json")
 
 
-def card_headers(source: Delta | Result) -> dict[str, str]:
+def card_headers(source: Answered) -> dict[str, str]:
     """Return the headers that name the box and the card that answered."""
     names = {"x-aria-node": source.node, "x-aria-gpu": source.gpu}
     return {header: quote(name, safe=_HEADER_SAFE) for header, name in names.items() if name}

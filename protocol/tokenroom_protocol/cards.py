@@ -8,6 +8,7 @@ from pydantic import Field
 
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural
+from tokenroom_protocol.work.kinds import kinds_for
 
 # The version of what our roles say to each other, and the oldest one that this release speaks.
 VERSION = 3
@@ -45,7 +46,9 @@ class CardReport(CamelWire):
     direct_tokens: Natural | None = None
     """How much of the pool those requests take."""
     capabilities: list[Name] | None = None
-    """Of `tools`, `vision`, `thinking` and `embedding`; None if unknown."""
+    """What its model is made for, such as `tools`, `vision` or `embedding`; None if unknown."""
+    features: list[Name] | None = None
+    """The kinds of work and the options that it serves. None from a box of version 2 or older."""
     continues: list[Name] = []
     """The kinds of half-written answer that it can continue."""
     crashed: bool | None = None
@@ -55,14 +58,18 @@ class CardReport(CamelWire):
     identity: ModelIdentity | None = None
     """Which model it holds, as far as its box can tell."""
     since: Natural | None = None
-    """When an embedding card began to serve this model, in milliseconds since 1970."""
+    """When it began to serve an exclusive model, in milliseconds since 1970."""
+    size: Natural | None = None
+    """The bytes of its model's files."""
+    modified: Natural | None = None
+    """When those files were written, or else when it began to serve, in seconds since 1970."""
 
     @property
-    def may_embed(self) -> bool:
-        """Whether it makes vectors, or might."""
+    def may_be_exclusive(self) -> bool:
+        """Whether it makes vectors or scores, or might."""
         if self.identity is not None:
-            return self.identity.embeds
-        return self.capabilities is None or "embedding" in self.capabilities
+            return self.identity.is_exclusive
+        return self.capabilities is None or bool({"embedding", "rerank"} & {*self.capabilities})
 
 
 class AgentInfo(CamelWire):
@@ -122,6 +129,17 @@ class ModelInfo(CamelWire):
     cards: list[CardInfo] = []
     capabilities: list[str] | None = None
     """What at least one of its cards can do; None if none of them says."""
+    features: list[str] | None = None
+    """The kinds of work and the options that at least one of its cards serves."""
+    size: int | None = None
+    """The bytes of its files, the largest among its cards."""
+    modified: int | None = None
+    """When its newest files were written, in seconds since 1970."""
+
+    def can(self, name: str) -> bool:
+        """Return whether it has a feature or a capability, such as `rerank` or `vision`."""
+        basic = [kind.name for kind in kinds_for(self.capabilities) if kind.is_basic]
+        return name in (*basic, *(self.features or ()), *(self.capabilities or ()))
 
 
 def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
@@ -135,7 +153,10 @@ def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
             model=model,
             ctx=min((card.ctx for card in loaded if card.ctx), default=0),
             available=sum(card.state == CardState.READY for card in loaded),
-            capabilities=_capabilities(loaded),
+            capabilities=_union(card.capabilities for card in loaded),
+            features=_union(card.features for card in loaded),
+            size=max(card.size or 0 for card in loaded) or None,
+            modified=max(card.modified or 0 for card in loaded) or None,
             cards=[
                 CardInfo(
                     node=box.node,
@@ -153,6 +174,6 @@ def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
     ]
 
 
-def _capabilities(cards: list[CardReport]) -> list[str] | None:
-    known = [card.capabilities for card in cards if card.capabilities is not None]
+def _union(lists: Iterable[list[str] | None]) -> list[str] | None:
+    known = [names for names in lists if names is not None]
     return sorted(set().union(*known)) if known else None

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from tokenroom_protocol.wire import CamelWire, Natural, Text
+from tokenroom_protocol.wire import CamelWire, Natural, Number, Text
 
 LABEL_CHARS = 120
 MOST_HOLDERS = 8
@@ -16,6 +16,8 @@ MOST_HOLDERS = 8
 _SAMPLE_NUMBERS = 32
 # Engines and hardware round differently, so one model's samples are close but not equal.
 _LEAST_SAMPLE_COSINE = 0.95
+_SCORE_SLACK = 0.3
+RANK_POOLING = "rank"
 
 _Word = Annotated[Text, Field(max_length=64)]
 
@@ -39,28 +41,39 @@ class ModelIdentity(CamelWire):
     norm_digest: _Word | None = None
     """A digest of the output norm's weights. Training changes them, and quantising does not."""
 
-    # Embedding models. Another quant makes other vectors, so it counts as another model.
+    # Embedding models and rerankers. Another quant gives other numbers, so it is another model.
     sha256: _Word | None = None
     pooling: _Word | None = None
     dimensions: Natural | None = None
     sample: Annotated[Text, Field(pattern=r"^([0-9a-f]{2}){1,32}$")] | None = None
     """The start of its vector for a fixed text, as signed bytes in hex."""
+    sample_scores: Annotated[tuple[Number, ...], Field(max_length=8)] | None = None
+    """A reranker's scores for some fixed texts, as logits."""
 
     @property
-    def embeds(self) -> bool:
-        return bool(self.sha256 or self.dimensions)
+    def is_exclusive(self) -> bool:
+        """Whether no other model may share its name, because their numbers cannot be compared."""
+        return bool(self.sha256 or self.dimensions or self.sample_scores)
+
+    @property
+    def output_name(self) -> str:
+        """What an exclusive model gives, for messages."""
+        return "scores" if self.pooling == RANK_POOLING else "vectors"
 
     def differs_from(self, other: "ModelIdentity") -> bool:
         """Return whether the two are known to be different models."""
         if self == other:
             return False
-        if UNKNOWN not in (self, other) and self.embeds != other.embeds:
+        if UNKNOWN not in (self, other) and self._purpose() != other._purpose():
             return True
         mine, theirs = self._exact_fields(), other._exact_fields()
         if self.sha256 and other.sha256:
             # The files decide. Until an engine runs, dimensions are only what the header claims.
             mine.pop("dimensions", None)
         if any(theirs.get(name, value) != value for name, value in mine.items()):
+            return True
+        pairs = zip(self.sample_scores or (), other.sample_scores or (), strict=False)
+        if not (self.sha256 and other.sha256) and any(abs(a - b) > _SCORE_SLACK for a, b in pairs):
             return True
         return bool(self.sample and other.sample and not _are_close(self.sample, other.sample))
 
@@ -82,8 +95,12 @@ class ModelIdentity(CamelWire):
         known = ", ".join(fact for fact in facts if fact)
         return (self.label or "a model") + (f" ({known})" if known else "")
 
+    def _purpose(self) -> str | None:
+        return self.output_name if self.is_exclusive else None
+
     def _exact_fields(self) -> dict[str, object]:
-        return {n: v for n, v in self if v is not None and n not in ("label", "sample")}
+        inexact = ("label", "sample", "sample_scores")
+        return {name: value for name, value in self if value is not None and name not in inexact}
 
 
 UNKNOWN = ModelIdentity()

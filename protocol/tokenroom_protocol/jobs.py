@@ -1,22 +1,13 @@
 """What bridges and boxes tell each other about jobs, the requests that a bridge has accepted."""
 
 import zlib
-from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field
 
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.wire import CamelWire, Name, Natural, Text
-from tokenroom_protocol.work.base import Delta
-
-
-class Continues(StrEnum):
-    """The kinds of half-written answer that a card can continue."""
-
-    TEXT = "text"
-    REASONING = "reasoning"
-    JSON = "json"
+from tokenroom_protocol.work.base import Delta, TokenLogprob
 
 
 class Continuation(CamelWire):
@@ -24,12 +15,7 @@ class Continuation(CamelWire):
 
     content: Text = ""
     reasoning: Text = ""
-
-
-def needed_to_continue(*, has_reasoning: bool, wants_json: bool) -> set[Continues]:
-    """Return what a card must be able to continue for such an answer."""
-    needs = {Continues.TEXT: True, Continues.REASONING: has_reasoning, Continues.JSON: wants_json}
-    return {kind for kind in needs if needs[kind]}
+    logprobs: Annotated[list[TokenLogprob], Field(fail_fast=True)] | None = None
 
 
 class TextChecksum:

@@ -42,6 +42,7 @@ class Limits(BaseModel):
     attempts: Count = 3
     deadline_s: Seconds = 600
     list_timeout_s: Seconds = 6
+    choices: Count = 128
     batch_s: Annotated[float, Field(ge=0, le=1)] = 0.006
     resume_s: Seconds = 30
     resume_bytes: Count = 64 * MIB

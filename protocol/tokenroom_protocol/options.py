@@ -88,7 +88,7 @@ class ModelOptions(Tuning):
     """How a model is started, and how it answers. docs/answers.md describes the options."""
 
     embedding: Flag | None = None
-    pooling: Literal["mean", "cls", "last"] | None = None
+    pooling: Literal["mean", "cls", "last", "rank"] | None = None
     thinking: Annotated[Effort, BeforeValidator(_switch_as_effort)] | None = None
     sampling: Sampling | None = None
     thinking_sampling: Sampling | None = None

@@ -78,3 +78,5 @@ class ModelListing(CamelWire):
     deadline_ms: Natural | None = None
     """The bridge's deadline, so that a client does not give up before it."""
     overview: Overview | None = None
+    version: Natural | None = None
+    """The bridge's wire version, from version 3 on."""

@@ -125,7 +125,7 @@ async def test_errors_have_their_status_even_when_streaming(cluster, stream):
     )
     assert (await ask("hi", model="other"))[:2] == (404, "model_not_found")
     assert (await ask("hi", temperature="hot"))[:2] == (400, "bad_request")
-    assert "`n`" in (await ask("hi", n=2))[2]
+    assert "`n`" in (await ask("hi", n=0))[2]
     assert (await ask("crash"))[:2] == (502, "model_error")
     assert (await ask("schema"))[:2] == (400, "model_error")
     assert (await ask("down"))[:2] == (503, "box_offline")

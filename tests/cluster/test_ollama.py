@@ -78,7 +78,7 @@ async def test_models_embeddings_and_the_sdks_errors(cluster):
         (lambda: sdk.embed("e", "word " * 20, truncate=False), 400, "exceeds the context length"),
         (lambda: sdk.show("other"), 404, "other"),
         (lambda: sdk.generate("other"), 404, "other"),
-        (lambda: sdk.generate("m", "hi", raw=True), 400, "`raw`"),
+        (lambda: sdk.generate("m", "hi", suffix="!"), 400, "`suffix`"),
         (lambda: sdk.chat("m", user("crash")), 502, "oops"),
         (lambda: sdk.pull("m"), 403, "tokenroom load"),
         (lambda: sdk.push("m"), 403, "tokenroom load"),

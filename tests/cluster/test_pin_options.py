@@ -147,7 +147,6 @@ async def test_options_change_without_a_reload_and_outlast_a_restart(cluster, tm
     await cluster.start(boxes=0)
     write_gguf(tmp_path / "models" / "a.gguf")
     write_gguf(tmp_path / "models" / "e.gguf", "bert", pooling_type=2, context_length=512)
-    write_gguf(tmp_path / "models" / "r.gguf", "bert", pooling_type=4)
     settings = {"model_dir": tmp_path / "models", "llama_server": llama_server.install(tmp_path)}
     settings["model_options"] = {"a": {"sampling": {"temperature": 0.1, "top_k": 5}}}
     box = await cluster.own_box(**settings)
@@ -168,8 +167,6 @@ async def test_options_change_without_a_reload_and_outlast_a_restart(cluster, tm
     await until(lambda: box.cards and box.cards[0].warm)
     assert box.cards[0].options.sampling.top_k == 9
 
-    with pytest.raises(BadRequestError, match="reranker"):
-        await cluster.order("load", model="r", source="r.gguf")
     assert "context of 512" in await cluster.order("load", model="e", source="e.gguf", ctx=4096)
     assert box.report().models[0].capabilities == ["embedding"]
     assert len((await run_on(box, EmbedRequest(texts=["a"]))).vectors[0]) == 8

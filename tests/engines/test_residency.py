@@ -15,7 +15,7 @@ from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ModelError, ModelNotLoadedError, ModelUnavailableError
 from tokenroom_boxagent.engines import ollama as ollama_adapter
 from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.engines.llamacpp import LlamaRouter
+from tokenroom_boxagent.engines.llama_router import LlamaRouter
 from tokenroom_boxagent.engines.lmstudio import LMStudio as LMStudioAdapter
 from tokenroom_protocol.work.chat import ChatRequest
 

@@ -3,6 +3,7 @@ import pytest
 from tests.support.peers import user
 from tokenroom import BadRequestError, Limits
 from tokenroom_boxagent.engines import ollama_chat
+from tokenroom_boxagent.engines.base import GREETING
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_protocol.work.chat import ChatRequest
 
@@ -41,8 +42,12 @@ def test_whole_tool_calls_that_finish_with_stop_become_ours():
     answer = PartialAnswer(lambda _: None, Limits())
     for city in ("Paris", "Rome"):
         call = {"function": {"name": "f", "arguments": {"city": city}}}
-        ollama_chat.add_event({"message": {"thinking": "hm", "tool_calls": [call]}}, answer)
-    ollama_chat.add_event({"done": True, "done_reason": "stop", "eval_count": 9}, answer)
+        ollama_chat.add_chat_event(
+            answer, GREETING, {"message": {"thinking": "hm", "tool_calls": [call]}}
+        )
+    ollama_chat.add_chat_event(
+        answer, GREETING, {"done": True, "done_reason": "stop", "eval_count": 9}
+    )
     result = answer.result()
     assert [c.function.arguments for c in result.tool_calls] == [
         '{"city":"Paris"}',

@@ -18,7 +18,7 @@ def read(**fields):
         ({"stop": "END"}, {"stop": ["END"]}),
         ({"stop": None, "tools": None, "model": "", "stream": None}, {}),
         ({"max_tokens": 30.0, "temperature": 1}, {"max_tokens": 30, "temperature": 1.0}),
-        ({"unknown": 1, "grammar": "root ::= x"}, {}),
+        ({"unknown": 1, "grammar": "", "logprobs": False, "logit_bias": []}, {}),
         ({"messages": user([{"type": "text", "text": "hi"}])}, {}),
         ({"messages": user(None)}, {"messages": user("")}),
         ({"messages": [{"role": "user"}]}, {"messages": user("")}),

@@ -9,7 +9,8 @@ from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, NEWER_LIMIT_NAME, EngineKind
-from tokenroom_boxagent.engines.llamacpp import LlamaRouter, LlamaServer
+from tokenroom_boxagent.engines.llama_router import LlamaRouter
+from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
 from tokenroom_boxagent.engines.ollama import Ollama
 from tokenroom_boxagent.engines.openai import OpenAIEngine
@@ -19,9 +20,9 @@ from tokenroom_protocol.errors import SetupError
 
 _GENERIC = ENGINE_KINDS["openai"]
 _HOSTED = {
-    "api.openai.com": replace(_GENERIC, renames=NEWER_LIMIT_NAME),
-    "api.anthropic.com": replace(_GENERIC, set_thinking=thinking.by_budget),
-    "generativelanguage.googleapis.com": _GENERIC,
+    "api.openai.com": replace(_GENERIC, chat_renames=NEWER_LIMIT_NAME),
+    "api.anthropic.com": replace(_GENERIC, set_thinking=thinking.by_budget, features=frozenset()),
+    "generativelanguage.googleapis.com": replace(_GENERIC, features=frozenset({"logprobs"})),
 }
 
 

@@ -9,7 +9,7 @@ import structlog
 
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
-from tokenroom_common import embedding_names
+from tokenroom_common import exclusive_names
 from tokenroom_protocol import cards
 from tokenroom_protocol.cards import LOADED_STATES, AgentInfo, BoxReport, CardReport, CardState
 from tokenroom_protocol.commands import Notice, NoticeKind
@@ -68,16 +68,16 @@ class Box:
 
     def _leave_out_clashing_cards(self) -> None:
         """Let only one embedding model serve under each name."""
-        names = {card.model for card in self.cards if card.identity and card.identity.embeds}
+        names = {card.model for card in self.cards if card.identity and card.identity.is_exclusive}
         names |= self._embedding_models.keys()
         reports = {card: card.report() for card in self.cards if card.model in names}
-        choice = embedding_names.choose(reports, self._embedding_models)
+        choice = exclusive_names.choose(reports, self._embedding_models)
         self._embedding_models = choice.serving
         for card in self.cards:
             why = ""
             if serving := choice.left_out.get(card):
                 holder = Holder(node=self.node, gpu=card.gpu, identity=card.identity or UNKNOWN)
-                why = embedding_names.why_left_out(card.model, holder, serving)
+                why = exclusive_names.why_left_out(card.model, holder, serving)
                 if not card.left_out:
                     log.warning("card_left_out", model=card.model, reason=why)
             card.left_out = why

@@ -15,7 +15,7 @@ from tokenroom_boxagent.engines.engine_errors import (
     EngineDownError,
     PoolFullError,
 )
-from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_protocol.cards import CardReport, CardState
 from tokenroom_protocol.commands import CardDetail
 from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
@@ -42,8 +42,10 @@ class Card:
         """The same, with what the warm-up found out."""
         self.file_identity: ModelIdentity | None = None
         """What its files say. Only a managed card has this, from before its engine starts."""
+        self.file_stats: tuple[int, int] | None = None
+        """The size of those files, and when they were written, in seconds since 1970."""
         self.left_out = ""
-        """Why it may not serve: its name stands for another card's embedding model."""
+        """Why it may not serve: its name stands for another card's exclusive model."""
         self.options = ModelOptions()
         self.quirks = Quirks()
         self.traffic = Traffic(self.limits)
@@ -58,7 +60,8 @@ class Card:
         self._closed_as: CardState | None = None
         self._cooled_as: CardState | None = None
         self._failed_at = 0.0
-        self._embeds_since_ms: int | None = None
+        self._made_at = int(time.time())
+        self._exclusive_since_ms: int | None = None
 
     @property
     def identity(self) -> ModelIdentity | None:
@@ -66,7 +69,7 @@ class Card:
         from_file, from_engine = self.file_identity, self.engine_model.identity
         if from_file is None or from_engine is None:
             return from_file or from_engine
-        measured = {"dimensions": from_engine.dimensions, "sample": from_engine.sample}
+        measured = {n: getattr(from_engine, n) for n in ("dimensions", "sample", "sample_scores")}
         return from_file.model_copy(update=measured)
 
     @property
@@ -146,6 +149,7 @@ class Card:
 
     def report(self) -> CardReport:
         capabilities, direct = self.engine_model.capabilities, self.traffic.direct_tokens
+        size, modified = self.file_stats or (self.engine_model.size, self.engine_model.modified)
         return CardReport(
             model=self.model,
             gpu=self.gpu,
@@ -157,11 +161,14 @@ class Card:
             direct=len(direct) or None,
             direct_tokens=sum(direct) or None,
             capabilities=None if capabilities is None else list(capabilities),
+            features=sorted(self.engine_model.features),
             continues=sorted(self.engine_model.continues),
             crashed=self.crashed or None,
             degraded=self.traffic.speed.degraded or None,
             identity=self.identity,
-            since=self._embeds_since_ms,
+            since=self._exclusive_since_ms,
+            size=size or None,
+            modified=modified or self._made_at,
         )
 
     async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:
@@ -170,7 +177,7 @@ class Card:
         with self.traffic.own_request():
             self.engine_model = await warm_up.warm_up(engine, listed, embedding, self.limits)
         if (found := self.engine_model.identity) and (before is None or before.differs_from(found)):
-            self._embeds_since_ms = time.time_ns() // 1_000_000 if found.embeds else None
+            self._exclusive_since_ms = time.time_ns() // 1_000_000 if found.is_exclusive else None
         self._engine, self.listed_model, self.failures, self.crashed = engine, listed, 0, False
         self._cooled_as, self.quirks = None, Quirks()
         self.hung.clear()
@@ -190,7 +197,7 @@ class Card:
         return True
 
     @contextlib.asynccontextmanager
-    async def calling_engine(self, answer: PartialAnswer) -> AsyncIterator[Engine]:
+    async def calling_engine(self, answer: PartialText) -> AsyncIterator[Engine]:
         """Wrap one call to the engine. If the card is at fault, raise EngineDownError."""
         began_at = time.monotonic()
         try:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.identity import MOST_HOLDERS, Holder, ModelIdentity
+from tokenroom_protocol.identity import MOST_HOLDERS, RANK_POOLING, Holder, ModelIdentity
 
 
 def check_load(
     box: Box, name: str, gpu: str, identity: ModelIdentity | None, elsewhere: Iterable[Holder]
 ) -> str:
-    """Refuse a second embedding model under one name. Return a warning for any other clash.
+    """Refuse a second embedding model or reranker under one name. Warn of any other clash.
 
     The warning is empty if there is no clash. `gpu` is the card that gets the model, so what that
     card holds now does not count. `elsewhere` has the cards of other boxes.
@@ -28,11 +28,12 @@ def check_load(
     ]
     holders = [*here, *elsewhere]
     others = [holder for holder in holders if holder.identity.differs_from(identity)]
-    if identity.embeds and (embedders := [other for other in others if other.identity.embeds]):
+    if identity.is_exclusive and (rivals := [o for o in others if o.identity.is_exclusive]):
+        kind = "reranker" if identity.pooling == RANK_POOLING else "embedding model"
         raise BadRequestError(
-            f"{name!r} already stands for {_listed(embedders)}, and {identity.describe()} is a "
-            "different embedding model. Their vectors cannot be mixed. Choose another name, or "
-            f"first unload {name!r} from the other cards."
+            f"{name!r} already stands for {_listed(rivals)}, and {identity.describe()} is a "
+            f"different {kind}. Their {identity.output_name} cannot be mixed. Choose another name, "
+            f"or first unload {name!r} from the other cards."
         )
     if others:
         return (

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tokenroom_boxagent.cards.pool_gate import PoolGate
 from tokenroom_boxagent.cards.speed_monitor import SpeedMonitor
-from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_protocol.commands import KEPT_SAMPLES
 from tokenroom_protocol.limits import Limits
 
@@ -33,7 +33,7 @@ class Traffic:
         self.counting = asyncio.Semaphore(_COUNTS_AT_ONCE)
         self.speed = SpeedMonitor(limits)
         self.tokens_per_s: deque[int] = deque(maxlen=KEPT_SAMPLES)
-        self._answers: dict[PartialAnswer, int] = {}
+        self._answers: dict[PartialText, int] = {}
         """The answers that the engine is writing, each with its tokens at the last sample."""
         self._unsampled_tokens = 0
         """The pieces of the answers that have ended since the last sample."""
@@ -59,7 +59,7 @@ class Traffic:
             self.own_requests -= 1
 
     @contextlib.contextmanager
-    def writing(self, answer: PartialAnswer) -> Iterator[None]:
+    def writing(self, answer: PartialText) -> Iterator[None]:
         """Watch an answer while the engine works on it."""
         # A new request must not make a silent engine look alive.
         answer.last_token_at = self._last_token_at or time.monotonic()

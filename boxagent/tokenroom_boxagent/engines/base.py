@@ -4,12 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_protocol.errors import ModelError
+from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.identity import ModelIdentity
-from tokenroom_protocol.jobs import Continues
+from tokenroom_protocol.work.base import Continues
 from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
+from tokenroom_protocol.work.completion import CompletionRequest
+from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
 
 EMBEDS = ("embedding",)  # the capabilities of an embedding model
+RERANKS = ("rerank",)
+# The kinds of work that a chat model does only on some engines.
+OPTIONAL_KINDS = frozenset({"completion", "tokenize"})
 # The largest default for an embedding model: its batch must hold a whole text, and costs memory.
 EMBEDDING_CTX = 8192
 GREETING = ChatRequest(messages=[ChatMessage(role="user", content="Hi")], max_tokens=1)
@@ -23,7 +30,14 @@ class EngineModel:
     ctx: int = 0
     slots: int = 0
     capabilities: tuple[str, ...] | None = None
+    features: frozenset[str] = frozenset()
+    """The kinds of work and the options that it serves. The warm-up fills them in."""
     identity: ModelIdentity | None = None
+    size: int = 0
+    modified: int = 0
+    """When its files were written, in seconds since 1970."""
+    scores_are_logits: bool = False
+    """Whether a reranker's scores are unbounded, and not from 0 to 1."""
     loaded_by_other: bool = False
     """Another program loaded it, and any request might reload it. So it gets no warm-up."""
     continues: frozenset[Continues] = frozenset()
@@ -55,6 +69,14 @@ class Vectors:
         return cls(rows, tokens)
 
 
+@dataclass(frozen=True)
+class Scores:
+    """A reranker's score for each document, and the tokens that the engine counted, or 0."""
+
+    values: list[float]
+    tokens: int
+
+
 class Engine(Protocol):
     """An adapter for one running engine. Subclass it to get the defaults."""
 
@@ -63,6 +85,11 @@ class Engine(Protocol):
 
     async def chat(self, model: EngineModel, request: ChatRequest, answer: PartialAnswer) -> None:
         """Write the engine's output into `answer`, or raise a TokenroomError."""
+
+    async def complete(
+        self, model: EngineModel, request: CompletionRequest, output: PartialText
+    ) -> None:
+        """Write the text that follows a raw prompt into `output`, or raise a TokenroomError."""
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
         """Embed the texts. An engine that cannot `truncate` raises ContextExceededError."""
@@ -76,13 +103,24 @@ class Engine(Protocol):
     async def ping(self) -> None:
         """Send a request that the engine answers at once however busy it is, if it has one."""
 
+    async def features(self, model: EngineModel) -> set[str]:
+        """Return those of OPTIONAL_KINDS that it serves, and the options that it honours."""
+        return set()
+
+    async def rerank(self, model: EngineModel, query: str, documents: list[str]) -> Scores:
+        """Score the documents. One that is too long raises ContextExceededError."""
+        raise unsupported(model.name, ["rerank"])
+
+    async def tokenize(self, model: EngineModel, request: TokenizeRequest) -> TokenizeResult:
+        raise unsupported(model.name, ["tokenize"])
+
     async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
         """Return the size of the prompt, if that takes no slot and loads nothing."""
         return None
 
-    async def is_set_to_embed(self, model: EngineModel) -> bool:
-        """Return whether it was started for embeddings, though it lists a chat model."""
-        return False
+    async def started_as(self, model: EngineModel) -> tuple[str, ...] | None:
+        """Return EMBEDS or RERANKS if it was started for that, though it lists a chat model."""
+        return None
 
     async def leaves_open(self, model: EngineModel, message_field: str) -> bool:
         """Return whether the template leaves this field of the assistant's last turn unclosed."""

@@ -8,7 +8,7 @@ from tokenroom_protocol import errors, json_text
 from tokenroom_protocol.errors import BoxOfflineError, ModelError, TokenroomError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.base import BYTES_PER_TOKEN
-from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest, estimate_tokens
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT, Generation
 
 _TEMPORARY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -75,7 +75,7 @@ class OutputLimitError(Exception):
         """What the caller is told if a lower limit does not help."""
 
 
-def classify_chat(status: int, body: bytes, request: ChatRequest, ctx: int) -> Exception:
+def classify_generation(status: int, body: bytes, request: Generation[Any], ctx: int) -> Exception:
     """Like `classify`, but also recognise a prompt that fits, with a `max_tokens` that does not."""
     error = classify(status, body, request, ctx)
     has_limit = request.max_tokens not in (None, REST_OF_CONTEXT, 1)
@@ -85,7 +85,9 @@ def classify_chat(status: int, body: bytes, request: ChatRequest, ctx: int) -> E
     return error
 
 
-def classify(status: int, body: bytes, sent: ChatRequest | list[str], ctx: int) -> TokenroomError:
+def classify(
+    status: int, body: bytes, sent: Generation[Any] | list[str], ctx: int
+) -> TokenroomError:
     """Return our error for an error response, or for an error event inside a 200."""
     fields = _error_fields(body)
     message = _message(fields, status)
@@ -110,9 +112,9 @@ def classify(status: int, body: bytes, sent: ChatRequest | list[str], ctx: int) 
     return refusal(status, body)
 
 
-def _estimate(sent: ChatRequest | list[str]) -> int:
-    if isinstance(sent, ChatRequest):
-        return estimate_tokens(sent)
+def _estimate(sent: Generation[Any] | list[str]) -> int:
+    if isinstance(sent, Generation):
+        return sent.demand().prompt_tokens
     return max(len(text.encode()) for text in sent) // BYTES_PER_TOKEN
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenroom_boxagent.engines import rewording, thinking
+from tokenroom_protocol.work.engine_options import SWITCHES
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,12 @@ class EngineKind:
     truncate_fields: dict[str, int] = field(default_factory=dict)
     """The fields that make it truncate a text that is too long to embed."""
     headers: dict[str, str] = field(default_factory=dict)
-    renames: dict[str, str] = field(default_factory=dict)  # its own names for a chat's fields
+    features: frozenset[str] = frozenset({"logprobs"})
+    """What it serves beyond a plain chat. Engines ignore what they do not know, so this lists only
+    what its makers document. Logprobs are the exception, since we see if they are missing."""
+    takes_template_variables: bool = False
+    renames: dict[str, str] = field(default_factory=dict)  # its own names for a request's fields
+    chat_renames: dict[str, str] = field(default_factory=dict)  # those that only a chat has
     rewordings: tuple[rewording.Rewording, ...] = ()
 
     @property
@@ -51,6 +57,11 @@ class EngineKind:
 
 _PENALTY = {"repeat_penalty": "repetition_penalty"}
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_OPENAI_FEATURES = frozenset({"completion", "logprobs", "logit_bias"})
+_VLLM_FEATURES = _OPENAI_FEATURES | {"tokenize", "echo", "response_format"}
+_VLLM_FEATURES |= {"ignore_eos", "min_tokens"}
+_LLAMA_FEATURES = _OPENAI_FEATURES | {"tokenize", "echo", "response_format", "grammar"}
+_LLAMA_FEATURES |= SWITCHES - {"min_tokens"}
 NEWER_LIMIT_NAME = {"max_tokens": "max_completion_tokens"}
 
 _KINDS = (
@@ -65,6 +76,8 @@ _KINDS = (
         answers_while_busy=True,
         rewordings=(rewording.json_mode_as_llama_schema, rewording.named_tool_as_required),
         other_ports=(9931,),
+        features=_LLAMA_FEATURES,
+        takes_template_variables=True,
     ),
     EngineKind(
         "lmstudio",
@@ -73,8 +86,17 @@ _KINDS = (
         signature=("/api/v1/models", b'"loaded_instances"'),
         answers_while_busy=True,
         rewordings=(rewording.json_mode_as_json_schema, rewording.named_tool_as_required),
+        features=_OPENAI_FEATURES,
     ),
-    EngineKind("ollama", "Ollama", 11434, signature=("/api/ps", b'"models"')),
+    EngineKind(
+        "ollama",
+        "Ollama",
+        11434,
+        signature=("/api/ps", b'"models"'),
+        features=frozenset(
+            {"completion", "logprobs", "response_format", "typical_p", "repeat_last_n"}
+        ),
+    ),
     EngineKind(
         "vllm",
         "vLLM",
@@ -82,6 +104,8 @@ _KINDS = (
         owned_by="vllm",
         set_thinking=thinking.by_template_and_effort,
         tokenizes_chats=True,
+        features=_VLLM_FEATURES,
+        takes_template_variables=True,
         truncate_fields={"truncate_prompt_tokens": -1},
         continue_fields=_CONTINUE,
         answers_while_busy=True,
@@ -97,6 +121,8 @@ _KINDS = (
         answers_while_busy=True,
         renames=_PENALTY,
         model_type_route="/model_info",
+        features=_VLLM_FEATURES,
+        takes_template_variables=True,
     ),
     EngineKind(
         "mlx",
@@ -106,6 +132,8 @@ _KINDS = (
         set_thinking=thinking.by_template,
         renames=_PENALTY,
         rewordings=(rewording.refuse_constraints_on_mlx,),
+        features=_OPENAI_FEATURES - {"logprobs"},  # its logprobs come in a form of its own
+        takes_template_variables=True,
         needs_max_tokens=True,
     ),
     EngineKind(
@@ -122,7 +150,7 @@ _KINDS = (
         signature=("/", b"Nexa SDK is running"),
         set_thinking=thinking.by_flag("enable_think"),
         loads_on_demand=True,
-        renames=NEWER_LIMIT_NAME,
+        chat_renames=NEWER_LIMIT_NAME,
         needs_max_tokens=True,
     ),
     EngineKind(
@@ -131,6 +159,8 @@ _KINDS = (
         13305,
         owned_by="lemonade",
         set_thinking=thinking.by_template_and_flag,
+        features=_OPENAI_FEATURES - {"logit_bias"},
+        takes_template_variables=True,
         loaded_list=ModelListRoute(
             "/v1/health", "all_models_loaded", "model_name", ("recipe_options", "ctx_size")
         ),
@@ -146,7 +176,8 @@ _KINDS = (
             "/model/info", "data", "model_name", ("model_info", "max_input_tokens")
         ),
         headers={"x-litellm-num-retries": "0"},
+        features=_OPENAI_FEATURES,
     ),
-    EngineKind("openai", "OpenAI-compatible", None),
+    EngineKind("openai", "OpenAI-compatible", None, features=_OPENAI_FEATURES),
 )
 ENGINE_KINDS = {kind.key: kind for kind in _KINDS}

@@ -1,43 +1,118 @@
-"""The adapters for llama-server with one model, and for its router with several."""
+"""The adapter for llama-server."""
 
-import asyncio
 import re
-import time
 from http import HTTPStatus
 from typing import Any
 
-from tokenroom_boxagent.engines.base import EngineModel, EngineSnapshot, LoadedModel, Vectors
+from tokenroom_boxagent.engines import engine_errors
+from tokenroom_boxagent.engines.base import (
+    EMBEDS,
+    RERANKS,
+    EngineModel,
+    Vectors,
+)
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
+from tokenroom_boxagent.engines.llama_infill import InfillStream
+from tokenroom_boxagent.engines.llama_scorer import Scorer
 from tokenroom_boxagent.engines.openai import OpenAIEngine, context_in
+from tokenroom_boxagent.engines.rewording import Body, without
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
-from tokenroom_boxagent.output.json_path import at, count, items, text
-from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
+from tokenroom_boxagent.output.json_path import at, count, items, parse, text
+from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_boxagent.output.partial_text import PartialText
+from tokenroom_protocol.errors import BadRequestError, ContextExceededError
 from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
-from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.base import Continues, Usage
+from tokenroom_protocol.work.chat import ChatRequest, with_begun_answer
+from tokenroom_protocol.work.completion import CompletionRequest
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT, Generation
+from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
 
-_SERVING_STATES = ("loaded", "sleeping")
-_POLL_S = 0.1
 _THINKS = re.compile(r"think>|\[THINK\]|thinking\b|_THINKING|reasoning_(?:effort|content)")
-_DOWNLOAD_FLAG = re.compile(r"--.*(hf|url|docker)")
 _MOST_CHARS_PER_TOKEN = 64
+_SIGN = "~"  # which no model writes by itself after _SIGN_PROMPT
+_SIGN_PROMPT = "The quick brown"
 # Without this, the router would load a model for any question about it, and evict another.
-_NO_LOAD = "?autoload=false"
+NO_LOAD = "?autoload=false"
 
 
 class LlamaServer(OpenAIEngine):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint, ENGINE_KINDS["llamacpp"])
+        self._checked_grammar = ""
 
     async def models(self) -> list[EngineModel]:
         entries, props = await self._model_list(), await self.endpoint.get("/props")
-        return [_model_of(entry, props) for name, entry in entries.items() if name]
+        return [model_of(entry, props) for name, entry in entries.items() if name]
 
-    async def is_set_to_embed(self, model: EngineModel) -> bool:
-        body = {"model": model.name, "input": "Hi"}
-        return bool(items(await self._post("/v1/embeddings", body), "data"))
+    async def started_as(self, model: EngineModel) -> tuple[str, ...] | None:
+        # In this order, because a reranker also answers a request for embeddings.
+        body = {"model": model.name, "query": "Hi", "documents": ["Hi"]}
+        if items(await self._post("/v1/rerank", body), "results"):
+            return RERANKS
+        reply = await self._post("/v1/embeddings", {"model": model.name, "input": "Hi"})
+        return EMBEDS if items(reply, "data") else None
+
+    async def features(self, model: EngineModel) -> set[str]:
+        if model.capabilities in (EMBEDS, RERANKS):
+            return set(self.kind.features)
+        # No route tells whether the model has the tokens for filling in the middle.
+        body = {"model": model.name, "input_prefix": "a", "input_suffix": "b", "n_predict": 1}
+        fills = await self._post("/infill", body) is not None
+        return {*self.kind.features, *["infill"] * fills}
+
+    async def chat(self, model: EngineModel, request: ChatRequest, answer: PartialAnswer) -> None:
+        await self._check_grammar(model, request.grammar)
+        await super().chat(model, request, answer)
+        if not answer.unscored or any(turn.images for turn in request.messages):
+            return
+        if answer.reasoning:  # only the template knows how the reasoning ends
+            whole = with_begun_answer(request, answer.scored + answer.unscored, answer.reasoning)
+            prompt = await self.render(model, whole)
+        else:
+            prompt = await self.render(model, request) + answer.scored + answer.unscored
+        await self._scorer(model, request).score_rest(answer, prompt, add_special=True)
+
+    async def complete(
+        self, model: EngineModel, request: CompletionRequest, output: PartialText
+    ) -> None:
+        await self._check_grammar(model, request.grammar)
+        if request.echo:
+            await self._scorer(model, request).echo(output, request.prompt)
+        prompt, is_text = request.prompt, isinstance(request.prompt, str)
+        if request.max_tokens == 0 and request.echo:
+            output.finish_reason, output.usage = "length", Usage(prompt_tokens=output.tokens)
+        elif request.suffix is None:
+            await super().complete(model, request, output)
+        else:
+            infill, body = InfillStream(output, request), self._completion_body(model, request)
+            await self._stream(model, request, "/infill", infill.body(body), output, infill.add)
+            prompt, is_text = infill.prompt, False  # which has its BOS already
+        if output.unscored:
+            if not isinstance(prompt, str):
+                prompt = (await self.tokenize(model, TokenizeRequest(tokenize=prompt))).text
+            whole = ("" if request.echo else prompt) + output.scored + output.unscored
+            await self._scorer(model, request).score_rest(output, whole, add_special=is_text)
+
+    async def tokenize(self, model: EngineModel, request: TokenizeRequest) -> TokenizeResult:
+        if not isinstance(request.content, str):
+            reply = await self._post(
+                "/detokenize", {"model": model.name, "tokens": request.content}
+            )
+            if reply is None:
+                message = "These are not all token ids of this model. Use those of its /tokenize."
+                raise BadRequestError(message, {"param": "tokens"})
+            return TokenizeResult(text=text(reply, "content"))
+        body = without(request.to_payload(), "tokenize") | {"content": request.content}
+        reply = await self.endpoint.post("/tokenize" + NO_LOAD, body | {"model": model.name})
+        if not request.with_pieces:
+            return TokenizeResult(tokens=items(reply, "tokens"))
+        return TokenizeResult(
+            tokens=[count(token, "id") for token in items(reply, "tokens")],
+            pieces=[items(t, "piece") or text(t, "piece") for t in items(reply, "tokens")],
+        )
 
     async def continues(self, model: EngineModel) -> set[Continues]:
         # It depends on the build and the template, so we look at the prompts that they make.
@@ -75,6 +150,50 @@ class LlamaServer(OpenAIEngine):
             body["reasoning_format"] = "auto"  # whatever it was started with
         return body
 
+    def _completion_body(self, model: EngineModel, request: CompletionRequest) -> Body:
+        body = without(super()._completion_body(model, request), "echo", "response_format")
+        if request.response_format and request.wants_json:  # this route reads only its own field
+            schema = at(request.response_format.json_schema, "schema")
+            body["json_schema"] = schema or {"type": "object"}
+        return body
+
+    def _body(self, model: EngineModel, request: Generation[Any], fields: Body) -> Body:
+        body = super()._body(model, request, fields)
+        if request.engine_options:
+            body |= request.engine_options.to_payload()
+        if request.max_tokens == REST_OF_CONTEXT:
+            body.pop("max_tokens", None)  # it has no limit of its own
+        if request.logprobs:  # under OpenAI's names, it refuses them beside tools
+            body = without(body, "logprobs", "top_logprobs")
+            body["n_probs"] = request.top_logprobs or 1
+        return body
+
+    def _scorer(self, model: EngineModel, request: Generation[Any]) -> Scorer:
+        async def post(route: str, body: Body) -> Any:
+            return await self.endpoint.post(route + NO_LOAD, body | {"model": model.name})
+
+        return Scorer(post, request, model.ctx)
+
+    async def _check_grammar(self, model: EngineModel, grammar: str | None) -> None:
+        """Refuse a grammar that the engine cannot parse. Some builds would write without it.
+
+        A later rule replaces an earlier one, so a valid grammar can be made to force one sign.
+        """
+        if not grammar or grammar == self._checked_grammar:
+            return
+        probe = {"prompt": _SIGN_PROMPT, "grammar": f'{grammar}\nroot ::= "{_SIGN}"\n'}
+        body = probe | {"model": model.name, "n_predict": 1, "temperature": 0}
+        response = await self.endpoint.fetch("POST", "/completion" + NO_LOAD, json=body)
+        if response.status not in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST):
+            raise engine_errors.classify(*response, [_SIGN_PROMPT], model.ctx)
+        has_root = re.search(r"^\s*root\s*::=", grammar, re.MULTILINE)
+        if not has_root or text(parse(response.body), "content") != _SIGN:
+            raise BadRequestError(
+                "The engine cannot parse `grammar`. Write it in GBNF, with a rule `root ::= ...`.",
+                {"param": "grammar"},
+            )
+        self._checked_grammar = grammar
+
     async def _truncate(self, model: EngineModel, content: str, most: int) -> list[int]:
         """Return the first tokens of a text, and the end marker that the model pools on."""
         tokens = await self._tokens(model, content[: most * _MOST_CHARS_PER_TOKEN])
@@ -89,80 +208,13 @@ class LlamaServer(OpenAIEngine):
         return items(await self._post("/tokenize", body), "tokens")
 
     async def _get(self, route: str, name: str) -> Any:
-        return await self.endpoint.get(route + _NO_LOAD, params={"model": name})
+        return await self.endpoint.get(route + NO_LOAD, params={"model": name})
 
     async def _post(self, route: str, body: dict[str, Any]) -> Any:
-        return await self.endpoint.post(route + _NO_LOAD, body, optional=True)
+        return await self.endpoint.post(route + NO_LOAD, body, optional=True)
 
 
-class LlamaRouter(LlamaServer):
-    query = _NO_LOAD
-
-    async def models(self) -> list[EngineModel]:
-        return [
-            _model_of(entry, await self._get("/props", name))
-            for name, entry in (await self._model_list()).items()
-            if _state(entry) in _SERVING_STATES
-        ]
-
-    async def snapshot(self, wanted: list[str]) -> EngineSnapshot:
-        entries, props = await self._model_list(), await self.endpoint.get("/props")
-        loaded = [
-            LoadedModel(
-                name,
-                ctx=count(entry, "meta", "n_ctx"),
-                pinned_by_other="load-on-startup = true" in text(entry, "status", "preset"),
-            )
-            for name, entry in entries.items()
-            if _state(entry) != "unloaded"
-        ]
-        capacity = count(props, "max_instances") or None
-        return EngineSnapshot(loaded, dict.fromkeys(entries, 0), capacity)
-
-    async def is_busy(self, name: str) -> bool:
-        if _state((await self._model_list()).get(name)) != "loaded":
-            return False  # and /slots would wake it
-        return any(at(slot, "is_processing") for slot in items(await self._get("/slots", name)))
-
-    async def load(self, name: str, ctx: int | None) -> None:
-        if ctx is not None:
-            raise BadRequestError("The router takes the context from its presets. Drop --ctx.")
-        await self.endpoint.post("/models/load", {"model": name})  # it replies before it loads
-        heard_at, wait_s = time.monotonic(), self.endpoint.limits.engine_listen_s
-        while _state(entry := (await self._model_list()).get(name)) not in _SERVING_STATES:
-            if _state(entry) == "unloaded":
-                code = at(entry, "status", "exit_code")
-                raise ModelError(
-                    f"The router's server for it exited with code {code}; see its log."
-                )
-            if await self._may_be_alive(name, entry):
-                heard_at = time.monotonic()
-            elif time.monotonic() - heard_at > wait_s:
-                await self.unload(name)
-                raise ModelError(
-                    f"The router's server for it ended or does not listen (limit engine_listen_s: "
-                    f"{wait_s:g}); see its log."
-                )
-            await asyncio.sleep(_POLL_S)
-
-    async def unload(self, name: str) -> None:
-        await self.endpoint.post("/models/unload", {"model": name})
-        while _state((await self._model_list()).get(name)) != "unloaded":  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
-
-    async def _may_be_alive(self, name: str, entry: Any) -> bool:
-        """Check on a `loading` model's server. The router can miss one that fails at once."""
-        if any(_DOWNLOAD_FLAG.match(str(word)) for word in items(entry, "status", "args")):
-            return True  # a server listens only after its downloads
-        response = await self.endpoint.fetch("GET", "/props" + _NO_LOAD, params={"model": name})
-        return response.status != HTTPStatus.INTERNAL_SERVER_ERROR  # 503 while it loads
-
-
-def _state(entry: Any) -> str:
-    return text(entry, "status", "value") or "unloaded"
-
-
-def _model_of(entry: Any, props: Any) -> EngineModel:
+def model_of(entry: Any, props: Any) -> EngineModel:
     """Return the model that an entry of the model list and its /props describe."""
     name, width = text(entry, "id"), count(entry, "meta", "n_embd")
     tools = at(props, "chat_template_caps", "supports_tools")
@@ -176,5 +228,6 @@ def _model_of(entry: Any, props: Any) -> EngineModel:
         capabilities=None if tools is None else tuple(filter(supports.get, supports)),
         efforts=COMMON_EFFORTS if "<|channel|>" in template else (),  # gpt-oss always thinks
         thinks_by_default=thinks,
+        size=count(entry, "meta", "size"),
         identity=ModelIdentity(label=shorten(name, LABEL_CHARS), width=width) if width else None,
     )

@@ -58,6 +58,7 @@ def _model_of(entry: Any, instance: Any) -> EngineModel:
     return EngineModel(
         text(entry, "key"),
         ctx=count(instance, "config", "context_length"),
+        size=count(entry, "size_bytes"),
         slots=count(instance, "config", "parallel"),
         capabilities=EMBEDS if embeds else tuple(filter(supports.get, supports)),
         efforts=("none", *efforts) if "off" in allowed or not allowed else efforts,

@@ -7,7 +7,10 @@ import asyncio
 import contextlib
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,12 +27,15 @@ from tokenroom_boxagent.files.fingerprint import sizes_in
 from tokenroom_boxagent.files.gguf_header import ModelShape, shape_of
 from tokenroom_boxagent.output.json_path import at, count, items, parse, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.identity import LABEL_CHARS, UNKNOWN, ModelIdentity
-from tokenroom_protocol.jobs import Continues
 from tokenroom_protocol.options import EFFORTS
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.base import Continues
 from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.completion import CompletionRequest
+from tokenroom_protocol.work.generation import Generation
 
 # `keep_alive: -1` lasts 292 years. Ours lasts 150, which tells our pins from the server's own.
 _OUR_KEEP_ALIVE = f"{150 * 365 * 24}h"
@@ -66,21 +72,23 @@ class Ollama(base.SharedEngine):
 
     async def chat(self, model: EngineModel, request: ChatRequest, answer: PartialAnswer) -> None:
         runner = await self._runner_of(model)
-        body, ctx = _chat_body(model, request, runner), count(runner, "context_length")
-        lines = LineSplitter(self._endpoint.limits.frame_bytes)
+        add_event = partial(ollama_chat.add_chat_event, answer, request)
+        await self._stream(request, "/api/chat", _chat_body(model, request, runner), add_event)
 
-        def on_data(data: bytes) -> bool:
-            for line in filter(None, lines.feed(data)):
-                if at(event := parse(line), "error"):
-                    raise engine_errors.classify(200, line, request, ctx)
-                ollama_chat.add_event(event, answer)
-            return False
+    async def complete(
+        self, model: EngineModel, request: CompletionRequest, output: PartialText
+    ) -> None:
+        if request.prompt == "" and request.suffix is None:  # Ollama would only load the model
+            output.finish_reason = "stop"
+            return
+        runner = await self._runner_of(model)
+        body = ollama_chat.completion_body(request, count(runner, "context_length"))
+        body |= _keep_loaded(runner) | {"model": model.name}
+        add_event = partial(ollama_chat.add_text_event, output, request)
+        await self._stream(request, "/api/generate", body, add_event)
 
-        response = await self._endpoint.stream("/api/chat", body, on_data, ENGINE_KINDS["ollama"])
-        if response and response.status != 200:
-            raise engine_errors.classify(*response, request, ctx)
-        if response:
-            on_data(response.body)
+    async def features(self, model: EngineModel) -> set[str]:
+        return {*ENGINE_KINDS["ollama"].features, *model.features}
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
         runner = await self._runner_of(model)
@@ -144,6 +152,31 @@ class Ollama(base.SharedEngine):
         while name in await self._loaded():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
 
+    async def _stream(
+        self,
+        request: Generation[Any],
+        route: str,
+        body: dict[str, Any],
+        add_event: Callable[[Any], None],
+    ) -> None:
+        lines, ctx = (
+            LineSplitter(self._endpoint.limits.frame_bytes),
+            count(body, "options", "num_ctx"),
+        )
+
+        def on_data(data: bytes) -> bool:
+            for line in filter(None, lines.feed(data)):
+                if at(event := parse(line), "error"):
+                    raise engine_errors.classify(200, line, request, ctx)
+                add_event(event)
+            return False
+
+        response = await self._endpoint.stream(route, body, on_data, ENGINE_KINDS["ollama"])
+        if response and response.status != 200:
+            raise engine_errors.classify(*response, request, ctx)
+        if response:
+            on_data(response.body)
+
     async def _runner_of(self, model: EngineModel) -> Any:
         if (runner := (await self._loaded()).get(model.name)) is None:
             raise engine_errors.unloaded(model.name)
@@ -175,7 +208,11 @@ class Ollama(base.SharedEngine):
         info = found if isinstance(found := at(shown, "model_info"), dict) else {}
         source = re.search(r"^FROM (.+)", text(shown, "modelfile"), re.MULTILINE)
         path = source[1] if source else ""
-        return _Description(_model_of(name, shown, info, path), path, shape_of(info))
+        if model := _model_of(name, shown, info, path):
+            tags = items(await self._endpoint.get("/api/tags"), "models")
+            tag = next((tag for tag in tags if text(tag, "name") == name), None)
+            model = replace(model, size=count(tag, "size"), modified=_modified(tag))
+        return _Description(model, path, shape_of(info))
 
 
 def _model_of(name: str, shown: Any, info: dict[str, Any], weights_path: str) -> EngineModel | None:
@@ -187,6 +224,7 @@ def _model_of(name: str, shown: Any, info: dict[str, Any], weights_path: str) ->
         return EngineModel(
             name,
             capabilities=tuple(c for c in ("tools", "vision", "thinking") if c in capabilities),
+            features=frozenset(["infill"] * ("insert" in capabilities)),
             identity=_labelled(sizes_in(info), name),  # its names for architectures are its own
             efforts=_efforts(items(shown, "thinking", "values")) if thinks else (),
             thinks_by_default=thinks and at(shown, "thinking", "default") is not False,
@@ -196,6 +234,13 @@ def _model_of(name: str, shown: Any, info: dict[str, Any], weights_path: str) ->
         identity = _labelled(ModelIdentity(sha256=digest[1] if digest else None), name)
         return EngineModel(name, capabilities=base.EMBEDS, identity=identity)
     return None
+
+
+def _modified(tag: Any) -> int:
+    try:
+        return max(int(datetime.fromisoformat(text(tag, "modified_at")).timestamp()), 0)
+    except ValueError:
+        return 0
 
 
 def _labelled(identity: ModelIdentity, name: str) -> ModelIdentity | None:

@@ -1,26 +1,35 @@
-"""The adapter for engines that speak OpenAI's chat completions and embeddings."""
+"""The adapter for engines that speak OpenAI's API, and Jina's for reranking."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
 from typing import Any, ClassVar
 
-import orjson
-
 from tokenroom_boxagent.engines import engine_errors
-from tokenroom_boxagent.engines.base import EMBEDS, GREETING, Engine, EngineModel, Vectors
+from tokenroom_boxagent.engines.base import EMBEDS, GREETING, Engine, EngineModel, Scores, Vectors
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import EngineKind, ModelListRoute
+from tokenroom_boxagent.engines.openai_events import add_chat_event, add_completion_event
+from tokenroom_boxagent.engines.rewording import Body, without
 from tokenroom_boxagent.engines.sse import EventParser
 from tokenroom_boxagent.output.json_path import at, count, items, parse, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_protocol.errors import SetupError
-from tokenroom_protocol.jobs import Continues
+from tokenroom_boxagent.output.partial_text import PartialText
+from tokenroom_protocol.errors import ModelError, SetupError
+from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work.base import Usage
-from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest, estimate_tokens
+from tokenroom_protocol.work.base import Continues
+from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.completion import CompletionRequest
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT, Generation
+from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
 
 _SERVED_TYPES = (None, "llm", "embedding")
 _ASSUMED_CTX = 32768
+_WITH_USAGE = {"include_usage": True}
+_NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 _PROMPT_FIELDS = {"model", "messages", "tools", "chat_template_kwargs"}
 _PROMPT_FIELDS |= {"continue_final_message", "add_generation_prompt"}
 _CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_input_tokens")
@@ -33,7 +42,7 @@ class OpenAIEngine(Engine):
     model_names: tuple[str, ...] = ()
     """The models that the operator named. If there are any, the engine's list is not read."""
     query: ClassVar[str] = ""
-    """Added to the path of each chat and embedding."""
+    """Added to the path of each request for a model."""
 
     async def models(self) -> list[EngineModel]:
         if self.model_names:
@@ -59,25 +68,51 @@ class OpenAIEngine(Engine):
         ]
 
     async def chat(self, model: EngineModel, request: ChatRequest, answer: PartialAnswer) -> None:
-        body = self._chat_body(model, request) | {"model": await self._loaded_name(model)}
-        events = EventParser(self.endpoint.limits.frame_bytes)
+        route, body = f"{self.kind.prefix}/chat/completions", self._chat_body(model, request)
+        add_event = partial(add_chat_event, answer, request)
+        await self._stream(model, request, route, body, answer, add_event)
 
-        def on_data(data: bytes) -> bool:
-            for event in events.feed(data):
-                if event == b"[DONE]":
-                    if answer.finish_reason:
-                        return True
-                elif event and not _add_event(event, "delta", answer):
-                    raise engine_errors.classify_chat(200, event, request, model.ctx)
-            return False
-
-        route = f"{self.kind.prefix}/chat/completions{self.query}"
-        reply = await self.endpoint.stream(route, body, on_data, self.kind)
-        if reply and not (reply.status == 200 and _add_event(reply.body, "message", answer)):
-            raise engine_errors.classify_chat(*reply, request, model.ctx)
+    async def complete(
+        self, model: EngineModel, request: CompletionRequest, output: PartialText
+    ) -> None:
+        route, body = f"{self.kind.prefix}/completions", self._completion_body(model, request)
+        add_event = partial(add_completion_event, output, request)
+        try:
+            await self._stream(model, request, route, body, output, add_event)
+        except ModelError as error:
+            if error.engine_status not in _NO_SUCH_ROUTE:
+                raise
+            raise unsupported(model.name, ["completion"]) from None
 
     async def embed(self, model: EngineModel, texts: list[str], *, truncate: bool) -> Vectors:
         return await self._embed(model, texts, self.kind.truncate_fields if truncate else {})
+
+    async def rerank(self, model: EngineModel, query: str, documents: list[str]) -> Scores:
+        body = {"query": query, "documents": documents, "top_n": len(documents)}
+        reply = await self._post_texts(model, "rerank", body, [query + text for text in documents])
+        entries = sorted(items(reply, "results"), key=lambda entry: count(entry, "index"))
+        values = [at(entry, "relevance_score") for entry in entries]
+        if len(values) != len(documents) or not all(type(v) in (int, float) for v in values):
+            raise ModelError("The engine did not send one score for each document.")
+        tokens = count(reply, "usage", "prompt_tokens") or count(reply, "usage", "total_tokens")
+        return Scores(values, tokens)
+
+    async def tokenize(self, model: EngineModel, request: TokenizeRequest) -> TokenizeResult:
+        """Use the routes of vLLM and SGLang."""
+        if not isinstance(request.content, str):
+            body = {"model": model.name, "tokens": request.content}
+            reply = await self.endpoint.post("/detokenize", body | {"skip_special_tokens": False})
+            return TokenizeResult(text=text(reply, "prompt") or text(reply, "text"))
+        if request.with_pieces or not request.parse_special:
+            raise unsupported(
+                model.name, ["with_pieces" if request.with_pieces else "parse_special"]
+            )
+        prompt = {"prompt": request.content, "add_special_tokens": request.add_special}
+        reply = await self.endpoint.post("/tokenize", prompt | {"model": model.name})
+        return TokenizeResult(tokens=items(reply, "tokens"))
+
+    async def features(self, model: EngineModel) -> set[str]:
+        return set(self.kind.features)
 
     async def count_tokens(self, model: EngineModel, request: ChatRequest) -> int | None:
         return count(await self._tokenize(model, request), "count") or None
@@ -131,12 +166,44 @@ class OpenAIEngine(Engine):
             raise engine_errors.unloaded(model.name)
         return model.name
 
-    async def _embed(self, model: EngineModel, texts: list[str], extra: dict[str, Any]) -> Vectors:
-        name, route = await self._loaded_name(model), f"{self.kind.prefix}/embeddings{self.query}"
-        body = {"input": texts, **extra, "model": name, "encoding_format": "float"}
+    async def _stream(
+        self,
+        model: EngineModel,
+        request: Generation[Any],
+        route: str,
+        body: Body,
+        output: PartialText,
+        add_event: Callable[[bytes], bool],
+    ) -> None:
+        """Post the body, and pass each event to `add_event`, which returns False for an error."""
+        body = body | {"model": await self._loaded_name(model)}
+        events = EventParser(self.endpoint.limits.frame_bytes)
+
+        def on_data(data: bytes) -> bool:
+            for event in events.feed(data):
+                if event == b"[DONE]":
+                    if output.finish_reason:
+                        return True
+                elif event and not add_event(event):
+                    raise engine_errors.classify_generation(200, event, request, model.ctx)
+            return False
+
+        reply = await self.endpoint.stream(route + self.query, body, on_data, self.kind)
+        if reply and not (reply.status == 200 and add_event(reply.body)):
+            raise engine_errors.classify_generation(*reply, request, model.ctx)
+
+    async def _post_texts(self, model: EngineModel, path: str, body: Body, texts: list[str]) -> Any:
+        """Return the reply to a request that only reads. `texts` are what must fit the context."""
+        route = f"{self.kind.prefix}/{path}{self.query}"
+        body = body | {"model": await self._loaded_name(model)}
         response = await self.endpoint.fetch("POST", route, json=body, headers=self.kind.headers)
         if response.status != 200 or at(reply := parse(response.body), "error"):
             raise engine_errors.classify(*response, texts, model.ctx)
+        return reply
+
+    async def _embed(self, model: EngineModel, texts: list[str], extra: dict[str, Any]) -> Vectors:
+        body = {"input": texts, **extra, "encoding_format": "float"}
+        reply = await self._post_texts(model, "embeddings", body, texts)
         entries = sorted(items(reply, "data"), key=lambda entry: count(entry, "index"))
         rows = [at(entry, "embedding") for entry in entries]
         return Vectors.checked(rows, len(texts), count(reply, "usage", "prompt_tokens"))
@@ -147,22 +214,39 @@ class OpenAIEngine(Engine):
         body = {k: v for k, v in self._chat_body(model, request).items() if k in _PROMPT_FIELDS}
         return await self.endpoint.post("/tokenize", body, optional=True)
 
-    def _chat_body(self, model: EngineModel, request: ChatRequest) -> dict[str, Any]:
+    def _chat_body(self, model: EngineModel, request: ChatRequest) -> Body:
         fields = request.to_payload()
+        variables = fields.pop("chat_template_kwargs", None)
         if effort := fields.pop("reasoning_effort", None):
             fields = self.kind.set_thinking(fields, effort)
-        if request.max_tokens == REST_OF_CONTEXT:
+        if variables and self.kind.takes_template_variables:
+            fields["chat_template_kwargs"] = variables | fields.get("chat_template_kwargs", {})
+        if not request.logprobs:
+            fields.pop("top_logprobs", None)  # OpenAI refuses it alone
+        if request.messages[-1].role == "assistant":
+            fields |= self.kind.continue_fields
+        if request.max_tokens == REST_OF_CONTEXT and not self.kind.needs_max_tokens:
             del fields["max_tokens"]
-            if self.kind.needs_max_tokens:
-                fields["max_tokens"] = _rest_of_context(model.ctx or _ASSUMED_CTX, request)
+        body = self._body(model, request, fields)
+        return {self.kind.chat_renames.get(field, field): value for field, value in body.items()}
+
+    def _completion_body(self, model: EngineModel, request: CompletionRequest) -> Body:
+        """Return the body. It always has a limit, because this route's own is 16 tokens."""
+        fields = without(request.to_payload(), "complete", "files", "top_logprobs")
+        if request.logprobs:
+            fields["logprobs"] = request.top_logprobs or 0
+        return self._body(model, request, fields | {"prompt": request.prompt})
+
+    def _body(self, model: EngineModel, request: Generation[Any], fields: Body) -> Body:
+        options = fields.pop("engine_options", {})
+        options = {name: options[name] for name in options if name in self.kind.features}
+        if fields.get("max_tokens") == REST_OF_CONTEXT:
+            fields["max_tokens"] = _rest_of_context(model.ctx or _ASSUMED_CTX, request)
         for reword in self.kind.rewordings:
             fields = reword(fields)
-        body = {self.kind.renames.get(field, field): value for field, value in fields.items()}
+        body = {self.kind.renames.get(name, name): v for name, v in (fields | options).items()}
         # Always streamed: a closed connection reliably stops only a streaming engine.
-        body |= {"model": model.name, "stream": True, "stream_options": {"include_usage": True}}
-        if request.messages[-1].role == "assistant":
-            body |= self.kind.continue_fields
-        return body
+        return body | {"model": model.name, "stream": True, "stream_options": _WITH_USAGE}
 
 
 def context_in(entry: Any) -> int:
@@ -171,55 +255,7 @@ def context_in(entry: Any) -> int:
     return next(filter(None, sizes), 0)
 
 
-def _rest_of_context(ctx: int, request: ChatRequest) -> int:
+def _rest_of_context(ctx: int, request: Generation[Any]) -> int:
     # An estimate may be too high, and must not cut an answer short.
-    left = ctx - estimate_tokens(request) // 2
+    left = ctx - request.demand().prompt_tokens // 2
     return left if left > 0 else ctx
-
-
-def _plain_token(event: Any) -> str | None:
-    """Return the text of an event that has nothing else, as nearly all do. It is the fast path."""
-    try:
-        choice = event["choices"][0]
-        ((field, token),) = choice["delta"].items()
-        if choice.get("finish_reason") or event.get("usage") or "error" in event:
-            return None
-    except (LookupError, TypeError, AttributeError, ValueError):
-        return None
-    return token if field == "content" and isinstance(token, str) else None
-
-
-def _add_event(data: bytes, field: str, answer: PartialAnswer) -> bool:
-    """Add a chunk's `delta` or a completion's `message` to the answer. False means an error."""
-    event = parse(data)
-    if token := _plain_token(event):
-        answer.add_text(token, "")
-        return True
-    if at(event, "error") or at(event, "object") == "error":
-        return False
-    choice = at(event, "choices", 0)
-    delta = at(choice, field)
-    answer.add_text(
-        text(delta, "content")
-        or "".join(text(part, "text") for part in items(delta, "content"))
-        or text(delta, "refusal"),
-        text(delta, "reasoning_content") or text(delta, "reasoning"),
-    )
-    for position, call in enumerate(items(delta, "tool_calls")):
-        index = position if field == "message" else at(call, "index")
-        arguments = at(call, "function", "arguments")
-        answer.add_call(
-            index if isinstance(index, int) else None,
-            text(call, "id"),
-            text(call, "function", "name"),
-            orjson.dumps(arguments).decode() if isinstance(arguments, dict) else text(arguments),
-        )
-    answer.finish_reason = text(choice, "finish_reason") or answer.finish_reason
-    if usage := at(event, "usage"):
-        answer.usage = Usage(
-            prompt_tokens=count(usage, "prompt_tokens"),
-            completion_tokens=count(usage, "completion_tokens"),
-            cached_tokens=count(usage, "prompt_tokens_details", "cached_tokens"),
-            reasoning_tokens=count(usage, "completion_tokens_details", "reasoning_tokens") or None,
-        )
-    return True

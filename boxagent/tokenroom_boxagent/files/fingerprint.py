@@ -7,18 +7,20 @@ from typing import Any
 
 from tokenroom_boxagent.files import gguf_header
 from tokenroom_boxagent.files.model_files import ModelFiles
-from tokenroom_protocol.identity import LABEL_CHARS, ModelIdentity
+from tokenroom_protocol.identity import LABEL_CHARS, RANK_POOLING, ModelIdentity
 from tokenroom_protocol.text import shorten
 
 
 def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> ModelIdentity:
     """Return the identity of the model in these files. It blocks, so call it in a thread.
 
-    An embedding model is hashed whole. Of a chat model, only a few kilobytes beyond the header
-    are read.
+    An embedding model or a reranker is hashed whole. Of a chat model, only a few kilobytes beyond
+    the header are read.
     """
     fields = gguf_header.read_fields(files.parts[0])
     label = shorten(files.parts[0].name, LABEL_CHARS)
+    if pooling == RANK_POOLING:
+        return ModelIdentity(label=label, sha256=_sha256(files.parts), pooling=pooling)
     if embeds:
         return ModelIdentity(
             label=label,

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,14 @@ class ModelShape:
 
 def read_shape(path: Path) -> ModelShape:
     """Read a model's shape. Raise SetupError if the file is not a whole model."""
-    fields = read_fields(path)
+    with _opened(path) as (_, header):
+        fields = header.fields
     architecture = fields.get("general.architecture")
     if architecture in (None, "clip") or fields.get("general.type") in ("adapter", "mmproj"):
         raise SetupError(f"{path.name} is a projector, an adapter or a later part, not a model.")
-    return shape_of(fields)
+    shape = shape_of(fields)
+    # Many rerankers were converted without a pooling, and only their scoring head tells.
+    return replace(shape, pooling=shape.pooling or "rank") if header.has_classifier else shape
 
 
 def shape_of(fields: dict[str, Any]) -> ModelShape:
@@ -108,6 +111,7 @@ class _Header:
         self.fields: dict[str, Any] = {}
         self.vectors: dict[str, tuple[int, int]] = {}
         """The offset and size in bytes of each small one-dimensional F32 tensor."""
+        self.has_classifier = False
         self.least_data_bytes = 0
         """How much must follow the header for every tensor to begin."""
         self.size = len(_MAGIC)
@@ -123,6 +127,7 @@ class _Header:
             name, (dimensions,) = self._string(), self._take("I")
             if not name or dimensions > 8:
                 raise ValueError
+            self.has_classifier |= name.startswith("cls.")
             *lengths, kind, offset = self._take(f"{dimensions}QIQ")
             self.least_data_bytes = max(self.least_data_bytes, offset + 1)
             if kind == _F32 and dimensions == 1 and lengths[0] <= _LONGEST_VECTOR:

@@ -1,4 +1,4 @@
-"""Decides whether a model is started as an embedding model, and with which settings."""
+"""Decides whether a model is started as an embedding model or a reranker, and how."""
 
 import math
 from dataclasses import dataclass
@@ -22,19 +22,13 @@ class EmbeddingSetup:
     def plan(
         cls, pin: Pin, options: ModelOptions, shape: ModelShape, ctx: int | None
     ) -> Self | None:
-        """Return the settings for an embedding model, or None for a chat model."""
+        """Return the settings for a model that only reads, or None for a chat model."""
         looks_like_one = shape.pooling is not None or not shape.causal
         if not (looks_like_one if options.embeds is None else options.embeds):
             return None
         pooling = options.pooling or shape.pooling or "mean"
-        if pooling == "rank":
-            raise BadRequestError(
-                f"{pin.model!r} is a reranker, which is not served. Use an embedding model."
-            )
         if pin.draft:
-            raise BadRequestError(
-                f"{pin.model!r} makes embeddings and drafts nothing. Drop --draft."
-            )
+            raise BadRequestError(f"{pin.model!r} writes no text and drafts nothing. Drop --draft.")
         splits_input = shape.causal and pooling == "last"
         if not splits_input and (options.batch_size or options.ubatch_size):
             raise BadRequestError(

@@ -42,6 +42,8 @@ class Launch:
     memory_bytes: int = 0
     """What it will take of its group's memory."""
     identity: ModelIdentity | None = None
+    file_stats: tuple[int, int] | None = None
+    """The size of the model's files, and when they were written."""
 
     @property
     def paths(self) -> list[Path]:

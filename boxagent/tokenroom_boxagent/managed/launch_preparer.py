@@ -45,7 +45,9 @@ async def prepare_launch(
     spills = bool(plan.fit.spilled_share) if plan.fit else planner.may_spill and launch.on_gpu
     pooling = launch.embedding.pooling if launch.embedding else None
     identity = await run_in_thread(identify, launch.model, pooling is not None, pooling)
-    return replace(launch, spills=spills, identity=identity)
+    stats = await run_in_thread(lambda: [path.stat() for path in launch.model.paths])
+    size, modified = sum(s.st_size for s in stats), max(int(stats[0].st_mtime), 0)
+    return replace(launch, spills=spills, identity=identity, file_stats=(size, modified))
 
 
 def _plan_before_download(planner: LaunchPlanner, progress: Progress) -> LaunchPlan | None:

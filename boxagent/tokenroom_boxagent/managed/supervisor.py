@@ -84,6 +84,7 @@ class Supervisor:
         engine, card = self.engine, self.engine.card
         log.info("card_loading", model=card.model, gpu=card.gpu)
         card.file_identity, card.shares_context = launch.identity, True
+        card.file_stats = launch.file_stats
         engine_log, self._fallback_reason = self.log_of_card(card.gpu), ""
         failed_starts, backoff = 0, Backoff(first_s=0.25, longest_s=30, healthy_s=60)
         while True:

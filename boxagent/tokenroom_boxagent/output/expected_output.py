@@ -29,7 +29,8 @@ class ExpectedOutput:
         continues = last.role == "assistant"
         prefix = last.content if continues and isinstance(last.content, str) else ""
         # A grammar leaves the model no way to close the tag.
-        forced = request.tool_choice not in (None, "auto", "none") or request.wants_json
+        forced = request.tool_choice not in (None, "auto", "none")
+        forced |= request.wants_json or bool(request.grammar)
         unclosed = any(
             prefix.lstrip().startswith(opener) and closer not in prefix
             for opener, closer in markers.THINKING.items()

@@ -20,6 +20,7 @@ from tokenroom_protocol.work.base import Delta
 _MOST_BYTES = PIECE_BYTES // 2
 _BYTES_PER_CHAR = 6
 _CHUNK_BYTES = 160
+_LOGPROB_BYTES = 256
 
 
 class Batcher:
@@ -33,6 +34,8 @@ class Batcher:
 
     def hold(self, chunk: Chunk, to: str | None) -> None:
         size = _CHUNK_BYTES + _BYTES_PER_CHAR * len(chunk.delta.content + chunk.delta.reasoning)
+        if logprobs := chunk.delta.logprobs:
+            size += _LOGPROB_BYTES * sum(len(entry.top_logprobs) + 1 for entry in logprobs)
         if self._held and (self._bytes + size > _MOST_BYTES or self._held[0].to != to):
             self._flush()
         if self._held is None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
@@ -14,9 +15,11 @@ from tokenroom_protocol.errors import (
     OverloadedError,
     TokenroomError,
 )
+from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.jobs import Dispatch
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work.kinds import WorkKind
+from tokenroom_protocol.work.base import Work
+from tokenroom_protocol.work.kinds import WorkKind, features_of, kind_of
 
 
 class Admission:
@@ -54,14 +57,18 @@ class Admission:
                 del self._held[key]
             self._held_bytes -= size
 
-    async def choose_card(self, kind: WorkKind, model: str, dispatch: Dispatch) -> Card:
+    async def choose_card(self, work: Work[Any], model: str, dispatch: Dispatch) -> Card:
         """Return the least busy ready card with the model. A direct request may wait for one."""
-        box = self._box
+        box, kind, features = self._box, kind_of(work), features_of(work)
         while True:
             if box.is_closed:
                 raise OverloadedError(f"The box {box.node!r} is draining, and takes no requests.")
             holders = [c for c in box.cards if c.model == model and dispatch.gpu in (None, c.gpu)]
             holders = [card for card in holders if not card.left_out]
+            able = [c for c in holders if not c.warm or features <= c.engine_model.features]
+            if holders and not able:
+                raise unsupported(model, features - holders[0].engine_model.features)
+            holders = able
             if ready := [card for card in holders if card.state == CardState.READY]:
                 return min(ready, key=lambda card: card.in_flight)
             if holders and not kind.takes_slot:

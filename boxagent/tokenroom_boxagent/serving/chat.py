@@ -1,26 +1,21 @@
 """Answers a chat on a card, or continues an answer that another card began."""
 
 import time
+from functools import partial
 
 from tokenroom_boxagent.cards.card import Card
-from tokenroom_boxagent.cards.pool_gate import Claim
 from tokenroom_boxagent.cards.quirks import Quirks
-from tokenroom_boxagent.engines.engine_errors import OutputLimitError, PoolFullError
+from tokenroom_boxagent.engines.engine_errors import OutputLimitError
 from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_boxagent.serving import continuation
+from tokenroom_boxagent.serving import continuation, generation
 from tokenroom_boxagent.serving.count import count_exactly
 from tokenroom_boxagent.serving.prepare import prepare
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.errors import ModelError
-from tokenroom_protocol.work.base import BYTES_PER_TOKEN, Usage
-from tokenroom_protocol.work.chat import (
-    REST_OF_CONTEXT,
-    ChatRequest,
-    ChatResult,
-    estimate_tokens,
-    pool_demand,
-)
+from tokenroom_protocol.work.base import Usage
+from tokenroom_protocol.work.chat import ChatRequest, ChatResult, estimate_tokens, with_begun_answer
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
 _MOST_REWORDINGS = 8
 
@@ -41,9 +36,7 @@ async def _answer(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
         return ChatResult(finish_reason="length", usage=Usage(prompt_tokens=read))
     started_at = time.monotonic()
     answer = await _reword_until_accepted(run, request, prepared)
-    first_at = answer.first_token_at
-    first_token_ms = first_at and round((first_at - started_at) * 1000)
-    return answer.result().model_copy(update={"first_token_ms": first_token_ms})
+    return generation.timed(answer.result(), answer, started_at)
 
 
 def _prepare(run: Run[ChatResult], request: ChatRequest, quirks: Quirks) -> ChatRequest | None:
@@ -51,7 +44,8 @@ def _prepare(run: Run[ChatResult], request: ChatRequest, quirks: Quirks) -> Chat
     prepared, job = prepare(request, run.card, quirks), run.dispatch.job
     if job is None or job.continues is None:
         return prepared
-    return continuation.request_for_rest(prepared, job.continues, job.first_seq)
+    begun = with_begun_answer(prepared, job.continues.content, job.continues.reasoning)
+    return continuation.with_rest_of_limit(begun, job.first_seq)
 
 
 async def _reword_until_accepted(
@@ -62,7 +56,7 @@ async def _reword_until_accepted(
     An engine does not list what its template will refuse, so we learn that from its refusals.
     """
     card, quirks = run.card, run.card.quirks
-    limit = await _output_limit(card, prepared)
+    limit = await generation.output_limit(card, prepared, partial(count_exactly, card, prepared))
     for tries_left in reversed(range(_MOST_REWORDINGS + 1)):
         try:
             answer = await _generate_in_pool(run, prepared.model_copy(update={"max_tokens": limit}))
@@ -84,17 +78,8 @@ async def _reword_until_accepted(
 
 
 async def _generate_in_pool(run: Run[ChatResult], request: ChatRequest) -> PartialAnswer:
-    """Generate beside the card's other requests, or alone if their shared context runs out."""
-    card, gate = run.card, run.card.traffic.pool_gate
-    try:
-        async with gate.shared(_claim(card, request), card.pool):
-            return await _generate(run, request)
-    except PoolFullError:
-        card.shares_context = True
-        if run.has_sent_text:
-            raise
-    async with gate.exclusive():
-        return await _generate(run, request)
+    count = partial(count_exactly, run.card, request)
+    return await generation.in_pool(run, request, count, partial(_generate, run, request))
 
 
 async def _generate(run: Run[ChatResult], request: ChatRequest) -> PartialAnswer:
@@ -103,18 +88,8 @@ async def _generate(run: Run[ChatResult], request: ChatRequest) -> PartialAnswer
     answer = PartialAnswer(run.send, card.limits, expected, run.note_progress)
     async with run.calling_engine(answer) as engine:
         await engine.chat(card.engine_model, request, answer)
-        answer.check_finished()
+        generation.check_finished(card, answer)
     return answer
-
-
-def _claim(card: Card, request: ChatRequest) -> Claim:
-    pool, estimate = card.pool or card.engine_model.ctx, estimate_tokens(request)
-
-    async def count() -> int:
-        return pool_demand(await count_exactly(card, request) or estimate, request.max_tokens, pool)
-
-    # An upper bound, since no token is shorter than a byte.
-    return Claim(pool_demand(BYTES_PER_TOKEN * estimate, request.max_tokens, pool), count)
 
 
 def _opens_thinking(card: Card, request: ChatRequest) -> bool:
@@ -123,15 +98,3 @@ def _opens_thinking(card: Card, request: ChatRequest) -> bool:
     if card.options.opens_thinking is None:
         return wanted in card.engine_model.opens_thinking
     return card.options.opens_thinking and wanted is not False
-
-
-async def _output_limit(card: Card, request: ChatRequest) -> int | None:
-    """Return `max_tokens`, lowered to what the prompt leaves of the context."""
-    limit, ctx = request.max_tokens, card.engine_model.ctx
-    if limit is None or limit == REST_OF_CONTEXT or not ctx:
-        return limit
-    if limit + (estimate := estimate_tokens(request)) <= ctx:
-        return limit
-    # An estimate may be too high, and must not cut an answer short.
-    room = ctx - (await count_exactly(card, request) or estimate // 2)
-    return min(limit, room if room > 0 else ctx)  # whether it overflows is for the engine to say

@@ -5,9 +5,11 @@ from typing import Any
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.serving import earlier_turns
-from tokenroom_protocol.errors import BadRequestError
+from tokenroom_boxagent.serving.generation import sampling_defaults
+from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.options import EFFORTS, effort_named
-from tokenroom_protocol.work.chat import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.kinds import CHAT
 
 _NO_TOOLS = {"tools": None, "tool_choice": None, "parallel_tool_calls": None}
 _NEAREST_EFFORTS = 3
@@ -42,23 +44,13 @@ def _may_drop_tools(request: ChatRequest, card: Card) -> bool:
 
 def _check_capabilities(request: ChatRequest, card: Card) -> None:
     # llama-server would silently ignore the tools, and answer images with a server error.
-    if card.engine_model.embeds:
-        raise BadRequestError(
-            f"The model {card.model!r} makes embeddings and cannot chat. Use a chat model.",
-            {"param": "model"},
-        )
+    if not CHAT.suits(card.engine_model.capabilities):
+        raise unsupported(card.model, ["chat"])
     offers_tools = request.tools and request.tool_choice != "none"
     if offers_tools and card.engine_model.lacks("tools") and not _may_drop_tools(request, card):
-        raise BadRequestError(
-            f"The model {card.model!r} cannot call tools. Leave them out, or use a model that can.",
-            {"param": "tools"},
-        )
+        raise unsupported(card.model, ["tools"])
     if card.engine_model.lacks("vision") and any(turn.images for turn in request.messages):
-        raise BadRequestError(
-            f"The model {card.model!r} cannot read images. "
-            "Leave them out, or use a model that can.",
-            {"param": "messages"},
-        )
+        raise unsupported(card.model, ["vision"])
 
 
 def _effort(wanted: str | None, request: ChatRequest, card: Card, quirks: Quirks) -> str | None:
@@ -76,11 +68,7 @@ def _effort(wanted: str | None, request: ChatRequest, card: Card, quirks: Quirks
 def _defaults(wanted: str | None, card: Card, quirks: Quirks) -> dict[str, Any]:
     model, options = card.engine_model, card.options
     thinks = model.thinks_by_default if wanted is None else wanted != "none"
-    values: dict[str, Any] = {"max_tokens": DEFAULT_MAX_TOKENS}
-    if not quirks.no_temperature:
-        values["temperature"] = DEFAULT_TEMPERATURE
-    if options.sampling:
-        values |= options.sampling.to_payload()
+    values = sampling_defaults(card, with_temperature=not quirks.no_temperature)
     if options.thinking_sampling and thinks and not model.lacks("thinking"):
         values |= options.thinking_sampling.to_payload()
     return values

@@ -12,14 +12,14 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.base import Engine
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
-from tokenroom_boxagent.output.partial_answer import PartialAnswer
+from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_boxagent.serving.admission import Admission
 from tokenroom_protocol import errors
 from tokenroom_protocol.errors import OverloadedError, TokenroomError
 from tokenroom_protocol.jobs import NO_DISPATCH, Dispatch
 from tokenroom_protocol.payloads import RawWork
 from tokenroom_protocol.work.base import AnyResult, Delta, OnDelta, Work
-from tokenroom_protocol.work.chat import pool_demand
+from tokenroom_protocol.work.generation import pool_demand
 from tokenroom_protocol.work.kinds import kind_of
 
 Serve = Callable[["Run[Any]", Any], Awaitable[Any]]
@@ -55,7 +55,7 @@ class Run(Generic[AnyResult]):
         self._renewed_at = -math.inf
         self._abort_error: TokenroomError | None = None
         self._has_reached_engine = False
-        self._at_engine: PartialAnswer | None = None
+        self._at_engine: PartialText | None = None
 
     @property
     def seconds_left(self) -> float:
@@ -67,7 +67,7 @@ class Run(Generic[AnyResult]):
         try:
             with admission.admit(self.kind, self.work.model, size) as model:
                 async with self._deadline:
-                    self.card = await admission.choose_card(self.kind, model, self.dispatch)
+                    self.card = await admission.choose_card(self.work, model, self.dispatch)
                     started_at = time.monotonic()
                     with self._counted_as_load():
                         result: AnyResult = await serve(self, self.work)
@@ -78,7 +78,7 @@ class Run(Generic[AnyResult]):
         return result.model_copy(update=place | {"elapsed_ms": elapsed_ms})
 
     @contextlib.asynccontextmanager
-    async def calling_engine(self, answer: PartialAnswer) -> AsyncIterator[Engine]:
+    async def calling_engine(self, answer: PartialText) -> AsyncIterator[Engine]:
         """Wrap one call to the engine, so that the card's health checks can follow it."""
         self._at_engine, self._has_reached_engine = answer, True
         try:

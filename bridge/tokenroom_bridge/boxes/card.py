@@ -44,7 +44,7 @@ class Card:
     measured: ModelIdentity | None = None
     """The length of its vectors, learned from an answer if its box does not report it."""
     left_out: str | None = None
-    """Why it gets no requests: its model's name stands for another card's embedding model."""
+    """Why it gets no requests: its model's name stands for another card's exclusive model."""
     _load_seconds: float = 0.0
     _counted_at: float = 0.0
 

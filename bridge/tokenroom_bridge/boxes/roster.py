@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenroom_bridge.boxes.card import Box, Card
 from tokenroom_bridge.boxes.speed import ModelStats
-from tokenroom_common import embedding_names
+from tokenroom_common import exclusive_names
 from tokenroom_protocol import cards, errors
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardState, ModelInfo
 from tokenroom_protocol.frames import Role
@@ -19,6 +19,7 @@ class Offer(NamedTuple):
 
     capabilities: frozenset[str] | None
     ctx: int
+    features: frozenset[str]
 
 
 @dataclass(slots=True)
@@ -42,12 +43,12 @@ class Roster:
         """By instance id."""
         self._models: dict[str, Model] = {}
         self._listing: list[ModelInfo] | None = None
-        self._embedding_models: dict[str, ModelIdentity] = {}
+        self._exclusive_models: dict[str, ModelIdentity] = {}
         """The model that each name stands for."""
         self._has_heard_all = False
 
     def note_all_heard(self) -> None:
-        """Let embedding models keep their names. Earlier, the first to report would win them."""
+        """Let exclusive models keep their names. Earlier, the first to report would win them."""
         self._has_heard_all = True
 
     def find(self, sender: str | None, report: BoxReport) -> Box | None:
@@ -94,14 +95,15 @@ class Roster:
     def has_models(self) -> bool:
         return bool(self._models or self.listing())
 
-    def default_model(self, kind: WorkKind) -> str:
+    def default_model(self, kind: WorkKind, features: frozenset[str]) -> str:
         """Return the model that a request without a model's name means, or raise why none is."""
         loaded = {entry.model: entry.capabilities for entry in self.listing()}
         others = {name: model for name, model in self._models.items() if name not in loaded}
         starting = [name for name, model in others.items() if model.cards]
         lost = [n for n, m in others.items() if any(kind.suits(o.capabilities) for o in m.offers)]
         suitable = [name for name in loaded if kind.suits(loaded[name])]
-        names = suitable or starting or lost or [*loaded, *others]
+        able = [m.model for m in self.listing() if features and all(map(m.can, features))]
+        names = able or suitable or starting or lost or [*loaded, *others]
         if len(names) > 1:
             raise errors.model_required(names)
         if not names:
@@ -136,7 +138,7 @@ class Roster:
                 model.cards.append(card)
             if not card.left_out:
                 known = None if report.capabilities is None else frozenset(report.capabilities)
-                model.offers.add(Offer(known, report.ctx))
+                model.offers.add(Offer(known, report.ctx, frozenset(report.features or ())))
             # A card can outlive its model's stats.
             model.stats.started = max(model.stats.started, card.last_used)
         self._models = models
@@ -145,26 +147,39 @@ class Roster:
         return [card for box in self.boxes.values() for card in box.cards.values()]
 
     def _leave_out_clashing_cards(self) -> None:
-        """Let only one embedding model serve under each name. Lost boxes keep their claim."""
+        """Let only one exclusive model serve under each name. Lost boxes keep their claim."""
         everyone = self._all_cards()
         for card in everyone:
             card.left_out = None
-        names = {card.report.model for card in everyone if card.identity and card.identity.embeds}
-        names |= self._embedding_models.keys()
-        embedders = [card for card in everyone if card.report.model in names]
+        names = {
+            card.report.model for card in everyone if card.identity and card.identity.is_exclusive
+        }
+        names |= self._exclusive_models.keys()
+        exclusive = [card for card in everyone if card.report.model in names]
         # The oldest card comes first, so that a new bridge chooses as the last one did.
-        embedders.sort(key=lambda card: card.report.since or math.inf)
-        before = self._embedding_models if self._has_heard_all else {}
-        choice = embedding_names.choose({card: card.full_report() for card in embedders}, before)
-        self._embedding_models = choice.serving
+        exclusive.sort(key=lambda card: card.report.since or math.inf)
+        before = self._exclusive_models if self._has_heard_all else {}
+        choice = exclusive_names.choose({card: card.full_report() for card in exclusive}, before)
+        self._exclusive_models = choice.serving
         for card, serving in choice.left_out.items():
             node, gpu = card.box.report.node, card.report.gpu
             holder = Holder(node=node, gpu=gpu, identity=card.identity or UNKNOWN)
-            card.left_out = embedding_names.why_left_out(card.report.model, holder, serving)
+            card.left_out = exclusive_names.why_left_out(card.report.model, holder, serving)
 
 
 def _indexed_fields(report: BoxReport) -> list[object]:
-    return [(c.gpu, c.model, c.state, c.identity, c.capabilities, c.ctx) for c in report.models]
+    return [
+        (
+            card.gpu,
+            card.model,
+            card.state,
+            card.identity,
+            card.capabilities,
+            card.features,
+            card.ctx,
+        )
+        for card in report.models
+    ]
 
 
 def _address(sender: str | None, report: BoxReport) -> str:

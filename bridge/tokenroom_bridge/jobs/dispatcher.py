@@ -10,7 +10,7 @@ from tokenroom_bridge.jobs.history import History
 from tokenroom_bridge.jobs.job import Attempt, Job, milliseconds
 from tokenroom_bridge.jobs.states import JobEvent
 from tokenroom_bridge.jobs.table import JobTable
-from tokenroom_protocol import errors, messages
+from tokenroom_protocol import errors, features, messages
 from tokenroom_protocol.errors import ModelNotLoadedError, TokenroomError
 from tokenroom_protocol.jobs import Dispatch, JobInfo
 from tokenroom_protocol.limits import PIECE_BYTES, Limits
@@ -149,6 +149,9 @@ class Dispatcher:
         key = job.request.key
         if isinstance(outcome, TokenroomError):
             outcome = responses.error_for(key, outcome)
+            # A gateway names them itself, since its caller's key may hide some models.
+            if job.request.requester.caller is None and features.lacking(outcome):
+                outcome = features.with_alternatives(outcome, self._roster.listing())
         if job.takes_slot:
             self.history.add(job, outcome, now)
         self._jobs.end(job, now)

@@ -104,7 +104,7 @@ class Intake:
         work.size(self._limits)  # refuses a huge request before the slower validation
         job = Job.of(Request.of(key, work.read(), now, self._limits), self._limits)
         if not job.model and self._dispatcher.active and self._roster.has_models:
-            job.model = self._roster.default_model(job.request.kind)
+            job.model = self._roster.default_model(job.request.kind, job.request.features)
         return job
 
     def _accept(self, job: Job, now: float) -> list[Action]:

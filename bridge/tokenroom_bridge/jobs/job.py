@@ -12,7 +12,7 @@ from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.jobs import Continuation
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import Try
-from tokenroom_protocol.work.chat import pool_demand
+from tokenroom_protocol.work.generation import pool_demand
 
 _KEPT_TRIES = 8  # refusals cost no attempt, so there can be many
 
@@ -95,7 +95,7 @@ class Job:
         self.state = TRANSITIONS[self.state, event]
 
     def update_needs(self, model: Model) -> None:
-        self.needs.update(self.request.demand, model, self.text.next_seq)
+        self.needs.update(self.request, model, self.text.next_seq)
 
     def pool_demand(self, pool: int) -> int:
         """Return how many tokens to reserve for it in a shared context of this size."""

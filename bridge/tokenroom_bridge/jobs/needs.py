@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from tokenroom_bridge.boxes.roster import Model
-from tokenroom_protocol.work.base import Demand
+from tokenroom_bridge.jobs.request import Request
 
 
 @dataclass(slots=True)
 class Needs:
     """What a card must have for one job.
 
-    A need that no card could ever meet is dropped. The job then goes to the nearest match, whose
-    box explains the refusal better than we could, or shows that our estimate was too high.
+    A capability or a context that no card could ever offer is dropped. The job then goes to the
+    nearest match, whose box may do without it, or shows that our estimate was too high.
     """
 
     capabilities: frozenset[str] = frozenset()
@@ -24,21 +24,25 @@ class Needs:
     whole_pool: bool = False
     """Set once the job has run out of a shared context. It then runs alone."""
     capable_card_seen: bool = False
+    features_seen: bool = False
+    """Whether any card has had all of the job's features."""
     largest_ctx_seen: int = 0
 
-    def update(self, demand: Demand, model: Model, written_tokens: int) -> None:
+    def update(self, request: Request, model: Model, written_tokens: int) -> None:
+        demand, offers = request.demand, [o for o in model.offers if request.features <= o.features]
+        self.features_seen |= bool(offers)
         stats, limit = model.stats, demand.max_tokens or -1
         self.prompt_tokens = demand.prompt_tokens * stats.tokens_per_estimate + written_tokens
         whole_output = min(stats.output, limit) if limit > 0 else stats.output
         self.output_tokens = max(whole_output - written_tokens, 0)
 
-        wanted, offered = demand.capabilities, [offer.capabilities for offer in model.offers]
+        wanted, offered = demand.capabilities, [offer.capabilities for offer in offers]
         # Once a card could do it, losing that card is an outage and not the client's mistake.
         self.capable_card_seen |= any(known is not None and wanted <= known for known in offered)
         self.capabilities = wanted if self.capable_card_seen or None in offered else frozenset()
         sizes = [
             offer.ctx
-            for offer in model.offers
+            for offer in offers
             if offer.capabilities is None or self.capabilities <= offer.capabilities
         ]
         tokens = demand.context_tokens * stats.tokens_per_estimate + written_tokens

@@ -7,7 +7,7 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.payloads import RawWork
 from tokenroom_protocol.work.base import Demand, Work
 from tokenroom_protocol.work.embed import EmbedRequest
-from tokenroom_protocol.work.kinds import WorkKind, kind_of
+from tokenroom_protocol.work.kinds import WorkKind, features_of, kind_of
 
 _BLOCK_CHARS = 2048
 
@@ -43,6 +43,7 @@ class Request(NamedTuple):
     """Validated, but kept in its wire form, which takes much less memory."""
     size: int
     kind: WorkKind
+    features: frozenset[str]
     demand: Demand
     streams: bool
     prefixes: Prefixes
@@ -60,6 +61,7 @@ class Request(NamedTuple):
             raw,
             size=raw.size(limits),
             kind=kind_of(work),
+            features=features_of(work),
             demand=work.demand(),
             streams=work.streams,
             prefixes=_hash_prefixes(work),

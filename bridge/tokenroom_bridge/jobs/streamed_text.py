@@ -44,9 +44,11 @@ class StreamedText:
         if not self.next_seq:
             return None
         deltas = [chunk.delta for chunk in self.transcript.chunks()]
+        logprobs = [entry for delta in deltas for entry in delta.logprobs]
         return Continuation(
             content=self._before.content + "".join(delta.content for delta in deltas),
             reasoning=self._before.reasoning + "".join(delta.reasoning for delta in deltas),
+            logprobs=(self._before.logprobs or []) + logprobs or None,
         )
 
     def note_writer(self, identity: ModelIdentity | None) -> None:

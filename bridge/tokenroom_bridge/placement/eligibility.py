@@ -5,13 +5,14 @@ from tokenroom_bridge.boxes.roster import Model
 from tokenroom_bridge.jobs.job import Job
 from tokenroom_bridge.jobs.states import JobState
 from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.jobs import needed_to_continue
+from tokenroom_protocol.work.base import Continues
 
 
 def can_serve(job: Job, card: Card) -> bool:
     """Return whether the card can serve the job, however busy it is.
 
-    This is the only place that decides it. What a card does not report counts in its favour.
+    This is the only place that decides it. What a card does not report counts in its favour,
+    but for features: an older box would ignore an option that it does not know.
     """
     needs, report, text = job.needs, card.report, job.text
     if card.left_out or job.state is JobState.ORPHANED:
@@ -21,16 +22,19 @@ def can_serve(job: Job, card: Card) -> bool:
     if 0 < report.ctx < needs.ctx:
         return False
     is_loading = report.state == CardState.LOADING
+    # A box learns what a card can do only once it has loaded.
+    may_get_features = is_loading and report.features is not None
+    if not (may_get_features or job.request.features.issubset(report.features or ())):
+        return False
     if report.ctx < needs.min_ctx and (report.ctx or not is_loading):
         return False
     if not text.next_seq:
         return True
     # The client has text, so the card must continue it. A fresh start would be a second answer.
-    if not job.request.kind.can_be_continued or text.is_by_another_model(card.identity):
+    if text.is_by_another_model(card.identity):
         return False
-    wants_json = job.request.demand.wants_json
-    needed = needed_to_continue(has_reasoning=text.has_reasoning, wants_json=wants_json)
-    return is_loading or needed.issubset(report.continues)
+    abilities = list(Continues) if is_loading else report.continues
+    return job.request.demand.can_be_continued_by(abilities, has_reasoning=text.has_reasoning)
 
 
 def eligible_cards(job: Job, model: Model) -> list[Card]:

@@ -14,11 +14,13 @@ from tokenroom_bridge.placement.policies import LeastInFlight, Policy
 from tokenroom_bridge.placement.prefix_cache import PrefixCache
 from tokenroom_protocol import errors
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
+from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.limits import Limits
 
 # Once this many jobs are skipped, the rest take any free card, or cards would stay idle.
 _MOST_WAITING_BY_CHOICE = 32
 _MOST_SKIPPED = 48  # bounds the work for one event
+_UPGRADE_ADVICE = "A box that holds it runs an older release. Upgrade tokenroom there."
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Placer:
         if "" in self._jobs.waiting and (self._roster.has_models or not expect_boxes):
             for job in self._jobs.waiting[""]:
                 try:
-                    self._jobs.set_model(job, self._roster.default_model(job.request.kind))
+                    default = self._roster.default_model(job.request.kind, job.request.features)
+                    self._jobs.set_model(job, default)
                 except TokenroomError as error:
                     actions += self._dispatcher.fail(job, error, now)
         for name in list(self._jobs.waiting):
@@ -58,7 +61,7 @@ class Placer:
                 actions += self._dispatcher.fail(job, job.pending_error, now)
                 continue
             job.update_needs(model)
-            needs = (job.needs.capabilities, job.needs.ctx)
+            needs = (job.request.features, job.needs.capabilities, job.needs.ctx)
             if job.not_before > now or (needs in blocked and job.takes_slot):
                 continue
             if not (eligible := eligibility.eligible_cards(job, model)):
@@ -107,6 +110,10 @@ class Placer:
         if job.state is JobState.ORPHANED or job.text.next_seq:
             hint = eligibility.other_model_hint(job, model)
             return BoxOfflineError(f"The answer broke off, and no card can continue it.{hint}")
+        if model.offers and not job.needs.features_seen:
+            missing = min((job.request.features - o.features for o in model.offers), key=len)
+            is_old = any(card.report.features is None for card in model.cards)
+            return unsupported(job.model, missing, _UPGRADE_ADVICE if is_old else "")
         if model.cards:
             return BoxOfflineError(f"No card with {job.model!r} that suits this request is online.")
         if job.attempts.lost_a_box or job.attempts.count:

@@ -6,7 +6,7 @@ import typer
 
 from tokenroom_cli.commands.flags import AsJson, option
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.work.chat import REST_OF_CONTEXT
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
 app = typer.Typer()
 

@@ -56,7 +56,8 @@ def load(
         bool, option("--embedding", text="Serve embeddings, even if it looks like a chat model.")
     ] = False,
     pooling: Annotated[
-        str | None, option(metavar="KIND", text="For embeddings: mean, cls or last.")
+        str | None,
+        option(metavar="KIND", text="For embeddings: mean, cls or last. For a reranker: rank."),
     ] = None,
     thinking: Annotated[
         str | None, option(metavar="EFFORT", text="Default thinking: off, on, or minimal to max.")

@@ -9,7 +9,7 @@ from tokenroom_protocol.work.base import Delta
 from tokenroom_protocol.work.chat import ChatResult
 
 
-class ConsoleWriter(Writer):
+class ConsoleWriter(Writer[ChatResult]):
     """Writes one JSON object a line: the deltas, then `done` or `error`. It always streams."""
 
     stream_type = "application/x-ndjson"

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from tokenroom_gateway.console.snippets import snippets
 from tokenroom_gateway.health import Health
 from tokenroom_gateway.reply import add_headers
+from tokenroom_protocol.work.kinds import CHAT
 
 # Windows' registry may name another type, with which browsers would not run the scripts.
 mimetypes.add_type("text/javascript", ".js")
@@ -32,7 +33,7 @@ def home(
     health: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool
 ) -> HTMLResponse:
     """Return the home page. All of it but the chat works without JavaScript."""
-    chat_models = [model.model for model in health.models if model.capabilities != ["embedding"]]
+    chat_models = [model.model for model in health.models if CHAT.suits(model.capabilities)]
     chosen = chosen if chosen in chat_models else next(iter(chat_models), "MODEL")
     ready = [card for model in health.models for card in model.cards if card.state == "ready"]
     return render(

@@ -18,12 +18,13 @@ from tokenroom_gateway.console.logins import Logins
 from tokenroom_gateway.health import Health, check_health
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey
-from tokenroom_gateway.reply import answer_chat, json_response
+from tokenroom_gateway.reply import answer, json_response
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BadRequestError, ForbiddenError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
 PREFIX = "/console/"
 
@@ -111,7 +112,7 @@ class Console:
         caller_of(request).key = self.authenticate(request)
         body = (await read_body(request)).mapping()
         chat = ChatRequest.from_payload({"max_tokens": REST_OF_CONTEXT} | body | {"stream": True})
-        return await answer_chat(request, chat, ConsoleWriter())
+        return await answer(request, chat, ConsoleWriter())
 
     async def _state(self, room: RoomConsole, request: Request) -> Response:
         if (key := self.authenticate(request)) is not None and key.models:

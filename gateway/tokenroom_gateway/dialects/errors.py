@@ -9,7 +9,7 @@ from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_OPENAI_PATHS = ("/v1/chat/", "/v1/embeddings", "/v1/responses")
+_OPENAI_PATHS = ("/v1/chat/", "/v1/completions", "/v1/embeddings", "/v1/responses")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _OPENAI_CODES = {
     "model_unavailable": "model_not_found",
@@ -28,6 +28,10 @@ _OPENAI_OVERFLOW = (
     "This model's maximum context length is {0.ctx} tokens. However, your messages resulted in "
     "{0.prompt_tokens} tokens. Please reduce the length of the messages."
 )
+_INPUT_OVERFLOW = (
+    "This model's maximum context length is {0.ctx} tokens. However, your input has "
+    "{0.prompt_tokens} tokens. Please reduce its length."
+)
 _ANTHROPIC_OVERFLOW = "prompt is too long: {0.prompt_tokens} tokens > {0.ctx} maximum"
 _OLLAMA_OVERFLOW = f"the input length exceeds the context length. {_OPENAI_OVERFLOW}"
 
@@ -40,8 +44,13 @@ def error_response(request: Request, error: TokenroomError) -> Response:
     elif is_anthropic(request) and not path.startswith(_OPENAI_PATHS):
         body = {"type": "error", "error": anthropic_error(error)}
     else:
-        body = {"error": openai_error(error, "messages" if "/chat" in path else "input")}
+        body = {"error": openai_error(error, _prompt_field(path))}
     return json_response(body, status, _HEADERS_BY_STATUS.get(status))
+
+
+def _prompt_field(path: str) -> str:
+    fields = {"/chat": "messages", "/completion": "prompt", "/rerank": "documents"}
+    return next((field for part, field in fields.items() if part in path), "input")
 
 
 def is_anthropic(request: Request) -> bool:
@@ -55,8 +64,9 @@ def openai_error(error: TokenroomError, prompt_field: str = "messages") -> Json:
     param = "messages" if isinstance(error, ContextExceededError) else error.details.get("param")
     # On a 5xx, `invalid_request_error` would stop litellm from retrying.
     kind = "server_error" if status >= 500 else _OPENAI_TYPES.get(status, "invalid_request_error")
+    is_chat = prompt_field in ("messages", "input")
     return {
-        "message": _message(error, _OPENAI_OVERFLOW),
+        "message": _message(error, _OPENAI_OVERFLOW if is_chat else _INPUT_OVERFLOW),
         "type": kind,
         "param": prompt_field if param in ("messages", "embed") else param,
         "code": _OPENAI_CODES.get(error.code, error.code),

@@ -1,15 +1,18 @@
-"""Reads the chat options that several dialects share, such as sampling and reasoning effort."""
+"""Reads the options that several dialects share, such as sampling and reasoning effort."""
 
 from collections.abc import Mapping
 
 from tokenroom_gateway.json_fields import Json, JsonField, validate
 from tokenroom_protocol.options import effort_named
-from tokenroom_protocol.work.chat import REST_OF_CONTEXT, ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.engine_options import EngineOptions
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
 SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop"),
     *("presence_penalty", "frequency_penalty", "repeat_penalty"),
 )
+_BANNED = -100
 THINKING_OFF = "none"
 THINKING_ON = "medium"
 
@@ -25,6 +28,39 @@ def chat_request(fields: Mapping[str, object]) -> ChatRequest:
     # The wire's default of 512 would cut off reasoning and tool arguments.
     limit = fields.get("max_tokens") or REST_OF_CONTEXT
     return validate(ChatRequest, {**fields, "max_tokens": limit})
+
+
+def engine_options(source: JsonField) -> EngineOptions | None:
+    """Return llama.cpp's other samplers, from the object that has them among its fields."""
+    names = EngineOptions.model_fields.keys() & (source.mapping() if source else ())
+    chosen = validate(EngineOptions, source.pick(*names)) if names else None
+    return chosen if chosen and chosen.model_fields_set else None
+
+
+def sampling_fields(body: JsonField) -> Json:
+    """Return the options that OpenAI's and llama.cpp's routes spell alike."""
+    return body.pick("model", "stream", "grammar", *SAMPLING) | {
+        "repeat_penalty": body["repetition_penalty"] or body["repeat_penalty"],
+        "logit_bias": _logit_bias(body["logit_bias"]),
+        "engine_options": engine_options(body),
+    }
+
+
+def logprob_fields(alternatives: JsonField) -> Json:
+    """Return the fields for an option that is a number of alternatives, and off when absent."""
+    if alternatives.value is None or alternatives.value is False:
+        return {}
+    return {"logprobs": True, "top_logprobs": None if alternatives.value is True else alternatives}
+
+
+def _logit_bias(field: JsonField) -> JsonField:
+    """Return the biases by token. llama.cpp also takes pairs, and `false` to ban a token."""
+    biases = field.value
+    if isinstance(biases, list) and all(isinstance(p, list) and len(p) == 2 for p in biases):
+        biases = {str(token): bias for token, bias in biases}
+    if isinstance(biases, dict):
+        biases = {token: _BANNED if bias is False else bias for token, bias in biases.items()}
+    return JsonField(biases, field.path)
 
 
 def effort_of(switch: JsonField) -> str | None:

@@ -1,39 +1,29 @@
-"""The API's routes: those under /v1 are here, and Ollama's are included from its package."""
+"""The API's routes: a few are here, and the others come from their dialect's package."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenroom_gateway.caller import caller_of, read_body
+from tokenroom_gateway.dialects import rerank
 from tokenroom_gateway.dialects.anthropic import models as anthropic_models
 from tokenroom_gateway.dialects.anthropic import request as anthropic
 from tokenroom_gateway.dialects.anthropic.writer import MessageWriter
 from tokenroom_gateway.dialects.errors import is_anthropic
+from tokenroom_gateway.dialects.llamacpp import routes as llamacpp
 from tokenroom_gateway.dialects.ollama import routes as ollama
-from tokenroom_gateway.dialects.openai import embeddings
 from tokenroom_gateway.dialects.openai import models as openai_models
-from tokenroom_gateway.dialects.openai import request as openai
+from tokenroom_gateway.dialects.openai import routes as openai_routes
 from tokenroom_gateway.dialects.responses import request as responses
 from tokenroom_gateway.dialects.responses.writer import ResponseWriter
-from tokenroom_gateway.reply import answer_chat, card_headers, json_response, run_work
+from tokenroom_gateway.reply import answer, json_response, run_work
 from tokenroom_protocol.work.count import CountRequest
-
-
-async def _chat_completions(request: Request) -> Response:
-    chat, writer = openai.read_request(await read_body(request))
-    return await answer_chat(request, chat, writer)
-
-
-async def _embeddings(request: Request) -> Response:
-    work, in_base64 = embeddings.read_request(await read_body(request))
-    result = await run_work(request, work)
-    return json_response(embeddings.embedding_list(result, in_base64), 200, card_headers(result))
 
 
 async def _responses(request: Request) -> Response:
     body = await read_body(request)
     chat, tools = responses.read_request(body)
-    return await answer_chat(request, chat, ResponseWriter(body, tools))
+    return await answer(request, chat, ResponseWriter(body, tools))
 
 
 async def _count_response_tokens(request: Request) -> Response:
@@ -44,7 +34,7 @@ async def _count_response_tokens(request: Request) -> Response:
 
 async def _messages(request: Request) -> Response:
     body = await read_body(request)
-    return await answer_chat(request, anthropic.read_request(body), MessageWriter(body))
+    return await answer(request, anthropic.read_request(body), MessageWriter(body))
 
 
 async def _count_message_tokens(request: Request) -> Response:
@@ -65,8 +55,7 @@ async def _models(request: Request) -> Response:
 
 
 ROUTES = [
-    Route("/v1/chat/completions", _chat_completions, methods=["POST"]),
-    Route("/v1/embeddings", _embeddings, methods=["POST"]),
+    *openai_routes.ROUTES,
     Route("/v1/responses", _responses, methods=["POST"]),
     Route("/v1/responses/input_tokens", _count_response_tokens, methods=["POST"]),
     Route("/v1/messages", _messages, methods=["POST"]),
@@ -74,4 +63,6 @@ ROUTES = [
     Route("/v1/models", _models),
     Route("/v1/models/{name:path}", _models),
     *ollama.ROUTES,
+    *llamacpp.ROUTES,
+    *rerank.ROUTES,
 ]

@@ -68,7 +68,7 @@ def _of_requests(counters: RequestCounters) -> Iterator[Metric]:
         buckets = list(zip(bounds, accumulate(totals.first_tokens), strict=True))
         waits.add_metric([model], buckets, totals.first_token_ms / 1000)
     refusals: _Samples = {(str(status),): count for status, count in counters.refusals.items()}
-    meaning = "This gateway's chats and embeddings."
+    meaning = "This gateway's requests for a model's work."
     yield _counter("requests", meaning, ("model", "outcome"), outcomes)
     yield _counter("refusals", "HTTP requests refused before that.", ("status",), refusals)
     yield _counter("tokens", "Cached tokens are part of the prompt.", ("model", "kind"), tokens)

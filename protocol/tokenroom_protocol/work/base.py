@@ -1,16 +1,34 @@
 """What every kind of work has: a request, a result, and the deltas that may come between."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from pydantic import Field, field_validator
 
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural, Wire
+from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural, Number, Text, Wire
 
 BYTES_PER_TOKEN = 4
 """For estimates, where no engine has counted."""
+
+
+class Logprob(Wire):
+    """A token, and the natural logarithm of the probability that the model gave it."""
+
+    token: Text
+    logprob: Number | None = None
+    """None only for the first token of an echoed prompt, which nothing predicts."""
+    utf8: list[Natural] | None = Field(default=None, alias="bytes")
+    """Its bytes, which may be only a part of a character."""
+    id: Natural | None = None
+
+
+class TokenLogprob(Logprob):
+    """A token of an answer, and the likeliest tokens in its place."""
+
+    top_logprobs: list[Logprob] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,18 +40,26 @@ class Delta:
     model: str = ""
     node: str = ""
     gpu: str = ""
+    logprobs: tuple[TokenLogprob, ...] = ()
 
     # These two avoid pydantic, because they run for every token in every role.
     @classmethod
     def from_payload(cls, payload: Mapping[str, Any]) -> Self:
-        if "reasoning" not in payload and "model" not in payload:
+        if "reasoning" not in payload and "model" not in payload and "logprobs" not in payload:
             return cls(text if isinstance(text := payload.get("content"), str) else "")
-        return cls(*(v if isinstance(v := payload.get(n), str) else "" for n in _DELTA_FIELDS))
+        texts = {n: v for n in _DELTA_FIELDS if isinstance(v := payload.get(n), str)}
+        entries = payload.get("logprobs")
+        logprobs = map(TokenLogprob.from_payload, entries if isinstance(entries, list) else ())
+        return cls(**texts, logprobs=tuple(logprobs))
 
     def to_payload(self) -> dict[str, Any]:
-        if self.content and not (self.reasoning or self.model or self.node or self.gpu):
+        is_plain = not (self.reasoning or self.logprobs or self.model or self.node or self.gpu)
+        if self.content and is_plain:
             return {"content": self.content}
-        return {name: value for name in _DELTA_FIELDS if (value := getattr(self, name))}
+        payload = {name: value for name in _DELTA_FIELDS if (value := getattr(self, name))}
+        if self.logprobs:
+            payload["logprobs"] = [entry.to_payload() for entry in self.logprobs]
+        return payload
 
 
 _DELTA_FIELDS = ("content", "reasoning", "model", "node", "gpu")
@@ -79,8 +105,16 @@ class Result(CamelWire):
 AnyResult = TypeVar("AnyResult", bound=Result)
 
 
+class Continues(StrEnum):
+    """The kinds of half-written chat answer that a card can continue."""
+
+    TEXT = "text"
+    REASONING = "reasoning"
+    JSON = "json"
+
+
 class Demand(NamedTuple):
-    """What one request asks of a card. The bridge places requests by this alone."""
+    """What one request asks of a card, beside its features."""
 
     capabilities: frozenset[str] = frozenset()
     prompt_tokens: int = 0
@@ -88,7 +122,13 @@ class Demand(NamedTuple):
     context_tokens: int = 0
     """An estimate of the longest part of that which must fit the context at once."""
     max_tokens: int | None = None
-    wants_json: bool = False
+    continues: frozenset[Continues] | None = None
+    """What a card needs to finish a half-written answer. None means that no card can."""
+
+    def can_be_continued_by(self, abilities: Collection[str], *, has_reasoning: bool) -> bool:
+        if self.continues is None or (has_reasoning and Continues.REASONING not in abilities):
+            return False
+        return self.continues.issubset(abilities)
 
 
 class PromptPart(NamedTuple):
@@ -120,6 +160,11 @@ class Work(Wire, Generic[AnyResult]):
     def streams(self) -> bool:
         """Whether the answer is to come in deltas."""
         return False
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The options in it that only some engines honour."""
+        return frozenset()
 
     def demand(self) -> Demand:
         return Demand()

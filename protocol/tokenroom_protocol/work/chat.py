@@ -7,14 +7,24 @@ import orjson
 from pydantic import Field, field_validator
 
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.wire import Flag, Integer, Name, Number, Text, Wire
-from tokenroom_protocol.work.base import BYTES_PER_TOKEN, Delta, Demand, PromptPart, Result, Work
+from tokenroom_protocol.wire import Flag, Name, Text, Wire
+from tokenroom_protocol.work.base import (
+    BYTES_PER_TOKEN,
+    Continues,
+    Delta,
+    Demand,
+    PromptPart,
+)
+from tokenroom_protocol.work.generation import CompletionResult, Generation
 
-DEFAULT_MAX_TOKENS = 512
-DEFAULT_TEMPERATURE = 0.7
-REST_OF_CONTEXT = -1
 _TOKENS_PER_TURN = 5
 _TOKENS_PER_IMAGE = 800
+_TEXT, _JSON = frozenset({Continues.TEXT}), frozenset({Continues.TEXT, Continues.JSON})
+# With these, a client could replace the prompt that we have measured, or run a template of its own.
+_TEMPLATE_INPUTS = {
+    *("chat_template", "messages", "conversation", "tools", "tokenize", "bos_token", "eos_token"),
+    *("add_generation_prompt", "continue_final_message"),
+}
 
 
 class FunctionCall(Wire):
@@ -104,22 +114,14 @@ class Tool(Wire):
     function: Function
 
 
-class ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: dict[str, Any] | None = None
-
-
-class ChatResult(Result):
+class ChatResult(CompletionResult):
     """A whole answer."""
 
-    content: str = ""
     reasoning: str | None = None
     tool_calls: list[ToolCall] = []
-    finish_reason: str | None = None
-    """`stop`, `length` or `tool_calls`; None from a box that does not say."""
 
     def as_delta(self) -> Delta:
-        return Delta(self.content, self.reasoning or "")
+        return Delta(self.content, self.reasoning or "", logprobs=tuple(self.logprobs or ()))
 
     def to_message(self) -> dict[str, Any]:
         """Return this answer as the assistant's turn, to append to `messages`."""
@@ -129,43 +131,23 @@ class ChatResult(Result):
         return message
 
 
-class ChatRequest(Work[ChatResult]):
-    """A conversation to answer. The box fills in the options that are left at None."""
+class ChatRequest(Generation[ChatResult]):
+    """A conversation to answer."""
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
-    stream: Flag = False
-    max_tokens: Integer | None = None
-    temperature: Annotated[Number, Field(ge=0)] | None = None
-    stop: Annotated[list[Text], Field(fail_fast=True)] | None = None
     tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: Flag | None = None
-    top_p: Annotated[Number, Field(ge=0, le=1)] | None = None
-    top_k: Integer | None = None
-    min_p: Annotated[Number, Field(ge=0, le=1)] | None = None
-    presence_penalty: Number | None = None
-    frequency_penalty: Number | None = None
-    repeat_penalty: Number | None = None
-    seed: Integer | None = None
-    response_format: ResponseFormat | None = None
     reasoning_effort: Name | None = None
+    chat_template_kwargs: dict[Name, Any] | None = None
+    """Variables for the chat template. An engine that takes none goes without them."""
 
-    @field_validator("model", mode="before")
+    @field_validator("chat_template_kwargs")
     @classmethod
-    def _empty_is_unnamed(cls, model: object) -> object:
-        return None if model == "" else model
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_stop_is_a_list(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("max_tokens")
-    @classmethod
-    def _some_tokens(cls, count: int | None) -> int | None:
-        if count is not None and count < 1 and count != REST_OF_CONTEXT:
-            raise ValueError("should be at least 1, or -1 for the rest of the context")
-        return count
+    def _only_switches(cls, variables: dict[str, Any] | None) -> dict[str, Any] | None:
+        if reserved := sorted(_TEMPLATE_INPUTS.intersection(variables or ())):
+            raise ValueError(f"`{reserved[0]}` is the engine's to set; leave it out")
+        return variables or None
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -177,19 +159,14 @@ class ChatRequest(Work[ChatResult]):
                 return {"type": "function", "function": {"name": name}}
         raise ValueError("should be 'auto', 'none', 'required' or a function with a name")
 
-    @property
-    def streams(self) -> bool:
-        return self.stream
-
-    @property
-    def wants_json(self) -> bool:
-        return self.response_format is not None and self.response_format.type != "text"
-
     def demand(self) -> Demand:
         tokens = estimate_tokens(self)
         tools = ["tools"] if self.tools and self.tool_choice != "none" else []
         vision = ["vision"] if any(turn.images for turn in self.messages) else []
-        return Demand(frozenset(tools + vision), tokens, tokens, self.max_tokens, self.wants_json)
+        continues = _JSON if self.wants_json else _TEXT
+        # An engine would match a grammar from its start again, in the middle of the answer.
+        needed = None if self.grammar else continues
+        return Demand(frozenset(tools + vision), tokens, tokens, self.max_tokens, needed)
 
     def prompt_parts(self) -> Iterator[PromptPart]:
         if self.tools:
@@ -211,12 +188,14 @@ def estimate_tokens(request: ChatRequest) -> int:
     return tokens + size // BYTES_PER_TOKEN
 
 
-def pool_demand(prompt: float, max_tokens: int | None, pool: int, usual_output: float = 0) -> int:
-    """Return how many tokens of a shared context to reserve for a request.
-
-    Most answers stop far short of `max_tokens`, so not all of that is reserved.
-    """
-    output = max(2 * usual_output, min(pool / 16, DEFAULT_MAX_TOKENS))
-    if max_tokens is not None and max_tokens != REST_OF_CONTEXT:
-        output = min(output, max_tokens)
-    return min(round(prompt + output), pool)
+def with_begun_answer(request: ChatRequest, content: str, reasoning: str) -> ChatRequest:
+    """Return the request with this text as the assistant's unfinished last turn."""
+    *turns, last = request.messages
+    # If the caller began the answer itself, extend that turn. Otherwise add one.
+    if last.role != "assistant" or not isinstance(last.content, str):
+        turns, last = request.messages, ChatMessage(role="assistant")
+    reasoning = (last.reasoning_content or "") + reasoning
+    answer = ChatMessage(
+        role="assistant", content=f"{last.content}{content}", reasoning_content=reasoning or None
+    )
+    return request.model_copy(update={"messages": [*turns, answer]})

@@ -6,8 +6,12 @@ from typing import Any
 
 from tokenroom_protocol.work.base import Result, Work
 from tokenroom_protocol.work.chat import ChatRequest, ChatResult
+from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.count import CountRequest, CountResult
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
+from tokenroom_protocol.work.generation import CompletionResult
+from tokenroom_protocol.work.rerank import RerankRequest, RerankResult
+from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +28,8 @@ class WorkKind:
     """The capability that marks the models made for it. None means that chat models do it."""
     takes_slot: bool = True
     """Whether it occupies one of a card's slots. If not, it never waits in a queue."""
-    can_be_continued: bool = False
-    """Whether another card can finish a streamed answer. `Work.streams` says if one is streamed."""
+    is_basic: bool = False
+    """Whether boxes that report no features know it. Any other kind is a feature of its name."""
 
     def suits(self, capabilities: Collection[str] | None) -> bool:
         """Return whether a model may be able to do this work. None means that it does not say."""
@@ -43,11 +47,14 @@ class WorkKind:
         return sorted([name for name in models if self.suits(models[name])] or models)
 
 
-CHAT = WorkKind("chat", "messages", ChatRequest, ChatResult, can_be_continued=True)
+CHAT = WorkKind("chat", "messages", ChatRequest, ChatResult, is_basic=True)
 KINDS = (
     CHAT,
-    WorkKind("embed", "embed", EmbedRequest, EmbedResult, capability="embedding"),
-    WorkKind("count", "count", CountRequest, CountResult, takes_slot=False),
+    WorkKind("embed", "embed", EmbedRequest, EmbedResult, capability="embedding", is_basic=True),
+    WorkKind("count", "count", CountRequest, CountResult, takes_slot=False, is_basic=True),
+    WorkKind("completion", "complete", CompletionRequest, CompletionResult),
+    WorkKind("tokenize", "tokenize", TokenizeRequest, TokenizeResult, takes_slot=False),
+    WorkKind("rerank", "rerank", RerankRequest, RerankResult, capability="rerank"),
 )
 
 _BY_REQUEST = {kind.request: kind for kind in KINDS}
@@ -56,3 +63,14 @@ _SPECIAL_CAPABILITIES = {kind.capability for kind in KINDS}
 
 def kind_of(work: Work[Any]) -> WorkKind:
     return _BY_REQUEST[type(work)]
+
+
+def features_of(work: Work[Any]) -> frozenset[str]:
+    """Return the features that a card must report to be sent this work."""
+    kind = kind_of(work)
+    return work.features if kind.is_basic else work.features | {kind.name}
+
+
+def kinds_for(capabilities: Collection[str] | None) -> list[WorkKind]:
+    """Return the kinds that a model is made for. One that does not say counts as a chat model."""
+    return [kind for kind in KINDS if kind.suits(capabilities or ())]

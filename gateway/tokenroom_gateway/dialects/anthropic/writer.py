@@ -24,7 +24,7 @@ _EMPTY_BLOCKS = {
 }
 
 
-class MessageWriter(Writer):
+class MessageWriter(Writer[ChatResult]):
     def __init__(self, body: JsonField) -> None:
         self._hide_thinking = body["thinking"]["display"].text("summarized") != "summarized"
         self._hidden: list[str] = []

@@ -1,12 +1,15 @@
-"""Describes models as Ollama does. The fields about their files are empty: a room has none."""
+"""Describes models as Ollama does. The details that boxes do not report are empty."""
 
 import hashlib
+import time
 
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.work.kinds import CHAT
 
 _ARCHITECTURE = "tokenroom"
-_UNKNOWN_TIME = "1970-01-01T00:00:00Z"
+# Editors look for `.Suffix` in the template before they ask a model to fill in the middle.
+_INFILL_TEMPLATE = "{{ .Prompt }}{{ .Suffix }}"
 _NEVER = "2200-01-01T00:00:00Z"
 _DETAILS = {
     "families": [],
@@ -19,8 +22,8 @@ def tags_entry(model: ModelInfo) -> Json:
     return {
         "name": model.model,
         "model": model.model,
-        "modified_at": _UNKNOWN_TIME,
-        "size": 0,
+        "modified_at": _modified_at(model),
+        "size": model.size or 0,
         "digest": hashlib.sha256(model.model.encode()).hexdigest(),  # clients use it as a key
         "details": _DETAILS,
         "capabilities": _capabilities(model),
@@ -36,9 +39,9 @@ def show_body(model: ModelInfo) -> Json:
     if model.ctx:
         info[f"{_ARCHITECTURE}.context_length"] = model.ctx
     return {
-        "modified_at": _UNKNOWN_TIME,
+        "modified_at": _modified_at(model),
         "modelfile": "",
-        "template": "",
+        "template": _INFILL_TEMPLATE if model.can("infill") else "",
         "parameters": f"num_ctx {model.ctx}" if model.ctx else "",
         "details": _DETAILS,
         "model_info": info,
@@ -49,4 +52,12 @@ def show_body(model: ModelInfo) -> Json:
 def _capabilities(model: ModelInfo) -> list[str]:
     # There is no way to say "unknown", and clients would never send tools to a model without them.
     known = ["tools"] if model.capabilities is None else model.capabilities
-    return known if known == ["embedding"] else ["completion", *known]
+    if not CHAT.suits(known):
+        return known
+    return ["completion", *known, *["insert"] * model.can("infill")]
+
+
+def _modified_at(model: ModelInfo) -> str:
+    """Return when its files were written. An older box does not say, and then it counts as now."""
+    now = time.time()
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(model.modified or now, now)))

@@ -10,17 +10,14 @@ from tokenroom_gateway.dialects.conversation import Conversation, Image, Part, i
 from tokenroom_gateway.dialects.tools import ToolSet, earlier_call, numbered_call_id
 from tokenroom_gateway.json_fields import Json, JsonField, Unsupported, validate
 from tokenroom_protocol.work.chat import ChatRequest, ToolCall
+from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.embed import EmbedRequest
+from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
-_UNSUPPORTED: Unsupported = {"logprobs": (False,), "top_logprobs": (0,)}
-_NOT_A_CHAT: Unsupported = {"raw": (False,), "template": ("",), "suffix": ("",), "context": ([],)}
+_RAW_TEMPLATES = ("{{ .Prompt }}", "{{.Prompt}}")
+_UNSUPPORTED: Unsupported = {"template": ("", *_RAW_TEMPLATES), "context": ([],)}
 # Options on how to load a model are ignored instead, since only the operator decides that.
-_UNSUPPORTED_OPTIONS: Unsupported = {
-    "mirostat": (0,),
-    "typical_p": (1,),
-    "tfs_z": (1,),
-    "repeat_last_n": (64,),
-}
+_UNSUPPORTED_OPTIONS: Unsupported = {"tfs_z": (1,)}
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _IMAGE_SIGNATURES = {
     "png": rb"\x89PNG",
@@ -74,8 +71,15 @@ def read_chat(body: JsonField) -> ChatRequest:
     return _request(body, tools.fields() | {"messages": conversation.messages(body["messages"])})
 
 
-def read_generate(body: JsonField) -> ChatRequest:
-    body.refuse(_NOT_A_CHAT, "Every prompt goes through the model's chat template; see /api/chat.")
+def read_generate(body: JsonField) -> ChatRequest | CompletionRequest:
+    """Return a completion for a raw prompt or one with a suffix, and otherwise a chat."""
+    body.refuse(_UNSUPPORTED, "Use /api/chat, or write the whole prompt and set `raw`.")
+    is_raw = body["raw"].flag() or body["template"].value in _RAW_TEMPLATES
+    suffix = None if is_raw else body["suffix"].text("") or None  # only a template reads it
+    if is_raw or suffix:
+        body.refuse({"images": ([],)}, "A prompt with `raw` or a `suffix` takes no images.")
+        fields = _shared_fields(body) | {"complete": body["prompt"].text(""), "suffix": suffix}
+        return validate(CompletionRequest, fields)
     conversation = Conversation()
     conversation.add_message("system", [body["system"].text("")])
     conversation.add_message("user", _parts(body["prompt"], body["images"]))
@@ -98,21 +102,23 @@ def model_name(body: JsonField) -> str | None:
 
 
 def _request(body: JsonField, fields: Json) -> ChatRequest:
-    chosen = body["options"]
-    body.refuse(_UNSUPPORTED)
+    effort = options.effort_of(body["think"])
+    return validate(ChatRequest, fields | _shared_fields(body) | {"reasoning_effort": effort})
+
+
+def _shared_fields(body: JsonField) -> Json:
+    chosen, limit = body["options"], body["options"]["num_predict"]
     chosen.refuse(_UNSUPPORTED_OPTIONS)
-    return options.chat_request(
-        fields
-        | chosen.pick(*options.SAMPLING)
-        | {
-            "model": body["model"],
-            "stream": body["stream"].flag(True),
-            "max_tokens": chosen["num_predict"] if chosen["num_predict"].integer(0) > 0 else None,
-            "seed": chosen["seed"] if chosen["seed"].integer(-1) >= 0 else None,
-            "response_format": _format(body["format"]),
-            "reasoning_effort": options.effort_of(body["think"]),
-        }
-    )
+    return chosen.pick(*options.SAMPLING) | {
+        "model": body["model"],
+        "stream": body["stream"].flag(True),
+        "max_tokens": limit if limit.integer(0) > 0 else REST_OF_CONTEXT,
+        "seed": chosen["seed"] if chosen["seed"].integer(-1) >= 0 else None,
+        "response_format": _format(body["format"]),
+        "logprobs": body["logprobs"],
+        "top_logprobs": body["top_logprobs"],
+        "engine_options": options.engine_options(chosen),
+    }
 
 
 def _format(field: JsonField) -> Json | None:

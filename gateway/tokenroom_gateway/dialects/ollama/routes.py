@@ -1,6 +1,7 @@
 """The routes of Ollama's API, under /api."""
 
 import re
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,10 +17,11 @@ from tokenroom_gateway.dialects.ollama.request import (
 )
 from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter
 from tokenroom_gateway.json_fields import JsonField
-from tokenroom_gateway.reply import answer_chat, card_headers, json_response, run_work
+from tokenroom_gateway.reply import answer, card_headers, json_response, run_work
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import ForbiddenError
 from tokenroom_protocol.work.embed import EmbedResult
+from tokenroom_protocol.work.generation import Generation
 
 # Clients compare it with the Ollama release that brought a feature, so it cannot be our own.
 _API_VERSION = "0.24.0"
@@ -36,15 +38,16 @@ async def _chat(request: Request) -> Response:
     writer = LineWriter(model_name(body), is_chat=True)
     if body["messages"].value in _EMPTY:
         return await _without_prompt(request, body, writer)
-    return await answer_chat(request, read_chat(body), writer)
+    return await answer(request, read_chat(body), writer)
 
 
 async def _generate(request: Request) -> Response:
     body = await _read_body(request)
     writer = LineWriter(model_name(body), is_chat=False)
-    if body["prompt"].value in _EMPTY and body["images"].value in _EMPTY:
+    if all(body[name].value in _EMPTY for name in ("prompt", "images", "suffix")):
         return await _without_prompt(request, body, writer)
-    return await answer_chat(request, read_generate(body), writer)
+    work: Generation[Any] = read_generate(body)
+    return await answer(request, work, writer)
 
 
 async def _without_prompt(request: Request, body: JsonField, writer: LineWriter) -> Response:

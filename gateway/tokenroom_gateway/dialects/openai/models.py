@@ -8,13 +8,14 @@ def model_object(model: ModelInfo) -> Json:
     return {
         "id": model.model,
         "object": "model",
-        "created": 0,
+        "created": model.modified or 0,
         "owned_by": "tokenroom",
         "available": model.available,
         "context_length": model.ctx,
         "context_window": model.ctx,
         "max_model_len": model.ctx,
         "capabilities": model.capabilities,
+        "features": model.features,
     }
 
 

@@ -1,7 +1,8 @@
 """Reads a chat completion request into a ChatRequest, which has nearly the same shape."""
 
 from tokenroom_gateway.dialects import options
-from tokenroom_gateway.dialects.openai.writer import CompletionWriter
+from tokenroom_gateway.dialects.openai import extensions
+from tokenroom_gateway.dialects.openai.writer import ChatCompletionWriter
 from tokenroom_gateway.dialects.tools import (
     ToolSet,
     earlier_call,
@@ -12,65 +13,37 @@ from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
 from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 
 _UNSUPPORTED: Unsupported = {
-    "n": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
     "modalities": (["text"],),
     "audio": (),
+    "echo": extensions.EMPTY,
     "web_search_options": (),
     "moderation": (),
 }
-# The values that a client writes for a field that it cannot leave out.
-_EMPTY: tuple[object, ...] = ("", 0, {}, [])
-# The options that only some engines have.
-_EXTENSIONS: Unsupported = {
-    **dict.fromkeys(("best_of", "typical_p", "tfs_z"), (*_EMPTY, 1)),
-    "top_n_sigma": (*_EMPTY, -1),
-    **dict.fromkeys(
-        (
-            *("echo", "ignore_eos", "min_tokens", "stop_token_ids", "allowed_token_ids"),
-            *("bad_words", "mirostat", "top_a", "dry_multiplier", "xtc_probability"),
-            *("dynatemp_range", "use_beam_search", "chat_template", "documents"),
-        ),
-        _EMPTY,
-    ),
-}
-# The ways in which only some engines force an answer's form.
-_CONSTRAINTS: Unsupported = dict.fromkeys(
-    (
-        *("grammar", "json_schema", "structured_outputs", "regex", "ebnf"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    ),
-    _EMPTY,
-)
 _SWITCHES = ("reasoning_effort", "reasoning", "thinking", "think", "enable_thinking")
 _TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 
 
-def read_request(body: JsonField) -> tuple[ChatRequest, CompletionWriter]:
+def read_request(body: JsonField) -> tuple[ChatRequest, ChatCompletionWriter]:
     body.refuse(_UNSUPPORTED)
-    body.refuse(_EXTENSIONS)
-    body.refuse(_CONSTRAINTS, "Use `response_format`.")
     legacy = bool(body["functions"].value) and not body["tools"].value
     tools = _legacy_tools(body) if legacy else _tools(body)
     request = options.chat_request(
-        body.pick("model", "stream", *options.SAMPLING)
+        extensions.shared_fields(body)
         | tools.fields()
+        | _logprobs(body)
         | {
             "messages": _messages(body["messages"]),
-            "max_tokens": body["max_completion_tokens"] or body["max_tokens"] or body["n_predict"],
-            "response_format": _format(body["response_format"]),
-            "repeat_penalty": body["repetition_penalty"] or body["repeat_penalty"],
+            "max_tokens": extensions.max_tokens(body),
             "parallel_tool_calls": False if legacy else body["parallel_tool_calls"],
             "reasoning_effort": _effort(body),
+            "chat_template_kwargs": _template_variables(body["chat_template_kwargs"]),
         }
     )
     if instruction := options.verbosity_instruction(body["verbosity"]):
         messages = [ChatMessage(role="system", content=instruction), *request.messages]
         request = request.model_copy(update={"messages": messages})
     hidden = isinstance(body["reasoning"].value, dict) and body["reasoning"]["exclude"].flag()
-    return request, CompletionWriter(
+    return request, ChatCompletionWriter(
         tools,
         include_usage=body["stream_options"]["include_usage"].flag(),
         include_reasoning=body["include_reasoning"].flag(not hidden),
@@ -78,23 +51,25 @@ def read_request(body: JsonField) -> tuple[ChatRequest, CompletionWriter]:
     )
 
 
-def _format(field: JsonField) -> JsonField | Json:
-    """Return the response format. Some clients put the schema one level higher than OpenAI does."""
-    if field["type"].value in ("json_object", "json_schema"):
-        inner = field["json_schema"]
-        if field["schema"].value and not inner["schema"]:
-            return options.schema_format(field["schema"])
-        if (inner["type"] or inner["properties"]) and not inner["schema"]:
-            return options.schema_format(inner)
-    return field
+def _logprobs(body: JsonField) -> Json:
+    if body["logprobs"].flag():
+        return {"logprobs": True, "top_logprobs": body["top_logprobs"]}
+    if body["top_logprobs"].value:
+        raise body["top_logprobs"].invalid("needs `logprobs` to be true")
+    return options.logprob_fields(body["n_probs"]) if body["n_probs"].value else {}
+
+
+def _template_variables(field: JsonField) -> JsonField | None:
+    """Return the template's variables, but for those that `_effort` reads."""
+    if not field:
+        return None
+    kept = {k: v for k, v in field.mapping().items() if k not in _TEMPLATE_SWITCHES}
+    return JsonField({name: value for name, value in kept.items() if value is not None}, field.path)
 
 
 def _effort(body: JsonField) -> str | None:
     """Return the reasoning effort: an "off" in any spelling wins, then a level, then an "on"."""
     template = body["chat_template_kwargs"]
-    for name in template.mapping() if template else ():
-        if name not in _TEMPLATE_SWITCHES and template[name]:
-            raise template[name].unsupported()
     switches = [body[name] for name in _SWITCHES] + [template[name] for name in _TEMPLATE_SWITCHES]
     switches.sort(key=lambda switch: isinstance(switch.value, int))
     efforts = [effort for switch in switches if (effort := _effort_in(switch))]
@@ -159,7 +134,7 @@ def _messages(field: JsonField) -> JsonField:
 
 
 def _assistant_fields(message: JsonField) -> Json:
-    message.refuse({"audio": _EMPTY})
+    message.refuse({"audio": extensions.EMPTY})
     fields: Json = {}
     if not message["reasoning_content"] and isinstance(message["reasoning"].value, str):
         fields["reasoning_content"] = message["reasoning"].value

@@ -1,7 +1,9 @@
 """Writes an answer as a chat completion or its chunks."""
 
 import time
+from collections.abc import Sequence
 
+from tokenroom_gateway.choices import Choices, index_of
 from tokenroom_gateway.dialects.encoding import (
     GAP,
     event,
@@ -11,15 +13,19 @@ from tokenroom_gateway.dialects.encoding import (
     to_json,
 )
 from tokenroom_gateway.dialects.errors import openai_error
+from tokenroom_gateway.dialects.logprobs import token_list
 from tokenroom_gateway.dialects.tools import ToolSet, text_of
 from tokenroom_gateway.json_fields import Json
 from tokenroom_gateway.reply import Writer
 from tokenroom_protocol.errors import TokenroomError
-from tokenroom_protocol.work.base import Delta, Usage
+from tokenroom_protocol.work.base import Delta, TokenLogprob, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
+DONE = b"data: [DONE]\n\n"
+_ROLE = {"role": "assistant", "content": ""}
 
-class CompletionWriter(Writer):
+
+class ChatCompletionWriter(Writer[Choices[ChatResult]]):
     def __init__(
         self, tools: ToolSet, *, include_usage: bool, include_reasoning: bool, legacy_calls: bool
     ) -> None:
@@ -29,9 +35,44 @@ class CompletionWriter(Writer):
         self._legacy_calls = legacy_calls
         self._head: Json = {"id": new_id("chatcmpl-"), "created": int(time.time())}
         self._content_chunk = self._reasoning_chunk = b""
+        self._begun = {0}
+        """The choices whose first chunk, which has the role, has been written."""
 
-    def write_body(self, result: ChatResult) -> Json:
-        message: Json = {"role": "assistant", "content": result.content}
+    def write_body(self, choices: Choices[ChatResult]) -> Json:
+        return self._head | {
+            "object": "chat.completion",
+            "model": choices.model,
+            "choices": [self._choice(*numbered) for numbered in enumerate(choices.results)],
+            "usage": usage_object(choices.usage),
+        }
+
+    def write_start(self, model: str) -> bytes:
+        self._set_model(model)
+        return self._chunk(_ROLE)
+
+    def write_delta(self, delta: Delta) -> bytes:
+        if delta.model and delta.model != self._head["model"]:
+            self._set_model(delta.model)
+        reasoning = delta.reasoning if self._include_reasoning else ""
+        if delta.logprobs or type(delta) is not Delta:
+            return self._write_slowly(index_of(delta), delta, reasoning)
+        chunks = self._content_chunk % to_json(delta.content) if delta.content else b""
+        return self._reasoning_chunk % to_json(reasoning) + chunks if reasoning else chunks
+
+    def write_keepalive(self) -> bytes:
+        return self._chunk({})
+
+    def write_end(self, choices: Choices[ChatResult]) -> bytes:
+        events = [self._ending(*numbered) for numbered in enumerate(choices.results)]
+        if self._include_usage:
+            events.append(event(self._head | {"choices": [], "usage": usage_object(choices.usage)}))
+        return b"".join(events) + DONE
+
+    def write_error(self, error: TokenroomError) -> bytes:
+        return event({"error": openai_error(error)})
+
+    def _choice(self, index: int, result: ChatResult) -> Json:
+        message: Json = {"role": "assistant", "content": result.content, "refusal": None}
         if result.tool_calls:
             message["content"] = result.content or None
             if self._legacy_calls:
@@ -40,49 +81,48 @@ class CompletionWriter(Writer):
                 message["tool_calls"] = [self._call(call) for call in result.tool_calls]
         if result.reasoning and self._include_reasoning:
             message["reasoning_content"] = result.reasoning
-        choice = {"index": 0, "message": message, "finish_reason": self._finish_reason(result)}
-        body = {"object": "chat.completion", "model": result.model, "choices": [choice]}
-        return self._head | body | {"usage": _usage(result.usage)}
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": _logprobs(result.logprobs),
+            "finish_reason": self._finish_reason(result),
+        }
 
-    def write_start(self, model: str) -> bytes:
-        self._set_model(model)
-        return self._chunk({"role": "assistant", "content": ""})
-
-    def write_delta(self, delta: Delta) -> bytes:
-        if delta.model and delta.model != self._head["model"]:
-            self._set_model(delta.model)
-        chunks = self._content_chunk % to_json(delta.content) if delta.content else b""
-        if delta.reasoning and self._include_reasoning:
-            return self._reasoning_chunk % to_json(delta.reasoning) + chunks
+    def _write_slowly(self, index: int, delta: Delta, reasoning: str) -> bytes:
+        """Write a delta for which the templates have no room."""
+        chunks = self._begin(index)
+        if reasoning:
+            chunks += self._chunk({"reasoning_content": reasoning}, index)
+        if delta.content or delta.logprobs:
+            logprobs = _logprobs(delta.logprobs)
+            chunks += self._chunk({"content": delta.content}, index, logprobs=logprobs)
         return chunks
 
-    def write_keepalive(self) -> bytes:
-        return self._chunk({})
+    def _begin(self, index: int) -> bytes:
+        is_new = index not in self._begun
+        self._begun.add(index)
+        return self._chunk(_ROLE, index) if is_new else b""
 
-    def write_end(self, result: ChatResult) -> bytes:
+    def _ending(self, index: int, result: ChatResult) -> bytes:
         deltas: list[Json]
         if self._legacy_calls:
             deltas = [{"function_call": c.function.to_payload()} for c in result.tool_calls[:1]]
         else:
             deltas = [
-                {"tool_calls": [self._call(call) | {"index": index}]}
-                for index, call in enumerate(result.tool_calls)
+                {"tool_calls": [self._call(call) | {"index": number}]}
+                for number, call in enumerate(result.tool_calls)
             ]
-        events = [*map(self._chunk, deltas), self._chunk({}, self._finish_reason(result))]
-        if self._include_usage:
-            events.append(event(self._head | {"choices": [], "usage": _usage(result.usage)}))
-        return b"".join(events) + b"data: [DONE]\n\n"
-
-    def write_error(self, error: TokenroomError) -> bytes:
-        return event({"error": openai_error(error)})
+        calls = b"".join(self._chunk(delta, index) for delta in deltas)
+        last = self._chunk({}, index, finish_reason=self._finish_reason(result))
+        return self._begin(index) + calls + last
 
     def _set_model(self, model: str) -> None:
         self._head |= {"object": "chat.completion.chunk", "model": model}
         self._content_chunk = template(self._chunk({"content": GAP}))
         self._reasoning_chunk = template(self._chunk({"reasoning_content": GAP}))
 
-    def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+    def _chunk(self, delta: Json, index: int = 0, **others: object) -> bytes:
+        choice = {"index": index, "delta": delta, "finish_reason": None} | others
         return event(self._head | {"choices": [choice]})
 
     def _call(self, call: ToolCall) -> Json:
@@ -96,7 +136,11 @@ class CompletionWriter(Writer):
         return "function_call" if self._legacy_calls and reason == "tool_calls" else reason
 
 
-def _usage(usage: Usage) -> Json:
+def _logprobs(entries: Sequence[TokenLogprob] | None) -> Json | None:
+    return {"content": token_list(entries), "refusal": None} if entries else None
+
+
+def usage_object(usage: Usage) -> Json:
     counts = usage.to_payload()
     if (cached := counts.pop("cached_tokens", None)) is not None:
         counts["prompt_tokens_details"] = {"cached_tokens": cached}

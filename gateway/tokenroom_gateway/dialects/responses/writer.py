@@ -42,7 +42,7 @@ _MESSAGE = _TextKind(
 _REASONING = _TextKind("rs_", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"}, {})
 
 
-class ResponseWriter(Writer):
+class ResponseWriter(Writer[ChatResult]):
     errors_in_stream = (ContextExceededError,)  # Codex recognises an overflow only in this form
 
     def __init__(self, body: JsonField, tools: ResponseTools) -> None:

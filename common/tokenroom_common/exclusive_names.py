@@ -1,6 +1,6 @@
-"""Decides which cards serve a name that stands for several embedding models.
+"""Decides which cards serve a name that stands for several embedding models or rerankers.
 
-Vectors of different models cannot be compared, so only one model may answer under a name.
+Different models' vectors or scores cannot be compared, so only one may answer under a name.
 A box applies this rule to its own cards, and the bridge to those of the whole room.
 """
 
@@ -31,7 +31,7 @@ def choose(cards: Mapping[Key, CardReport], before: Mapping[str, ModelIdentity])
     """
     by_name: dict[str, dict[Key, CardReport]] = {}
     for key, card in cards.items():
-        if card.may_embed and card.state != CardState.FAILED:
+        if card.may_be_exclusive and card.state != CardState.FAILED:
             by_name.setdefault(card.model, {})[key] = card
     choice = Choice[Key]({}, {})
     for name, named_cards in by_name.items():
@@ -64,6 +64,7 @@ def why_left_out(name: str, card: Holder, serving: ModelIdentity) -> str:
     return (
         f"Card {card.gpu} of {card.node!r} is left out, because {name!r} stands for "
         f"{serving.describe()} and this card has {card.identity.describe()}. "
-        "Their vectors cannot be mixed. Load the same model on it, or give its model another name. "
+        f"Their {serving.output_name} cannot be mixed. "
+        "Load the same model on it, or give its model another name. "
         f"If it is pinned, `{unload}` frees the card."
     )
