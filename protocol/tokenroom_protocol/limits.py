@@ -43,6 +43,8 @@ class Limits(BaseModel):
     deadline_s: Seconds = 600
     list_timeout_s: Seconds = 6
     choices: Count = 128
+    image_pixels: Count = 64_000_000
+    schema_nodes: Count = 20_000
     batch_s: Annotated[float, Field(ge=0, le=1)] = 0.006
     resume_s: Seconds = 30
     resume_bytes: Count = 64 * MIB
@@ -70,6 +72,8 @@ class Limits(BaseModel):
     http_connections: Count = 4096
     http_quiet_s: Seconds = 10
     http_stall_s: Seconds = 60
+    stored_response_bytes: Count = 128 * MIB
+    stored_response_s: Seconds = 24 * 3600
     login_code_s: Seconds = 300
     login_session_s: Seconds = 12 * 3600
 
