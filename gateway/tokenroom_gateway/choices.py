@@ -6,6 +6,7 @@ So the choices spread over all cards, work on every engine, and fail over one by
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Generic
 
 from tokenroom_gateway.caller import Caller
@@ -51,18 +52,20 @@ async def run_choices(
     on_delta: OnDelta | None = None,
 ) -> Choices[AnyCompletion]:
     """Run each prompt `count` times. If one choice fails, the others are cancelled."""
-    if len(prompts) * count == 1:
+    if (total := len(prompts) * count) == 1:
         return _together([await caller.run(prompts[0], on_delta)], count)
     todo = enumerate(_reseeded(work, number) for work in prompts for number in range(count))
     results: dict[int, AnyCompletion] = {}
+    deltas = _Deltas(on_delta, total) if on_delta else None
 
     async def work_off() -> None:
         for index, work in todo:
-            results[index] = await caller.run(work, on_delta and _with_index(on_delta, index))
+            pass_on = partial(deltas.pass_on, index) if deltas else None
+            results[index] = await caller.run(work, pass_on)
 
     # A key that limits its requests gets one slot for this request, as for any other.
     at_once = 1 if caller.key and caller.key.concurrency else _MOST_AT_ONCE
-    workers = [asyncio.create_task(work_off()) for _ in range(min(at_once, len(prompts) * count))]
+    workers = [asyncio.create_task(work_off()) for _ in range(min(at_once, total))]
     try:
         await asyncio.gather(*workers)
     finally:
@@ -83,12 +86,20 @@ def _reseeded(work: Generation[AnyCompletion], number: int) -> Generation[AnyCom
     return work.model_copy(update={"seed": (work.seed + number) % 2**31})
 
 
-def _with_index(on_delta: OnDelta, index: int) -> OnDelta:
-    def pass_on(delta: Delta) -> None:
-        values = {field.name: getattr(delta, field.name) for field in fields(Delta)}
-        on_delta(ChoiceDelta(**values, index=index))
+class _Deltas:
+    """Marks each choice's deltas with its index, and passes them on."""
 
-    return pass_on
+    def __init__(self, on_delta: OnDelta, total: int) -> None:
+        self._on_delta = on_delta
+        self._unopened = range(total)
+
+    def pass_on(self, index: int, delta: Delta) -> None:
+        # OpenAI's SDKs need the choices to appear in order, whichever is written first.
+        for other in self._unopened:
+            self._on_delta(ChoiceDelta("", "", delta.model, delta.node, delta.gpu, index=other))
+        self._unopened = range(0)
+        values = {field.name: getattr(delta, field.name) for field in fields(Delta)}
+        self._on_delta(ChoiceDelta(**values, index=index))
 
 
 def _together(results: list[AnyCompletion], count: int) -> Choices[AnyCompletion]:

@@ -272,3 +272,23 @@ async def test_an_operator_commands_a_box_of_the_other_version(
     await operator.run("drain", "cellar", "--undo")
     await operator.run("unload", "small")
     assert await cards() == {"m": ("ready", 4096)}
+
+
+@pytest.mark.parametrize("old_role", ["bridge", "box"])
+async def test_the_release_is_never_sent_work_or_an_option_that_it_does_not_know(
+    commands, old, new, start_box, old_role
+):
+    await new.start("relay").url("relay")
+    (old if old_role == "bridge" else new).start("bridge")
+    engines = [(await start_box(old, "old"))[1], (await start_box(new, "new"))[1]]
+    await until_two_boxes_serve(commands)
+    url, token = commands.environment["RVS_URL"], commands.environment["RVS_TOKEN"]
+    async with AsyncClient(url, token) as client:
+        asked = [client.complete("a >", model="m") for _ in range(4)]
+        asked += [client.chat("a", model="m", logit_bias={1: 5}) for _ in range(4)]
+        outcomes = await asyncio.gather(*asked, return_exceptions=True)
+    if old_role == "bridge":
+        assert all("bridge is too old" in str(outcome) for outcome in outcomes), outcomes
+    else:
+        assert {outcome.node for outcome in outcomes} == {"new"}
+    assert [len(engine.requests) for engine in engines] == [0, 8 * (old_role == "box")]

@@ -18,6 +18,15 @@ def chunk(finish_reason=None, **delta):
     return event({"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
 
 
+def token_event(body, token, **choice):
+    logprobs = {"logprobs": logprobs_of(choice.get("text", token))} if body.get("logprobs") else {}
+    return event({"choices": [{"index": 0, **choice, **logprobs, "finish_reason": None}]})
+
+
+def count_words(text):
+    return sum(word != "PAUSE" for word in text.split())
+
+
 def ending(finish_reason="stop", completion_tokens=1, prompt_tokens=7):
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
     return chunk(finish_reason) + event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"
@@ -39,6 +48,16 @@ def vector_of(text):
     return [float(len(tokens)), *(float(sum(tokens) % prime + 1) for prime in PRIMES)]
 
 
+def score_of(query, document):
+    """A logit that grows with the words that the two share."""
+    return 2.0 * len({*query.split()} & {*document.split()}) - 3
+
+
+def logprobs_of(token):
+    entry = {"token": token, "logprob": -len(token) / 4}
+    return {"content": [entry | {"top_logprobs": [entry, {"token": "other", "logprob": -9.0}]}]}
+
+
 class ScriptedEngine:
     """Echoes the prompt word by word, and waits at the word PAUSE until `go` is set.
 
@@ -46,14 +65,26 @@ class ScriptedEngine:
     (status, JSON), or a function of the request body that returns one of these.
 
     With `embedding` it makes vectors of 8 numbers instead, and also waits at the word PAUSE.
+    A raw prompt `a b >` is completed with ` a b`. With `reranking`, it scores shared words.
     """
 
-    def __init__(self, models=("m",), ctx=4096, slots=0, props=None, continues=(), embedding=False):
+    def __init__(
+        self,
+        models=("m",),
+        ctx=4096,
+        slots=0,
+        props=None,
+        continues=(),
+        embedding=False,
+        reranking=False,
+    ):
         self.models = list(models)
         self.props = {"default_generation_settings": {"n_ctx": ctx}, "total_slots": slots}
         self.props |= props or {}
         self.embedding = embedding
         self.embedded = []
+        self.score_of = score_of if reranking else None
+        """Replace it to make this another reranker."""
         self.vector_of = vector_of
         """Replace it to make this another embedding model."""
         self.scripts = {}
@@ -80,6 +111,8 @@ class ScriptedEngine:
             web.get("/v1/models", self.list_models),
             web.get("/props", self.show_props),
             web.post("/v1/chat/completions", self.chat),
+            web.post("/v1/completions", self.complete),
+            web.post("/v1/rerank", self.rerank),
             web.post("/apply-template", self.render),
             web.post("/tokenize", self.tokenize),
             web.post("/v1/embeddings", self.embed),
@@ -151,7 +184,25 @@ class ScriptedEngine:
             self.warm_ups += 1
         else:
             self.requests.append(body)
-        script = self.scripts.get(text_of(body))
+        return await self.respond(request, body, text_of(body), self.echo)
+
+    async def complete(self, request):
+        body = await request.json()
+        self.requests.append(body)
+        return await self.respond(request, body, str(body["prompt"]), self.echo_prompt)
+
+    async def rerank(self, request):
+        if self.score_of is None:
+            return web.json_response({"error": {"message": "no reranking here"}}, status=501)
+        body = await request.json()
+        if "PAUSE" in body["query"]:
+            await self.pause()
+        scores = [self.score_of(body["query"], document) for document in body["documents"]]
+        results = [{"index": n, "relevance_score": score} for n, score in enumerate(scores)]
+        return web.json_response({"results": results[::-1], "usage": {"prompt_tokens": 5}})
+
+    async def respond(self, request, body, prompt, echo):
+        script = self.scripts.get(prompt)
         script = script(body) if callable(script) else script
         if isinstance(script, tuple):
             return web.json_response(script[1], status=script[0])
@@ -160,7 +211,7 @@ class ScriptedEngine:
         try:
             await response.prepare(request)
             if script is None:
-                await self.echo(body, response)
+                await echo(body, response)
             elif isinstance(script, bytes):
                 await response.write(script)
             else:
@@ -177,13 +228,24 @@ class ScriptedEngine:
         await response.write(chunk(role="assistant", content=None))
         last = body["messages"][-1]
         begun = len(last["content"].split()) if last["role"] == "assistant" else 0
+        async for token in self.tokens(text_of(body), begun):
+            await response.write(token_event(body, token, delta={"content": token}))
+        await response.write(ending("stop", count_words(text_of(body)) - begun, 7 + begun))
+
+    async def echo_prompt(self, body, response):
+        wanted, _, written = body["prompt"].partition(">")
+        begun = len(written.split())
+        async for token in self.tokens(wanted, begun):
+            await response.write(token_event(body, token, text=f" {token.strip()}"))
+        await response.write(ending("stop", count_words(wanted) - begun, 7 + begun))
+
+    async def tokens(self, text, begun):
         said = 0
-        for word in text_of(body).split():
+        for word in text.split():
             if word == "PAUSE":
                 await self.pause()
             elif (said := said + 1) > begun:
-                await response.write(chunk(content=f" {word}" if said > 1 else word))
-        await response.write(ending("stop", said - begun, 7 + begun))
+                yield f" {word}" if said > 1 else word
 
     async def pause(self):
         self.paused += 1

@@ -61,21 +61,23 @@ class Scorer:
         for index in range(first, len(tokens)):
             end = start + len(tokens[index].utf8)
             piece = data[0 if index == first else start : end]
-            entry = await self._score([token.id for token in tokens[:index]], tokens[index].id)
+            entry = await self._score([token.id for token in tokens[:index]], tokens[index])
             fields = {"token": _decode(piece), "utf8": list(piece), "id": tokens[index].id}
             output.add_scored_text(decoder.decode(piece), [entry.model_copy(update=fields)])
             start = end
 
-    async def _score(self, before: list[int], token_id: int) -> TokenLogprob:
+    async def _score(self, before: list[int], token: _Token) -> TokenLogprob:
         if not before:
             return TokenLogprob(token="")
-        if entry := await self._force(before, token_id, self._request.top_logprobs or 1):
+        is_whole = _decode(token.utf8).encode() == token.utf8
+        alternatives = self._request.top_logprobs or 1
+        if is_whole and (entry := await self._force(before, token.id, alternatives)):
             return self._read(entry)
-        # The server reports nothing after half a character, so have it write another token.
+        # The server cannot answer with half a character, so have it write another token.
         for depth in _SEARCH_DEPTHS:
             entry = await self._force(before, "a", depth) or {}
             for candidate in items(entry, "top_logprobs"):
-                if at(candidate, "id") == token_id:
+                if at(candidate, "id") == token.id:
                     return self._read(entry | {"logprob": at(candidate, "logprob")})
         return self._read(entry | {"logprob": logprobs.VERY_UNLIKELY})
 

@@ -4,7 +4,6 @@ import re
 from http import HTTPStatus
 from typing import Any
 
-from tokenroom_boxagent.engines import engine_errors
 from tokenroom_boxagent.engines.base import (
     EMBEDS,
     RERANKS,
@@ -18,7 +17,7 @@ from tokenroom_boxagent.engines.llama_scorer import Scorer
 from tokenroom_boxagent.engines.openai import OpenAIEngine, context_in
 from tokenroom_boxagent.engines.rewording import Body, without
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
-from tokenroom_boxagent.output.json_path import at, count, items, parse, text
+from tokenroom_boxagent.output.json_path import at, count, items, parse_or_none, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_protocol.errors import BadRequestError, ContextExceededError
@@ -163,9 +162,11 @@ class LlamaServer(OpenAIEngine):
             body |= request.engine_options.to_payload()
         if request.max_tokens == REST_OF_CONTEXT:
             body.pop("max_tokens", None)  # it has no limit of its own
-        if request.logprobs:  # under OpenAI's names, it refuses them beside tools
-            body = without(body, "logprobs", "top_logprobs")
-            body["n_probs"] = request.top_logprobs or 1
+        if request.logprobs:
+            body["n_probs"] = request.top_logprobs or 1  # 0 would switch them off
+            body["top_logprobs" if "messages" in body else "logprobs"] = body["n_probs"]
+            if body.get("tools"):  # beside tools, it refuses OpenAI's names for them
+                body = without(body, "logprobs", "top_logprobs")
         return body
 
     def _scorer(self, model: EngineModel, request: Generation[Any]) -> Scorer:
@@ -177,22 +178,24 @@ class LlamaServer(OpenAIEngine):
     async def _check_grammar(self, model: EngineModel, grammar: str | None) -> None:
         """Refuse a grammar that the engine cannot parse. Some builds would write without it.
 
-        A later rule replaces an earlier one, so a valid grammar can be made to force one sign.
+        We put a sign before its root. If the engine has parsed it, it must write that sign.
         """
         if not grammar or grammar == self._checked_grammar:
             return
-        probe = {"prompt": _SIGN_PROMPT, "grammar": f'{grammar}\nroot ::= "{_SIGN}"\n'}
+        renamed = re.sub(r"(?<![\w-])root(?![\w-])", "rootAfterSign", grammar)
+        signed = f'{renamed}\nroot ::= "{_SIGN}" rootAfterSign\n'
+        probe = {"prompt": _SIGN_PROMPT, "grammar": signed}
         body = probe | {"model": model.name, "n_predict": 1, "temperature": 0}
         response = await self.endpoint.fetch("POST", "/completion" + NO_LOAD, json=body)
-        if response.status not in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST):
-            raise engine_errors.classify(*response, [_SIGN_PROMPT], model.ctx)
-        has_root = re.search(r"^\s*root\s*::=", grammar, re.MULTILINE)
-        if not has_root or text(parse(response.body), "content") != _SIGN:
+        reply = parse_or_none(response.body)
+        was_ignored = at(reply, "generation_settings") and _SIGN not in text(reply, "content")
+        if response.status == HTTPStatus.BAD_REQUEST or was_ignored:
             raise BadRequestError(
                 "The engine cannot parse `grammar`. Write it in GBNF, with a rule `root ::= ...`.",
                 {"param": "grammar"},
             )
-        self._checked_grammar = grammar
+        if response.status == HTTPStatus.OK:
+            self._checked_grammar = grammar
 
     async def _truncate(self, model: EngineModel, content: str, most: int) -> list[int]:
         """Return the first tokens of a text, and the end marker that the model pools on."""
