@@ -1,7 +1,9 @@
 """Checks who may use the HTTP routes, by API key and by the site that a request comes from."""
 
 import hmac
+import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -10,6 +12,7 @@ from starlette.requests import Request
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.keys import ApiKey, KeyStore
+from tokenroom_gateway.origins import origin_pattern
 from tokenroom_protocol.errors import ForbiddenError
 from tokenroom_protocol.text import shorten
 
@@ -21,7 +24,12 @@ class Access:
     hosts: frozenset[str] | None = frozenset()
     """The host names, besides loopback's, under which a keyless server answers. None means any."""
     origins: frozenset[str] = frozenset()
-    """The other sites whose pages may call it."""
+    """The other sites whose pages may call it, as the operator wrote them."""
+
+    @cached_property
+    def allowed_origins(self) -> re.Pattern[str]:
+        """The pattern of `origins`. Raises SetupError for an entry that cannot work."""
+        return origin_pattern(self.origins)
 
     @property
     def needs_key(self) -> bool:
@@ -39,7 +47,7 @@ class Access:
                 "Set WRAPPER_API_KEY, or add the name to TOKENROOM_ALLOWED_HOSTS."
             )
         own = (f"http://{host}", f"https://{host}")
-        if origin is not None and origin not in own and not {origin, "*"} & self.origins:
+        if origin not in (None, *own) and not self.allowed_origins.fullmatch(origin or ""):
             raise ForbiddenError(
                 f"This server has no API key, so pages from {shorten(origin)!r} may not use it. "
                 "Add the origin to TOKENROOM_ALLOWED_ORIGINS."

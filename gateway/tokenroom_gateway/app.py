@@ -11,6 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenroom_common.aliases import Aliases
+from tokenroom_gateway import unknown_routes
 from tokenroom_gateway.access import Access
 from tokenroom_gateway.caller import AppState, Caller, caller_of
 from tokenroom_gateway.console.routes import PREFIX, Console, RoomConsole
@@ -58,7 +59,8 @@ def create_app(
     if access.origins:  # outermost, so that a preflight needs no key and a page can read a refusal
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=sorted(access.origins),
+            allow_origins=["*"] if "*" in access.origins else [],
+            allow_origin_regex=access.allowed_origins.pattern,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=_OUR_HEADERS,
@@ -98,13 +100,11 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 async def _on_unknown_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    advice = (
-        "The base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's and "
-        "Ollama's; the page at / has more."
-    )
+    method, path = request.method, request.scope["path"]
     if allowed := (error.headers or {}).get("Allow"):
-        advice = f"That path takes {allowed}."
-    message = f"There is no route {request.method} {shorten(request.scope['path'])}. {advice}"
+        message = f"There is no route {method} {shorten(path)}. That path takes {allowed}."
+    else:
+        message = unknown_routes.explain(method, path, request.app.routes)
     response = error_response(request, HttpError(error.status_code, "unknown_url", message))
     response.headers.update(error.headers or {})
     return response

@@ -12,6 +12,8 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tokenroom_gateway.upgrades import UpgradeFilter
+
 # Longer than the idle time of most clients' pools, so that it is they who close a connection.
 KEEP_ALIVE_S = 75
 _CHECKS_PER_STALL = 4
@@ -41,6 +43,7 @@ class Connections:
         class TrackedProtocol(HttpToolsProtocol):
             def __init__(self, *, app_state: dict[str, Any], **others: Any) -> None:
                 self.__connection = _Connection(head_deadline=time.monotonic() + stall_s)
+                self.__upgrades = UpgradeFilter()
                 # Each request gets a copy of this state in its ASGI scope.
                 super().__init__(app_state=app_state | {"connection": self.__connection}, **others)
 
@@ -51,10 +54,12 @@ class Connections:
             def data_received(self, data: bytes) -> None:
                 connection = self.__connection
                 connection.head_deadline = min(connection.head_deadline, time.monotonic() + stall_s)
-                super().data_received(data)
+                if data := self.__upgrades.feed(data):
+                    super().data_received(data)
 
             def connection_lost(self, exc: Exception | None) -> None:
                 del transports[self.__connection]
+                self.__upgrades.close()
                 super().connection_lost(exc)
 
         return TrackedProtocol

@@ -33,18 +33,22 @@ _INPUT_OVERFLOW = (
     "{0.prompt_tokens} tokens. Please reduce its length."
 )
 _ANTHROPIC_OVERFLOW = "prompt is too long: {0.prompt_tokens} tokens > {0.ctx} maximum"
-_OLLAMA_OVERFLOW = f"the input length exceeds the context length. {_OPENAI_OVERFLOW}"
+_EMBEDDING_OVERFLOW = (
+    "This model's maximum context length is {0.ctx} tokens. However, a text in your input has "
+    "{0.prompt_tokens} tokens. Please reduce its length, or set `truncate` to true."
+)
+_OLLAMA_OVERFLOW = "the input length exceeds the context length. "
 
 
 def error_response(request: Request, error: TokenroomError) -> Response:
     """Return the response for an error, in the dialect of the request's path or headers."""
     path, status = request.scope["path"], status_of(error)
     if path.startswith("/api/"):
-        body = ollama_error(error)
+        body = ollama_error(error, _overflow_wording(path))
     elif is_anthropic(request) and not path.startswith(_OPENAI_PATHS):
         body = {"type": "error", "error": anthropic_error(error)}
     else:
-        body = {"error": openai_error(error, _prompt_field(path))}
+        body = {"error": openai_error(error, _prompt_field(path), _overflow_wording(path))}
     return json_response(body, status, _HEADERS_BY_STATUS.get(status))
 
 
@@ -53,12 +57,18 @@ def _prompt_field(path: str) -> str:
     return next((field for part, field in fields.items() if part in path), "input")
 
 
+def _overflow_wording(path: str) -> str | None:
+    return _EMBEDDING_OVERFLOW if "/embed" in path else None
+
+
 def is_anthropic(request: Request) -> bool:
     path: str = request.scope["path"]
     return path.startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
-def openai_error(error: TokenroomError, prompt_field: str = "messages") -> Json:
+def openai_error(
+    error: TokenroomError, prompt_field: str = "messages", overflow: str | None = None
+) -> Json:
     """Return OpenAI's error object. `prompt_field` is what the route calls the prompt."""
     status = status_of(error)
     param = "messages" if isinstance(error, ContextExceededError) else error.details.get("param")
@@ -66,7 +76,7 @@ def openai_error(error: TokenroomError, prompt_field: str = "messages") -> Json:
     kind = "server_error" if status >= 500 else _OPENAI_TYPES.get(status, "invalid_request_error")
     is_chat = prompt_field in ("messages", "input")
     return {
-        "message": _message(error, _OPENAI_OVERFLOW if is_chat else _INPUT_OVERFLOW),
+        "message": _message(error, overflow or (_OPENAI_OVERFLOW if is_chat else _INPUT_OVERFLOW)),
         "type": kind,
         "param": prompt_field if param in ("messages", "embed") else param,
         "code": _OPENAI_CODES.get(error.code, error.code),
@@ -79,8 +89,8 @@ def anthropic_error(error: TokenroomError) -> Json:
     return {"type": kind, "message": _message(error, _ANTHROPIC_OVERFLOW)}
 
 
-def ollama_error(error: TokenroomError) -> Json:
-    return {"error": _message(error, _OLLAMA_OVERFLOW)}
+def ollama_error(error: TokenroomError, overflow: str | None = None) -> Json:
+    return {"error": _message(error, _OLLAMA_OVERFLOW + (overflow or _OPENAI_OVERFLOW))}
 
 
 def _message(error: TokenroomError, overflow: str) -> str:

@@ -17,7 +17,21 @@ def read_request(body: JsonField) -> tuple[EmbedRequest, bool]:
             )
     encoding = body["encoding_format"].one_of("float", "base64", default="float")
     fields = {"model": body["model"] if body["model"].value else None, "embed": texts}
-    return validate(EmbedRequest, fields | body.pick("dimensions")), encoding == "base64"
+    others = {"dimensions": body["dimensions"], "truncate": _truncates(body)}
+    return validate(EmbedRequest, fields | others), encoding == "base64"
+
+
+def _truncates(body: JsonField) -> bool:
+    """Return whether to cut long texts. OpenAI has no such option, so each server names its own."""
+    body.refuse({"truncation_side": ("right",)}, "A text can be cut only at its end.")
+    if limit := body["truncate_prompt_tokens"]:  # vLLM's, where -1 means the context
+        if limit.integer() < 1 and limit.integer() != -1:
+            raise limit.invalid("should be -1 or at least 1")
+        return True
+    switch = body["truncate"] or body["truncation"]
+    if isinstance(switch.value, str):
+        return JsonField(switch.value.upper(), switch.path).one_of("END", "NONE") == "END"
+    return switch.flag()
 
 
 def embedding_list(result: EmbedResult, in_base64: bool) -> Json:
