@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
+from tests.support.asked import Asked, refusal, request
 from tests.support.engine import chunk, ending, event
 from tests.support.kinds import CTX, SCRIPTED, TOO_LONG
 from tests.support.peers import user
@@ -14,8 +16,7 @@ from tokenroom import BadRequestError, ContextExceededError, ModelError
 from tokenroom_boxagent.engines import thinking
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.jobs import Continuation, Dispatch, JobInfo
-from tokenroom_protocol.work.chat import ChatRequest, estimate_tokens
-from tokenroom_protocol.work.count import CountRequest
+from tokenroom_protocol.work.chat import estimate_tokens
 
 THINKER = {"chat_template_caps": {"supports_tools": True}, "chat_template": "{{ enable_thinking }}"}
 PLAIN = {"chat_template_caps": {"supports_tools": False}, "chat_template": "{{ messages }}"}
@@ -24,52 +25,17 @@ ON = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 OFF = {"enable_thinking": False, "thinking": False}
 
 
-def request(messages="x", **fields):
-    messages = user(messages) if isinstance(messages, str) else messages
-    return ChatRequest.from_payload({"messages": messages, **fields})
-
-
 def tool_turns(call_id="call_1"):
     call = {"id": call_id, "function": {"name": "f", "arguments": '{"a":1}'}}
     result = {"role": "tool", "tool_call_id": call_id, "content": "2"}
     return [*user("a"), {"role": "assistant", "tool_calls": [call]}, result]
 
 
-def refusal(message, status=400):
-    return status, {"error": {"message": message}}
-
-
-class Asked:
-    def __init__(self, backend, engine):
-        self.backend, self.box, self.engine = backend, backend.box, engine
-
-    async def chat(self, *messages, **fields):
-        return await self.backend.run(request(*messages, **fields))
-
-    async def count(self, *messages, **fields):
-        result = await self.backend.run(CountRequest(chat=request(*messages, **fields)))
-        return result.usage.prompt_tokens, result.estimated
-
-    async def sent(self, *messages, **fields):
-        await self.chat(*messages, **fields)
-        return self.engine.requests[-1]
-
-
 @pytest.fixture
 def serve(cluster, monkeypatch):
     """A box without a relay, on a scripted engine of some kind or on a given one."""
     monkeypatch.setenv("HOSTED_KEY", "hosted key")
-    cluster.port = free_port()
-
-    async def serve(kind=None, options=None, engine=None, **fields):
-        engine = engine or await cluster.engine(*[SCRIPTED[kind]] if kind else [], **fields)
-        address = engine.url + getattr(engine, "options", "")
-        settings = {"engines": [address], "model_options": {"m": options or {}}}
-        backend = (await cluster.own_box(f"b{engine.port}", **settings)).role.service.backend
-        await until(lambda: backend.box.cards and backend.box.cards[0].warm)
-        return Asked(backend, engine)
-
-    return serve
+    return partial(Asked.on, cluster)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tokenroom_protocol.work.chat import ChatRequest
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = {"tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}
 CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "7", "days": 2}}\n</tool_call>'
+BARE = '{"name": "f", "arguments": {"city": "7", "days": 2}}'
 CALLED = [("f", {"city": "7", "days": 2})]
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 
@@ -90,7 +91,6 @@ CASES = [
     (f"So.{CALL}\n{CALL}<|im_end|>", TOOLS, ("", "So.", CALLED * 2)),
     (CALL * 2, TOOLS | {"parallel_tool_calls": False}, ("", "", CALLED)),
     (CALL.removesuffix("</tool_call>"), TOOLS, ("", "", CALLED)),
-    (f"<think>{CALL}</think>", TOOLS, (CALL, "", [])),
     (
         "<tool_call>\n<function=f>\n<parameter=city>\n7\n</parameter>\n"
         "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
@@ -110,6 +110,54 @@ CASES = [
         TOOLS,
         ("hm", "", [("f", {})]),
     ),
+    # Calls without a tag
+    *(
+        (written, TOOLS, ("", "", CALLED))
+        for written in (
+            BARE,
+            f"\n{BARE}\n<|eot_id|>",
+            BARE.replace("arguments", "parameters"),
+            f"```json\n{BARE}\n```",
+            f"```\n[{BARE}]\n```\n",
+            f"[TOOL_CALLS] [{BARE}]",
+            '{"arguments": {"city": "7", "days": 2}, "name": "f"}',
+            f'{{"id": "a", "type": "function", "function": {BARE}}}',
+            f'{{"tool_calls": [{BARE}]}}',
+            json.dumps({"name": "f", "arguments": json.dumps(CALLED[0][1])}),
+        )
+    ),
+    (f"[{BARE}, {BARE}]", TOOLS, ("", "", CALLED * 2)),
+    (f"{BARE}; {BARE}\n{BARE}", TOOLS, ("", "", CALLED * 3)),
+    (f"<think>hm</think>\n{BARE}", TOOLS, ("hm", "", CALLED)),
+    (BARE.replace("7", '}\\"'), TOOLS, ("", "", [("f", {"city": '}"', "days": 2})])),
+    *(
+        (written, TOOLS, ("", written, []))
+        for written in (
+            BARE.replace('"f"', '"g"'),
+            f"{BARE} is how to call it.",
+            f"Like this: {BARE}",
+            f"[{BARE}, 1]",
+            BARE[:-1],
+            '{"name": "f"}',
+            '{"name": "f", "description": "Forecasts", "parameters": {}}',
+            "{}",
+            "[]",
+        )
+    ),
+    (BARE, {}, ("", BARE, [])),
+    (BARE, TOOLS | {"tool_choice": "none"}, ("", BARE, [])),
+    (BARE, TOOLS | {"response_format": {"type": "json_object"}}, ("", BARE, [])),
+    (BARE, TOOLS | after("Like this: "), ("", BARE, [])),
+    (BARE, TOOLS | after(reasoning="hm"), ("", "", CALLED)),
+    # Calls in the reasoning
+    (f"<think>So.{CALL}\n</think>\n", TOOLS, ("So.", "", CALLED)),
+    (f"<think>{CALL}{CALL}<|im_end|>", TOOLS, ("", "", CALLED * 2)),
+    (f"<think>Not {CALL} but{CALL}</think>", TOOLS, (f"Not {CALL} but", "", CALLED)),
+    (f"<think>{CALL} would do.</think>", TOOLS, (f"{CALL} would do.", "", [])),
+    (f"<think>{CALL}</think>No.", TOOLS, (CALL, "No.", [])),
+    (f"<think>{CALL}</think>{CALL}", TOOLS, (CALL, "", CALLED)),
+    (f"<think>`{CALL}`</think>", TOOLS, (f"`{CALL}`", "", [])),
+    (f"<think>{CALL}</think>", {}, (CALL, "", [])),
     # Answers that were begun elsewhere
     (" <think> tag", after("Use the"), ("", " <think> tag", [])),
     (" so</think>\n42", after(reasoning="hm") | {"opens": True}, (" so", "42", [])),
@@ -128,7 +176,7 @@ def test_markup_is_sorted_out_wherever_the_text_is_cut(text, fields, expected):
 FRAGMENTS = [*markers.THINKING, *markers.THINKING.values(), *markers.CALLS, *markers.CALLS.values()]
 FRAGMENTS += [*markers.HEADER_STARTS, markers.HEADER_END, *markers.SPECIAL[:6], markers.STRIKE]
 FRAGMENTS += [CALL, ANALYSIS, "final", "to=f", "f>", "{}", "<", "<|", " ", "\n", "é", " " * 350]
-FRAGMENTS += ["`", "```"]
+FRAGMENTS += ["`", "```", BARE, "[", "]", ",", '"']
 
 
 @settings(max_examples=400)
@@ -169,6 +217,42 @@ def test_ordinary_text_is_never_held_back(pieces):
     for count, piece in enumerate(["So", *pieces, "a < b", "<div>"], 1):
         answer.add_text(piece, "")
         assert (len(deltas), deltas[-1].content) == (count, piece)
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["H", "[1", "[Tom", "`a", "```py", '{"c', '{"name": "g', '{"name": "f", "d', f"{BARE} i"],
+)
+def test_the_start_of_an_answer_is_sent_as_soon_as_it_can_be_no_call(start):
+    answer, deltas = begin(**TOOLS)
+    for letter in start:
+        answer.add_text(letter)
+    assert "".join(delta.content for delta in deltas) == start
+
+
+@pytest.mark.parametrize(
+    ("ending", "finish_reason", "is_call"),
+    [
+        (CALL, "stop", True),
+        ('<function=f>{"city": "7", "days": 2}</function>\n', "stop", True),
+        (f"<|python_tag|>{BARE}", "stop", True),
+        ('<|channel|>commentary to=functions.f<|message|>{"city": "7", "days": 2}', "stop", True),
+        (CALL, "length", False),
+        (CALL.removesuffix("</tool_call>"), "stop", False),
+        (CALL.replace("}}", ""), "stop", False),
+        (CALL.replace('"f"', '"g"'), "stop", False),
+    ],
+)
+def test_reasoning_that_the_engine_sends_apart_may_end_in_a_call(ending, finish_reason, is_call):
+    answer, deltas = begin(**TOOLS)
+    for letter in f"So. {ending}":
+        answer.add_text("", letter)
+    answer.finish_reason = finish_reason
+    result = answer.result()
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in result.tool_calls]
+    expected = ("So. ", CALLED, "tool_calls") if is_call else (f"So. {ending}", [], finish_reason)
+    assert (result.reasoning, calls, result.finish_reason) == expected
+    assert "".join(delta.reasoning for delta in deltas) == result.reasoning
 
 
 def test_an_engine_that_sends_reasoning_apart_is_believed():

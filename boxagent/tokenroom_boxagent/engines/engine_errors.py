@@ -23,6 +23,12 @@ _NO_START = re.compile(
     "|llama-server (startup failed|reported out-of-memory during startup)"
 )
 
+_BAD_PICTURE = re.compile(
+    "failed to (load|decode|process) image|cannot identify image|image: unknown format"
+    "|(invalid|unsupported) image",
+    re.IGNORECASE,
+)
+
 # The ways in which engines say that a prompt does not fit, most telling first.
 _OVERFLOWS = [
     re.compile(pattern, re.IGNORECASE | re.DOTALL)
@@ -105,6 +111,9 @@ def classify(
             return errors.context_exceeded(prompt, ctx)
     if message == "model is not loaded":  # llama.cpp's router
         return errors.ModelNotLoadedError("The engine no longer has the model in memory.")
+    if _BAD_PICTURE.search(message[:2000]):
+        advice = f"The engine cannot read a picture: {shorten(message)}. Send a whole PNG or JPEG."
+        return errors.BadRequestError(advice, {"param": "messages"})
     if _CRASH.search(message[:2000]):
         return EngineCrashError(f"The engine crashed: {shorten(message)}.")
     if status in _TEMPORARY or _NO_START.search(message[:2000]):

@@ -19,6 +19,8 @@ class ExpectedOutput:
     has_thought: bool = False  # the reasoning has begun, so no tag opens it again
     in_json: bool = False
     """Whether the answer is JSON, which has room for a marker only inside a string."""
+    bare_calls: bool = False
+    """Whether an answer that is only a call's JSON, without a tag, counts as that call."""
     messages: list[ChatMessage] = field(default_factory=list)
     _quoted: dict[str, bool] = field(default_factory=dict)
 
@@ -43,6 +45,7 @@ class ExpectedOutput:
             in_thinking=unclosed or (opens_thinking and not prefix and not forced),
             has_thought=unclosed or bool(continues and last.reasoning_content),
             in_json=request.wants_json,
+            bare_calls=bool(offered) and not (prefix or request.wants_json or request.grammar),
             messages=request.messages,
         )
 

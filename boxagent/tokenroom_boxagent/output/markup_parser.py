@@ -40,6 +40,11 @@ class MarkupParser:
         self._call_text: list[str] = []
         self._content = self._reasoning = ""
 
+    @property
+    def in_call(self) -> bool:
+        """Whether a call has begun and not ended."""
+        return self._state == MarkupParser._call
+
     def feed(self, text: str) -> tuple[str, str]:
         """Take more text, and return the content and the reasoning that are now certain."""
         text, self._held = self._held + text, ""
@@ -53,7 +58,7 @@ class MarkupParser:
     def finish(self, *, cut_off: bool) -> tuple[str, str]:
         self._is_last, self._cut_off = True, cut_off
         content, reasoning = self.feed("")
-        if self._state == MarkupParser._call:
+        if self.in_call:
             self._end_call("")
         return content + self.feed("")[0], reasoning
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from tokenroom_boxagent.output.bare_calls import BareCalls
 from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.markup_parser import MarkupParser
 from tokenroom_boxagent.output.partial_text import PartialText
+from tokenroom_boxagent.output.reasoning_calls import ReasoningCalls
 from tokenroom_boxagent.output.tool_calls import ToolCallAssembler
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import OnDelta
@@ -26,6 +28,12 @@ class PartialAnswer(PartialText):
         self._expected = expected or ExpectedOutput()
         self._parser = MarkupParser(self._expected)
         self._calls = ToolCallAssembler()
+        tools = self._expected.tools
+        self._bare = BareCalls(tools) if self._expected.bare_calls else None
+        # It is None once the answer has begun, since the reasoning then ended in no call.
+        self._in_reasoning = (
+            ReasoningCalls(tools) if tools and not self._expected.in_answer else None
+        )
 
     @property
     def reasoning(self) -> str:
@@ -45,6 +53,8 @@ class PartialAnswer(PartialText):
             content, thought = self._parser.feed(content)
             reasoning += thought
             self._bytes += _CALL_BYTES * (len(self._parser.calls) - known)
+        if self._in_reasoning or self._bare:
+            content, reasoning = self._without_possible_calls(content, reasoning)
         if content or reasoning:
             self._emit(content, reasoning)
         else:
@@ -60,8 +70,8 @@ class PartialAnswer(PartialText):
     def result(self) -> ChatResult:
         """Send whatever was held back, and return the whole answer."""
         cut_off = self.finish_reason == "length"
-        self._emit(*self._parser.finish(cut_off=cut_off))
-        calls = self._calls.finish(self._parser.calls, self._expected, cut_off=cut_off)
+        self._emit(*self._without_possible_calls(*self._parser.finish(cut_off=cut_off)))
+        calls = self._calls.finish(self._calls_in_text(cut_off), self._expected, cut_off=cut_off)
         text, reasoning = super().result(), self.reasoning
         usage, is_call = text.usage, calls and text.finish_reason == "stop"
         rest = text.content + "".join(c.function.name + c.function.arguments for c in calls)
@@ -74,6 +84,29 @@ class PartialAnswer(PartialText):
             logprobs=text.logprobs,
             usage=usage.model_copy(update={"reasoning_tokens": usage.reasoning_tokens or thought}),
         )
+
+    def _without_possible_calls(self, content: str, reasoning: str) -> tuple[str, str]:
+        if self._in_reasoning:
+            reasoning = self._in_reasoning.feed(reasoning)
+            if content.strip():
+                reasoning, self._in_reasoning = reasoning + self._in_reasoning.release(), None
+        if self._bare:
+            content = self._bare.feed(content)
+            self._bare = self._bare if self._bare.is_holding else None
+        return content, reasoning
+
+    def _calls_in_text(self, cut_off: bool) -> list[tuple[str, str]]:
+        """Return the calls that the engine left in the text, and send what is none after all."""
+        calls, has_calls = self._parser.calls, bool(self._parser.calls or self._calls)
+        if self._in_reasoning:
+            found = [] if has_calls or cut_off else self._in_reasoning.calls()
+            self._emit("", "" if found else self._in_reasoning.release())
+            calls = calls or found
+        if self._bare:
+            found = self._bare.calls()
+            self._emit("" if found else self._bare.release(), "")
+            calls = found + calls
+        return calls
 
 
 def reasoning_tokens_in(tokens: int, reasoning: str, rest: str) -> int | None:

@@ -49,7 +49,7 @@ def _json_calls(body: str) -> list[tuple[str, str]]:
     try:
         value = json.loads(body, strict=False)
         return [
-            (text(call, "name"), _dump(at(call, "arguments") or at(call, "parameters") or {}))
+            (text(call, "name"), dump(at(call, "arguments") or at(call, "parameters") or {}))
             for call in (value if isinstance(value, list) else [value])
         ]
     except (ValueError, RecursionError, TypeError):
@@ -67,7 +67,7 @@ def _from_tags(body: str, start: str, middle: str, end: str, schema: object) -> 
         name, _, value = tag.partition(middle)
         value = value.rsplit(end, 1)[0].removeprefix("\n").removesuffix("\n")
         arguments[name.strip()] = _typed(value, at(schema, "properties", name.strip(), "type"))
-    return _dump(arguments)
+    return dump(arguments)
 
 
 def _typed(value: str, kind: object) -> object:
@@ -79,5 +79,5 @@ def _typed(value: str, kind: object) -> object:
         return value
 
 
-def _dump(value: object) -> str:
+def dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

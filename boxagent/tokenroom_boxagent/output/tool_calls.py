@@ -56,8 +56,7 @@ class ToolCallAssembler:
         for call in found[:1] if expected.one_call else found:
             if cut_off and not call.complete:
                 continue  # half a call is no call; the finish reason tells why
-            written = "".join(call.arguments).strip()
-            arguments = "{}" if written in ("", "null", '""') else _as_object(written)
+            arguments = checked_arguments("".join(call.arguments))
             if arguments is None or not 0 < len(call.name) <= NAME_CHARS:
                 raise ModelError(
                     f"The model called the tool {shorten(call.name, 80)!r} "
@@ -67,6 +66,12 @@ class ToolCallAssembler:
             function = FunctionCall(name=_tool_name(call.name, expected.tools), arguments=arguments)
             calls[call_id] = ToolCall(id=call_id, function=function)
         return list(calls.values())
+
+
+def checked_arguments(written: str) -> str | None:
+    """Return a call's arguments as the text of a JSON object, or None if they are broken."""
+    written = written.strip()
+    return "{}" if written in ("", "null", '""') else _as_object(written)
 
 
 def _starts_another(call: _Call, call_id: str, name: str, arguments: str) -> bool:

@@ -8,7 +8,7 @@ from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.engines.engine_errors import OutputLimitError
 from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_boxagent.serving import continuation, generation
+from tokenroom_boxagent.serving import continuation, generation, pictures, template_probe
 from tokenroom_boxagent.serving.count import count_exactly
 from tokenroom_boxagent.serving.prepare import prepare
 from tokenroom_boxagent.serving.run import Run
@@ -17,11 +17,13 @@ from tokenroom_protocol.work.base import Usage
 from tokenroom_protocol.work.chat import ChatRequest, ChatResult, estimate_tokens, with_begun_answer
 from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
-_MOST_REWORDINGS = 8
+_MOST_REWORDINGS = 12
 
 
 async def serve(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
     job = run.dispatch.job
+    request = await pictures.readable(request, run.card)
+    await template_probe.probe_if_needed(run.card, request)
     if job is None or job.continues is None:
         return await _answer(run, request)
     continuation.check(run.card, request, job)
@@ -68,12 +70,14 @@ async def _reword_until_accepted(
         except ModelError as error:
             if run.has_sent_text or not error.engine_status or not tries_left:
                 raise
-            quirks = quirks.learn_from(error.message, prepared)
-            if (reworded := _prepare(run, request, quirks)) is None or reworded == prepared:
+            for remedy in quirks.remedies(error.message, prepared):
+                if (reworded := _prepare(run, request, remedy)) and reworded != prepared:
+                    quirks, prepared = remedy, reworded
+                    break
+            else:
                 raise
-            prepared = reworded
     if tries_left < _MOST_REWORDINGS:
-        card.quirks = quirks
+        card.quirks = quirks.lasting
     return answer
 
 

@@ -3,90 +3,134 @@
 A turn is reworded alike in every request, so that the engine's prompt cache keeps working.
 """
 
-import hashlib
 import itertools
 from typing import Any
 
-from tokenroom_boxagent.output.tool_calls import ID_CHARS
-from tokenroom_protocol.work.chat import ChatMessage
+from tokenroom_boxagent.cards.quirks import Quirks
+from tokenroom_boxagent.serving import earlier_calls
+from tokenroom_protocol.work.chat import ChatMessage, joined
+
+# These stand in where a template needs a turn that the conversation lacks.
+_USERS_TURN = ChatMessage(role="user", content="Go ahead.")
+_ASSISTANTS_TURN = ChatMessage(role="assistant", content="OK.")
 
 
-def for_any_template(messages: list[ChatMessage]) -> list[ChatMessage]:
-    leading = list(
-        itertools.takewhile(lambda m: m.role == "system" and isinstance(m.content, str), messages)
+def reworded(messages: list[ChatMessage], quirks: Quirks, *, has_tools: bool) -> list[ChatMessage]:
+    """Return the turns in a form that every template takes, and that suits these quirks."""
+    turns = _merged(_without_empty_turns(messages), "assistant")
+    turns = _with_one_leading_system(turns)
+    if any(turn.tool_calls or turn.role == "tool" for turn in turns):
+        turns = earlier_calls.paired(turns, quirks)
+        if quirks.plain_tool_turns or not has_tools:
+            turns = _merged(earlier_calls.as_plain_turns(turns), "user")
+    if any(turn.role != "user" and turn.images for turn in turns):
+        turns = _with_pictures_from_user(turns)
+    if quirks.leading_system_only or quirks.no_system:
+        turns = _system_as_user(turns, keep=0 if quirks.no_system else 1)
+    if quirks.alternating:
+        turns = _alternating(turns)
+    if quirks.no_channel_tags:
+        turns = list(map(_without_channel_tags, turns))
+    return _with_opening_user(turns, always=quirks.alternating)
+
+
+def _without_empty_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Drop empty turns. After an empty last one, llama-server would write "assistant\\n"."""
+    return [
+        turn
+        for turn in messages
+        if turn.role in ("user", "tool")
+        or turn.tool_calls
+        or turn.reasoning_content
+        or not _is_blank(turn)
+    ]
+
+
+def _is_blank(turn: ChatMessage) -> bool:
+    return isinstance(turn.content, str) and (not turn.content or turn.content.isspace())
+
+
+def _with_one_leading_system(turns: list[ChatMessage]) -> list[ChatMessage]:
+    leading = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
+    return [*_merged(leading, "system"), *turns[len(leading) :]] if len(leading) > 1 else turns
+
+
+def _merged(turns: list[ChatMessage], role: str) -> list[ChatMessage]:
+    """Merge neighbouring turns of this role."""
+    if not any(a.role == b.role == role for a, b in itertools.pairwise(turns)):
+        return turns
+    merged: list[ChatMessage] = []
+    for has_role, group in itertools.groupby(turns, lambda turn: turn.role == role):
+        run = list(group)
+        merged += [_as_one(run)] if has_role and len(run) > 1 else run
+    return merged
+
+
+def _as_one(turns: list[ChatMessage]) -> ChatMessage:
+    fields = {
+        "content": joined(*(turn.content for turn in turns)),
+        "reasoning_content": joined(*(turn.reasoning_content or "" for turn in turns)) or None,
+        "tool_calls": [call for turn in turns for call in turn.tool_calls or ()] or None,
+        "name": turns[0].name if len({turn.name for turn in turns}) == 1 else None,
+    }
+    return turns[0].model_copy(update=fields)
+
+
+def _with_pictures_from_user(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Move other roles' pictures into a user's turn, the only place where all engines take them."""
+    result: list[ChatMessage] = []
+    moved: list[dict[str, Any]] = []
+    for turn, following in zip(turns, [*turns[1:], None], strict=True):
+        if turn.role != "user" and isinstance(turn.content, list):
+            source = "tool's result" if turn.role == "tool" else f"{turn.role} message"
+            moved.append({"type": "text", "text": f"From the {source} above:"})
+            moved += [part for part in turn.content if part["type"] != "text"]
+            texts = [part.get("text", "[picture, shown below]") for part in turn.content]
+            turn = turn.model_copy(update={"content": "\n".join(texts)})
+        result.append(turn)
+        if moved and (following is None or following.role != "tool"):
+            result.append(ChatMessage(role="user", content=moved))
+            moved = []
+    return result
+
+
+def _system_as_user(turns: list[ChatMessage], *, keep: int) -> list[ChatMessage]:
+    if all(turn.role != "system" for turn in turns[keep:]):
+        return turns
+    rest = [t.model_copy(update={"role": "user"}) if t.role == "system" else t for t in turns]
+    return _merged([*turns[:keep], *rest[keep:]], "user")
+
+
+def _alternating(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Let user and assistant take turns. A call and its result count as neither's."""
+    result: list[ChatMessage] = []
+    turns = _merged(turns, "user")
+    for turn in turns:
+        if turn.role == "user" and result and result[-1].role == "tool":
+            result.append(_ASSISTANTS_TURN)
+        if turn.role == "user" and _is_blank(turn):
+            turn = _USERS_TURN
+        elif turn.role == "assistant" and not turn.tool_calls and turn is not turns[-1]:
+            turn = _as_one([turn, _ASSISTANTS_TURN]) if _is_blank(turn) else turn
+        result.append(turn)
+    return result
+
+
+def _without_channel_tags(turn: ChatMessage) -> ChatMessage:
+    if turn.role != "assistant":
+        return turn
+    fields = {"content": turn.content, "reasoning_content": turn.reasoning_content}
+    texts = {name: text for name, text in fields.items() if isinstance(text, str)}
+    return turn.model_copy(
+        update={name: text.replace("<|channel|>", "<channel>") for name, text in texts.items()}
     )
-    if len(leading) > 1:  # many templates take one system message
-        merged = ChatMessage(role="system", content="\n\n".join(str(m.content) for m in leading))
-        messages = [merged, *messages[len(leading) :]]
-    if len(messages) > 1 and messages[-1] == ChatMessage(role="assistant"):
-        return messages[:-1]  # llama-server would start the answer with "assistant\n"
-    return messages
 
 
-def with_call_ids(messages: list[ChatMessage], *, short: bool) -> list[ChatMessage]:
-    """Give each tool call an id. A result without one gets that of the first unanswered call."""
-
-    def fitting(call_id: str) -> str:
-        fits = len(call_id) == ID_CHARS and call_id.isascii() and call_id.isalnum()
-        return _digest(call_id) if short and not fits else call_id
-
-    turns: list[ChatMessage] = []
-    open_ids: list[str] = []
-    for position, turn in enumerate(messages):
-        if turn.tool_calls:
-            calls = [
-                call.model_copy(update={"id": fitting(call.id or _digest(f"{position}.{number}"))})
-                for number, call in enumerate(turn.tool_calls)
-            ]
-            open_ids = [call.id for call in calls]
-            turn = turn.model_copy(update={"tool_calls": calls})
-        elif turn.role == "tool" and (answered := turn.tool_call_id or next(iter(open_ids), "")):
-            answered = fitting(answered)
-            open_ids = [call_id for call_id in open_ids if call_id != answered]
-            turn = turn.model_copy(update={"tool_call_id": answered})
-        turns.append(turn)
-    return turns
-
-
-def without_tool_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Rewrite tool calls and their results as plain text turns."""
-    names = {call.id: call.function.name for turn in messages for call in turn.tool_calls or ()}
-    if not names and all(turn.role != "tool" for turn in messages):
-        return messages
-    turns = []
-    for turn in messages:
-        if turn.role == "tool":
-            label = f"Result of {names.get(turn.tool_call_id or '', 'the tool')}:"
-            turn = ChatMessage(role="user", content=_joined(label, turn.content))
-        elif turn.tool_calls:
-            said = [f"I called {c.function.name}({c.function.arguments})." for c in turn.tool_calls]
-            turn = ChatMessage(role=turn.role, content=_joined(turn.content, "\n".join(said)))
-        turns.append(turn)
-    return _alternating(turns)
-
-
-def without_late_system(messages: list[ChatMessage]) -> list[ChatMessage]:
-    first, *rest = messages
-    as_user = [m.model_copy(update={"role": "user"}) if m.role == "system" else m for m in rest]
-    return _alternating([first, *as_user])
-
-
-def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Merge neighbouring turns of the same role."""
-    turns: list[ChatMessage] = []
-    for turn in messages:
-        if turns and turn.role == turns[-1].role != "tool" and not turns[-1].tool_calls:
-            turn = turn.model_copy(update={"content": _joined(turns.pop().content, turn.content)})
-        turns.append(turn)
-    return turns
-
-
-def _joined(*contents: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    if all(isinstance(content, str) for content in contents):
-        return "\n\n".join(str(content) for content in contents if content)
-    parts = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents if c]
-    return list(itertools.chain.from_iterable(parts))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:ID_CHARS]
+def _with_opening_user(turns: list[ChatMessage], *, always: bool) -> list[ChatMessage]:
+    """Let the user speak first. Some templates put the system message or the tools in that turn."""
+    start = 1 if turns and turns[0].role == "system" else 0
+    if start < len(turns):
+        first, has_user = turns[start], any(turn.role == "user" for turn in turns)
+        if first.role == "user" or (has_user and not always and not first.tool_calls):
+            return turns
+    return [*turns[:start], _USERS_TURN, *turns[start:]]

@@ -8,7 +8,7 @@ from tokenroom_boxagent.serving import earlier_turns
 from tokenroom_boxagent.serving.generation import sampling_defaults
 from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.options import EFFORTS, effort_named
-from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.chat import ChatRequest, Tool
 from tokenroom_protocol.work.kinds import CHAT
 
 _NO_TOOLS = {"tools": None, "tool_choice": None, "parallel_tool_calls": None}
@@ -19,14 +19,11 @@ def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
     _check_capabilities(request, card)
     drops_tools = card.engine_model.lacks("tools")
     drops_tools |= quirks.no_tools and _may_drop_tools(request, card)
-    messages = earlier_turns.for_any_template(request.messages)
-    messages = earlier_turns.with_call_ids(messages, short=quirks.short_call_ids)
-    if drops_tools:
-        messages = earlier_turns.without_tool_turns(messages)
-    if quirks.leading_system_only:
-        messages = earlier_turns.without_late_system(messages)
+    messages = earlier_turns.reworded(request.messages, quirks, has_tools=not drops_tools)
     if drops_tools or not request.tools:
         request = request.model_copy(update=_NO_TOOLS)
+    elif quirks.complete_tools:
+        request = request.model_copy(update={"tools": list(map(_complete, request.tools))})
     wanted = effort_named(request.reasoning_effort or "default") or card.options.thinking
     changes = {
         "messages": messages,
@@ -36,6 +33,15 @@ def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
     defaults = _defaults(wanted, card, quirks)
     changes |= {name: value for name, value in defaults.items() if getattr(request, name) is None}
     return request.model_copy(update=changes)
+
+
+def _complete(tool: Tool) -> Tool:
+    function, parameters = tool.function, tool.function.parameters or {}
+    defaults = {"type": "object", "properties": {}, "required": []}
+    if not parameters.keys().isdisjoint(("$ref", "anyOf", "oneOf", "allOf")):
+        defaults = {"type": "object"}
+    fields = {"description": function.description or "", "parameters": defaults | parameters}
+    return Tool(function=function.model_copy(update=fields))
 
 
 def _may_drop_tools(request: ChatRequest, card: Card) -> bool:

@@ -19,6 +19,7 @@ from tokenroom_protocol.work.generation import CompletionResult, Generation
 
 _TOKENS_PER_TURN = 5
 _TOKENS_PER_IMAGE = 800
+_UNTYPED_DATA = ("data:;", "data:application/octet-stream;", "data:binary/octet-stream;")
 _TEXT, _JSON = frozenset({Continues.TEXT}), frozenset({Continues.TEXT, Continues.JSON})
 # With these, a client could replace the prompt that we have measured, or run a template of its own.
 _TEMPLATE_INPUTS = {
@@ -35,7 +36,8 @@ class FunctionCall(Wire):
     @field_validator("arguments", mode="before")
     @classmethod
     def _object_as_text(cls, value: object) -> object:
-        return orjson.dumps(value).decode() if isinstance(value, dict) else value
+        is_json = isinstance(value, dict | list | int | float)
+        return orjson.dumps(value).decode() if is_json else value
 
 
 class ToolCall(Wire):
@@ -91,6 +93,8 @@ def _content_part(part: object) -> dict[str, Any]:
         case {"type": "refusal", "refusal": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            if url.startswith(_UNTYPED_DATA):  # the box goes by a picture's content anyway
+                url = f"data:image/png;{url.partition(';')[2]}"
             # An engine would fetch any other address, from inside the box's network.
             if not url.startswith("data:image/"):
                 raise ValueError("an image must be a data:image/... URL; boxes fetch no address")
@@ -100,6 +104,14 @@ def _content_part(part: object) -> dict[str, Any]:
         case {"type": str(kind)}:
             raise ValueError(f"parts of type {shorten(kind, 40)!r} cannot be served")
     raise ValueError("each part should be an object with a `type`")
+
+
+def joined(*contents: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Return several turns' contents as one turn's."""
+    if all(isinstance(content, str) for content in contents):
+        return "\n\n".join(str(content) for content in contents if content)
+    lists = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents if c]
+    return [part for parts in lists for part in parts]
 
 
 class Function(Wire):
@@ -158,6 +170,10 @@ class ChatRequest(Generation[ChatResult]):
             case {"function": {"name": str(name)}}:
                 return {"type": "function", "function": {"name": name}}
         raise ValueError("should be 'auto', 'none', 'required' or a function with a name")
+
+    @property
+    def forces_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice not in (None, "auto", "none")
 
     def demand(self) -> Demand:
         tokens = estimate_tokens(self)
