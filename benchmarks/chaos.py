@@ -97,6 +97,7 @@ def main():
         figures = f"{streamed:.2f} s | {whole - TOKENS * TOKEN_S:.2f} s | {target} s"
         print(f"| {part} | {how} | {len(stalls[part, how])} | {figures} |")
     print(f"{load.done} requests, {len(plan)} faults, {len(load.wrong)} lost, repeated or garbled")
+    print(", ".join(f"{kind}: {count}" for kind, count in load.done_by_kind.items()))
     print(*load.wrong[:20], sep="\n")
     sys.exit(bool(load.wrong))
 

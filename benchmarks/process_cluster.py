@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.scripted_engine import MODELS
 from tests.support.ports import free_ports
 from tests.support.waiting import until
 from tokenroom import AsyncClient, TokenroomError
@@ -125,7 +126,7 @@ class ProcessCluster:
             overview = await self.client._room().overview()
             # A bridge that knows of no standby refuses requests while it stops, and rightly so.
             has_spare = overview.standbys == 1 and len(self.active_bridges()) == 1
-            return ready == len(self.children["box"]) and has_spare
+            return ready == len(MODELS) * len(self.children["box"]) and has_spare
 
     def in_use(self, part):
         """Return the part's processes that carry traffic. A fault in a spare proves nothing."""

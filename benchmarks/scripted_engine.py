@@ -8,10 +8,12 @@ import contextlib
 import json
 import secrets
 import sys
+import zlib
 
 from aiohttp import web
 
 TOKEN_S = 0.025
+MODELS = ("m", "r")
 
 
 def words_for(prompt, text):
@@ -25,10 +27,33 @@ def event(**fields):
     return f"data: {json.dumps(fields)}\n\n".encode()
 
 
+def scores_for(query, documents):
+    return [zlib.crc32(f"{query} {text}".encode()) / 2**32 for text in documents]
+
+
 async def chat(request):
     messages = (await request.json())["messages"]
     begun = messages[1]["content"] if len(messages) > 1 else ""
-    words = words_for(messages[0]["content"], begun)
+    return await write(request, messages[0]["content"], begun, lambda w: {"delta": {"content": w}})
+
+
+async def complete(request):
+    prompt, _, begun = (await request.json())["prompt"].partition(">")
+    return await write(request, prompt, begun, lambda word: {"text": word})
+
+
+async def rerank(request):
+    """Score the documents for the model `r`, one in each token's time."""
+    body = await request.json()
+    if body["model"] != "r":
+        raise web.HTTPNotImplemented
+    await asyncio.sleep(TOKEN_S * len(body["documents"]))
+    scores = enumerate(scores_for(body["query"], body["documents"]))
+    return web.json_response({"results": [{"index": n, "relevance_score": s} for n, s in scores]})
+
+
+async def write(request, prompt, begun, choice_of):
+    words = words_for(prompt, begun)
     said = begun.count(" ")
     if begun != "".join(words[:said]):
         return web.json_response({"error": "asked to continue the wrong text"}, status=400)
@@ -36,7 +61,7 @@ async def chat(request):
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
         for word in words[said:]:
-            await response.write(event(choices=[{"delta": {"content": word}}]))
+            await response.write(event(choices=[choice_of(word)]))
             await asyncio.sleep(TOKEN_S)
         usage = {"prompt_tokens": 2 + said, "completion_tokens": len(words) - said}
         await response.write(event(choices=[{"delta": {}, "finish_reason": "stop"}], usage=usage))
@@ -48,11 +73,12 @@ async def render(request):
 
 
 async def models(_):
-    return web.json_response({"data": [{"id": "m", "owned_by": "llamacpp"}]})
+    return web.json_response({"data": [{"id": name, "owned_by": "llamacpp"} for name in MODELS]})
 
 
 if __name__ == "__main__":
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions", chat), web.post("/apply-template", render)])
+    app.add_routes([web.post("/v1/completions", complete), web.post("/v1/rerank", rerank)])
     app.add_routes([web.get("/v1/models", models)])
     web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), shutdown_timeout=0.1, access_log=None)

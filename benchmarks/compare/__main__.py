@@ -12,9 +12,9 @@ from pathlib import Path
 import platformdirs
 import uvloop
 
-from benchmarks.compare import cost, placement, report, scale
+from benchmarks.compare import cost, kinds, placement, report, scale
 
-PARTS = ["cost", "placement", "scale"]
+PARTS = ["cost", "kinds", "placement", "scale"]
 
 
 async def measure(options):
@@ -27,6 +27,8 @@ async def measure(options):
     if "cost" in options.only:
         for name, row in (await cost.measure(options.peers, seconds)).items():
             keep("cost", name, row)
+    if "kinds" in options.only:
+        keep("kinds", "Added latency, ms", await kinds.measure(options.peers, 2 * seconds))
     for name, mix in placement.MIXES.items() if "placement" in options.only else ():
         keep("placement", name, await placement.measure(mix, options.peers, 4 * seconds))
     for name, crowd in scale.ROOMS.items() if "scale" in options.only else ():

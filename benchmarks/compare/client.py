@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import aiohttp
 import orjson
 
-from benchmarks.compare.scripted_card import answer_to
+from benchmarks.compare.scripted_card import answer_to, text_of
 
 
 class WrongAnswerError(Exception):
@@ -38,15 +38,26 @@ class CheckingClient:
 
     async def ask(self, messages, tokens, stream=False):
         body = {"model": "m", "messages": messages, "max_tokens": tokens, "stream": stream}
+        return await self._post("/v1/chat/completions", body, messages)
+
+    async def complete(self, messages, tokens, stream=False):
+        body = {"model": "m", "prompt": text_of(messages), "max_tokens": tokens, "stream": stream}
+        return await self._post("/v1/completions", body, messages)
+
+    async def _post(self, path, body, messages):
+        tokens, stream = body["max_tokens"], body["stream"]
         data, started_at = orjson.dumps(body), time.perf_counter()
-        async with self._http.post("/v1/chat/completions", data=data) as response:
+        async with self._http.post(path, data=data) as response:
             data = await response.read()
         seconds = time.perf_counter() - started_at
         if response.status != 200:
             raise WrongAnswerError(f"HTTP {response.status}: {data[:300]}")
         events = [line[5:] for line in data.splitlines() if b"{" in line] if stream else [data]
         choices = [choice for event in events for choice in orjson.loads(event)["choices"]]
-        text = "".join(c["delta" if stream else "message"].get("content") or "" for c in choices)
+        field = "delta" if stream else "message"
+        text = "".join(
+            c["text"] if "prompt" in body else c[field].get("content") or "" for c in choices
+        )
         ended = not stream or data.rstrip().endswith(b"[DONE]")
         whole = ended and any(choice.get("finish_reason") for choice in choices)
         if not whole or text != "".join(answer_to(messages, tokens)):

@@ -43,6 +43,8 @@ def targets(figures):
         ]:
             ratio = rows[name][what] / rows["LiteLLM"][what]
             yield f"{what.partition(',')[0]}: {name} / LiteLLM", ratio, most
+    for row in figures.get("kinds", {}).values():
+        yield "Added latency: completion / chat", row["completion"] / row["chat"], 1
     for mix, row in figures.get("placement", {}).items():
         pairs = [("earliest-finish", "tokenroom", NOISE)]
         if mix == MAIN_MIX:
@@ -61,6 +63,11 @@ def as_text(figures):
         rows = costs(figures)
         cells = [[name, *map(figure, row.values())] for name, row in rows.items()]
         parts.append(table(["", *rows["tokenroom"]], cells))
+    if "kinds" in figures:
+        cells = [
+            [what, *(f"{ms:.2f}" for ms in row.values())] for what, row in figures["kinds"].items()
+        ]
+        parts.append(table(["", "chat", "completion"], cells))
     if "placement" in figures:
         cells = [[mix, *map(figure, row.values())] for mix, row in figures["placement"].items()]
         parts.append(table(["Mean answer time, ms", *placement.SUBJECTS], cells))

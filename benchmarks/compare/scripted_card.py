@@ -72,9 +72,22 @@ class Card:
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         return web.json_response(head | {"choices": [choice], "usage": usage})
 
+    async def complete(self, request):
+        """Stream a completion. Only tokenroom and its client ask for one."""
+        body = orjson.loads(await request.read())
+        words = answer_to([{"content": body["prompt"]}], body["max_tokens"])
+        usage = {"prompt_tokens": len(body["prompt"]) // CHARS_PER_TOKEN + 1}
+        usage |= {"completion_tokens": len(words), "prompt_tokens_details": {"cached_tokens": 0}}
+        head = {"id": "cmpl-1", "created": 1, "model": "m"}
+        async with self._slots:
+            return await self._stream(request, head, words, usage)
+
     async def _stream(self, request, head, words, usage):
+        is_chat = "chat" in request.path
+
         def event(delta, reason=None, **more):
-            choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
+            piece = {"delta": delta} if is_chat else {"text": delta.get("content", "")}
+            choices = [{"index": 0, **piece, "finish_reason": reason}]
             chunk = head | {"object": "chat.completion.chunk", "choices": choices} | more
             return b"data: " + orjson.dumps(chunk) + b"\n\n"
 
@@ -131,6 +144,7 @@ class Card:
         props = {"total_slots": self._spec.slots, "default_generation_settings": {"n_ctx": 32768}}
         app = web.Application()
         app.router.add_post("/v1/chat/completions", self.chat)
+        app.router.add_post("/v1/completions", self.complete)
         model = {"id": "m", "owned_by": "llamacpp" if self._spec.slots else "vllm"}
         app.router.add_get("/v1/models", constant({"data": [model]}))
         app.router.add_get("/props", constant(props))
