@@ -30,10 +30,14 @@ async def rerank(http, path="/v1/rerank", **fields):
 async def test_results_come_best_first_with_scores_from_0_to_1(cluster, path):
     status, answer = await rerank(await serve(cluster), path, model="m", documents=DOCUMENTS)
     assert (status, answer["model"], answer["usage"]["total_tokens"]) == (200, "m", 5)
-    assert answer["results"] == [
-        {"index": index, "relevance_score": sigmoid(logit)}
-        for index, logit in ((1, 3), (2, -1), (0, -3))
-    ]
+    assert (
+        answer["results"]
+        == answer["data"]
+        == [
+            {"index": index, "relevance_score": sigmoid(logit)}
+            for index, logit in ((1, 3), (2, -1), (0, -3))
+        ]
+    )
 
 
 async def test_documents_as_cohere_jina_and_hugging_face_send_them(cluster):

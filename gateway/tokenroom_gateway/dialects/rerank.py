@@ -32,7 +32,8 @@ async def _rerank(request: Request) -> Response:
             | _if(with_documents, document=_as_object(documents[n]))
             for n in best
         ]
-        answer = _envelope(result) | {"results": entries}
+        # Continue's `openai` provider reads them under Voyage's name, `data`.
+        answer = _envelope(result) | {"results": entries, "data": entries}
     return json_response(answer, 200, card_headers(result))
 
 
