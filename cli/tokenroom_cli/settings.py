@@ -27,6 +27,7 @@ from tokenroom_protocol.wire import NAME_CHARS
 GATEWAY_PORT = 8099
 BOX_PORT = 8081
 LLAMA_RELEASES = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
+WHISPER_RELEASES = "https://api.github.com/repos/ggml-org/whisper.cpp/releases"
 
 
 def _named_source(entry: str) -> str:
@@ -126,6 +127,8 @@ class Settings(RoomSettings):
     engine_api_key: SingleLine | None = Field(default=None, repr=False)
     llama_server: UserPath | None = None
     llama_releases: Annotated[SingleLine, BeforeValidator(_release_list)] = LLAMA_RELEASES
+    whisper_server: UserPath | None = None
+    whisper_releases: Annotated[SingleLine, BeforeValidator(_release_list)] | None = None
     allow_spill: bool = False
     ctx: Positive | None = None
     slots: Positive | None = None

@@ -4,7 +4,7 @@ import logging
 
 from tokenroom._async_client import AsyncClient
 from tokenroom._async_stream import AsyncStream
-from tokenroom._options import ChatOptions, CompletionOptions
+from tokenroom._options import ChatOptions, CompletionOptions, TranscriptionOptions
 from tokenroom._sync_client import Client, Stream
 from tokenroom_protocol.cards import CardInfo, ModelInfo
 from tokenroom_protocol.errors import (
@@ -30,6 +30,7 @@ from tokenroom_protocol.work.count import CountResult
 from tokenroom_protocol.work.embed import EmbedResult
 from tokenroom_protocol.work.generation import CompletionResult
 from tokenroom_protocol.work.rerank import RerankResult
+from tokenroom_protocol.work.transcription import Segment, TranscriptionResult, Word
 
 __all__ = [
     "AsyncClient",
@@ -58,13 +59,17 @@ __all__ = [
     "RequestCancelledError",
     "RequestTimeoutError",
     "RerankResult",
+    "Segment",
     "SetupError",
     "Stream",
     "TokenLogprob",
     "TokenroomError",
     "ToolCall",
+    "TranscriptionOptions",
+    "TranscriptionResult",
     "UnreachableError",
     "Usage",
+    "Word",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

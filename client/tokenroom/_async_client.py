@@ -11,8 +11,11 @@ from tokenroom._options import (
     CompletionOptions,
     Messages,
     Prompt,
+    Recording,
+    TranscriptionOptions,
     chat_request,
     completion_request,
+    transcription_request,
 )
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.link import WebSocketLink
@@ -28,6 +31,7 @@ from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 from tokenroom_protocol.work.generation import CompletionResult, Generation
 from tokenroom_protocol.work.rerank import RerankRequest, RerankResult
 from tokenroom_protocol.work.tokenize import TokenizeRequest
+from tokenroom_protocol.work.transcription import TranscriptionResult
 
 _Generation = TypeVar("_Generation", bound=Generation[Any])
 
@@ -137,6 +141,17 @@ class AsyncClient:
         """Score how well each document answers the query, on a card that holds a reranker."""
         fields = {"model": model and self._aliases.exact(model), "query": query}
         return await self._room().run(RerankRequest.from_payload(fields | {"rerank": documents}))
+
+    async def transcribe(
+        self, audio: Recording, **options: Unpack[TranscriptionOptions]
+    ) -> TranscriptionResult:
+        """Return the text of a recording, which is a path, an open binary file or its bytes."""
+        room, request = (
+            self._room(),
+            await transcription_request(audio, options, self._settings.limits),
+        )
+        model = request.model and self._aliases.exact(request.model)
+        return await room.run(request.model_copy(update={"model": model}))
 
     async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
         """Return the model's token ids for a text, without waiting for a free slot."""

@@ -1,14 +1,21 @@
 """The keyword arguments of the clients' methods, and the requests that are made from them."""
 
+import asyncio
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from pathlib import Path
+from typing import IO, Any, TypedDict
 
+from tokenroom_common import audio
+from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.chat import ChatRequest
 from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.engine_options import EngineOptions
+from tokenroom_protocol.work.transcription import Timestamps, TranscriptionRequest
 
 Messages = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
+Recording = bytes | str | os.PathLike[str] | IO[bytes]
 
 
 class _GenerationOptions(TypedDict, total=False):
@@ -49,6 +56,20 @@ class CompletionOptions(_GenerationOptions, total=False):
     echo: bool | None
 
 
+class TranscriptionOptions(TypedDict, total=False):
+    """The keyword arguments of `transcribe`."""
+
+    model: str | None
+    language: str | None
+    """The spoken language, such as `de`. Without it, the model detects it."""
+    prompt: str | None
+    temperature: float | None
+    translate: bool | None
+    """Return an English translation instead."""
+    timestamps: Timestamps | None
+    """`segment` fills the result's `segments`, and `word` its `words` as well."""
+
+
 def chat_request(messages: Messages, options: ChatOptions, *, stream: bool) -> ChatRequest:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     fields = _checked(options, ChatOptions)
@@ -63,10 +84,35 @@ def completion_request(
     return CompletionRequest.from_payload(fields | {"complete": prompt, "stream": stream})
 
 
-def _checked(options: _GenerationOptions, known: Any) -> dict[str, Any]:
-    """Return the options as fields of a request. The wire would ignore a misspelt one."""
+async def transcription_request(
+    recording: Recording, options: TranscriptionOptions, limits: Limits
+) -> TranscriptionRequest:
+    _refuse_unknown(options, TranscriptionOptions)
+    request = TranscriptionRequest.from_payload({**options, "transcribe": "-"})
+    data = await asyncio.to_thread(_read, recording, limits.audio_bytes + 1)
+    return request.model_copy(update={"audio": await audio.pack(data, limits)})
+
+
+def _read(recording: Recording, most_bytes: int) -> bytes:
+    if isinstance(recording, bytes | bytearray | memoryview):
+        return bytes(recording)
+    if isinstance(recording, str | os.PathLike):
+        with Path(recording).open("rb") as file:
+            return file.read(most_bytes)
+    data = bytearray()
+    while block := recording.read(most_bytes - len(data)):  # a pipe may give less at a time
+        data += block
+    return bytes(data)
+
+
+def _refuse_unknown(options: Mapping[str, object], known: Any) -> None:
     if unknown := sorted(options.keys() - known.__optional_keys__):
         raise TypeError(f"Unknown option {unknown[0]!r}; tokenroom.{known.__name__} lists them.")
+
+
+def _checked(options: _GenerationOptions, known: Any) -> dict[str, Any]:
+    """Return the options as fields of a request. The wire would ignore a misspelt one."""
+    _refuse_unknown(options, known)
     if unknown := sorted({*(options.get("engine_options") or ())} - {*EngineOptions.model_fields}):
         raise TypeError(f"Unknown engine option {unknown[0]!r}; docs/answers.md lists them.")
     biases = {str(token): bias for token, bias in (options.get("logit_bias") or {}).items()}

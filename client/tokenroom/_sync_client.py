@@ -8,7 +8,14 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 from tokenroom._async_client import AsyncClient
 from tokenroom._async_stream import AsyncStream, StreamResult
-from tokenroom._options import ChatOptions, CompletionOptions, Messages, Prompt
+from tokenroom._options import (
+    ChatOptions,
+    CompletionOptions,
+    Messages,
+    Prompt,
+    Recording,
+    TranscriptionOptions,
+)
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.work.base import Delta
@@ -17,6 +24,7 @@ from tokenroom_protocol.work.count import CountResult
 from tokenroom_protocol.work.embed import EmbedResult
 from tokenroom_protocol.work.generation import CompletionResult
 from tokenroom_protocol.work.rerank import RerankResult
+from tokenroom_protocol.work.transcription import TranscriptionResult
 
 T = TypeVar("T")
 
@@ -158,6 +166,12 @@ class Client:
     ) -> RerankResult:
         """Score how well each document answers the query, on a card that holds a reranker."""
         return self._thread.call(self._client.rerank(query, documents, model=model))
+
+    def transcribe(
+        self, audio: Recording, **options: Unpack[TranscriptionOptions]
+    ) -> TranscriptionResult:
+        """Return the text of a recording, which is a path, an open binary file or its bytes."""
+        return self._thread.call(self._client.transcribe(audio, **options))
 
     def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
         """Return the model's token ids for a text, without waiting for a free slot."""

@@ -49,6 +49,13 @@ class Limits(BaseModel):
     resume_s: Seconds = 30
     resume_bytes: Count = 64 * MIB
 
+    # Audio
+    audio_bytes: Count = 25 * MIB
+    audio_s: Seconds = 2 * 3600
+    audio_memory_bytes: Count = 1024 * MIB
+    audio_decode_s: Seconds = 300
+    audio_window_s: Seconds = 480
+
     # Boxes and engines
     heartbeat_s: Seconds = 1
     box_silence_s: Seconds = 4

@@ -92,7 +92,7 @@ async def test_list_context_chat_stream_cancel_and_overflow(cluster, subject):
 
 
 def test_every_kind_is_under_contract():
-    assert set(ENGINE_KINDS) == {"llamacpp", "ollama", *SCRIPTED}
+    assert set(ENGINE_KINDS) == {"llamacpp", "ollama", "whispercpp", *SCRIPTED}
 
 
 @pytest.mark.parametrize("kind", ["lmstudio", "lemonade", "exo"])

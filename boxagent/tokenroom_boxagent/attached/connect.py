@@ -14,6 +14,7 @@ from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
 from tokenroom_boxagent.engines.ollama import Ollama
 from tokenroom_boxagent.engines.openai import OpenAIEngine
+from tokenroom_boxagent.engines.whispercpp import WhisperServer
 from tokenroom_boxagent.output.json_path import text
 from tokenroom_common.hostnames import is_local
 from tokenroom_protocol.errors import SetupError
@@ -38,6 +39,8 @@ async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Eng
             return kind, Ollama(endpoint)
         case "lmstudio":
             return kind, LMStudio(endpoint, kind)
+        case "whispercpp":
+            return kind, WhisperServer(endpoint, next(iter(spec.models), WhisperServer.name))
         case "llamacpp":
             is_router = text(await endpoint.get("/props"), "role") == "router"
             return kind, LlamaRouter(endpoint) if is_router else LlamaServer(endpoint)

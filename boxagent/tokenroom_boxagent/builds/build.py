@@ -102,7 +102,8 @@ def run(program: Path, arguments: Sequence[str], variables: Mapping[str, str]) -
         os.close(watched)
         os.close(kept_open)
     if done.returncode:
-        raise explain((done.stderr + done.stdout).splitlines(), done.returncode)
+        name = "whisper-server" if "whisper" in program.name else "llama-server"
+        raise explain((done.stderr + done.stdout).splitlines(), done.returncode, name)
     return done.stdout, done.stderr
 
 

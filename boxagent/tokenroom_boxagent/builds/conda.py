@@ -1,10 +1,12 @@
-"""Installs llama-server from conda-forge, for when llama.cpp's own releases are unavailable."""
+"""Installs an engine from conda-forge, for when its makers' own releases are unavailable."""
 
 import asyncio
 import dataclasses
 import os
 import re
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tokenroom_boxagent.builds.build import CONDA, Build
@@ -15,7 +17,6 @@ from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 
 _SPEC = "llama.cpp >=8646"  # the oldest build whose behaviour we know
-_TASK = "Fetching llama-server from conda-forge"
 _STALL_S = 600
 _CUDA_VERSIONS = {Variant.CUDA_12: "12.9", Variant.CUDA_13: "13.0"}
 _FOLDERS = ("llama.cpp", "llama.cpp-2", "llama.cpp-3")  # one for each CUDA version, and one without
@@ -34,22 +35,37 @@ def installed(cache: Path, variant: Variant) -> Build | None:
 
 
 def install(cache: Path, variant: Variant, progress: Progress) -> Build:
-    packages = cache / "conda"
     with locks.download_lock(cache / _FOLDERS[0], progress):
         unused = [cache / name for name in _FOLDERS if _read(cache / name) is None]
         if installed(cache, variant) is None and unused:
-            progress(_TASK, 0, 0)
-            shutil.rmtree(unused[0], ignore_errors=True)
-            try:
-                asyncio.run(_install(unused[0], packages, variant, progress))
-            except Exception as error:  # rattler's errors share no base class
-                cause = shorten(str(error).strip().partition("\n")[0] or type(error).__name__)
-                raise SetupError(f"it could not be fetched: {cause}") from None
-            (unused[0] / ".complete").touch()
-            shutil.rmtree(packages, ignore_errors=True)
+            _create(unused[0], cache / "conda", _SPEC, variant, "llama-server", progress)
     if (build := installed(cache, variant)) is None:
         raise SetupError("conda-forge has no such build")
     return build
+
+
+def install_alone(cache: Path, spec: str, name: str, progress: Progress) -> Path:
+    """Return a program of a package that has an environment of its own, and no CUDA."""
+    prefix = cache / spec.split()[0]
+    with locks.download_lock(prefix, progress):
+        if not (prefix / ".complete").exists() or not (prefix / "bin" / name).exists():
+            _create(prefix, cache / f"conda-{prefix.name}", spec, Variant.CPU, name, progress)
+    return prefix / "bin" / name
+
+
+def _create(
+    prefix: Path, packages: Path, spec: str, variant: Variant, name: str, progress: Progress
+) -> None:
+    report = partial(progress, f"Fetching {name} from conda-forge")
+    report(0, 0)
+    shutil.rmtree(prefix, ignore_errors=True)
+    try:
+        asyncio.run(_install(prefix, packages, spec, variant, report))
+    except Exception as error:  # rattler's errors share no base class
+        cause = shorten(str(error).strip().partition("\n")[0] or type(error).__name__)
+        raise SetupError(f"it could not be fetched: {cause}") from None
+    (prefix / ".complete").touch()
+    shutil.rmtree(packages, ignore_errors=True)
 
 
 def _read(prefix: Path) -> Build | None:
@@ -63,13 +79,14 @@ def _read(prefix: Path) -> Build | None:
     return Build(CONDA, variant, program, f"b{number[1]}" if number else "")
 
 
-async def _install(prefix: Path, packages: Path, variant: Variant, progress: Progress) -> None:
+async def _install(
+    prefix: Path, packages: Path, spec: str, variant: Variant, report: Callable[[int, int], None]
+) -> None:
     import rattler
 
     # The solver would take any CUDA that the driver has, also one that the card cannot run.
     detected = (package.into_generic() for package in rattler.VirtualPackage.detect())
     host = [package for package in detected if package.name.normalized != "__cuda"]
-    spec = _SPEC
     if cuda := _CUDA_VERSIONS.get(variant):
         name, version = rattler.PackageName("__cuda"), rattler.Version(cuda)
         host.append(rattler.GenericVirtualPackage(name, version, rattler.BuildString("0")))
@@ -104,6 +121,6 @@ async def _install(prefix: Path, packages: Path, variant: Variant, progress: Pro
         stalled_s = stalled_s + step_s if done == before else 0
         if stalled_s > _STALL_S:
             raise TimeoutError("the download stalled")
-        progress(_TASK, min(done, total - 1), total)
+        report(min(done, total - 1), total)
     installing.result()
-    progress(_TASK, total, total)
+    report(total, total)

@@ -1,4 +1,4 @@
-"""Downloads one of llama.cpp's releases into the cache, verifies it and unpacks it."""
+"""Downloads a release of llama.cpp or whisper.cpp into the cache, verifies it and unpacks it."""
 
 import contextlib
 import hashlib
@@ -35,23 +35,33 @@ def install(
     cache: Path, tag: str, variant: Variant, assets: list[Asset], stall_s: float, progress: Progress
 ) -> Build:
     """Install a build. Raise EngineFailure if it does not start here, or else SetupError."""
-    folder = _folder(cache, tag, variant)
+    program = _folder(cache, tag, variant) / "llama-server"
+    install_program(program, "--version", assets, stall_s, progress)
+    return Build(tag, variant, program, tag)
+
+
+def install_program(
+    program: Path, test_flag: str, assets: list[Asset], stall_s: float, progress: Progress
+) -> None:
+    """Unpack the assets as the program's folder, provided that it runs with `test_flag`."""
+    folder = program.parent
     with locks.download_lock(folder, progress):
-        if installed(cache, tag, variant) is None:
+        if not program.is_file():
             unpacking = folder.with_name(f".{folder.name}.unpacking")
             shutil.rmtree(unpacking, ignore_errors=True)
             try:
                 for asset in assets:
                     _fetch(asset, unpacking, stall_s, progress)
                     if asset is assets[0]:  # before CUDA's runtime, which is far larger
-                        _check_that_it_starts(unpacking)
+                        _check_that_it_starts(unpacking / program.name, test_flag)
                 shutil.rmtree(folder, ignore_errors=True)
                 unpacking.rename(folder)
             except OSError as error:
-                raise SetupError(f"cannot write to {cache}: {plain_reason(error)}") from None
+                raise SetupError(
+                    f"cannot write to {folder.parents[1]}: {plain_reason(error)}"
+                ) from None
             finally:
                 shutil.rmtree(unpacking, ignore_errors=True)
-    return Build(tag, variant, folder / "llama-server", tag)
 
 
 def discard(cache: Path, tag: str) -> None:
@@ -70,11 +80,11 @@ def _folder(cache: Path, tag: str, variant: Variant) -> Path:
     return cache / "engines" / f"{tag}-{Variant.CPU if variant is Variant.METAL else variant}"
 
 
-def _check_that_it_starts(folder: Path) -> None:
+def _check_that_it_starts(program: Path, flag: str) -> None:
     try:
-        build.run(folder / "llama-server", ["--version"], {})
+        build.run(program, [flag], {})
     except SetupError as error:
-        reason = error.message.replace(f"{folder}/", "")
+        reason = error.message.replace(f"{program.parent}/", "")
         raise EngineFailure(f"it does not start here ({reason})") from None
 
 

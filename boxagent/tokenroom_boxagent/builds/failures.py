@@ -1,4 +1,4 @@
-"""Explains why a llama.cpp program failed, from its log."""
+"""Explains why a program of llama.cpp or whisper.cpp failed, from its log."""
 
 import re
 import signal
@@ -34,7 +34,7 @@ _TOO_NEW = "the model is newer than this llama-server; run `tokenroom engine upd
 # Every failed start exits with 1, so only the log tells the causes apart.
 # Each row has a pattern, its cause, and what to tell the user.
 _CAUSES = [
-    ("couldn't bind HTTP server socket", FailureCause.PORT, ""),
+    ("couldn't bind (HTTP|to) server socket", FailureCause.PORT, ""),
     ("invalid magic characters", FailureCause.MODEL, "the file is not a GGUF model"),
     ("not within the file bounds", FailureCause.MODEL, "the file is cut short; download it again"),
     ("failed to open GGUF file", FailureCause.MODEL, "the model file cannot be opened"),
@@ -47,34 +47,38 @@ _CAUSES = [
     ),
     (_GPU_FAULT, FailureCause.BUILD, ""),
     ("error loading model|llama_init_from_model|while handling", FailureCause.MODEL, ""),
+    ("^whisper_model_load", FailureCause.MODEL, ""),
     ("mtmd|clip_init|chat template|draft|speculative", FailureCause.MODEL, ""),
 ]
 _PREFIX = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} )?([DIWE]) ")
-_SOUNDS_BAD = re.compile("error|invalid|fail|not found|unknown|assert", re.IGNORECASE)
+_SOUNDS_BAD = re.compile("error|invalid|fail|not found|unknown|assert|couldn't bind", re.IGNORECASE)
 # These come before the line with the cause, and hold none of their own.
 _ONLY_ANNOUNCES = re.compile(r"ggml_cuda_compute_forward|: (CUDA|ROCm) error$|^terminate called")
 # A backend says this at every start if it has no device, such as CUDA on a CPU card.
-_HARMLESS = re.compile(r"ggml_cuda_init: failed to initialize|XDG_RUNTIME_DIR|ggml_vulkan: No dev")
+_HARMLESS = re.compile(
+    r"ggml_cuda_init: failed to initialize|XDG_RUNTIME_DIR|ggml_vulkan: No dev"
+    r"|ggml_backend_load_best: failed to enumerate"
+)
 
 
-def explain(log: Iterable[str], exit_code: int | None) -> EngineFailure:
+def explain(
+    log: Iterable[str], exit_code: int | None, program: str = "llama-server"
+) -> EngineFailure:
     """Return the failure that the log's first known error shows. Later errors can mislead."""
     lines = [line.strip() for line in log if line.strip()]
     errors = [_PREFIX.sub("", line) for line in lines if _is_error(line)]
     if not errors and exit_code == -signal.SIGKILL:
-        return EngineFailure(
-            "llama-server was killed, perhaps for lack of RAM", FailureCause.MEMORY
-        )
+        return EngineFailure(f"{program} was killed, perhaps for lack of RAM", FailureCause.MEMORY)
     if not errors:
         last = f"; its last line was: {_quote(lines[-1])}" if lines else " and no message"
-        return EngineFailure(f"llama-server exited with code {exit_code}{last}")
+        return EngineFailure(f"{program} exited with code {exit_code}{last}")
     errors = [line for line in errors if not _ONLY_ANNOUNCES.search(line)] or errors
     for line in errors:
         for pattern, cause, meaning in _CAUSES:
             if re.search(pattern, line, re.IGNORECASE):
-                said = f"llama-server said: {_quote(line)}"
+                said = f"{program} said: {_quote(line)}"
                 return EngineFailure(f"{meaning} ({said})" if meaning else said, cause)
-    return EngineFailure(f"llama-server said: {_quote(errors[0])}")
+    return EngineFailure(f"{program} said: {_quote(errors[0])}")
 
 
 def backend_error_in(log: str) -> str:

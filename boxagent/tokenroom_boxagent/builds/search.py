@@ -24,6 +24,9 @@ class BuildOptions:
     """The user's own llama-server."""
     releases: str | None = None
     """Where llama.cpp's releases are listed. None skips them."""
+    whisper_program: Path | None = None
+    """The user's own whisper-server."""
+    whisper_releases: str | None = None
 
 
 @dataclass

@@ -17,6 +17,7 @@ from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause
 from tokenroom_boxagent.builds.releases import ReleaseList
 from tokenroom_boxagent.builds.search import BuildOptions, BuildSearch
 from tokenroom_boxagent.builds.state import STATE_FILE, BuildState, channels_in_use
+from tokenroom_boxagent.builds.whisper import WhisperSelector
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.commands import BuildDetail
@@ -42,9 +43,12 @@ class BuildSelector:
     monitor: HardwareMonitor
     limits: Limits
     notify: Callable[[str], None]
+    notify_of_whisper: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         self.current: Build | None = None
+        notify = self.notify_of_whisper or self.notify
+        self.whisper = WhisperSelector(self.options, self.monitor, self.limits, notify)
         self.state = self._on_disk = BuildState()
         self._path = self.state_folder / STATE_FILE
         self._fallback: _Fallback | None = None

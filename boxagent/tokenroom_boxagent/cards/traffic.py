@@ -14,6 +14,7 @@ from tokenroom_protocol.commands import KEPT_SAMPLES
 from tokenroom_protocol.limits import Limits
 
 _COUNTS_AT_ONCE = 8
+_DECODERS_AT_ONCE = 8
 
 
 class AbortableRun(Protocol):
@@ -31,6 +32,8 @@ class Traffic:
         self.own_requests = 0
         self.pool_gate = PoolGate()
         self.counting = asyncio.Semaphore(_COUNTS_AT_ONCE)
+        self.decoding = asyncio.Semaphore(_DECODERS_AT_ONCE)
+        """Each transcription has a process that decodes its file."""
         self.speed = SpeedMonitor(limits)
         self.tokens_per_s: deque[int] = deque(maxlen=KEPT_SAMPLES)
         self._answers: dict[PartialText, int] = {}

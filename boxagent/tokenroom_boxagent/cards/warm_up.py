@@ -10,6 +10,7 @@ from tokenroom_boxagent.engines.base import (
     GREETING,
     OPTIONAL_KINDS,
     RERANKS,
+    TRANSCRIBES,
     Engine,
     EngineModel,
 )
@@ -40,7 +41,9 @@ async def warm_up(
         model = await _try_out(engine, model, embedding, limits)
     kinds = {kind.name for kind in kinds_for(model.capabilities)} - OPTIONAL_KINDS
     features = await engine.features(model)
-    if model.capabilities in _TRIALS:
+    if model.capabilities == TRANSCRIBES:
+        features = set(model.features)  # its trial has found them
+    elif model.capabilities in _TRIALS:
         features &= {"tokenize"}  # the others are for writing text
     return replace(model, features=frozenset(kinds | features))
 
@@ -96,8 +99,17 @@ async def _as_reranker(engine: Engine, model: EngineModel) -> EngineModel:
     return replace(model, identity=identity, scores_are_logits=are_logits)
 
 
+async def _as_transcriber(engine: Engine, model: EngineModel) -> EngineModel:
+    features = frozenset(await engine.try_transcribing(model))
+    return replace(model, capabilities=TRANSCRIBES, features=features)
+
+
 # How to try each kind of model that does not chat, by its capabilities.
-_TRIALS: dict[tuple[str, ...] | None, _Trial] = {EMBEDS: _as_embedder, RERANKS: _as_reranker}
+_TRIALS: dict[tuple[str, ...] | None, _Trial] = {
+    EMBEDS: _as_embedder,
+    RERANKS: _as_reranker,
+    TRANSCRIBES: _as_transcriber,
+}
 
 
 async def _opens_thinking(

@@ -12,9 +12,11 @@ from tokenroom_protocol.work.base import Continues
 from tokenroom_protocol.work.chat import ChatMessage, ChatRequest
 from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
+from tokenroom_protocol.work.transcription import Segment, TranscriptionRequest, Word
 
 EMBEDS = ("embedding",)  # the capabilities of an embedding model
 RERANKS = ("rerank",)
+TRANSCRIBES = ("transcription",)
 # The kinds of work that a chat model does only on some engines.
 OPTIONAL_KINDS = frozenset({"completion", "tokenize"})
 # The largest default for an embedding model: its batch must hold a whole text, and costs memory.
@@ -77,6 +79,16 @@ class Scores:
     tokens: int
 
 
+@dataclass(frozen=True)
+class Speech:
+    """What an engine has heard in some sound. None means that it does not say."""
+
+    text: str
+    language: str | None = None
+    segments: list[Segment] | None = None
+    words: list[Word] | None = None
+
+
 class Engine(Protocol):
     """An adapter for one running engine. Subclass it to get the defaults."""
 
@@ -110,6 +122,16 @@ class Engine(Protocol):
     async def rerank(self, model: EngineModel, query: str, documents: list[str]) -> Scores:
         """Score the documents. One that is too long raises ContextExceededError."""
         raise unsupported(model.name, ["rerank"])
+
+    async def transcribe(
+        self, model: EngineModel, request: TranscriptionRequest, sound: bytes
+    ) -> Speech:
+        """Transcribe up to 30 s of 16-bit mono samples at 16 kHz, with the request's options."""
+        raise unsupported(model.name, ["transcription"])
+
+    async def try_transcribing(self, model: EngineModel) -> set[str]:
+        """Transcribe a moment of silence, and return the features that the model shows."""
+        raise unsupported(model.name, ["transcription"])
 
     async def tokenize(self, model: EngineModel, request: TokenizeRequest) -> TokenizeResult:
         raise unsupported(model.name, ["tokenize"])

@@ -178,6 +178,7 @@ _KINDS = (
         headers={"x-litellm-num-retries": "0"},
         features=_OPENAI_FEATURES,
     ),
+    EngineKind("whispercpp", "whisper.cpp", 8080, signature=("/", b"Whisper.cpp Server")),
     EngineKind("openai", "OpenAI-compatible", None, features=_OPENAI_FEATURES),
 )
 ENGINE_KINDS = {kind.key: kind for kind in _KINDS}

@@ -1,13 +1,23 @@
 """The adapter for engines that speak OpenAI's API, and Jina's for reranking."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any, ClassVar
 
-from tokenroom_boxagent.engines import engine_errors
-from tokenroom_boxagent.engines.base import EMBEDS, GREETING, Engine, EngineModel, Scores, Vectors
+from tokenroom_boxagent.engines import engine_errors, speech
+from tokenroom_boxagent.engines.base import (
+    EMBEDS,
+    GREETING,
+    TRANSCRIBES,
+    Engine,
+    EngineModel,
+    Scores,
+    Speech,
+    Vectors,
+)
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import EngineKind, ModelListRoute
@@ -25,8 +35,10 @@ from tokenroom_protocol.work.chat import ChatRequest
 from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.generation import REST_OF_CONTEXT, Generation
 from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
+from tokenroom_protocol.work.transcription import TranscriptionRequest
 
 _SERVED_TYPES = (None, "llm", "embedding")
+_HEARING = "automatic-speech-recognition"  # the `task` in the model list of speaches
 _ASSUMED_CTX = 32768
 _WITH_USAGE = {"include_usage": True}
 _NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
@@ -47,7 +59,8 @@ class OpenAIEngine(Engine):
     async def models(self) -> list[EngineModel]:
         if self.model_names:
             return [EngineModel(name) for name in self.model_names]
-        contexts = {name: context_in(entry) for name, entry in (await self._model_list()).items()}
+        listed = await self._model_list()
+        contexts = {name: context_in(entry) for name, entry in listed.items()}
         if self.kind.loads_on_demand and len(contexts) > 1:
             raise SetupError(
                 f"{self.kind.title} would load any of its models for anyone. Choose one: "
@@ -61,8 +74,10 @@ class OpenAIEngine(Engine):
         if self.kind.context_list:
             more = await self._contexts_at(self.kind.context_list)
             contexts = {name: ctx or more.get(name, 0) for name, ctx in contexts.items()}
+        made_for = dict.fromkeys(embedders, EMBEDS)
+        made_for |= {name: TRANSCRIBES for name in listed if at(listed[name], "task") == _HEARING}
         return [
-            EngineModel(name, ctx, capabilities=EMBEDS if name in embedders else None)
+            EngineModel(name, ctx, capabilities=made_for.get(name))
             for name, ctx in contexts.items()
             if name
         ]
@@ -96,6 +111,45 @@ class OpenAIEngine(Engine):
             raise ModelError("The engine did not send one score for each document.")
         tokens = count(reply, "usage", "prompt_tokens") or count(reply, "usage", "total_tokens")
         return Scores(values, tokens)
+
+    async def transcribe(
+        self, model: EngineModel, request: TranscriptionRequest, sound: bytes
+    ) -> Speech:
+        is_verbose = request.timestamps or "segment_timestamps" in model.features
+        fields = [
+            ("model", await self._loaded_name(model)),
+            ("response_format", "verbose_json" if is_verbose else "json"),
+            ("temperature", f"{request.temperature:f}"),
+            ("prompt", request.prompt),
+            ("language", "" if request.translate else request.language or ""),
+        ]
+        if request.timestamps == "word":
+            fields += [("timestamp_granularities[]", unit) for unit in ("segment", "word")]
+        route = (
+            f"{self.kind.prefix}/audio/{'translations' if request.translate else 'transcriptions'}"
+        )
+        given = [(name, value) for name, value in fields if value]
+        try:
+            reply = await speech.post_sound(self.endpoint, route, given, sound, self.kind.headers)
+        except ModelError as error:
+            if request.translate and error.engine_status in _NO_SUCH_ROUTE:
+                raise unsupported(model.name, ["translation"]) from None
+            raise
+        heard = speech.read_speech(reply)
+        # For a translation, some engines name the language that they wrote.
+        return replace(heard, language=None) if request.translate else heard
+
+    async def try_transcribing(self, model: EngineModel) -> set[str]:
+        """Ask for less and less detail, because many engines and models give no timestamps."""
+        features, model = {"multilingual", "translation"}, replace(model, features=frozenset())
+        for unit in ("word", "segment"):
+            request = speech.TRIAL.model_copy(update={"timestamps": unit})
+            with contextlib.suppress(ModelError):
+                heard = await self.transcribe(model, request, b"")
+                timed = {"segment_timestamps": heard.segments, "word_timestamps": heard.words}
+                return features | {name for name in timed if timed[name] is not None}
+        await self.transcribe(model, speech.TRIAL, b"")
+        return features
 
     async def tokenize(self, model: EngineModel, request: TokenizeRequest) -> TokenizeResult:
         """Use the routes of vLLM and SGLang."""

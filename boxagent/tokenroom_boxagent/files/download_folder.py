@@ -50,7 +50,8 @@ class DownloadFolder:
                 projectors = [self.path / name for name in names if model_files.is_projector(name)]
                 beside = model_files.projector_of(paths[0], self.path.parent)
                 return ModelFiles(paths, beside or next(iter(projectors), None))
-        return None
+        for_whisper = [self.path / name for name in record or () if name.endswith(".bin")]
+        return next((ModelFiles([path]) for path in for_whisper if path.is_file()), None)
 
     def expect(self, names: list[str]) -> None:
         """Record the files that the model consists of, before any of them is downloaded."""

@@ -19,7 +19,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from tokenroom_boxagent.files import gguf_header, quant_choice
+from tokenroom_boxagent.files import gguf_header, quant_choice, whisper_header
 from tokenroom_boxagent.files.retry import Retries, TemporaryError, asked_wait_s
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
@@ -53,11 +53,14 @@ class RemoteFile:
 
 
 def find_model(repo: str, quant: str | None, progress: Progress) -> list[RemoteFile]:
-    """Return the GGUF files of a repository's model, the projector first."""
+    """Return the files of a repository's model, the projector first."""
+    return [describe(repo, name, progress) for name in choose_files(repo, quant, progress)]
+
+
+def choose_files(repo: str, quant: str | None, progress: Progress) -> list[str]:
     request = partial(hub.model_info, repo, timeout=_timeout(constants.HF_HUB_ETAG_TIMEOUT))
     info = _with_retries(repo, request, progress)
-    names = quant_choice.choose(repo, quant, [file.rfilename for file in info.siblings or ()])
-    return [describe(repo, name, progress) for name in names]
+    return quant_choice.choose(repo, quant, [file.rfilename for file in info.siblings or ()])
 
 
 def describe(repo: str, name: str, progress: Progress) -> RemoteFile:
@@ -68,12 +71,14 @@ def describe(repo: str, name: str, progress: Progress) -> RemoteFile:
 
 
 def read_header(file: RemoteFile, progress: Progress) -> bytes:
-    """Return the first bytes of a GGUF file, as many as hold its header."""
+    """Return the first bytes of a model, as many as hold its header."""
     start = b""
     while len(start) < min(file.size, _MOST_HEADER_BYTES):
         progress(f"Reading the header of {file.name}", 0, 0)
         start += read_range(file, len(start), max(len(start), _FIRST_READ_BYTES), progress)
-        if gguf_header.holds_header(start, file.name):
+        if file.name.endswith(".bin") and not whisper_header.shape_in(start):
+            raise SetupError(f"{file.name} is neither a GGUF model nor one for whisper.cpp.")
+        if whisper_header.shape_in(start) or gguf_header.holds_header(start, file.name):
             return start
     raise SetupError(f"{file.name} is damaged: its header has no end.")
 

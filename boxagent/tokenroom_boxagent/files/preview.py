@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenroom_boxagent.files import model_files, sources
+from tokenroom_boxagent.files import model_files, sources, whisper_header
 from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.files.sources import HubSource
 from tokenroom_boxagent.system.threads import Progress
@@ -25,6 +25,24 @@ def previewed(
             for number, name in enumerate(names)
         ]
         yield list(filter(None, found)) if all(found) else None
+
+
+def is_whisper(source: str, models: Path, progress: Progress) -> bool:
+    """Return whether a source is a model for whisper.cpp. A file's content decides, not its name.
+
+    Of a download, only the name is known yet. Its header is checked before the rest is fetched.
+    """
+    if files := sources.on_disk(source, models):
+        return whisper_header.shape_of(files.parts[0]) is not None
+    wanted = sources.parse(source, models)
+    if not isinstance(wanted, HubSource):
+        model_files.files_of(wanted, models)  # says which file is missing
+        return False
+    if wanted.repo == sources.STARTER_REPO:
+        return False
+    from tokenroom_boxagent.files import huggingface
+
+    return huggingface.choose_files(wanted.repo, wanted.quant, progress)[-1].endswith(".bin")
 
 
 def _preview(source: str, models: Path, folder: Path, progress: Progress) -> ModelFiles | None:

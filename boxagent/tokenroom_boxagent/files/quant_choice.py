@@ -12,6 +12,7 @@ DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q8_0")
 
 # The draft heads that llama.cpp's downloader knows. It also skips projectors and imatrix data.
 _DRAFT_HEAD = re.compile(r"(?<![a-z0-9])(mtp|eagle3|dflash|dspark)(?![a-z0-9])", re.IGNORECASE)
+_WHISPER_FILE = re.compile(r"(?!\.).*(ggml|whisper).*\.bin", re.IGNORECASE)
 _INTEGER_QUANT = re.compile(r"(?<![a-z0-9])[it]?q\d_", re.IGNORECASE)
 
 
@@ -32,6 +33,8 @@ def has_quant(name: str, quant: str) -> bool:
 
 def choose(repo: str, quant: str | None, names: list[str]) -> list[str]:
     """Return the files to download. The weights come last, so that they mark a whole download."""
+    if whisper_file := choose_whisper(repo, quant, names):
+        return [whisper_file]
     parts = {
         n: files for n, files in model_files.group_parts(names).items() if _kind(n) != _Kind.IMATRIX
     }
@@ -51,6 +54,25 @@ def choose(repo: str, quant: str | None, names: list[str]) -> list[str]:
             filter(model_files.is_projector, names), key=lambda n: not has_quant(n, "F16")
         )
     return projectors[:1] + parts[chosen]
+
+
+def choose_whisper(repo: str, quant: str | None, names: list[str]) -> str | None:
+    """Return the file for whisper.cpp that is meant, such as ggml-base.en.bin for `base.en`."""
+    files = {
+        PurePosixPath(name).stem.lower().removeprefix("ggml-"): name
+        for name in sorted(names, key=len, reverse=True)
+        if _WHISPER_FILE.fullmatch(PurePosixPath(name).name)
+    }
+    wanted = (quant or "").lower().removeprefix("ggml-").removesuffix(".bin")
+    if wanted in files:
+        return files[wanted]
+    if not files or model_files.group_parts(names):
+        return None
+    matches = [name for name in files.values() if not quant or has_quant(name, quant)]
+    if len(matches) == 1:
+        return matches[0]
+    offered = shorten(", ".join(sorted(files)), 800)
+    raise SetupError(f"Name one of the models of {repo}, as hf:{repo}:NAME. It has {offered}.")
 
 
 def _kind(name: str) -> _Kind:

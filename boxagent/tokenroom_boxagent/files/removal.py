@@ -24,7 +24,7 @@ def exists(source: str, models: Path) -> bool:
         return False
     if isinstance(wanted, HubSource):
         return bool(wanted.download(models).contents())
-    return wanted.suffix.lower() == ".gguf" and os.path.lexists(wanted)
+    return wanted.suffix.lower() in (".gguf", ".bin") and os.path.lexists(wanted)
 
 
 def is_removable(source: str, models: Path) -> bool:

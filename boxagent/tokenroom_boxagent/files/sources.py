@@ -1,4 +1,4 @@
-"""Turns a model's source, a GGUF file or `hf:org/repo[:quant]`, into files on this machine."""
+"""Turns a model's source, a file or `hf:org/repo[:quant]`, into files on this machine."""
 
 import os
 import re

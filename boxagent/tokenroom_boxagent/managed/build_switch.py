@@ -27,8 +27,9 @@ async def _move_all(loader: ModelLoader, build: Build, search: BuildSearch) -> N
     pinned = layout.keys_of(name for pin in engines.pins() for name in pin.devices)
     with engines.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
         earlier_launches = {}
+        movable = [e for e in engines.all if e.launch is None or e.launch.has_other_builds]
         try:
-            for engine in list(engines.all):
+            for engine in movable:
                 if engine.card.warm and (before := engine.launch):
                     group = loader.assignment.layout_on(build).group_of(engine.pin.devices)
                     planner = loader.planner(engine.pin, group, build, replacing=engine)
@@ -42,6 +43,6 @@ async def _move_all(loader: ModelLoader, build: Build, search: BuildSearch) -> N
             raise
         await loader.builds.adopt(build, search)
         # A model that was too new for the old build may work now.
-        for engine in engines.all:
+        for engine in movable:
             if engine not in earlier_launches:
                 await engines.prepare_again(engine, progress)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.builds.update import BusyError
+from tokenroom_boxagent.builds.whisper import WhisperBuild
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_boxagent.managed.device_group import CardLayout, DeviceGroup, NoSuchCardError, key_of
@@ -50,10 +51,14 @@ class CardAssignment:
         self._least_cpu_cards, self._flags = _cpu_cards_of(saved), flags
 
     def for_flag(
-        self, model: str, saved: list[Pin], moving: ManagedEngine | None = None
+        self,
+        model: str,
+        saved: list[Pin],
+        moving: ManagedEngine | None = None,
+        build: Build | None = None,
     ) -> DeviceGroup:
         """Choose a free card for a --model flag: its saved one, else one without a saved pin."""
-        layout = self.layout
+        layout = self.layout_on(build or self.builds.current)
         owners = {key: pin.model for pin in saved for key in layout.keys_of(pin.devices)}
         own = layout.keys_of(moving.pin.devices) if moving else set()
         free = [
@@ -68,13 +73,13 @@ class CardAssignment:
             )
         return layout.group_of([min(free, key=lambda k: (owners.get(k) != model, k in owners))])
 
-    def for_load(self, model: str, gpu: str | None) -> DeviceGroup:
+    def for_load(self, model: str, gpu: str | None, build: Build | None = None) -> DeviceGroup:
         """Return the card `gpu`, else the model's own, the first empty one, or the only one."""
-        layout, build = self.layout, self.builds.current
+        layout = self.layout_on(build := build or self.builds.current)
         if gpu is not None:
             return layout.named(gpu)
         cards = layout.preferred or layout.cards
-        if build and build.is_own and not build.devices:
+        if build and build.is_own and not build.devices and not isinstance(build, WhisperBuild):
             # The user's own build finds no GPU. Choose one anyway, so that the refusal says so.
             cards = layout.unusable or cards
         own = [engine.pin.devices for engine in self.engines.all if engine.pin.model == model]

@@ -26,6 +26,9 @@ _SAFE_LINE = re.compile(
             r"([-\d. /(),=]|accepted|generated|mean|len)+",
             r"(cancel task|cleaning up before exit\.\.\.|Context size has been exceeded\.)"
             rf"(,? [a-z_]+ = {_NUMBER})*",
+            r"operator\(\): processing 'audio\.wav' \(\d+ samples, [\d.]+ sec\), \d+ threads, "
+            r"\d+ processors, lang = [a-z]{2,4}, task = [a-z]+, timestamps = \d \.\.\.",
+            r"client disconnected, aborted processing",
             r"(CUDA|ROCm) error: [a-z ]{1,80}",
             r"[\w/.-]+\.(c|cpp|cu|cuh|h|m):\d+: (GGML_ASSERT\(.*\) failed|fatal error|\w+ error)",
             r"(what\(\): +)?vk::[\w:]+: Error\w+",

@@ -5,11 +5,13 @@ from functools import partial
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.failures import EngineFailure
+from tokenroom_boxagent.builds.whisper import WhisperBuild
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import preview
 from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.managed.device_group import CardLayout, DeviceGroup
 from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
+from tokenroom_boxagent.managed.whisper_launch import fit_on_card
 from tokenroom_boxagent.system.threads import Progress, run_with_progress
 from tokenroom_protocol.commands import CardFit
 from tokenroom_protocol.errors import BadRequestError
@@ -55,6 +57,8 @@ def _check_card(planner: LaunchPlanner, files: list[ModelFiles]) -> CardFit:
     card = partial(CardFit, gpu=group.gpu, gpu_name=group.name)
     if not group.is_cpu and not group.labels:
         return card(fits=False, reason="The engine cannot use this card.")
+    if isinstance(planner.build, WhisperBuild):
+        return fit_on_card(planner, files[0])
     if (fit := planner.plan(files, find_largest=True).fit) is None:
         return card(reason=_CANNOT_TELL)
     memory = fit.budget.ram if group.is_cpu else fit.budget.gpu

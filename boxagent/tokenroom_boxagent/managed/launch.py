@@ -7,13 +7,18 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from tokenroom_boxagent.builds import build
 from tokenroom_boxagent.builds.build import Build
+from tokenroom_boxagent.engines.base import Engine
+from tokenroom_boxagent.engines.endpoint import Endpoint
+from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.embedding import EmbeddingSetup
 from tokenroom_protocol.identity import ModelIdentity
+from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import Tuning
 
 _ALL_LAYERS = "999"
@@ -44,6 +49,9 @@ class Launch:
     identity: ModelIdentity | None = None
     file_stats: tuple[int, int] | None = None
     """The size of the model's files, and when they were written."""
+    program_name: ClassVar[str] = "llama-server"
+    has_other_builds: ClassVar[bool] = True
+    """Whether fallbacks and `tokenroom engine update` apply to its engine."""
 
     @property
     def paths(self) -> list[Path]:
@@ -79,7 +87,7 @@ class Launch:
             return [*_flags(flags), "--cpu-moe"]
         return _flags(flags | {"--n-cpu-moe": tuning.experts_in_ram})
 
-    def command(self, port: int) -> list[str]:
+    def command(self, port: int, api_key: str = "") -> list[str]:
         command = [str(self.build.program), "--model", str(self.model.parts[0])]
         command += self.memory_flags + _flags({"--threads": self.tuning.threads})
         command += _flags({"--spec-draft-n-max": self.tuning.draft_tokens})
@@ -119,6 +127,12 @@ class Launch:
     def environment(self, api_key: str) -> dict[str, str]:
         """Return the variables with the API key, which `ps` would show if it were a flag."""
         return build.environment(self.variables | {"LLAMA_API_KEY": api_key})
+
+    def endpoint(self, port: int, api_key: str, limits: Limits) -> Endpoint:
+        return Endpoint(f"http://127.0.0.1:{port}", api_key, limits)
+
+    def adapter(self, endpoint: Endpoint) -> Engine:
+        return LlamaServer(endpoint)
 
 
 def _flags(values: Mapping[str, str | int | None]) -> list[str]:

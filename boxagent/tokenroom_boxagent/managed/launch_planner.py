@@ -98,7 +98,7 @@ class LaunchPlanner:
             raise BadRequestError("--draft-tokens needs a draft model. Give one with --draft.")
         ctx = pin.ctx or self.settings.ctx or _engine_variable("LLAMA_ARG_CTX_SIZE")
         embedding = EmbeddingSetup.plan(pin, self.options, shape, ctx)
-        threads = tuning.threads or self.settings.threads or self._thread_share()
+        threads = tuning.threads or self.settings.threads or self.thread_share()
         speculates = tuning.ngram is not False and not embedding
         if speculates and not mixes_speculation(self.build.program):
             if tuning.ngram:
@@ -118,7 +118,7 @@ class LaunchPlanner:
             speculates=speculates,
         )
 
-    def _thread_share(self) -> int | None:
+    def thread_share(self) -> int | None:
         """Divide the cores among the CPU cards. Engines that each take all of them crawl."""
         if not self.group.is_cpu or self.cpu_cards <= 1:
             return None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.builds.whisper import WhisperBuild
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.name_check import check_load
 from tokenroom_boxagent.cards.pins import Pin, PinStore
@@ -22,6 +23,7 @@ from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlann
 from tokenroom_boxagent.managed.launch_preparer import prepare_launch
 from tokenroom_boxagent.managed.managed_engine import ManagedEngine
 from tokenroom_boxagent.managed.running_engines import RunningEngines
+from tokenroom_boxagent.managed.whisper_launch import build_for, prepare_whisper
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
@@ -32,7 +34,7 @@ from tokenroom_protocol.text import shorten
 T = TypeVar("T")
 
 _STARTER = (sources.STARTER_NAME, sources.STARTER_SOURCE)
-_GPU_NUMBERS = re.compile(r"[\d, ]+")
+_BUILD_DEPENDENT = re.compile(r"[\d, ]+|cpu")
 
 
 @dataclass
@@ -83,11 +85,13 @@ class ModelLoader:
         self, pin: Pin, gpu: str | None, progress: Progress, holders: Iterable[Holder]
     ) -> str:
         """Load and pin a model. `holders` are the cards of other boxes that serve its name."""
-        if gpu is not None and not _GPU_NUMBERS.fullmatch(gpu) and self.builds.current is None:
-            self.assignment.for_load(pin.model, gpu)  # refuse a typo before the build downloads
+        # Refuse a typo before the build downloads. Which of these cards exist depends on that.
+        if gpu is not None and not _BUILD_DEPENDENT.fullmatch(gpu) and self.builds.current is None:
+            self.assignment.for_load(pin.model, gpu)
         async with self.inventory.reserved(pin):
-            build = await self._cancellable(pin.model, gpu, self.builds.choose(progress))
-            group = self.assignment.for_load(pin.model, gpu)
+            choosing = build_for(pin, self.builds, self.settings, progress)
+            build = await self._cancellable(pin.model, gpu, choosing)
+            group = self.assignment.for_load(pin.model, gpu, build)
             with self.engines.claim(group.keys):
                 old = self.assignment.engine_to_replace(group)
                 overruled = old and (old.flag or old.pin.replaces)
@@ -98,8 +102,9 @@ class ModelLoader:
                     warning = check(old.card.identity)
                     return f"{await self._update_pin(old, pin)} {warning}".rstrip()
                 planner = self.planner(pin, group, build, replacing=old)
-                preparing = prepare_launch(self.box, planner, progress, must_fit_ram=must_fit_ram)
+                preparing = self._launch(planner, progress, must_fit_ram=must_fit_ram)
                 new = self._new_engine(pin, progress)
+                new.card.gpu, new.card.gpu_name = group.gpu, group.name
                 new.launch = launch = await self._cancellable(pin.model, group.gpu, preparing)
                 warning = check(launch.identity)
                 new.has_fixed_card = gpu is not None or old is not None
@@ -107,7 +112,8 @@ class ModelLoader:
                 new.has_fixed_card = True
                 await self._save(new.pin, old)
         gpu, ctx = new.card.gpu, new.card.engine_model.ctx
-        return f"{pin.model!r} is ready on card {gpu}, with a context of {ctx}. {warning}".rstrip()
+        purpose = "to transcribe" if isinstance(build, WhisperBuild) else f"with a context of {ctx}"
+        return f"{pin.model!r} is ready on card {gpu}, {purpose}. {warning}".rstrip()
 
     def planner(
         self, pin: Pin, group: DeviceGroup, build: Build, replacing: ManagedEngine | None = None
@@ -198,17 +204,23 @@ class ModelLoader:
 
     async def _prepare(self, engine: ManagedEngine) -> Launch:
         """Prepare an engine that has no launch: at the start, and after a change of build."""
-        build = await self.builds.choose(engine.progress)
-        group = self._choose_group(engine)
+        build = await build_for(engine.pin, self.builds, self.settings, engine.progress)
+        group = self._choose_group(engine, build)
         engine.card.gpu, engine.card.gpu_name = group.gpu, group.name
         planner = self.planner(engine.pin, group, build)
-        return await prepare_launch(self.box, planner, engine.progress)
+        return await self._launch(planner, engine.progress)
 
-    def _choose_group(self, engine: ManagedEngine) -> DeviceGroup:
+    async def _launch(
+        self, planner: LaunchPlanner, progress: Progress, *, must_fit_ram: bool = False
+    ) -> Launch:
+        prepare = prepare_whisper if isinstance(planner.build, WhisperBuild) else prepare_launch
+        return await prepare(self.box, planner, progress, must_fit_ram=must_fit_ram)
+
+    def _choose_group(self, engine: ManagedEngine, build: Build) -> DeviceGroup:
         """Find the engine's cards again, because the build decides which cards there are."""
         if engine.has_fixed_card:
-            return self.assignment.layout.group_of(engine.pin.devices)
-        group = self.assignment.for_flag(engine.pin.model, self.store.pins, moving=engine)
+            return self.assignment.layout_on(build).group_of(engine.pin.devices)
+        group = self.assignment.for_flag(engine.pin.model, self.store.pins, engine, build)
         engine.pin = _pinned_to(engine.pin, group)
         return group
 

@@ -1,4 +1,4 @@
-"""Holds the state of one llama-server that the box starts itself, for one pinned model."""
+"""Holds the state of one engine that the box starts itself, for one pinned model."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

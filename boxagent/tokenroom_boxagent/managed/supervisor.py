@@ -1,4 +1,4 @@
-"""Keeps one managed engine running: it starts llama-server, and restarts it whenever it ends."""
+"""Keeps one managed engine running: it starts its process, and restarts it whenever it ends."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,7 @@ import structlog
 from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause, explain
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.card import Card
-from tokenroom_boxagent.engines.endpoint import Endpoint
-from tokenroom_boxagent.engines.llamacpp import LlamaServer
+from tokenroom_boxagent.engines.base import Engine
 from tokenroom_boxagent.managed import process
 from tokenroom_boxagent.managed.engine_log import EngineLog
 from tokenroom_boxagent.managed.launch import Launch
@@ -80,7 +79,7 @@ class Supervisor:
                 return launch
 
     async def _run_until_fallback(self, launch: Launch) -> None:
-        """Restart llama-server whenever it ends. Return only if another build should be tried."""
+        """Restart the engine whenever it ends. Return only if another build should be tried."""
         engine, card = self.engine, self.engine.card
         log.info("card_loading", model=card.model, gpu=card.gpu)
         card.file_identity, card.shares_context = launch.identity, True
@@ -99,7 +98,8 @@ class Supervisor:
             # A failed first load is not retried quietly, unless another program took the port.
             never_loaded = card.is_loading and failure.cause is not FailureCause.PORT
             if never_loaded:
-                if engine.may_fall_back and await self.builds.fall_back(
+                may_fall_back = engine.may_fall_back and launch.has_other_builds
+                if may_fall_back and await self.builds.fall_back(
                     engine, launch.build, failure, engine.progress, on_gpu=launch.on_gpu
                 ):
                     self._fallback_reason = failure.message
@@ -115,28 +115,31 @@ class Supervisor:
         self.builds.undo_fallback(self.engine)
 
     async def _run_once(self, launch: Launch, engine_log: EngineLog) -> tuple[float, EngineFailure]:
-        """Run llama-server once. Return for how many seconds it was ready, and why it ended."""
+        """Run the engine once. Return for how many seconds it was ready, and why it ended."""
         card, limits = self.engine.card, self.engine.card.limits
         port, api_key = _free_port(), secrets.token_hex(16)
-        command, environment = launch.command(port), launch.environment(api_key)
+        command, environment = launch.command(port, api_key), launch.environment(api_key)
         engine_log.engine_starts(card.model, launch.build.title)
         self._has_loaded = False
         try:
             async with (
-                Endpoint(f"http://127.0.0.1:{port}", api_key, limits) as endpoint,
+                launch.endpoint(port, api_key, limits) as endpoint,
                 process.running(
                     command, environment, limits.engine_stop_s, self.pid_file, engine_log.add
                 ) as child,
             ):
                 async with asyncio.timeout(limits.engine_start_s):
-                    ready = await self._warm_up(launch, LlamaServer(endpoint), child)
+                    ready = await self._warm_up(launch, launch.adapter(endpoint), child)
                 if ready:
                     engine_log.engine_serves()
                     ctx = card.engine_model.ctx
                     log.info("card_ready", model=card.model, gpu=card.gpu, ctx=ctx)
                     since = time.monotonic()
-                    await self.builds.note_answer(self.engine, launch.build, on_gpu=launch.on_gpu)
-                    fault = await _until_it_ends(card, child)
+                    if launch.has_other_builds:
+                        await self.builds.note_answer(
+                            self.engine, launch.build, on_gpu=launch.on_gpu
+                        )
+                    fault = await _until_it_ends(card, child, launch.program_name)
                     card.set_state(CardState.RESTARTING, fault)
                     was_killed = child.exit_code == -signal.SIGKILL
                     cause = FailureCause.MEMORY if was_killed else FailureCause.BUILD
@@ -147,11 +150,11 @@ class Supervisor:
             cause = FailureCause.BUILD if self._has_loaded else FailureCause.MODEL
             return 0, EngineFailure(late, cause)
         except (TokenroomError, OSError) as error:
-            logged = explain(engine_log.start_lines, None)
+            logged = explain(engine_log.start_lines, None, launch.program_name)
             return 0, logged if logged.names_gpu else EngineFailure(str(error), FailureCause.MODEL)
-        return 0, explain(engine_log.start_lines, child.exit_code)
+        return 0, explain(engine_log.start_lines, child.exit_code, launch.program_name)
 
-    async def _warm_up(self, launch: Launch, server: LlamaServer, child: EngineProcess) -> bool:
+    async def _warm_up(self, launch: Launch, server: Engine, child: EngineProcess) -> bool:
         """Wait until the model has loaded and answered. Return False if the process exits first."""
         while not child.exited.is_set():
             with contextlib.suppress(BoxOfflineError):  # it is still loading
@@ -164,7 +167,7 @@ class Supervisor:
         return False
 
 
-async def _until_it_ends(card: Card, child: EngineProcess) -> str:
+async def _until_it_ends(card: Card, child: EngineProcess, program_name: str) -> str:
     """Wait until the engine exits or hangs, and return what happened."""
     waits = [asyncio.create_task(event.wait()) for event in (child.exited, card.hung)]
     try:
@@ -176,7 +179,7 @@ async def _until_it_ends(card: Card, child: EngineProcess) -> str:
         child.signal_group(signal.SIGKILL)
         return card.fault
     card.crashed = child.exit_code not in (0, -signal.SIGKILL, -signal.SIGTERM)
-    return f"llama-server exited with code {child.exit_code}"
+    return f"{program_name} exited with code {child.exit_code}"
 
 
 def _free_port() -> int:

@@ -23,6 +23,7 @@ from tokenroom_boxagent.managed.launch_planner import EngineOptions
 from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.managed.running_engines import RunningEngines
+from tokenroom_boxagent.managed.whisper_launch import build_for, is_speech_model
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import (
@@ -69,7 +70,10 @@ class BoxController:
         self._store = store = PinStore(folder / PINS_FILE)
         self._monitor = monitor = HardwareMonitor(box.limits.list_timeout_s / 2)
         notify = partial(box.notify, NoticeKind.ENGINE, "llama-server")
-        self._builds = builds = BuildSelector(options.builds, folder, monitor, box.limits, notify)
+        notify_of_whisper = partial(box.notify, NoticeKind.ENGINE, "whisper-server")
+        self._builds = builds = BuildSelector(
+            options.builds, folder, monitor, box.limits, notify, notify_of_whisper
+        )
         self._engines = engines = RunningEngines(box, builds, pid_file, tasks)
         self._assignment = assignment = CardAssignment(monitor, builds, engines, settings.cpu_cards)
         self._inventory = inventory = Inventory(settings.model_folder, store, engines.pins)
@@ -152,17 +156,18 @@ class BoxController:
 
     async def _fit(self, order: Order, progress: Progress) -> CommandResult:
         """Say whether a model would fit each card, once the card's present model is gone."""
-        if self._attachments and self._builds.current is None:
-            raise BadRequestError(
-                "This box shares other engines, and has no llama-server to ask. "
-                "`tokenroom engine update` fetches one."
-            )
         pin, options = Pin.from_fit_order(order), self._options.engine
         for source in pin.sources:
             await run_in_thread(sources.confine, source, options.model_folder)
             await run_in_thread(sources.check_present, source, options.model_folder)
-        build = await self._builds.choose(progress)
-        layout, freed = self._assignment.layout, self._assignment.memory_held_on
+        lacks_llama = self._attachments and self._builds.current is None
+        if lacks_llama and not await is_speech_model(pin, options, progress):
+            raise BadRequestError(
+                "This box shares other engines, and has no llama-server to ask. "
+                "`tokenroom engine update` fetches one."
+            )
+        build = await build_for(pin, self._builds, options, progress)
+        layout, freed = self._assignment.layout_on(build), self._assignment.memory_held_on
         fits = await report_fit(pin, order.gpu, build, layout, options, progress, freed)
         message = f"It fits {sum(bool(fit.fits) for fit in fits)} of {len(fits)} cards."
         return CommandResult(message=message, fits=fits)

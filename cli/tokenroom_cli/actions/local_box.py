@@ -9,6 +9,7 @@ from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_boxagent.managed.device_group import CardLayout
 from tokenroom_boxagent.managed.fit_report import report_fit
+from tokenroom_boxagent.managed.whisper_launch import build_for
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_cli.output.terminal import tell
@@ -46,6 +47,7 @@ class LocalBox:
         source, *draft = (sources.from_command_line(source, folder) for source in pin.sources)
         pin = pin.model_copy(update={"source": source, "draft": draft[0] if draft else None})
         await self.builds.open()
-        build = await self.builds.choose(progress)
         options = engine_options(self._settings)
-        return await report_fit(pin, order.gpu, build, self.layout, options, progress)
+        build = await build_for(pin, self.builds, options, progress)
+        layout = CardLayout(self.monitor.latest, build, self._settings.cpu_cards)
+        return await report_fit(pin, order.gpu, build, layout, options, progress)

@@ -6,12 +6,22 @@ from pathlib import Path
 
 from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
-from tokenroom_cli.settings import Settings
+from tokenroom_cli.settings import LLAMA_RELEASES, WHISPER_RELEASES, Settings
 
 
 def build_options(settings: Settings) -> BuildOptions:
     releases = None if settings.llama_releases == "off" else settings.llama_releases
-    return BuildOptions(settings.cache.absolute(), settings.llama_server, releases)
+    # A box that is kept away from GitHub for one engine stays away for the other.
+    for_whisper = settings.whisper_releases or (
+        WHISPER_RELEASES if releases == LLAMA_RELEASES else "off"
+    )
+    return BuildOptions(
+        settings.cache.absolute(),
+        settings.llama_server,
+        releases,
+        settings.whisper_server,
+        None if for_whisper == "off" else for_whisper,
+    )
 
 
 def engine_options(settings: Settings) -> EngineOptions:

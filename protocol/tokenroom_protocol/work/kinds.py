@@ -12,6 +12,7 @@ from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 from tokenroom_protocol.work.generation import CompletionResult
 from tokenroom_protocol.work.rerank import RerankRequest, RerankResult
 from tokenroom_protocol.work.tokenize import TokenizeRequest, TokenizeResult
+from tokenroom_protocol.work.transcription import TranscriptionRequest, TranscriptionResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,13 @@ KINDS = (
     WorkKind("completion", "complete", CompletionRequest, CompletionResult),
     WorkKind("tokenize", "tokenize", TokenizeRequest, TokenizeResult, takes_slot=False),
     WorkKind("rerank", "rerank", RerankRequest, RerankResult, capability="rerank"),
+    WorkKind(
+        "transcription",
+        "transcribe",
+        TranscriptionRequest,
+        TranscriptionResult,
+        capability="transcription",
+    ),
 )
 
 _BY_REQUEST = {kind.request: kind for kind in KINDS}

@@ -1,4 +1,7 @@
-"""The routes of OpenAI's API for chats, completions and embeddings."""
+"""The routes of OpenAI's API for chats, completions, embeddings and speech."""
+
+from functools import partial
+from typing import Any, cast
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -6,9 +9,9 @@ from starlette.routing import Route
 
 from tokenroom_gateway import choices
 from tokenroom_gateway.caller import caller_of, read_body
-from tokenroom_gateway.dialects.openai import completions, embeddings
+from tokenroom_gateway.dialects.openai import audio, completions, embeddings
 from tokenroom_gateway.dialects.openai.request import read_request
-from tokenroom_gateway.reply import answer_choices, card_headers, json_response, run_work
+from tokenroom_gateway.reply import answer, answer_choices, card_headers, json_response, run_work
 from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.tokenize import TokenizeRequest
 
@@ -42,8 +45,21 @@ async def _embeddings(request: Request) -> Response:
     return json_response(embeddings.embedding_list(result, in_base64), 200, card_headers(result))
 
 
+async def _audio(request: Request, *, translate: bool) -> Response:
+    bodies = caller_of(request).app.bodies
+    async with bodies.read_upload(request) as (form, data):
+        work, writer = audio.read_request(form, translate=translate)
+        work = work.model_copy(update={"audio": await bodies.pack_audio(data)})
+    del data  # the request may wait for long, and has its own copy
+    if work.stream:  # `answer` asks no more of its work than `stream` and `model`
+        return await answer(request, cast(Any, work), cast(Any, writer))
+    return writer.response(await run_work(request, work))
+
+
 ROUTES = [
     Route("/v1/chat/completions", _chat_completions, methods=["POST"]),
     Route("/v1/completions", _completions, methods=["POST"]),
     Route("/v1/embeddings", _embeddings, methods=["POST"]),
+    Route("/v1/audio/transcriptions", partial(_audio, translate=False), methods=["POST"]),
+    Route("/v1/audio/translations", partial(_audio, translate=True), methods=["POST"]),
 ]
