@@ -88,7 +88,7 @@ class _AccessMiddleware:
         except TokenroomError as error:
             caller.record_refusal(error)
             answer = error_response(request, error)
-        await answer(scope, receive, add_headers(send, {"x-request-id": caller.request_id}))
+        await answer(scope, receive, add_headers(send, caller.response_headers))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -101,10 +101,13 @@ async def _on_error(request: Request, error: Exception) -> Response:
 async def _on_unknown_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     method, path = request.method, request.scope["path"]
-    if allowed := (error.headers or {}).get("Allow"):
+    status, allowed = error.status_code, (error.headers or {}).get("Allow")
+    if allowed and path == "/v1/responses/compact":  # it only looks like a response's id
+        status, allowed = 404, None
+    if allowed:
         message = f"There is no route {method} {shorten(path)}. That path takes {allowed}."
     else:
         message = unknown_routes.explain(method, path, request.app.routes)
-    response = error_response(request, HttpError(error.status_code, "unknown_url", message))
-    response.headers.update(error.headers or {})
+    response = error_response(request, HttpError(status, "unknown_url", message))
+    response.headers.update({"Allow": allowed} if allowed else {})
     return response

@@ -5,17 +5,21 @@ import hashlib
 import itertools
 import secrets
 from collections import Counter
+from collections.abc import Awaitable
 
 from starlette.requests import Request
 
 from tokenroom_common.aliases import Aliases, matches
 from tokenroom_common.request_log import RequestLog
+from tokenroom_gateway import replayed_images
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.http_errors import status_of
 from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.keys import ApiKey
+from tokenroom_gateway.left_out import LeftOut
 from tokenroom_gateway.model_resolver import ModelResolver
 from tokenroom_gateway.monitoring.counters import RequestCounters
+from tokenroom_gateway.response_store import Owner, ResponseStore
 from tokenroom_protocol import errors, features, frames
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
@@ -41,6 +45,7 @@ class AppState:
         self.counters = counters
         self.resolver = ModelResolver(backend, aliases, limits)
         self.bodies = BodyReader(limits)
+        self.responses = ResponseStore(limits)
         self.log = RequestLog("http", limits)
         self.running_by_key = Counter[str | None]()
         prefix = frames.new_id("h")
@@ -54,6 +59,8 @@ class Caller:
         self.app = app
         self.request_id = next(app.request_ids)
         """The bridge and the box log the request under this id too."""
+        self.response_headers = {"x-request-id": self.request_id}
+        self.left_out = LeftOut(self.response_headers)
         self.key: ApiKey | None = None
         """None for WRAPPER_API_KEY and the operator, and where no key is needed."""
         self.latest_tag_optional = False
@@ -61,6 +68,11 @@ class Caller:
         self._requester = _requester_of(request)
         self._is_counted = False
         self._runs = itertools.count()
+
+    @property
+    def owner(self) -> Owner:
+        """Whose stored responses the caller has. A new key of an old name does not inherit them."""
+        return self.key.sha256 if self.key else None
 
     @property
     def limited_key(self) -> str | None:
@@ -109,13 +121,13 @@ class Caller:
     async def _run(self, work: Work[AnyResult], on_delta: OnDelta | None) -> AnyResult:
         app, key_name = self.app, self.key.name if self.key else None
         if not kind_of(work).takes_slot:  # such work is not counted or limited by key
-            return await app.backend.run(await self._prepare(work))
+            return await self._send(await self._prepare(work), None)
         self._is_counted = True
         app.running_by_key[key_name] += 1
         try:
             self._check_concurrency()
             work = await self._prepare(work)
-            result = await app.backend.run(work, on_delta)
+            result = await self._send(work, on_delta)
         except (TokenroomError, asyncio.CancelledError) as error:
             cause = error if isinstance(error, TokenroomError) else errors.RequestCancelledError
             self._record_failure(key_name, work.model or "", cause.code)
@@ -128,6 +140,12 @@ class Caller:
             fields = {"model": result.model, "node": result.node, "ms": result.elapsed_ms}
             app.log.ended(self.request_id, "ok", key=key_name, **fields)
         return result
+
+    def _send(self, work: Work[AnyResult], on_delta: OnDelta | None) -> Awaitable[AnyResult]:
+        app = self.app
+        if self.left_out.may_drop_images and replayed_images.has_images(work):
+            return replayed_images.run(app.backend, app.resolver, work, on_delta, self.left_out)
+        return app.backend.run(work, on_delta)
 
     def record_refusal(self, error: TokenroomError) -> None:
         """Log and count a refused request, unless `run` has already done so."""
@@ -196,7 +214,8 @@ def caller_of(request: Request) -> Caller:
 
 async def read_body(request: Request) -> JsonField:
     """Return the request's body, which must be a JSON object within the limits."""
-    return JsonField(await caller_of(request).app.bodies.read_json(request))
+    caller = caller_of(request)
+    return JsonField(await caller.app.bodies.read_json(request), left_out=caller.left_out)
 
 
 def _requester_of(request: Request) -> str:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from tokenroom_gateway.left_out import LeftOut
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.text import first_fault, shorten
 from tokenroom_protocol.wire import NAME_CHARS, Wire
@@ -23,15 +24,17 @@ class JsonField:
     Indexing and iterating give more fields. The methods named for a type return the checked value.
     """
 
-    __slots__ = ("path", "value")
+    __slots__ = ("left_out", "path", "value")
 
-    def __init__(self, value: Any, path: str = "") -> None:
+    def __init__(self, value: Any, path: str = "", left_out: LeftOut | None = None) -> None:
         self.value = value
         self.path = path
+        self.left_out = left_out or LeftOut()
+        """What the answer goes without. All fields that come from one body share it."""
 
     def __getitem__(self, name: str) -> "JsonField":
         value = None if self.value is None else self.mapping().get(name)
-        return JsonField(value, f"{self.path}.{name}" if self.path else name)
+        return JsonField(value, f"{self.path}.{name}" if self.path else name, self.left_out)
 
     def __bool__(self) -> bool:
         """Return whether it is present, so that `a or b` is the spelling that the client used."""
@@ -40,7 +43,11 @@ class JsonField:
     def __iter__(self) -> Iterator["JsonField"]:
         if self.value is not None and not isinstance(self.value, list):
             raise self.invalid("should be a list")
-        return (JsonField(item, f"{self.path}[{n}]") for n, item in enumerate(self.value or ()))
+        items = enumerate(self.value or ())
+        return (JsonField(item, f"{self.path}[{n}]", self.left_out) for n, item in items)
+
+    def with_value(self, value: Any) -> "JsonField":
+        return JsonField(value, self.path, self.left_out)
 
     def mapping(self) -> Json:
         if not isinstance(self.value, dict):
@@ -96,6 +103,13 @@ class JsonField:
         for name, harmless in fields.items():
             if (value := values.get(name)) is not None and value not in harmless:
                 raise self[name].unsupported(advice)
+
+    def leave_out(self, fields: Unsupported) -> None:
+        """Like `refuse`, for fields without which the answer is still of use."""
+        values = {} if self.value is None else self.mapping()
+        for name, harmless in fields.items():
+            if (value := values.get(name)) is not None and value not in harmless:
+                self.left_out.add(name)
 
     def pick(self, *names: str) -> dict[str, "JsonField"]:
         return {name: self[name] for name in names}

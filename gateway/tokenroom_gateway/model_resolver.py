@@ -20,10 +20,11 @@ class ModelResolver:
         self._limits = limits
         self._listed_at = -math.inf
         self._seen_at: dict[str, float] = {}
+        self._listed: dict[str, ModelInfo] = {}
 
     async def list_models(self) -> dict[str, ModelInfo]:
         """Return the backend's models by name, and remember their names."""
-        models = {model.model: model for model in await self._backend.models()}
+        models = self._listed = {model.model: model for model in await self._backend.models()}
         now = self._listed_at = time.monotonic()
         # Keep recent names, or an alias pattern would match a model whose box is briefly offline.
         recent = {m: at for m, at in self._seen_at.items() if now - at < self._limits.deadline_s}
@@ -33,6 +34,17 @@ class ModelResolver:
     def has_listed(self, model: str) -> bool:
         return model in self._seen_at
 
+    async def seems_to_lack(self, model: str | None, capability: str) -> bool:
+        """Return whether the model is listed without a capability. None stands for any model."""
+        await self._refresh()
+        meant = [info for name, info in self._listed.items() if model in (None, name)]
+        return any(m.capabilities is not None and not m.can(capability) for m in meant)
+
+    async def _refresh(self) -> None:
+        if time.monotonic() - self._listed_at >= self._limits.heartbeat_s:
+            with contextlib.suppress(TokenroomError):  # the request itself can wait out an outage
+                await self.list_models()
+
     async def resolve(self, name: str, tag_optional: bool) -> str:
         """Return the model for a name. With `tag_optional`, it may gain or lose `:latest`."""
         if name in self._aliases.targets:
@@ -40,9 +52,7 @@ class ModelResolver:
         by_pattern = self._aliases.by_pattern(name)
         if by_pattern is None and not tag_optional:
             return name
-        if time.monotonic() - self._listed_at >= self._limits.heartbeat_s:
-            with contextlib.suppress(TokenroomError):  # the request itself can wait out an outage
-                await self.list_models()
+        await self._refresh()
         if name in self._seen_at:
             return name
         retagged = name.removesuffix(_LATEST) if name.endswith(_LATEST) else name + _LATEST

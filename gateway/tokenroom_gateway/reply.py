@@ -46,6 +46,10 @@ class Writer(Protocol[_Written]):
     errors_in_stream: tuple[type[TokenroomError], ...] = ()
     """The errors that a stream reports as an event even when they come before its first token."""
 
+    def adapt_to(self, request: Request) -> None:
+        """Take note of the client, before anything is written. Most writers need not."""
+        return
+
     def write_body(self, result: _Written) -> Json: ...
 
     def write_start(self, model: str) -> bytes: ...
@@ -81,6 +85,7 @@ async def answer_choices(
 async def _respond(
     request: Request, work: Generation[Any], run: _Run[_Answer], writer: Writer[_Answer]
 ) -> Response:
+    writer.adapt_to(request)
     if work.stream:
         return _Stream(request, work.model or "", run, writer)
     result = await _while_connected(request, run(None))
@@ -198,7 +203,7 @@ def card_headers(source: Answered) -> dict[str, str]:
 
 
 def add_headers(send: Send, headers: Mapping[str, str]) -> Send:
-    """Return an ASGI `send` that adds these headers to the response."""
+    """Return an ASGI `send` that adds these headers, as they are when the response starts."""
 
     def send_with_headers(message: Message) -> Awaitable[None]:  # not async, to keep tokens cheap
         if message["type"] == "http.response.start":

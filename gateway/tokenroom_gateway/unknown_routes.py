@@ -21,7 +21,7 @@ def explain(method: str, path: str, routes: Sequence[BaseRoute]) -> str:
     asked = f"{method} {shorten(path)}"
     if path.rstrip("/") in _BASES:
         return f"{asked} is only the start of the API's routes. The page at / has examples."
-    if meant := _route_meant(path, routes):
+    if (meant := _route_meant(path, routes)) and meant != path:
         return f"There is no route {asked}, but there is {shorten(meant)}. {_BASE_URLS}"
     return f"{asked} is not served by tokenroom. Its routes are listed in docs/http.md."
 

@@ -243,3 +243,23 @@ async def test_a_boxs_own_page_has_no_dead_link_and_no_orders(cluster, key):
     assert (await http.get("/console/static/..%2Froutes.py")).status == 404
     tag = (await http.get("/console/static/home.js")).headers["ETag"]
     assert (await http.get("/console/static/home.js", headers={"If-None-Match": tag})).status == 304
+
+
+async def test_the_home_page_says_what_each_model_can_do_and_offers_chat_only_where_it_works(
+    cluster,
+):
+    await cluster.start(props={"chat_template_caps": {"supports_tools": True}})
+    await cluster.box("e", models=["e"], embedding=True)
+    await cluster.box("r", models=["a-reranker"], reranking=True)
+    await cluster.serving(1, "e")
+    await cluster.serving(1, "a-reranker")
+    page = await (await (await cluster.gateway()).get("/?model=a-reranker")).text()
+    rows = re.findall(r'<div class="name"><code>(.*?)</code>(.*)', page)
+    tags = {name: re.findall(r'"tag">(\w+)', rest) for name, rest in rows}
+    assert tags == {
+        "a-reranker": ["rerank"],
+        "e": ["embedding"],
+        "m": ["chat", "completion", "tools"],
+    }
+    assert re.findall(r'<option value="(.*?)"', page) == ["m"]
+    assert "<dt>Model</dt><dd><code>m</code>" in page

@@ -6,7 +6,7 @@ import math
 import openai
 import pytest
 
-from tests.support.dialects import TOOLS, WEATHER, call, openai_sdk, serve
+from tests.support.dialects import CHAT, TOOLS, WEATHER, call, events_of, openai_sdk, serve
 from tests.support.engine import ending, vector_of
 from tests.support.peers import user
 
@@ -31,7 +31,27 @@ async def test_parallel_calls_and_reasoning_make_the_round_trip(cluster):
         assert engine.requests[-1]["messages"][1]["reasoning_content"] == "Two cities."
         assert engine.requests[-1]["messages"][2:] == results
     quiet = await completions.create(**request, extra_body={"reasoning": {"exclude": True}})
-    assert "reasoning_content" not in quiet.choices[0].message.model_extra
+    assert quiet.choices[0].message.model_extra == {}
+
+
+async def test_reasoning_has_both_names_but_for_clients_that_would_read_both(cluster):
+    http, _ = await serve(cluster)
+    for agent, names in [
+        ("OpenAI/JS 6.1", {"reasoning", "reasoning_content"}),
+        ("Zed/0.230.1 (linux; x86_64)", {"reasoning_content"}),
+        ("kimi-code-cli/1.0", {"reasoning_content"}),
+        ("", {"reasoning_content"}),
+    ]:
+        for stream, count in [(False, 1), (True, 1), (True, 2)]:
+            body = CHAT.body("weather?", stream, n=count)
+            answer = await http.post(CHAT.path, json=body, headers={"User-Agent": agent})
+            choices = [event["choices"][0] async for event in events_of(answer)]
+            parts = [
+                c.get("delta") or c.get("message", {}) for c in choices if c["index"] == count - 1
+            ]
+            for name in ("reasoning", "reasoning_content"):
+                thought = "".join(part.get(name, "") for part in parts)
+                assert thought == ("Two cities." if name in names else "")
 
 
 async def test_legacy_functions_and_custom_tools_are_answered_in_their_own_shape(cluster):

@@ -78,8 +78,8 @@ async def test_a_tool_round_trip_and_the_sdks_errors(cluster):
         assert [c["id"] for c in turn["tool_calls"]] == [a["tool_call_id"] for a in answers]
     assert (await responses.input_tokens.count(model="m", input="one two")).input_tokens == 2
     with pytest.raises(openai.BadRequestError) as refused:
-        await responses.create(**request, previous_response_id=first.id)
-    assert refused.value.param == "previous_response_id"
+        await responses.create(**request, conversation="conv_1")
+    assert refused.value.param == "conversation"
     with pytest.raises(openai.NotFoundError):
         await responses.create(model="other", input="hi", stream=True)
 

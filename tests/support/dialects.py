@@ -15,6 +15,7 @@ PNG_URL = f"data:image/png;base64,{PNG}"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "The weather now", "parameters": CITY}
 TOOLS = [{"type": "function", "function": WEATHER}]
+_STRICT = {"max_retries": 0, "_strict_response_validation": True}
 
 
 def call(index, name, **arguments):
@@ -92,13 +93,15 @@ async def serve(cluster, settings=None, **engine_options):
     return await cluster.gateway(**settings or {}), engine
 
 
-async def openai_sdk(cluster, key="any"):
-    client = openai.AsyncOpenAI(base_url=f"{cluster.gateway_url}/v1", api_key=key, max_retries=0)
+async def openai_sdk(cluster, key="any", strict=False):
+    """A strict one rejects even OpenAI's own base64 embeddings and streamed completions."""
+    options = _STRICT | {"_strict_response_validation": strict}
+    client = openai.AsyncOpenAI(base_url=f"{cluster.gateway_url}/v1", api_key=key, **options)
     return await cluster.exits.enter_async_context(client)
 
 
 async def anthropic_sdk(cluster, key="any"):
-    client = anthropic.AsyncAnthropic(base_url=cluster.gateway_url, api_key=key, max_retries=0)
+    client = anthropic.AsyncAnthropic(base_url=cluster.gateway_url, api_key=key, **_STRICT)
     return await cluster.exits.enter_async_context(client)
 
 

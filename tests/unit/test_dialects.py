@@ -12,6 +12,7 @@ from tokenroom_gateway.dialects.openai import embeddings
 from tokenroom_gateway.dialects.openai import request as openai
 from tokenroom_gateway.dialects.responses import request as responses
 from tokenroom_gateway.json_fields import JsonField
+from tokenroom_gateway.left_out import LeftOut
 from tokenroom_protocol.errors import BadRequestError
 
 READERS = {
@@ -33,6 +34,10 @@ SCHEMA = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CIT
 FLAT_TOOL = {"type": "function", **WEATHER}
 ANTHROPIC_TOOL = {"name": "weather", "description": "The weather now", "input_schema": CITY}
 FORCED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
+CHAT_DIALECTS = ("chat", "responses", "messages", "ollama", "generate")
+SWITCHES = {"chat_template_kwargs": {"enable_thinking": False, "preserve_thinking": True}}
+PASSED = {"chat_template_kwargs": {"preserve_thinking": True}, "reasoning_effort": "none"}
+NOTE = {"file_data": "data:text/plain;base64,aGk="}
 OTHER = {"type": "function", "function": {"name": "other"}}
 
 
@@ -304,6 +309,171 @@ TRANSLATIONS = [
 ]
 
 
+TRANSLATIONS += [(dialect, {**SWITCHES}, PASSED) for dialect in CHAT_DIALECTS]
+TRANSLATIONS += [
+    ("chat", {"extra_body": SWITCHES}, PASSED),
+    ("ollama", {"options": SWITCHES}, PASSED),
+]
+TRANSLATIONS += [
+    ("chat", {"messages": user([{"type": "file", "file": NOTE}])}, {}),
+    ("responses", {"input": user([{"type": "input_file", **NOTE}])}, {}),
+    ("responses", {"include": ["message.output_text.logprobs"]}, {"logprobs": True}),
+    ("responses", {"top_logprobs": 2}, {"logprobs": True, "top_logprobs": 2}),
+    ("ollama", {"messages": [turn("control", "hi")]}, {}),
+    (
+        "chat",
+        {
+            "messages": [
+                turn(
+                    "assistant",
+                    [{"type": "thinking", "thinking": "Hm."}, text("a", "output_text")],
+                    tool_calls=[called("1", "", None), called("2", arguments=[1])],
+                )
+            ]
+        },
+        {
+            "messages": [
+                turn(
+                    "assistant",
+                    "a",
+                    reasoning_content="Hm.",
+                    tool_calls=[called("1", "unknown"), called("2", arguments="[1]")],
+                )
+            ]
+        },
+    ),
+    (
+        "responses",
+        {
+            "input": [
+                {"type": "local_shell_call", "call_id": "1", "action": {"command": ["ls"]}},
+                {"type": "local_shell_call_output", "id": "1", "output": "a"},
+                {"type": "shell_call", "call_id": "2", "action": {}},
+                {"type": "shell_call_output", "call_id": "2", "output": [{"stdout": "b"}]},
+            ]
+        },
+        {
+            "messages": [
+                turn(
+                    "assistant", "", tool_calls=[called("1", "local_shell", '{"command":["ls"]}')]
+                ),
+                turn("tool", "a", tool_call_id="1"),
+                turn("assistant", "", tool_calls=[called("2", "shell")]),
+                turn("tool", '[{"stdout":"b"}]', tool_call_id="2"),
+            ]
+        },
+    ),
+]
+
+
+def after(*parts):
+    """A history whose first turn has these parts."""
+    return [*user(list(parts)), turn("assistant", "Yes."), *user("hi")]
+
+
+NO_IMAGE = "[Image left out: this model cannot read it]"
+NO_FILE = "[Attachment left out: this model cannot read it]"
+MENDED = {"messages": [*user(f"{NO_IMAGE}\n{NO_FILE}"), *after()[1:]]}
+REMOTE = "https://example.test/a.png"
+# What the client sends, what remains of it, and what the header names.
+OMISSIONS = [
+    ("chat", {"web_search_options": {}, "tfs_z": 0.9}, {}, "web_search_options, tfs_z"),
+    ("chat", {"tools": [{"type": "web_search"}, *TOOLS]}, {"tools": TOOLS}, "web_search"),
+    ("ollama", {"tools": [{"type": "web_search"}, *TOOLS]}, {"tools": TOOLS}, "web_search"),
+    ("ollama", {"options": {"tfs_z": 0.5, "num_gpu": 1}}, {}, "tfs_z"),
+    ("generate", {"context": [1]}, {}, "context"),
+    (
+        "responses",
+        {
+            "tools": [FLAT_TOOL, {"type": "file_search"}, {"type": "a\r\nb: é,"}],
+            "tool_choice": {"type": "allowed_tools", "tools": [FLAT_TOOL, {"type": "file_search"}]},
+            "context_management": [{"type": "compaction"}],
+        },
+        {"tools": TOOLS, "tool_choice": "auto"},
+        "context_management, file_search, a__b:___",
+    ),
+    (
+        "messages",
+        {
+            "tools": [
+                {"type": "tool_search_tool_regex_20251119", "name": "search"},
+                ANTHROPIC_TOOL | {"defer_loading": True},
+            ],
+            "mcp_servers": [{}],
+            "context_management": {"edits": [{"type": "compact_20260112"}]},
+        },
+        {"tools": TOOLS},
+        "mcp_servers, tool_search_tool_regex_20251119, compact_20260112",
+    ),
+    (
+        "chat",
+        {"messages": after(IMAGE | {"image_url": {"url": REMOTE}}, {"type": "input_audio"})},
+        MENDED,
+        "images, input_audio",
+    ),
+    (
+        "responses",
+        {
+            "input": [
+                {"type": "web_search_call", "id": "ws_1"},
+                {"type": "reasoning", "summary": [], "encrypted_content": "x"},
+                *after({"type": "input_image", "file_id": "f"}, {"type": "input_file"}),
+            ]
+        },
+        MENDED,
+        "web_search_call, encrypted_content, images, input_file",
+    ),
+    (
+        "responses",
+        {"input": [{"type": "compaction", "encrypted_content": "x"}, *user("hi")]},
+        {"messages": user("[Summary of earlier turns left out: this model cannot read it]\n\nhi")},
+        "compaction",
+    ),
+    (
+        "messages",
+        {
+            "messages": [
+                turn(
+                    "assistant", [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}]
+                ),
+                *after(
+                    {"type": "image", "source": {"type": "url", "url": REMOTE}},
+                    {
+                        "type": "document",
+                        "source": {"type": "base64"},
+                        "citations": {"enabled": True},
+                    },
+                ),
+            ]
+        },
+        MENDED,
+        "server_tool_use, web_search_tool_result, citations, images, document",
+    ),
+    (
+        "ollama",
+        {"messages": [turn("user", "", images=["aGk="]), *after()[1:]]},
+        {"messages": [*user(NO_IMAGE), *after()[1:]]},
+        "images",
+    ),
+]
+TRANSLATIONS += [omission[:3] for omission in OMISSIONS]
+
+
+@pytest.mark.parametrize(("dialect", "theirs", "_", "names"), OMISSIONS)
+def test_what_is_left_out_is_named(dialect, theirs, _, names):
+    reader, base = READERS[dialect]
+    reader(JsonField(base | theirs, left_out=LeftOut(headers := {})))
+    assert headers == {"x-tokenroom-left-out": names}
+
+
+def test_the_header_is_bounded():
+    left_out = LeftOut(headers := {})
+    for number in range(1000):
+        left_out.add(f"{number}" + "x" * 1000)
+    (value,) = headers.values()
+    assert (len(value) < 1100, value.endswith(", ...")) == (True, True)
+
+
 @pytest.mark.parametrize(("dialect", "theirs", "ours"), TRANSLATIONS)
 def test_each_form_becomes_the_plain_one(dialect, theirs, ours):
     assert read(dialect, **theirs) == PLAIN | ours
@@ -343,7 +513,7 @@ def test_late_system_text_and_the_billing_line_leave_the_cached_prefix_alone():
         ("chat", {"messages": user([{"type": "input_audio"}])}, "messages[0].content"),
         ("responses", {"conversation": "c"}, "conversation"),
         ("responses", {"background": True}, "background"),
-        ("responses", {"include": ["message.output_text.logprobs"]}, "include[0]"),
+        ("responses", {"top_logprobs": 21}, "top_logprobs"),
         ("responses", {"input": []}, "input"),
         ("responses", {"input": [{"id": "msg_1"}]}, "input[0]"),
         ("responses", {"input": user([{"type": "input_file"}])}, "input[0].content[0]"),
@@ -354,9 +524,8 @@ def test_late_system_text_and_the_billing_line_leave_the_cached_prefix_alone():
         ),
         ("responses", {"max_output_tokens": "9"}, "max_output_tokens"),
         ("responses", {"tools": [{"type": "web_search"}]}, "tools[0]"),
-        ("responses", {"tools": [FLAT_TOOL, {"type": "file_search"}]}, "tools[1]"),
         ("responses", {"tools": [FLAT_TOOL], "tool_choice": {"type": "web_search"}}, "tool_choice"),
-        ("messages", {"mcp_servers": [{}]}, "mcp_servers"),
+        ("messages", {"thread": {}}, "thread"),
         ("messages", {"stop_sequences": [1]}, "stop_sequences[0]"),
         ("messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0]"),
         ("messages", {"tools": [{"name": "f", "input_schema": []}]}, "tools[0].input_schema"),
@@ -368,18 +537,23 @@ def test_late_system_text_and_the_billing_line_leave_the_cached_prefix_alone():
         ),
         (
             "messages",
-            {"context_management": {"edits": [{"type": "compact_20260112"}]}},
-            "context_management.edits[0]",
+            {
+                "tools": [ANTHROPIC_TOOL, {"type": "web_search_20250305", "name": "s"}],
+                "tool_choice": {"type": "tool", "name": "s"},
+            },
+            "tools[1]",
         ),
         ("ollama", {"options": {"mirostat": 3}}, "options.mirostat"),
         ("ollama", {"options": {"top_k": 1.5}}, "options.top_k"),
         ("ollama", {"format": "xml"}, "format"),
         ("ollama", {"messages": [turn("user", "", images=["aGk="])]}, "messages[0].images[0]"),
         ("generate", {"suffix": "end", "images": ["aGk="]}, "images"),
-        ("generate", {"context": [1]}, "context"),
+        ("generate", {"template": "{{ .System }}"}, "template"),
         ("embeddings", {"input": [1, 2]}, "input"),
         ("embeddings", {"input": ["a", None]}, "input[1]"),
         ("embeddings", {"encoding_format": "int8"}, "encoding_format"),
+        ("embeddings", {"truncate": "START"}, "truncate"),
+        ("embeddings", {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ("embed", {"dimensions": -1}, "dimensions"),
     ],
 )

@@ -4,29 +4,17 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tokenroom_gateway.dialects.parts import Image, Part, Unreadable
 from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_protocol.work.chat import ChatMessage, ToolCall
 
-
-@dataclass(frozen=True, slots=True)
-class Image:
-    url: str
-
-
-Part = str | Image
-
-
-def image_at(url: JsonField) -> Image:
-    # An engine would fetch any other address, from inside the box's network.
-    if not url.text().startswith("data:image/"):
-        raise url.invalid("an image must be a data:image/... URL; boxes fetch no address")
-    return Image(url.text())
+_Readable = str | Image
 
 
 @dataclass(slots=True)
 class _Turn:
     role: str
-    parts: list[Part] = field(default_factory=list)
+    parts: list[_Readable] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str | None = None
@@ -37,9 +25,15 @@ class Conversation:
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
+        self._question: list[Part] = []
+        """The user's last message, unless a tool has answered since."""
+        self._unreadable: list[str] = []
 
     def add_message(self, role: str, parts: Iterable[Part]) -> None:
-        joined = _joined(parts, "\n")
+        parts = list(parts)
+        if role == "user":
+            self._question = parts
+        joined = _joined(map(self._readable, parts), "\n")
         if role in ("system", "developer"):
             if not joined:
                 return
@@ -57,13 +51,14 @@ class Conversation:
 
     def add_result(self, call_id: str, parts: list[Part]) -> None:
         """Add a tool's result right after its call. Its images go into a user's message."""
-        turns = self._turns
+        turns, readable = self._turns, list(map(self._readable, parts))
+        self._question = []
         before_user = len(turns) > 1 and turns[-1].role == "user"
         before_user = before_user and (turns[-2].role == "tool" or bool(turns[-2].calls))
-        text = _joined((part for part in parts if isinstance(part, str)), "\n")
+        text = _joined((part for part in readable if isinstance(part, str)), "\n")
         turns.insert(len(turns) - before_user, _Turn("tool", text, call_id=call_id))
         if images := [part for part in parts if isinstance(part, Image)]:
-            self.add_message("user", images)
+            self._turn("user").parts += images
 
     def drop_reasoning(self, keep: int) -> None:
         """Drop the reasoning of all but the last `keep` turns that have any."""
@@ -72,7 +67,19 @@ class Conversation:
 
     def messages(self, source: JsonField) -> JsonField:
         """Return the messages as a field with the path of `source`, so that errors name that."""
-        return JsonField([_message(turn) for turn in self._turns], source.path)
+        for part in self._question:
+            if isinstance(part, Unreadable):
+                raise part.error
+        for name in self._unreadable:
+            source.left_out.add(name)
+        source.left_out.may_drop_images = not any(isinstance(p, Image) for p in self._question)
+        return source.with_value([_message(turn) for turn in self._turns])
+
+    def _readable(self, part: Part) -> _Readable:
+        if not isinstance(part, Unreadable):
+            return part
+        self._unreadable.append(part.name)
+        return part.placeholder
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:
@@ -80,9 +87,9 @@ class Conversation:
         return self._turns[-1]
 
 
-def _joined(parts: Iterable[Part], separator: str) -> list[Part]:
+def _joined(parts: Iterable[_Readable], separator: str) -> list[_Readable]:
     """Drop the empty parts, and join neighbouring texts."""
-    joined: list[Part] = []
+    joined: list[_Readable] = []
     for is_text, run in itertools.groupby(filter(None, parts), lambda p: isinstance(p, str)):
         group = list(run)
         joined += [separator.join(map(str, group))] if is_text else group
@@ -101,5 +108,5 @@ def _message(turn: _Turn) -> ChatMessage:
     )
 
 
-def _content_part(part: Part) -> str | Json:
+def _content_part(part: _Readable) -> str | Json:
     return part if isinstance(part, str) else {"type": "image_url", "image_url": part.url}

@@ -1,11 +1,13 @@
 """Encodes the parts that all dialects' answers have: lines, events, ids and tool arguments."""
 
 import secrets
+import time
 
 import orjson
 
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol import json_text
+from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import BadRequestError, ModelError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
@@ -48,8 +50,17 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+def modified_at(model: ModelInfo) -> str:
+    """Return when a model's files were written. If its box does not say, it counts as now."""
+    now = time.time()
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(model.modified or now, now)))
+
+
 def finish_reason_of(result: ChatResult) -> str:
-    return result.finish_reason or ("tool_calls" if result.tool_calls else "stop")
+    """Return one of OpenAI's reasons, also where an engine gave none or one of its own."""
+    if result.finish_reason in ("stop", "length", "tool_calls", "content_filter"):
+        return result.finish_reason
+    return "tool_calls" if result.tool_calls else "stop"
 
 
 def arguments_of(call: ToolCall) -> Json:

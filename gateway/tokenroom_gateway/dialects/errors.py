@@ -3,6 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenroom_gateway.caller import caller_of
 from tokenroom_gateway.http_errors import status_of
 from tokenroom_gateway.json_fields import Json
 from tokenroom_gateway.reply import json_response
@@ -47,6 +48,7 @@ def error_response(request: Request, error: TokenroomError) -> Response:
         body = ollama_error(error, _overflow_wording(path))
     elif is_anthropic(request) and not path.startswith(_OPENAI_PATHS):
         body = {"type": "error", "error": anthropic_error(error)}
+        body["request_id"] = caller_of(request).request_id
     else:
         body = {"error": openai_error(error, _prompt_field(path), _overflow_wording(path))}
     return json_response(body, status, _HEADERS_BY_STATUS.get(status))

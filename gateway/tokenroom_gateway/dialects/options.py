@@ -17,6 +17,7 @@ THINKING_OFF = "none"
 THINKING_ON = "medium"
 
 _EFFORT_BELOW_BUDGET = ((1, THINKING_OFF), (4096, "low"), (16384, "medium"))
+_TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 _VERBOSITY = {
     "low": "Keep your answers short.",
     "medium": "",
@@ -68,6 +69,38 @@ def effort_of(switch: JsonField) -> str | None:
     if switch.value in (True, False):  # also 1 and 0
         return THINKING_ON if switch.value else THINKING_OFF
     return None if switch.value in (None, "") else effort_named(switch.name())
+
+
+def template_fields(body: JsonField, *switches: JsonField) -> Json:
+    """Return `chat_template_kwargs`, and the reasoning effort from them and from other switches.
+
+    An "off" in any spelling wins, then a level, then an "on".
+    """
+    name = "chat_template_kwargs"
+    template = body[name]
+    # Ollama's clients can send only `options`, and some others pass an SDK's wrapper on as it is.
+    for wrapper in (body["options"], body["extra_body"]):
+        if not template and isinstance(wrapper.value, dict):
+            template = wrapper[name]
+    found = filter(None, [*switches, *(template[switch] for switch in _TEMPLATE_SWITCHES)])
+    ranked = sorted(found, key=lambda switch: isinstance(switch.value, int))
+    efforts = [effort for switch in ranked if (effort := _effort_in(switch))]
+    effort = THINKING_OFF if THINKING_OFF in efforts else next(iter(efforts), None)
+    variables = template.mapping().items() if template else ()
+    kept = {k: v for k, v in variables if k not in _TEMPLATE_SWITCHES and v is not None}
+    return {"reasoning_effort": effort, name: template.with_value(kept or None)}
+
+
+def _effort_in(switch: JsonField) -> str | None:
+    if not isinstance(switch.value, dict):
+        return effort_of(switch)
+    if switch["type"].value == "disabled" or not switch["enabled"].flag(True):
+        return THINKING_OFF
+    if switch["effort"]:
+        return effort_of(switch["effort"])
+    if budget := switch["max_tokens"] or switch["budget_tokens"]:
+        return effort_for_budget(budget)
+    return THINKING_ON if switch["type"] or switch["enabled"] else None
 
 
 def effort_for_budget(budget: JsonField) -> str:

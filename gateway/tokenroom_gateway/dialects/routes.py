@@ -14,22 +14,9 @@ from tokenroom_gateway.dialects.llamacpp import routes as llamacpp
 from tokenroom_gateway.dialects.ollama import routes as ollama
 from tokenroom_gateway.dialects.openai import models as openai_models
 from tokenroom_gateway.dialects.openai import routes as openai_routes
-from tokenroom_gateway.dialects.responses import request as responses
-from tokenroom_gateway.dialects.responses.writer import ResponseWriter
+from tokenroom_gateway.dialects.responses import routes as responses
 from tokenroom_gateway.reply import answer, json_response, run_work
 from tokenroom_protocol.work.count import CountRequest
-
-
-async def _responses(request: Request) -> Response:
-    body = await read_body(request)
-    chat, tools = responses.read_request(body)
-    return await answer(request, chat, ResponseWriter(body, tools))
-
-
-async def _count_response_tokens(request: Request) -> Response:
-    chat, _ = responses.read_request(await read_body(request))
-    usage = (await run_work(request, CountRequest(count=chat))).usage
-    return json_response({"object": "response.input_tokens", "input_tokens": usage.prompt_tokens})
 
 
 async def _messages(request: Request) -> Response:
@@ -56,8 +43,7 @@ async def _models(request: Request) -> Response:
 
 ROUTES = [
     *openai_routes.ROUTES,
-    Route("/v1/responses", _responses, methods=["POST"]),
-    Route("/v1/responses/input_tokens", _count_response_tokens, methods=["POST"]),
+    *responses.ROUTES,
     Route("/v1/messages", _messages, methods=["POST"]),
     Route("/v1/messages/count_tokens", _count_message_tokens, methods=["POST"]),
     Route("/v1/models", _models),

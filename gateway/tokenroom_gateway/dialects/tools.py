@@ -11,6 +11,7 @@ from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.chat import Function, FunctionCall, Tool, ToolCall
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_OWN_TYPES = ("function", "custom")
 _NO_NAMESPACE = ("", "functions")
 
 
@@ -28,6 +29,8 @@ class ToolSet:
         self.functions: dict[str, Function] = {}
         self._client_tools: dict[str, ClientTool] = {}
         self.choice: str | Json | None = None
+        self.hosted: list[JsonField] = []
+        """The tools that only their vendor knows, such as its web search."""
 
     def add(self, spec: JsonField, namespace: str = "", **replaced: object) -> None:
         """Add a function. `replaced` gives the fields that `spec` has under other names."""
@@ -49,6 +52,11 @@ class ToolSet:
             notes.append(f"`input` must match this {syntax} grammar:\n{definition}")
         self.add(spec, namespace, description=paragraphs(notes), parameters=_FREE_TEXT)
 
+    def leave_out(self, tool: JsonField) -> None:
+        """Go without a hosted tool. Agents offer them beside their own on every request."""
+        tool.left_out.add(tool["type"].text())
+        self.hosted.append(tool)
+
     def read_choice(self, choice: JsonField) -> None:
         """Apply OpenAI's `tool_choice`."""
         match choice.value:
@@ -56,9 +64,12 @@ class ToolSet:
                 self.choice = choice.value
             case {"type": "allowed_tools"}:
                 allowed = choice["allowed_tools"] or choice
-                names = {self._known_name(*self._name_in(tool)) for tool in allowed["tools"]}
+                own = [t for t in allowed["tools"] if t["type"].text("function") in _OWN_TYPES]
+                names = {self._known_name(*self._name_in(tool)) for tool in own}
                 self.functions = {n: f for n, f in self.functions.items() if n in names}
                 self.choice = allowed["mode"].one_of("auto", "required", default="auto")
+            case {"type": str(kind)} if kind not in _OWN_TYPES and "function" not in choice.value:
+                raise choice.unsupported_type("tools")
             case dict():
                 self.require(*self._name_in(choice))
             case _:
@@ -69,6 +80,9 @@ class ToolSet:
 
     def fields(self) -> Json:
         """Return the tools and the choice as fields of a ChatRequest."""
+        if self.hosted and not self.functions and self.choice != "none":
+            # The request is for that tool, and the model would make up its result.
+            raise self.hosted[0].unsupported_type("tools")
         tools = [Tool(function=function) for function in self.functions.values()]
         return {"tools": tools or None, "tool_choice": self.choice}
 
@@ -97,7 +111,11 @@ def paragraphs(texts: Iterable[str]) -> str | None:
 def earlier_call(
     call_id: str, name: JsonField, arguments: JsonField, namespace: str = ""
 ) -> ToolCall:
-    """Return a tool call from the conversation's history."""
+    """Return a tool call from the conversation's history, however badly a model wrote it."""
+    if not name.value:
+        name = name.with_value("unknown")
+    if not isinstance(arguments.value, str | dict | None):
+        arguments = arguments.with_value(orjson.dumps(arguments.value).decode())
     fields = {"name": JsonField(flat_name(name, namespace), name.path), "arguments": arguments}
     return ToolCall(id=call_id, function=validate(FunctionCall, fields))
 

@@ -2,28 +2,44 @@
 
 from collections.abc import Mapping
 
+from tokenroom_gateway.dialects.encoding import modified_at
 from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_protocol.cards import ModelInfo
 
-_CAPABILITIES = {"image_input": "vision", "thinking": "thinking", "tool_use": "tools"}
+_NO = {"supported": False}
+_YES = {"supported": True}
 
 
 def model_object(model: ModelInfo) -> Json:
-    capabilities = None
-    if model.capabilities is not None:
-        capabilities = {
-            theirs: {"supported": ours in model.capabilities}
-            for theirs, ours in _CAPABILITIES.items()
-        }
     return {
         "type": "model",
         "id": model.model,
         "display_name": model.model,
-        "created_at": "1970-01-01T00:00:00Z",
+        "created_at": modified_at(model),
         "lifecycle": "active",
         "max_input_tokens": model.ctx or None,
         "max_tokens": model.ctx or None,
-        "capabilities": capabilities,
+        "capabilities": None if model.capabilities is None else _capabilities(model),
+    }
+
+
+def _capabilities(model: ModelInfo) -> Json:
+    thinks = {"supported": model.can("thinking")}
+    kinds = dict.fromkeys(("adaptive", "between_tools", "enabled"), thinks) | {"disabled": _YES}
+    return {
+        **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "pdf_input"), _NO),
+        "context_management": {
+            "supported": True,
+            "clear_thinking_20251015": _YES,
+            "clear_tool_uses_20250919": _NO,
+            "compact_20260112": _NO,
+        },
+        "effort": thinks | dict.fromkeys(("low", "medium", "high", "xhigh", "max"), thinks),
+        "image_input": {"supported": model.can("vision")},
+        "server_tools": _NO | {"code_execution": _NO, "web_search": _NO},
+        "structured_outputs": {"supported": model.can("chat")},
+        "thinking": thinks | {"types": kinds},
+        "tool_use": {"supported": model.can("tools")},
     }
 
 

@@ -5,18 +5,15 @@ from collections.abc import Iterator
 from tokenroom_gateway.dialects import options
 from tokenroom_gateway.dialects.anthropic.signature import thinking_in
 from tokenroom_gateway.dialects.anthropic.tools import MessageTools
-from tokenroom_gateway.dialects.conversation import Conversation, Image, Part
+from tokenroom_gateway.dialects.conversation import Conversation
+from tokenroom_gateway.dialects.parts import Image, Part, Unreadable, image_at, unknown_part
 from tokenroom_gateway.dialects.tools import earlier_call
 from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
+from tokenroom_gateway.left_out import IMAGES
 from tokenroom_protocol.work.chat import ChatRequest
 
-_UNSUPPORTED: Unsupported = {
-    "container": (),
-    "mcp_servers": ([],),
-    "compaction": (),
-    "thread": (),
-    "resumption": (),
-}
+_UNSUPPORTED: Unsupported = {"compaction": (), "thread": (), "resumption": ()}
+_FOR_HOSTED_TOOLS: Unsupported = {"container": (), "mcp_servers": ([],)}
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 # Claude Code's first system block. It differs on each turn, which would void the prompt cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -24,16 +21,17 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 
 def read_request(body: JsonField) -> ChatRequest:
     body.refuse(_UNSUPPORTED)
-    body["output_config"].refuse({"task_budget": ()})
+    body.leave_out(_FOR_HOSTED_TOOLS)
+    body["output_config"].leave_out({"task_budget": ()})
     history = _History(body)
     return options.chat_request(
         body.pick("model", "stream", "max_tokens", "temperature", "top_p", "top_k")
         | history.tools.fields_for(body["tool_choice"])
+        | options.template_fields(body, JsonField(_effort(body["thinking"], history.effort)))
         | {
             "messages": history.conversation.messages(body["messages"]),
             "stop": body["stop_sequences"],
             "response_format": _format(body["output_config"]["format"] or body["output_format"]),
-            "reasoning_effort": _effort(body["thinking"], history.effort),
         }
     )
 
@@ -83,11 +81,8 @@ class _History:
                 case "assistant", "thinking":
                     hidden = thinking_in(block["signature"].text(""))
                     conversation.add_reasoning(block["thinking"].text("") or hidden)
-                case "assistant", "redacted_thinking":
-                    pass  # only Anthropic can read it
                 case "assistant", "tool_use":
-                    arguments = JsonField(block["input"].mapping() if block["input"] else {})
-                    call = earlier_call(block["id"].text(), block["name"], arguments)
+                    call = earlier_call(block["id"].text(), block["name"], block["input"])
                     conversation.add_call(call)
                 case "user", "tool_result":
                     failed: list[Part] = ["Error:"] if block["is_error"].flag() else []
@@ -95,6 +90,12 @@ class _History:
                     conversation.add_result(block["tool_use_id"].text(), result)
                 case "system", "tool_addition" | "tool_removal":
                     self.tools.change(block)
+                case "assistant", "compaction":
+                    conversation.add_message("user", [block["content"].text("")])
+                case "assistant", kind if kind not in ("text", "image", "document"):
+                    # Redacted thinking, or a hosted tool's call or result. A placeholder in the
+                    # model's own turn would teach it to write them.
+                    block.left_out.add(kind)
                 case _:
                     parts += self._block_parts(block)
         if parts or not blocks:
@@ -111,18 +112,18 @@ class _History:
             case "image":
                 yield _image(block["source"])
             case "document":
-                block["citations"].refuse({"enabled": (False,)})
+                _leave_out_citations(block)
                 yield from (block["title"].text(""), block["context"].text(""))
                 yield from self._document(block["source"])
             case "search_result":
-                block["citations"].refuse({"enabled": (False,)})
+                _leave_out_citations(block)
                 yield from (block["title"].text(""), block["source"].text(""))
                 yield from self._parts(block["content"])
             case "tool_reference":
                 self.tools.load(block["tool_name"])
                 yield f"The tool {block['tool_name'].text()} is now available."
             case _:
-                raise block.unsupported_type("blocks")
+                yield unknown_part(block, "blocks")
 
     def _document(self, source: JsonField) -> Iterator[Part]:
         match source["type"].text():
@@ -131,11 +132,13 @@ class _History:
             case "content":
                 yield from self._parts(source["content"])
             case _:
-                raise source.invalid("a document must be text; PDFs and files cannot be served")
+                reason = "a document must be text; PDFs and files cannot be served"
+                yield Unreadable("document", source.invalid(reason))
 
     def _apply_context_edit(self, edit: JsonField) -> None:
         if not edit["type"].text().startswith("clear_thinking"):
-            raise edit.unsupported_type("edits")
+            edit.left_out.add(edit["type"].text())
+            return
         keep = edit["keep"]
         if keep.value != "all" and keep["type"].value != "all":
             self.conversation.drop_reasoning(max(keep["value"].integer(1), 0))
@@ -143,7 +146,7 @@ class _History:
 
 def _blocks(content: JsonField) -> list[JsonField]:
     return [
-        JsonField({"type": "text", "text": b.value}, b.path) if isinstance(b.value, str) else b
+        b.with_value({"type": "text", "text": b.value}) if isinstance(b.value, str) else b
         for b in ([content] if isinstance(content.value, str) else content)
     ]
 
@@ -153,9 +156,16 @@ def _without_billing(part: Part) -> Part:
     return str(part).partition("\n")[2] if is_billing else part
 
 
-def _image(source: JsonField) -> Image:
+def _leave_out_citations(block: JsonField) -> None:
+    if block["citations"]["enabled"].flag():
+        block.left_out.add("citations")
+
+
+def _image(source: JsonField) -> Image | Unreadable:
+    if source["type"].text() == "url":
+        return image_at(source["url"])
     if source["type"].text() != "base64":
-        raise source["type"].invalid("an image must be sent as 'base64'; boxes fetch no address")
-    return Image(
-        f"data:{source['media_type'].one_of(*_IMAGE_TYPES)};base64,{source['data'].text()}"
-    )
+        reason = "an image must be sent as 'base64'; boxes fetch no address"
+        return Unreadable(IMAGES, source["type"].invalid(reason))
+    media_type = source["media_type"].one_of(*_IMAGE_TYPES)
+    return Image(f"data:{media_type};base64,{source['data'].text()}")

@@ -12,8 +12,10 @@ class MessageTools(ToolSet):
     def __init__(self, tools: JsonField) -> None:
         super().__init__()
         self._declared: dict[str, JsonField] = {}
+        # Without Anthropic's own search, nothing would ever load a deferred tool.
+        loads_all = any(tool["type"].text("").startswith("tool_search_tool") for tool in tools)
         for tool in tools:
-            self._declare(tool, load=not tool["defer_loading"].flag())
+            self._declare(tool, load=loads_all or not tool["defer_loading"].flag())
 
     def load(self, name: JsonField) -> None:
         """Put a declared tool into the prompt. A deferred one waits until something names it."""
@@ -37,6 +39,9 @@ class MessageTools(ToolSet):
 
     def fields_for(self, choice: JsonField) -> Json:
         if choice and choice["type"].one_of(*_MODES, "tool") == "tool":
+            for tool in self.hosted:
+                if tool["name"].value == choice["name"].value:
+                    raise tool.unsupported_type("tools")
             self.load(choice["name"])
             self.require(choice["name"])
         elif choice:
@@ -46,7 +51,8 @@ class MessageTools(ToolSet):
 
     def _declare(self, tool: JsonField, load: bool) -> None:
         if tool["type"].text("custom") != "custom":
-            raise tool.unsupported_type("tools")
+            self.leave_out(tool)
+            return
         self._declared[tool["name"].name()] = tool
         self.functions.pop(tool["name"].text(), None)  # a later definition wins
         if load:

@@ -1,8 +1,8 @@
 """Describes models as Ollama does. The details that boxes do not report are empty."""
 
 import hashlib
-import time
 
+from tokenroom_gateway.dialects.encoding import modified_at
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.work.kinds import CHAT
@@ -22,7 +22,7 @@ def tags_entry(model: ModelInfo) -> Json:
     return {
         "name": model.model,
         "model": model.model,
-        "modified_at": _modified_at(model),
+        "modified_at": modified_at(model),
         "size": model.size or 0,
         "digest": hashlib.sha256(model.model.encode()).hexdigest(),  # clients use it as a key
         "details": _DETAILS,
@@ -39,7 +39,7 @@ def show_body(model: ModelInfo) -> Json:
     if model.ctx:
         info[f"{_ARCHITECTURE}.context_length"] = model.ctx
     return {
-        "modified_at": _modified_at(model),
+        "modified_at": modified_at(model),
         "modelfile": "",
         "template": _INFILL_TEMPLATE if model.can("infill") else "",
         "parameters": f"num_ctx {model.ctx}" if model.ctx else "",
@@ -55,9 +55,3 @@ def _capabilities(model: ModelInfo) -> list[str]:
     if not CHAT.suits(known):
         return known
     return ["completion", *known, *["insert"] * model.can("infill")]
-
-
-def _modified_at(model: ModelInfo) -> str:
-    """Return when its files were written. An older box does not say, and then it counts as now."""
-    now = time.time()
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(model.modified or now, now)))

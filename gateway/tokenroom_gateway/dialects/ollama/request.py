@@ -6,18 +6,21 @@ import re
 from collections import defaultdict, deque
 
 from tokenroom_gateway.dialects import options
-from tokenroom_gateway.dialects.conversation import Conversation, Image, Part, image_at
+from tokenroom_gateway.dialects.conversation import Conversation
+from tokenroom_gateway.dialects.parts import Image, Part, Unreadable, image_at
 from tokenroom_gateway.dialects.tools import ToolSet, earlier_call, numbered_call_id
 from tokenroom_gateway.json_fields import Json, JsonField, Unsupported, validate
+from tokenroom_gateway.left_out import IMAGES
 from tokenroom_protocol.work.chat import ChatRequest, ToolCall
 from tokenroom_protocol.work.completion import CompletionRequest
 from tokenroom_protocol.work.embed import EmbedRequest
 from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
 _RAW_TEMPLATES = ("{{ .Prompt }}", "{{.Prompt}}")
-_UNSUPPORTED: Unsupported = {"template": ("", *_RAW_TEMPLATES), "context": ([],)}
-# Options on how to load a model are ignored instead, since only the operator decides that.
-_UNSUPPORTED_OPTIONS: Unsupported = {"tfs_z": (1,)}
+_UNSUPPORTED: Unsupported = {"template": ("", *_RAW_TEMPLATES)}
+# Ollama still accepts these, and ignores them. Options on how to load a model go unmentioned, since
+# only the operator decides that.
+_IGNORED_OPTIONS: Unsupported = {"tfs_z": (0, 1), "penalize_newline": (True,)}
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _IMAGE_SIGNATURES = {
     "png": rb"\x89PNG",
@@ -51,7 +54,10 @@ class _OpenCalls:
 def read_chat(body: JsonField) -> ChatRequest:
     conversation, open_calls, numbers = Conversation(), _OpenCalls([]), itertools.count(1)
     for message in body["messages"]:
-        role = JsonField(message["role"].text().lower(), message["role"].path).one_of(*_ROLES)
+        role = message["role"].text().lower()
+        role = (
+            role if role in _ROLES else "tool" if role == "function" else "user"
+        )  # Ollama takes any
         parts = _parts(message["content"], message["images"])
         if role == "tool":
             conversation.add_result(open_calls.answered_by(message), parts)
@@ -65,15 +71,17 @@ def read_chat(body: JsonField) -> ChatRequest:
                 conversation.add_call(call)
     tools = ToolSet()
     for tool in body["tools"]:
-        if tool["type"].text("") not in ("", "function"):
-            raise tool.unsupported_type("tools")
-        tools.add(tool["function"])
+        if tool["type"].text("") in ("", "function") or tool["function"]["name"].value:
+            tools.add(tool["function"])
+        else:
+            tools.leave_out(tool)
     return _request(body, tools.fields() | {"messages": conversation.messages(body["messages"])})
 
 
 def read_generate(body: JsonField) -> ChatRequest | CompletionRequest:
     """Return a completion for a raw prompt or one with a suffix, and otherwise a chat."""
     body.refuse(_UNSUPPORTED, "Use /api/chat, or write the whole prompt and set `raw`.")
+    body.leave_out({"context": ([],)})  # another server's token ids: we return none
     is_raw = body["raw"].flag() or body["template"].value in _RAW_TEMPLATES
     suffix = None if is_raw else body["suffix"].text("") or None  # only a template reads it
     if is_raw or suffix:
@@ -102,13 +110,13 @@ def model_name(body: JsonField) -> str | None:
 
 
 def _request(body: JsonField, fields: Json) -> ChatRequest:
-    effort = options.effort_of(body["think"])
-    return validate(ChatRequest, fields | _shared_fields(body) | {"reasoning_effort": effort})
+    thinking = options.template_fields(body, body["think"])
+    return validate(ChatRequest, fields | _shared_fields(body) | thinking)
 
 
 def _shared_fields(body: JsonField) -> Json:
     chosen, limit = body["options"], body["options"]["num_predict"]
-    chosen.refuse(_UNSUPPORTED_OPTIONS)
+    chosen.leave_out(_IGNORED_OPTIONS)
     return chosen.pick(*options.SAMPLING) | {
         "model": body["model"],
         "stream": body["stream"].flag(True),
@@ -141,15 +149,15 @@ def _parts(text: JsonField, images: JsonField) -> list[Part]:
     return [*map(_image, images), text.text("")]
 
 
-def _image(field: JsonField) -> Image:
+def _image(field: JsonField) -> Image | Unreadable:
     if field.text().startswith("data:"):
         return image_at(field)
     encoded = "".join(field.text().split())
     try:
         data = base64.b64decode(encoded, validate=True)
     except ValueError:
-        raise field.invalid("should be an image in base64") from None
+        return Unreadable(IMAGES, field.invalid("should be an image in base64"))
     for kind, signature in _IMAGE_SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
             return Image(f"data:image/{kind};base64,{encoded}")
-    raise field.invalid("should be a PNG, JPEG, GIF, WebP or BMP image")
+    return Unreadable(IMAGES, field.invalid("should be a PNG, JPEG, GIF, WebP or BMP image"))

@@ -6,16 +6,15 @@ from tokenroom_gateway.json_fields import Json, JsonField, Unsupported
 # The values that a client writes for a field that it cannot leave out.
 EMPTY: tuple[object, ...] = ("", 0, {}, [])
 # Options that would change the answer, and that we pass to no engine.
-_UNSUPPORTED: Unsupported = {
-    "tfs_z": (*EMPTY, 1),
-    **dict.fromkeys(
-        (
-            *("stop_token_ids", "allowed_token_ids", "bad_words", "top_a", "use_beam_search"),
-            *("chat_template", "documents", "lora"),
-        ),
-        EMPTY,
+_UNSUPPORTED: Unsupported = dict.fromkeys(
+    (
+        *("stop_token_ids", "allowed_token_ids", "bad_words", "use_beam_search"),
+        *("chat_template", "documents", "lora"),
     ),
-}
+    EMPTY,
+)
+# Samplers that llama.cpp and Ollama ignore too, and that presets still carry.
+_IGNORED: Unsupported = {"tfs_z": (*EMPTY, 1), "top_a": EMPTY}
 # Other engines' ways to force an answer's form.
 _CONSTRAINTS: Unsupported = dict.fromkeys(
     (
@@ -29,6 +28,7 @@ _CONSTRAINTS: Unsupported = dict.fromkeys(
 def shared_fields(body: JsonField) -> Json:
     """Return the fields that a chat and a completion have in common."""
     body.refuse(_UNSUPPORTED)
+    body.leave_out(_IGNORED)
     body.refuse(_CONSTRAINTS, "Use `response_format` or `grammar`.")
     body.refuse({"best_of": (*EMPTY, 1, body["n"].value)}, "Ask for `n` choices, and pick one.")
     return options.sampling_fields(body) | {"response_format": _format(body)}

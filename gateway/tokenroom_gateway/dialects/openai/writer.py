@@ -1,7 +1,10 @@
 """Writes an answer as a chat completion or its chunks."""
 
+import re
 import time
 from collections.abc import Sequence
+
+from starlette.requests import Request
 
 from tokenroom_gateway.choices import Choices, index_of
 from tokenroom_gateway.dialects.encoding import (
@@ -22,6 +25,9 @@ from tokenroom_protocol.work.base import Delta, TokenLogprob, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
 DONE = b"data: [DONE]\n\n"
+# Clients read reasoning under either name, so most get both. Zed and Kimi Code would show it twice,
+# and Rust programs that alias the two names fail on it. Those often send no User-Agent.
+_TAKES_ONE_NAME = re.compile(r"$|zed\b|kimi|goose", re.IGNORECASE)
 _ROLE = {"role": "assistant", "content": ""}
 
 
@@ -35,8 +41,13 @@ class ChatCompletionWriter(Writer[Choices[ChatResult]]):
         self._legacy_calls = legacy_calls
         self._head: Json = {"id": new_id("chatcmpl-"), "created": int(time.time())}
         self._content_chunk = self._reasoning_chunk = b""
+        self._reasoning_names: tuple[str, ...] = ("reasoning_content",)
         self._begun = {0}
         """The choices whose first chunk, which has the role, has been written."""
+
+    def adapt_to(self, request: Request) -> None:
+        if not _TAKES_ONE_NAME.match(request.headers.get("user-agent", "")):
+            self._reasoning_names = ("reasoning_content", "reasoning")
 
     def write_body(self, choices: Choices[ChatResult]) -> Json:
         return self._head | {
@@ -57,7 +68,9 @@ class ChatCompletionWriter(Writer[Choices[ChatResult]]):
         if delta.logprobs or type(delta) is not Delta:
             return self._write_slowly(index_of(delta), delta, reasoning)
         chunks = self._content_chunk % to_json(delta.content) if delta.content else b""
-        return self._reasoning_chunk % to_json(reasoning) + chunks if reasoning else chunks
+        if not reasoning:
+            return chunks
+        return self._reasoning_chunk % ((to_json(reasoning),) * len(self._reasoning_names)) + chunks
 
     def write_keepalive(self) -> bytes:
         return self._chunk({})
@@ -80,7 +93,7 @@ class ChatCompletionWriter(Writer[Choices[ChatResult]]):
             else:
                 message["tool_calls"] = [self._call(call) for call in result.tool_calls]
         if result.reasoning and self._include_reasoning:
-            message["reasoning_content"] = result.reasoning
+            message |= dict.fromkeys(self._reasoning_names, result.reasoning)
         return {
             "index": index,
             "message": message,
@@ -92,7 +105,7 @@ class ChatCompletionWriter(Writer[Choices[ChatResult]]):
         """Write a delta for which the templates have no room."""
         chunks = self._begin(index)
         if reasoning:
-            chunks += self._chunk({"reasoning_content": reasoning}, index)
+            chunks += self._chunk(dict.fromkeys(self._reasoning_names, reasoning), index)
         if delta.content or delta.logprobs:
             logprobs = _logprobs(delta.logprobs)
             chunks += self._chunk({"content": delta.content}, index, logprobs=logprobs)
@@ -119,7 +132,7 @@ class ChatCompletionWriter(Writer[Choices[ChatResult]]):
     def _set_model(self, model: str) -> None:
         self._head |= {"object": "chat.completion.chunk", "model": model}
         self._content_chunk = template(self._chunk({"content": GAP}))
-        self._reasoning_chunk = template(self._chunk({"reasoning_content": GAP}))
+        self._reasoning_chunk = template(self._chunk(dict.fromkeys(self._reasoning_names, GAP)))
 
     def _chunk(self, delta: Json, index: int = 0, **others: object) -> bytes:
         choice = {"index": index, "delta": delta, "finish_reason": None} | others

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without its stored state."""
+"""OpenAI's Responses API."""

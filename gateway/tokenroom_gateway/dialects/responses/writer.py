@@ -2,23 +2,21 @@
 
 import itertools
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenroom_gateway import http_errors
 from tokenroom_gateway.dialects.encoding import GAP, named_event, new_id, template, to_json
 from tokenroom_gateway.dialects.errors import openai_error
+from tokenroom_gateway.dialects.logprobs import token_list
 from tokenroom_gateway.dialects.responses.tools import ResponseTools
 from tokenroom_gateway.dialects.tools import text_of
-from tokenroom_gateway.json_fields import Json, JsonField
+from tokenroom_gateway.json_fields import Json
 from tokenroom_gateway.reply import Writer
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
-from tokenroom_protocol.work.base import Delta, Usage
+from tokenroom_protocol.work.base import Delta, TokenLogprob, Usage
 from tokenroom_protocol.work.chat import ChatResult, ToolCall
 
-_ECHOED = (
-    *("instructions", "max_output_tokens", "metadata", "reasoning"),
-    *("temperature", "text", "top_p"),
-)
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _CODE_BY_STATUS = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
@@ -45,32 +43,21 @@ _REASONING = _TextKind("rs_", {"type": "reasoning", "summary": []}, {"type": "re
 class ResponseWriter(Writer[ChatResult]):
     errors_in_stream = (ContextExceededError,)  # Codex recognises an overflow only in this form
 
-    def __init__(self, body: JsonField, tools: ResponseTools) -> None:
+    def __init__(self, response: Json, tools: ResponseTools, save: Callable[[Json], bool]) -> None:
+        """`save` stores the finished response, and returns whether there was room for it."""
+        self._response = response
         self._tools = tools
-        self.headers = {"x-tokenroom-left-out": "web_search"} if tools.left_out else {}
+        self._save = save
         self._sequence = itertools.count()
-        self._output: list[Json] = []
-        self._response: Json = {name: body[name].value for name in _ECHOED} | {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
-            "model": body["model"].text(""),
-            "output": self._output,
-            "tools": tools.served,
-            "tool_choice": body["tool_choice"].value or "auto",
-            "parallel_tool_calls": body["parallel_tool_calls"].flag(True),
-            "store": False,
-            "truncation": "disabled",
-            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
-        }
+        self._output: list[Json] = response["output"]
+        self._logprobs: list[Json] = []
         self._open_kind: _TextKind | None = None
         self._position: Json = {}
         self._texts: list[str] = []
         self._delta_event = b""
 
     def write_body(self, result: ChatResult) -> Json:
-        self.write_delta(Delta(result.content, result.reasoning or ""))
+        self.write_delta(result.as_delta())
         self._finish(result)
         return self._response
 
@@ -80,6 +67,8 @@ class ResponseWriter(Writer[ChatResult]):
 
     def write_delta(self, delta: Delta) -> bytes:
         events = self._text(_REASONING, delta.reasoning) if delta.reasoning else b""
+        if delta.logprobs:
+            return events + self._scored_text(delta.content, delta.logprobs)
         return events + self._text(_MESSAGE, delta.content) if delta.content else events
 
     def write_keepalive(self) -> bytes:
@@ -93,8 +82,9 @@ class ResponseWriter(Writer[ChatResult]):
         described = openai_error(error, "input")
         if not isinstance(error, ContextExceededError):
             described["code"] = _CODE_BY_STATUS.get(http_errors.status_of(error), "server_error")
-        self._response |= {"status": "failed", "error": described}
-        return self._close("incomplete") + self._event("failed", response=self._response)
+        events = self._close("incomplete")
+        self._end({"status": "failed", "error": described})
+        return events + self._event("failed", response=self._response)
 
     def _finish(self, result: ChatResult) -> bytes:
         calls = [self._call_item(call) for call in result.tool_calls]
@@ -102,14 +92,30 @@ class ResponseWriter(Writer[ChatResult]):
         status = "incomplete" if reason else "completed"
         events = b"" if self._open_kind or calls else self._start(_MESSAGE)
         events += self._close(status) + b"".join(map(self._call_events, calls))
-        self._response |= {
+        ending = {
             "status": status,
             "model": result.model,
             "completed_at": None if reason else int(time.time()),
             "incomplete_details": {"reason": reason} if reason else None,
             "usage": _usage(result.usage),
         }
+        self._end(ending)
         return events
+
+    def _end(self, fields: Json) -> None:
+        """Store the response before the client hears of its end, and so can refer to it."""
+        self._response |= fields
+        self._response["store"] = self._response["store"] and self._save(self._response)
+
+    def _scored_text(self, text: str, logprobs: Sequence[TokenLogprob]) -> bytes:
+        events = b""
+        if self._open_kind is not _MESSAGE:
+            events = self._close("completed") + self._start(_MESSAGE)
+        entries = token_list(logprobs)
+        self._texts.append(text)
+        self._logprobs += entries
+        fields = {"delta": text, "logprobs": entries} | self._position
+        return events + self._event("output_text.delta", **fields)
 
     def _text(self, kind: _TextKind, text: str) -> bytes:
         events = b"" if kind is self._open_kind else self._close("completed") + self._start(kind)
@@ -118,7 +124,7 @@ class ResponseWriter(Writer[ChatResult]):
 
     def _start(self, kind: _TextKind) -> bytes:
         item = kind.item | {"id": new_id(kind.id_prefix), "status": "in_progress", "content": []}
-        self._open_kind, self._texts = kind, []
+        self._open_kind, self._texts, self._logprobs = kind, [], []
         index = len(self._output)
         self._position = {"item_id": item["id"], "output_index": index, "content_index": 0}
         fields = {"sequence_number": GAP, "delta": GAP} | self._position | kind.event_fields
@@ -133,10 +139,11 @@ class ResponseWriter(Writer[ChatResult]):
         if kind is None:
             return b""
         text, position = "".join(self._texts), self._position
-        part = kind.part | {"text": text}
+        scores = {"logprobs": self._logprobs} if kind is _MESSAGE else {}
+        part = kind.part | {"text": text} | scores
         item = kind.item | {"id": position["item_id"], "status": status, "content": [part]}
         return (
-            self._event(f"{part['type']}.done", text=text, **position, **kind.event_fields)
+            self._event(f"{part['type']}.done", text=text, **position, **scores)
             + self._event("content_part.done", part=part, **position)
             + self._done(item)
         )
