@@ -18,11 +18,15 @@ def named_tool_as_required(body: Body) -> Body:
         return body
     tools = [tool for tool in items(body, "tools") if text(tool, "function", "name") == name]
     if not tools:
-        raise BadRequestError(
-            f"`tool_choice` names {shorten(name, 80)!r}, which is not among the `tools`. Add it.",
-            {"param": "tool_choice"},
-        )
+        raise unknown_tool(name)
     return body | {"tools": tools, "tool_choice": "required"}
+
+
+def unknown_tool(name: str) -> BadRequestError:
+    return BadRequestError(
+        f"`tool_choice` names {shorten(name, 80)!r}, which is not among the `tools`. Add it.",
+        {"param": "tool_choice"},
+    )
 
 
 def json_mode_as_llama_schema(body: Body) -> Body:

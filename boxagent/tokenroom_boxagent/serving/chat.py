@@ -1,6 +1,7 @@
 """Answers a chat on a card, or continues an answer that another card began."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 from tokenroom_boxagent.cards.card import Card
@@ -8,9 +9,16 @@ from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.engines.engine_errors import OutputLimitError
 from tokenroom_boxagent.output.expected_output import ExpectedOutput
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
-from tokenroom_boxagent.serving import continuation, generation, pictures, template_probe
+from tokenroom_boxagent.serving import (
+    checked_answer,
+    continuation,
+    generation,
+    pictures,
+    template_probe,
+)
+from tokenroom_boxagent.serving.checked_answer import Ask
 from tokenroom_boxagent.serving.count import count_exactly
-from tokenroom_boxagent.serving.prepare import prepare
+from tokenroom_boxagent.serving.prepare import check_capabilities, prepare
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_protocol.errors import ModelError
 from tokenroom_protocol.work.base import Usage
@@ -25,33 +33,41 @@ async def serve(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
     request = await pictures.readable(request, run.card)
     await template_probe.probe_if_needed(run.card, request)
     if job is None or job.continues is None:
-        return await _answer(run, request)
+        return await _checked(run, Ask(request, run.send))
     continuation.check(run.card, request, job)
-    return continuation.join(job.continues, job.first_seq, await _answer(run, request))
+    rest = await _checked(run, Ask(request, run.send, job.continues))
+    return continuation.join(job.continues, job.first_seq, rest)
 
 
-async def _answer(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
-    if (prepared := _prepare(run, request, run.card.quirks)) is None:
-        whole = prepare(request, run.card, run.card.quirks)
+async def _checked(run: Run[ChatResult], ask: Ask) -> ChatResult:
+    generate = partial(_answer, run, time.monotonic())
+    if not ask.request.tools and not ask.request.wants_json:
+        return await generate(ask)
+    check_capabilities(ask.request, run.card)
+    return await checked_answer.answer(run, ask, generate)
+
+
+async def _answer(run: Run[ChatResult], started_at: float, ask: Ask) -> ChatResult:
+    if (prepared := _prepare(run, ask, run.card.quirks)) is None:
+        whole = prepare(ask.request, run.card, run.card.quirks)
         read = await count_exactly(run.card, whole) or estimate_tokens(whole)
         read += run.dispatch.job.first_seq if run.dispatch.job else 0  # as an engine would count
         return ChatResult(finish_reason="length", usage=Usage(prompt_tokens=read))
-    started_at = time.monotonic()
-    answer = await _reword_until_accepted(run, request, prepared)
+    answer = await _reword_until_accepted(run, ask, prepared)
     return generation.timed(answer.result(), answer, started_at)
 
 
-def _prepare(run: Run[ChatResult], request: ChatRequest, quirks: Quirks) -> ChatRequest | None:
+def _prepare(run: Run[ChatResult], ask: Ask, quirks: Quirks) -> ChatRequest | None:
     """Return the request for the engine, or None if another card has used up `max_tokens`."""
-    prepared, job = prepare(request, run.card, quirks), run.dispatch.job
-    if job is None or job.continues is None:
+    prepared, job = prepare(ask.request, run.card, quirks), run.dispatch.job
+    if job is None or ask.begun is None:
         return prepared
-    begun = with_begun_answer(prepared, job.continues.content, job.continues.reasoning)
+    begun = with_begun_answer(prepared, ask.begun.content, ask.begun.reasoning)
     return continuation.with_rest_of_limit(begun, job.first_seq)
 
 
 async def _reword_until_accepted(
-    run: Run[ChatResult], request: ChatRequest, prepared: ChatRequest
+    run: Run[ChatResult], ask: Ask, prepared: ChatRequest
 ) -> PartialAnswer:
     """Generate the answer, and reword the request each time that the engine refuses it.
 
@@ -61,7 +77,8 @@ async def _reword_until_accepted(
     limit = await generation.output_limit(card, prepared, partial(count_exactly, card, prepared))
     for tries_left in reversed(range(_MOST_REWORDINGS + 1)):
         try:
-            answer = await _generate_in_pool(run, prepared.model_copy(update={"max_tokens": limit}))
+            limited = prepared.model_copy(update={"max_tokens": limit})
+            answer = await _generate_in_pool(run, ask, limited)
             break
         except OutputLimitError as error:
             if run.has_sent_text or limit == REST_OF_CONTEXT or not tries_left:
@@ -71,7 +88,7 @@ async def _reword_until_accepted(
             if run.has_sent_text or not error.engine_status or not tries_left:
                 raise
             for remedy in quirks.remedies(error.message, prepared):
-                if (reworded := _prepare(run, request, remedy)) and reworded != prepared:
+                if (reworded := _prepare(run, ask, remedy)) and reworded != prepared:
                     quirks, prepared = remedy, reworded
                     break
             else:
@@ -81,15 +98,17 @@ async def _reword_until_accepted(
     return answer
 
 
-async def _generate_in_pool(run: Run[ChatResult], request: ChatRequest) -> PartialAnswer:
+async def _generate_in_pool(run: Run[ChatResult], ask: Ask, request: ChatRequest) -> PartialAnswer:
     count = partial(count_exactly, run.card, request)
-    return await generation.in_pool(run, request, count, partial(_generate, run, request))
+    return await generation.in_pool(run, request, count, partial(_generate, run, ask, request))
 
 
-async def _generate(run: Run[ChatResult], request: ChatRequest) -> PartialAnswer:
+async def _generate(run: Run[ChatResult], ask: Ask, request: ChatRequest) -> PartialAnswer:
     card = run.card
     expected = ExpectedOutput.of(request, opens_thinking=_opens_thinking(card, request))
-    answer = PartialAnswer(run.send, card.limits, expected, run.note_progress)
+    if ask.json_is_call:
+        expected = replace(expected, bare_calls=True)
+    answer = PartialAnswer(ask.send, card.limits, expected, run.note_progress)
     async with run.calling_engine(answer) as engine:
         await engine.chat(card.engine_model, request, answer)
         generation.check_finished(card, answer)

@@ -9,6 +9,7 @@ from tokenroom_boxagent.engines.engine_errors import OutputLimitError
 from tokenroom_boxagent.output.partial_text import PartialText
 from tokenroom_boxagent.serving import continuation, generation
 from tokenroom_boxagent.serving.run import Run
+from tokenroom_boxagent.serving.schemas.request_schemas import RequestSchemas
 from tokenroom_boxagent.serving.tokenize import tokenize
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Usage
@@ -24,7 +25,7 @@ async def serve(run: Run[CompletionResult], request: CompletionRequest) -> Compl
     changes["stop"] = [stop for stop in request.stop or () if stop] or None
     request = request.model_copy(update=changes)
     if job is None or job.continues is None:
-        return await _complete(run, request)
+        return await (_complete_json if request.wants_json else _complete)(run, request)
     continuation.check(card, request, job)
     request = await _with_longer_prompt(card, request, job.continues.content)
     if rest := continuation.with_rest_of_limit(request, job.first_seq):
@@ -33,6 +34,24 @@ async def serve(run: Run[CompletionResult], request: CompletionRequest) -> Compl
         read = await _count(card, request) or request.demand().prompt_tokens
         result = CompletionResult(finish_reason="length", usage=Usage(prompt_tokens=read))
     return continuation.join(job.continues, job.first_seq, result)
+
+
+async def _complete_json(
+    run: Run[CompletionResult], request: CompletionRequest
+) -> CompletionResult:
+    """Complete under a schema. A prompt has no place for advice, so a retry only narrows it."""
+    schemas = await RequestSchemas.of(request, run.card)
+    sent = schemas.applied_to(request)
+    while True:
+        result = await _complete(run, sent)
+        if request.echo or result.finish_reason != "stop":  # neither is the JSON alone
+            return result
+        if not (fault := await schemas.fault_in_answer(result.content)):
+            return result
+        await schemas.narrow()
+        if run.has_sent_text or (narrowed := schemas.applied_to(request)) == sent:
+            raise schemas.broken_answer(fault)
+        sent = narrowed
 
 
 async def _complete(run: Run[CompletionResult], request: CompletionRequest) -> CompletionResult:

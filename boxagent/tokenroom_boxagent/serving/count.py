@@ -6,6 +6,7 @@ import contextlib
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.serving.prepare import prepare
 from tokenroom_boxagent.serving.run import Run
+from tokenroom_boxagent.serving.schemas.request_schemas import RequestSchemas
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.work.base import Usage
@@ -15,6 +16,8 @@ from tokenroom_protocol.work.count import CountRequest, CountResult
 
 async def serve(run: Run[CountResult], request: CountRequest) -> CountResult:
     chat = prepare(request.chat, run.card, run.card.quirks)
+    if chat.tools or chat.wants_json:
+        chat = (await RequestSchemas.of(chat, run.card)).applied_to(chat)
     exact = await count_exactly(run.card, chat)
     tokens = exact or estimate_tokens(chat)
     return CountResult(usage=Usage(prompt_tokens=tokens, total_tokens=tokens), estimated=not exact)

@@ -16,7 +16,7 @@ _NEAREST_EFFORTS = 3
 
 
 def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
-    _check_capabilities(request, card)
+    check_capabilities(request, card)
     drops_tools = card.engine_model.lacks("tools")
     drops_tools |= quirks.no_tools and _may_drop_tools(request, card)
     messages = earlier_turns.reworded(request.messages, quirks, has_tools=not drops_tools)
@@ -48,7 +48,7 @@ def _may_drop_tools(request: ChatRequest, card: Card) -> bool:
     return bool(card.options.optional_tools) and request.tool_choice in (None, "auto", "none")
 
 
-def _check_capabilities(request: ChatRequest, card: Card) -> None:
+def check_capabilities(request: ChatRequest, card: Card) -> None:
     # llama-server would silently ignore the tools, and answer images with a server error.
     if not CHAT.suits(card.engine_model.capabilities):
         raise unsupported(card.model, ["chat"])

@@ -33,6 +33,11 @@ class FunctionCall(Wire):
     arguments: Text = "{}"
     """A JSON object, as text."""
 
+    @field_validator("name", mode="before")
+    @classmethod
+    def _some_name(cls, name: object) -> object:
+        return "unknown" if name == "" else name  # clients replay a model's broken call
+
     @field_validator("arguments", mode="before")
     @classmethod
     def _object_as_text(cls, value: object) -> object:

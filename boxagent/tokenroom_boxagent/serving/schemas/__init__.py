@@ -1,0 +1,1 @@
+"""Reads JSON Schemas, rewrites them for an engine's grammar, and checks answers against them."""
