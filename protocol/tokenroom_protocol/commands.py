@@ -9,13 +9,12 @@ from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Payload, Type
 from tokenroom_protocol.identity import MOST_HOLDERS, Holder
 from tokenroom_protocol.options import ModelOptions
-from tokenroom_protocol.wire import CamelWire, Flag, Integer, Name, Natural, Text
+from tokenroom_protocol.weights import FoundModel, Transfer
+from tokenroom_protocol.wire import Amount, CamelWire, Flag, Name, Natural, Source, Text
 
 KEPT_SAMPLES = 300
 """How many samples of a card's speed are kept. There is one for each heartbeat."""
 
-Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]*$")]
-Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
 TAG_PATTERN = "b[0-9]{1,8}"
 """Names one of llama.cpp's releases, such as b11669."""
 
@@ -239,6 +238,8 @@ class BoxDetail(CamelWire):
     operations: list[Operation] = []
     notices: list[Notice] = []
     stored: list[StoredModel] = []
+    found: list[FoundModel] = []
+    transfers: list[Transfer] = []
     draining: Flag = False
     heartbeat_s: Annotated[float, Field(ge=1e-6)] = 1
 

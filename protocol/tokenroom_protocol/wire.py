@@ -22,6 +22,9 @@ Flag = Annotated[bool, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Integer = Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(strict=True, ge=0, lt=2**53), BeforeValidator(_whole)]
+Amount = Annotated[Integer, Field(gt=0, lt=2**31)]
+Source = Annotated[Text, Field(min_length=1, max_length=2048, pattern=r"^[^\x00]*$")]
+"""Where a model comes from: `hf:org/repo[:quant]`, or a file on a box."""
 
 
 class Wire(BaseModel):
