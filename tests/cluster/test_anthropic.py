@@ -68,7 +68,7 @@ async def test_events_stop_reasons_usage_models_and_the_sdks_errors(cluster):
 
     for client, change, error, kind in [
         (sdk, {"model": "other"}, anthropic.NotFoundError, "not_found_error"),
-        (sdk, {"max_tokens": 0}, anthropic.BadRequestError, "invalid_request_error"),
+        (sdk, {"max_tokens": -2}, anthropic.BadRequestError, "invalid_request_error"),
         (sdk, {"messages": user("crash")}, anthropic.InternalServerError, "api_error"),
         (sdk, {"messages": user("give up")}, anthropic.APIStatusError, "api_error"),
         (sdk.with_options(api_key="x"), {}, anthropic.AuthenticationError, "authentication_error"),
@@ -90,3 +90,14 @@ async def test_40_counts_are_answered_while_every_slot_is_busy(cluster):
     )
     assert [count.input_tokens for count in counts] == list(range(1, 41))
     assert (engine.paused, len(engine.requests)) == (1, 1)
+
+
+async def test_a_limit_of_0_fills_the_prompt_cache_and_gives_no_answer(cluster):
+    _, engine = await serve(cluster)
+    claude = await anthropic_sdk(cluster)
+    request = {"model": "m", "max_tokens": 0, "messages": user("one two")}
+    whole = await claude.messages.create(**request)
+    assert (whole.content, whole.stop_reason, whole.usage.output_tokens) == ([], "max_tokens", 0)
+    assert (engine.requests[-1]["max_tokens"], whole.usage.input_tokens > 0) == (1, True)
+    async with claude.messages.stream(**request) as stream:
+        assert await stream.get_final_text() == ""

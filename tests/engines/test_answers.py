@@ -221,18 +221,15 @@ async def test_call_ids_in_the_history_are_kept_or_made_up_alike_each_time(serve
 
 
 async def test_llama_server_is_made_to_call_a_named_tool_by_offering_no_other(serve):
-    sent = await (await serve()).sent(tools=TOOLS, tool_choice={"function": {"name": "g"}})
+    card = await serve()
+    card.engine.scripts["x"] = chunk(
+        tool_calls=[{"index": 0, "function": {"name": "g", "arguments": "{}"}}]
+    ) + ending("tool_calls")
+    sent = await card.sent(tools=TOOLS, tool_choice={"function": {"name": "g"}})
     assert ([tool["function"]["name"] for tool in sent["tools"]], sent["tool_choice"]) == (
         ["g"],
         "required",
     )
-
-
-async def test_json_mode_leaves_llama_server_free_to_call_a_tool(serve):
-    form = {"type": "json_object"}
-    assert (await (await serve()).sent(tools=TOOLS, response_format=form))[
-        "response_format"
-    ] == form
 
 
 async def test_a_usage_chunk_after_the_finish_chunk_is_read(serve):

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.dialects import call
+from tests.support.engine import ending
 from tests.support.kinds import CTX, SCRIPTED, ScriptedOllama
 from tests.support.ports import free_port
 from tokenroom import BadRequestError, ModelError
@@ -71,18 +73,19 @@ async def test_mlx_refuses_by_name_what_it_would_ignore(cluster):
 async def test_lm_studio_gets_json_mode_as_a_schema(cluster):
     engine, _ = await attached(cluster, "lmstudio")
     for form in ({"type": "json_object"}, SCHEMA, {"type": "text"}):
-        await cluster.ask.chat("{}", response_format=form)
+        await cluster.ask.chat("[]", response_format=form)
     await cluster.ask.chat("{}", response_format={"type": "json_object"}, tools=TOOLS)
-    json_mode, schema, text, with_tools = (body.get("response_format") for body in engine.requests)
+    json_mode, schema, text, *with_tools = (body.get("response_format") for body in engine.requests)
     assert (json_mode["type"], json_mode["json_schema"]["schema"]) == (
         "json_schema",
         {"type": "object"},
     )
-    assert (schema, text, with_tools) == (SCHEMA, None, None)
+    assert (schema, text, with_tools) == (SCHEMA, None, [None, json_mode])
 
 
 async def test_lm_studio_gets_a_named_tool_as_the_only_one(cluster):
     engine, _ = await attached(cluster, "lmstudio")
+    engine.scripts["x"] = call(0, "door") + ending("tool_calls")
     await cluster.ask.chat("x", tools=TOOLS, tool_choice=DOOR)
     assert (engine.requests[0]["tools"], engine.requests[0]["tool_choice"]) == ([DOOR], "required")
     with pytest.raises(BadRequestError, match="'door', which is not among the `tools`"):

@@ -240,3 +240,32 @@ async def test_known_tools_and_plain_chats_need_no_worker(cluster, monkeypatch):
     monkeypatch.setattr(workers, "run", None)
     assert await asked.sent(tools=CODE) == first
     assert (await asked.chat()).content == "x"
+
+
+@pytest.mark.parametrize("wanted", [form(record(a=DIGITS)), {"type": "json_object"}])
+async def test_a_model_that_must_answer_in_json_can_still_call_a_tool(cluster, wanted):
+    lookalike = '{"name": "f", "arguments": {"a": "123"}}'
+    replies = chunk(content="So.") + calls({"a": "123"}), says(lookalike), says('{"a": "456"}')
+    asked = await scripted(cluster, *replies)
+    called = await streamed(asked, [], tools=CODE, response_format=wanted)
+    assert (called.content, called.tool_calls[0].function.arguments) == ("", '{"a": "123"}')
+    answered = await streamed(asked, [], tools=CODE, response_format=wanted)
+    assert (answered.content, answered.tool_calls) == ('{"a": "456"}', [])
+    forms = [body.get("response_format", {}).get("type") for body in asked.engine.requests]
+    assert forms == [None, None, "json_schema"]
+
+
+async def test_the_real_llama_server_answers_in_json_after_any_assistants_turn(
+    cluster, tool_server
+):
+    asked = await Asked.on(cluster, engine=tool_server)
+    schema = record(a=DIGITS)
+
+    def after(said):
+        turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": said}]
+        return asked.chat(turns, response_format=form(schema), **GREEDY)
+
+    for said in ("Let me think.", '{"a": "111"}'):
+        assert fault(schema, (await after(said)).content) is None
+    with pytest.raises(BadRequestError, match="begins an answer that does not fit"):
+        await after("[1, ")

@@ -48,6 +48,7 @@ HARD = {
         b={"type": "array", "items": [FLAG], "additionalItems": False},
     ),
     "tuple": record(a={"type": "array", "prefixItems": [FLAG, {"const": 1}], "items": False}),
+    "cut tuple": record(a={"type": "array", "prefixItems": [FLAG, False]}),
     "multiples": record(a={"type": "integer", "minimum": 30, "maximum": 50, "multipleOf": 7}),
     "number bounds": record(a={"type": "number", "exclusiveMinimum": 77.5, "maximum": 77.6}),
     "not": record(a={"enum": ["yes", "no"], "not": {"const": "yes"}}),

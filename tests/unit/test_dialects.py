@@ -37,6 +37,7 @@ FORCED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name
 CHAT_DIALECTS = ("chat", "responses", "messages", "ollama", "generate")
 SWITCHES = {"chat_template_kwargs": {"enable_thinking": False, "preserve_thinking": True}}
 PASSED = {"chat_template_kwargs": {"preserve_thinking": True}, "reasoning_effort": "none"}
+TIFF_URL = "data:image/tiff;base64,SUkqAA=="
 NOTE = {"file_data": "data:text/plain;base64,aGk="}
 OTHER = {"type": "function", "function": {"name": "other"}}
 
@@ -320,6 +321,17 @@ TRANSLATIONS += [
     ("responses", {"include": ["message.output_text.logprobs"]}, {"logprobs": True}),
     ("responses", {"top_logprobs": 2}, {"logprobs": True, "top_logprobs": 2}),
     ("ollama", {"messages": [turn("control", "hi")]}, {}),
+    ("ollama", {"options": {"temperature": -1, "top_p": 40}}, {"temperature": 0, "top_p": 1}),
+    (
+        "ollama",
+        {"messages": [turn("user", "", images=["SUkqAA=="])]},
+        {"messages": user([{"type": "image_url", "image_url": {"url": TIFF_URL}}])},
+    ),
+    (
+        "chat",
+        {"messages": [turn("assistant", "", tool_calls=[called("1", "f" * 600)])]},
+        {"messages": [turn("assistant", "", tool_calls=[called("1", "f" * 512)])]},
+    ),
     (
         "chat",
         {

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -147,6 +149,51 @@ def test_one_sloppy_tool_does_not_take_the_others_with_it():
     written = rewritten(record(a={"$ref": "https://127.0.0.1:1/a"}, b={"type": "int"}), True)
     assert written == record(a={"description": "Any JSON value"}, b={"type": "integer"})
     assert rewritten(record(a={"enum": []}), is_tool=True)["type"] == "object"
+
+
+def test_a_tool_may_have_the_types_and_patterns_that_ollama_takes():
+    schema = record(
+        a={"type": "integer, string"},
+        b={"type": "List[str]"},
+        c=string(pattern="(?<!a|bc)d"),
+        d=string(pattern="^(?i)ab$"),
+    )
+    written = rewritten(schema, is_tool=True)["properties"]
+    assert written["a"] == {"type": ["integer", "string"]}
+    assert written["b"] == {"description": 'Schema: {"type":"List[str]"}'}
+    assert written["c"] == string(description='Schema: {"pattern":"(?<!a|bc)d"}')
+
+    def fits(**changes):
+        text = json.dumps({"a": 1, "b": ["x"], "c": "d", "d": "AB"} | changes)
+        return worker.check(schema, text, 20_000, is_tool=True)["fault"] is None
+
+    assert (fits(), fits(a=[]), fits(d="AC")) == (True, False, False)
+
+
+CAPPED = """
+import resource
+resource.setrlimit(resource.RLIMIT_AS, (300 << 20, 300 << 20))
+from tokenroom_boxagent.serving.schemas.worker import main
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+def test_schemas_that_refer_to_themselves_are_answered_under_a_memory_cap():
+    chain = {f"d{n}": record(a=ref(f"d{n + 1}")) for n in range(3000)} | {"d3000": ref("d0")}
+    refused = {
+        "in a circle": {"allOf": [{"$ref": "#"}, {"$ref": "#"}]},
+        "without an end": record(a={"$ref": "#"}, b={"$ref": "#"}),
+        "limit schema_nodes": doubling(lambda inner: record(a=inner, b=inner)),
+        "nested too deeply": ref("d0") | {"$defs": chain},
+    }
+    options = {"most_nodes": 20_000, "is_tool": False, "narrow": False}
+    job = json.dumps([options | {"schema": s} for s in [*refused.values(), HARD["tree"]]])
+    done = subprocess.run([sys.executable, "-c", CAPPED], input=job, capture_output=True, text=True)
+    *errors, tree = json.loads(done.stdout)  # the worker dies unheard if it uses up its CPU time
+    for words, reply in zip(refused, errors, strict=True):
+        assert words in reply["error"]
+    assert len(tree["for_grammar"]["$defs"]) == 1
 
 
 NUMBERS = st.sampled_from([-2.5, 0, 0.1, 1, 7, 1e30])

@@ -12,6 +12,7 @@ from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.serving import (
     checked_answer,
     continuation,
+    earlier_turns,
     generation,
     pictures,
     template_probe,
@@ -31,6 +32,9 @@ _MOST_REWORDINGS = 12
 async def serve(run: Run[ChatResult], request: ChatRequest) -> ChatResult:
     job = run.dispatch.job
     request = await pictures.readable(request, run.card)
+    if request.wants_json:
+        turns = earlier_turns.ready_for_json(request.messages)
+        request = request.model_copy(update={"messages": turns})
     await template_probe.probe_if_needed(run.card, request)
     if job is None or job.continues is None:
         return await _checked(run, Ask(request, run.send))
@@ -106,8 +110,8 @@ async def _generate_in_pool(run: Run[ChatResult], ask: Ask, request: ChatRequest
 async def _generate(run: Run[ChatResult], ask: Ask, request: ChatRequest) -> PartialAnswer:
     card = run.card
     expected = ExpectedOutput.of(request, opens_thinking=_opens_thinking(card, request))
-    if ask.json_is_call:
-        expected = replace(expected, bare_calls=True)
+    if ask.json_is_call is not None:
+        expected = replace(expected, bare_calls=ask.json_is_call)
     answer = PartialAnswer(ask.send, card.limits, expected, run.note_progress)
     async with run.calling_engine(answer) as engine:
         await engine.chat(card.engine_model, request, answer)

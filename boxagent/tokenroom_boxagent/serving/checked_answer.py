@@ -1,4 +1,4 @@
-"""Holds a chat's answer to its schemas and its `tool_choice`, and asks again if need be."""
+"""Checks a chat's answer against its schemas and its `tool_choice`, and asks again if need be."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -13,13 +13,18 @@ from tokenroom_boxagent.output.json_path import text
 from tokenroom_boxagent.serving import call_as_json
 from tokenroom_boxagent.serving.run import Run
 from tokenroom_boxagent.serving.schemas.request_schemas import RequestSchemas, uses_llama_grammar
-from tokenroom_protocol.errors import ContextExceededError, ModelError
+from tokenroom_protocol.errors import BadRequestError, ContextExceededError, ModelError
 from tokenroom_protocol.jobs import Continuation
 from tokenroom_protocol.work.base import Delta, OnDelta
 from tokenroom_protocol.work.chat import ChatMessage, ChatRequest, ChatResult, ToolCall
+from tokenroom_protocol.work.generation import ResponseFormat
 
 _RETRIES = 2
 _MOST_PROSE_CHARS = 80  # before a forced call; llama-server would allow it without end
+_ANY_OBJECT = ResponseFormat(
+    type="json_schema", json_schema={"name": "answer", "schema": {"type": "object"}}
+)
+_REFUSES_START = "Failed to initialize samplers"  # llama-server, if begun text breaks the grammar
 _REFUSES_SCHEMA = re.compile("schema|grammar", re.IGNORECASE)
 
 
@@ -31,8 +36,8 @@ class Ask:
     send: OnDelta
     begun: Continuation | None = None
     """What another card wrote."""
-    json_is_call: bool = False
-    """Whether its `response_format` only serves to force a call."""
+    json_is_call: bool | None = None
+    """Whether a call in plain JSON counts as one. By default it does, unless JSON is wanted."""
 
 
 Generate = Callable[[Ask], Awaitable[ChatResult]]
@@ -49,7 +54,7 @@ async def answer(run: Run[ChatResult], first: Ask, generate: Generate) -> ChatRe
 
 
 class _CheckedAnswer:
-    """Only the first try streams. Of a later one, the client gets what it still lacks, at once."""
+    """One answer and its retries. The first try streams; a later one is sent when it is whole."""
 
     def __init__(
         self, run: Run[ChatResult], first: Ask, generate: Generate, schemas: RequestSchemas
@@ -62,11 +67,39 @@ class _CheckedAnswer:
         self._sent_reasoning: list[str] = []
 
     async def get(self) -> ChatResult:
-        result = await (self._forced_call() if self._request.forces_call else self._free_answer())
+        if self._request.forces_call:
+            result = await self._forced_call()
+        else:
+            result = await self._call_instead_of_json() or await self._free_answer()
         if not result.tool_calls:
             return result
-        calls = [await self._fitting(call) for call in result.tool_calls]
+        calls = [await self._checked_call(call) for call in result.tool_calls]
         return result.model_copy(update={"tool_calls": calls})
+
+    async def _call_instead_of_json(self) -> ChatResult | None:
+        """Return the model's tool calls, if it may answer in JSON or call a tool, and does call.
+
+        A grammar for the JSON would rule out every call, so we first ask without it.
+        """
+        request = self._request
+        may_call = request.tools and request.tool_choice != "none"
+        if not (self._has_grammar and may_call and request.wants_json):
+            return None
+        if self._schemas.for_answer is None:  # beside tools, engines enforce only a schema
+            with_schema = request.model_copy(update={"response_format": _ANY_OBJECT})
+            self._first = replace(self._first, request=with_schema)
+        if self._first.begun or request.messages[-1].role == "assistant":
+            return None  # the JSON has begun
+        free = request.model_copy(update={"response_format": None})
+        try:
+            result = await self._ask(Ask(free, self._stop_at_prose, json_is_call=False))
+        except _ProseError:
+            return None
+        names = [tool.function.name for tool in request.tools or ()]
+        if (calls := _only_calls_to(names, result)) is None:
+            return None
+        self._request = free  # in case a call must be made again
+        return self._deliver(calls.model_copy(update={"content": "", "logprobs": None}))
 
     async def _free_answer(self) -> ChatResult:
         result = await self._ask(self._first)
@@ -77,7 +110,7 @@ class _CheckedAnswer:
         start += begun.content if begun else ""
         if not (fault := await self._fault_in(result, start)):
             return result
-        # The client has the text of a stream already, and that of an answer that it began.
+        # We cannot ask again once the client has text: streamed by us, or begun by itself.
         for tries_left in reversed(range(0 if start or self._has_sent(result) else _RETRIES)):
             schema = orjson.dumps(self._schemas.for_answer).decode()
             advice = f"That is invalid: {fault}. Answer again, in JSON for this schema: {schema}"
@@ -128,7 +161,7 @@ class _CheckedAnswer:
             )
         return self._deliver(result)
 
-    async def _fitting(self, call: ToolCall) -> ToolCall:
+    async def _checked_call(self, call: ToolCall) -> ToolCall:
         """Return the call, or a new one to the same tool if its arguments break the schema."""
         name, is_forced = call.function.name, self._request.forces_call
         for tries_left in reversed(range(_RETRIES + 1)):
@@ -174,6 +207,13 @@ class _CheckedAnswer:
         try:
             return await self._generate(replace(ask, request=request))
         except ModelError as error:
+            is_begun = request.wants_json and request.messages[-1].role == "assistant"
+            if is_begun and _REFUSES_START in error.message:
+                raise BadRequestError(
+                    "The last message begins an answer that does not fit `response_format`. "
+                    "Correct it, or leave it out.",
+                    {"param": "messages"},
+                ) from None
             is_refusal = error.engine_status and _REFUSES_SCHEMA.search(error.message)
             simpler = self._schemas.applied_to(ask.request, simplify=True)
             if not is_refusal or self._run.has_sent_text or simpler == request:
@@ -189,6 +229,9 @@ class _CheckedAnswer:
     def _send_only_reasoning(self, delta: Delta) -> None:
         if delta.reasoning:
             self._send(Delta("", delta.reasoning))
+        self._stop_at_prose(delta)
+
+    def _stop_at_prose(self, delta: Delta) -> None:
         self._run.note_progress()
         self._prose_chars += len(delta.content)
         if self._has_grammar and self._prose_chars > _MOST_PROSE_CHARS:
@@ -198,7 +241,7 @@ class _CheckedAnswer:
         self._run.note_progress()
 
     def _deliver(self, result: ChatResult) -> ChatResult:
-        """Send a result whose text was held back. Reasoning that the client has already stands."""
+        """Send a result that was held back. If reasoning was streamed before, keep that instead."""
         delta = result.as_delta()
         if self._sent_reasoning or self._first.begun:
             result = result.model_copy(update={"reasoning": "".join(self._sent_reasoning) or None})

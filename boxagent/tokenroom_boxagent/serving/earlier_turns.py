@@ -6,6 +6,8 @@ A turn is reworded alike in every request, so that the engine's prompt cache kee
 import itertools
 from typing import Any
 
+import orjson
+
 from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.serving import earlier_calls
 from tokenroom_protocol.work.chat import ChatMessage, joined
@@ -32,6 +34,23 @@ def reworded(messages: list[ChatMessage], quirks: Quirks, *, has_tools: bool) ->
     if quirks.no_channel_tags:
         turns = list(map(_without_channel_tags, turns))
     return _with_opening_user(turns, always=quirks.alternating)
+
+
+def ready_for_json(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Let a JSON answer start in a new turn, unless the last turn is an unfinished JSON value.
+
+    Engines continue a last assistant turn, and a JSON grammar cannot continue prose.
+    """
+    last = messages[-1]
+    text = "".join(last.texts).strip()
+    if last.role != "assistant" or last.tool_calls or not text:
+        return messages
+    try:
+        orjson.loads(text)
+    except ValueError:
+        if text.startswith(("{", "[", '"')):
+            return messages
+    return [*messages, _USERS_TURN]
 
 
 def _without_empty_turns(messages: list[ChatMessage]) -> list[ChatMessage]:

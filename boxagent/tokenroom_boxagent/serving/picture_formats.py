@@ -25,7 +25,7 @@ class TooLargeError(ValueError):
 def convert(url: str, most_pixels: int) -> tuple[int, str]:
     """Return the pixels in a `data:` URL's picture, and a URL of it that every engine reads.
 
-    The message of a ValueError says what is wrong, and goes on from "The picture".
+    The message of a ValueError completes a sentence that starts "The picture".
     """
     data = _decode(url)
     too_large = f"unpacks to more than {most_pixels} pixels (limit image_pixels). Scale it down."

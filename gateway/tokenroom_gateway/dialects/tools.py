@@ -8,6 +8,7 @@ import orjson
 from tokenroom_gateway.dialects.encoding import arguments_of
 from tokenroom_gateway.json_fields import Json, JsonField, validate
 from tokenroom_protocol.text import shorten
+from tokenroom_protocol.wire import NAME_CHARS
 from tokenroom_protocol.work.chat import Function, FunctionCall, Tool, ToolCall
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -116,7 +117,8 @@ def earlier_call(
         name = name.with_value("unknown")
     if not isinstance(arguments.value, str | dict | None):
         arguments = arguments.with_value(orjson.dumps(arguments.value).decode())
-    fields = {"name": JsonField(flat_name(name, namespace), name.path), "arguments": arguments}
+    flat = flat_name(name.with_value(name.text()[:NAME_CHARS]), namespace)[:NAME_CHARS]
+    fields = {"name": JsonField(flat, name.path), "arguments": arguments}
     return ToolCall(id=call_id, function=validate(FunctionCall, fields))
 
 

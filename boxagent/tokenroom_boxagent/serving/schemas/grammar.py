@@ -19,6 +19,7 @@ from tokenroom_boxagent.serving.schemas.reader import (
     Schema,
     SchemaError,
     too_large,
+    with_note,
 )
 
 Node = dict[str, Any]
@@ -84,9 +85,8 @@ class _Writer:
         defs: dict[str, Node] = {}
         while unwritten := [ref for ref, new in self._wanted.items() if new not in defs]:
             for ref in unwritten:
-                defs[self._wanted[ref]] = self._optional(self._document.defs[ref]) or self._write(
-                    {}
-                )
+                definition = self._write_if_possible(self._document.defs[ref])
+                defs[self._wanted[ref]] = definition or self._write({})
         if not definitions.can_end(written, defs):
             raise SchemaError(
                 "refers to itself without an end, so no answer can fit it. "
@@ -97,7 +97,8 @@ class _Writer:
         table = {ref.removeprefix(DEFS): schema for ref, schema in defs.items()}
         return written | {"$defs": table} if table else written
 
-    def _optional(self, schema: Schema) -> Node | None:
+    def _write_if_possible(self, schema: Schema) -> Node | None:
+        """Return the rewritten schema, or None if no value fits it."""
         try:
             return self._write(schema)
         except NoValueError:
@@ -135,7 +136,7 @@ class _Writer:
         if ref := node.get("$ref"):
             new = self._wanted.setdefault(ref, f"{ref}-{self._suffix}")
             return _only(node, ("description",)) | {"$ref": new}
-        moved = _take_awkward(node)
+        moved = _take_unsafe_keywords(node)
         if union := next((keyword for keyword in UNIONS if keyword in node), None):
             return _noted(self._write_union(node, union), moved)
         if "const" in node or "enum" in node:
@@ -172,14 +173,16 @@ class _Writer:
         if _constrains(rest):
             branches = [{"allOf": [rest, branch]} for branch in branches]
         written = {
-            orjson.dumps(branch): branch for branch in map(self._optional, branches) if branch
+            orjson.dumps(branch): branch
+            for branch in map(self._write_if_possible, branches)
+            if branch
         }
         if not written:
             raise NoValueError
         return _only(node, (keyword, *_ANNOTATIONS)) | {keyword: list(written.values())}
 
     def _write_object(self, node: Node) -> Node:
-        """Rewrite the node in place, and return what it lost. So do the other types' writers."""
+        """Rewrite the node in place, and return the keywords that it lost, as all writers do."""
         properties, required = dict(node.get("properties", {})), set(node.get("required", ()))
         others = list(node.get("patternProperties", {}).values())
         if node.get("additionalProperties", False) is not False:
@@ -189,10 +192,10 @@ class _Writer:
             properties.setdefault(name, extra or True)
         optional = len(properties) - len(required)
         unwritable = {"$ref"} & properties.keys()  # older builds take it for a reference
-        if not self._spend(optional * optional // 2):
+        if not self._reserve_rules(optional * optional // 2):
             unwritable |= properties.keys() - required
         moved = {name: properties.pop(name) for name in list(properties) if name in unwritable}
-        written = {name: self._optional(schema) for name, schema in properties.items()}
+        written = {name: self._write_if_possible(schema) for name, schema in properties.items()}
         if any(schema is None and name in required for name, schema in written.items()):
             raise NoValueError
         if "properties" in node or written:
@@ -205,7 +208,7 @@ class _Writer:
             node["additionalProperties"] = False
         elif extra is not False:
             node["additionalProperties"] = (
-                extra is True or not extra or self._optional(extra) or False
+                extra is True or not extra or self._write_if_possible(extra) or False
             )
         return {"properties": moved} if moved else {}
 
@@ -215,6 +218,8 @@ class _Writer:
             raise NoValueError
         prefix, items = node.pop("prefixItems", [])[:most], node.get("items", True)
         moved: Node = {}
+        if False in prefix:  # the list must end before that item
+            prefix, items = prefix[: prefix.index(False)], False
         if prefix:  # llama.cpp writes a tuple of exactly one length, or a list of one kind
             is_open = isinstance(items, dict) and most != least and most != len(prefix)
             if not is_open and least <= len(prefix) + _MOST_TUPLE_PADDING:
@@ -224,7 +229,7 @@ class _Writer:
                 return {}
             moved, items = {"prefixItems": prefix}, {"anyOf": [*prefix, items]}
         if items is not True or not node.keys().isdisjoint(("items", "minItems", "maxItems")):
-            node["items"] = written = self._optional(items)
+            node["items"] = written = self._write_if_possible(items)
             if written is None and least:
                 raise NoValueError
             if written is None:
@@ -240,7 +245,7 @@ class _Writer:
             shorten = patterns.fewer_chars if self._narrow else patterns.more_chars
             written = patterns.for_grammar(pattern, least, most, shorten if self._is_tool else None)
             counts = re.findall(r"(\d+),?\}", written or "")
-            if written is None or not self._spend(len(written) + sum(map(int, counts))):
+            if written is None or not self._reserve_rules(len(written) + sum(map(int, counts))):
                 del node["pattern"]
             else:
                 node["pattern"] = written
@@ -250,16 +255,18 @@ class _Writer:
 
     def _loosen_counts(self, node: Node, lower: str, upper: str) -> Node:
         moved: Node = {}
-        if upper in node and (node[upper] > MOST_REPEATS or not self._spend(node[upper])):
+        if upper in node and (node[upper] > MOST_REPEATS or not self._reserve_rules(node[upper])):
             moved[upper] = node.pop(upper)
-        if lower in node and (node[lower] > MOST_REPEATS or not self._spend(node[lower])):
+        if lower in node and (node[lower] > MOST_REPEATS or not self._reserve_rules(node[lower])):
             moved[lower] = node[lower]
             node[lower] = (
-                MOST_REPEATS if self._spend(MOST_REPEATS) and node[lower] > MOST_REPEATS else 0
+                MOST_REPEATS
+                if self._reserve_rules(MOST_REPEATS) and node[lower] > MOST_REPEATS
+                else 0
             )
         return moved
 
-    def _spend(self, rules: int) -> bool:
+    def _reserve_rules(self, rules: int) -> bool:
         """Return whether the grammar has room for so many more rules, and count them if so."""
         if rules > self._rules_left:
             return False
@@ -285,9 +292,9 @@ def _write_choice(node: Node) -> Node:
     return node if "const" in node else node | {"enum": values}
 
 
-def _take_awkward(node: Node) -> Node:
-    """Remove and return the keywords that trip an engine or a template, which reads few of them."""
-    awkward = [
+def _take_unsafe_keywords(node: Node) -> Node:
+    """Remove and return the keywords whose values would make an engine or a template fail."""
+    unsafe = [
         keyword
         for keyword, value in node.items()
         if keyword not in _REWRITTEN + UNIONS
@@ -296,19 +303,16 @@ def _take_awkward(node: Node) -> Node:
         and b'"$ref":' in orjson.dumps(value)
     ]
     # Templates join these to strings.
-    awkward += [k for k in ("description", "title") if not isinstance(node.get(k, ""), str)]
+    unsafe += [k for k in ("description", "title") if not isinstance(node.get(k, ""), str)]
     if not isinstance(node.get("default", ""), str) and _only(node, ("enum", "oneOf")):
-        awkward.append("default")
-    return {keyword: node.pop(keyword) for keyword in dict.fromkeys(awkward)}
+        unsafe.append("default")
+    return {keyword: node.pop(keyword) for keyword in dict.fromkeys(unsafe)}
 
 
 def _noted(node: Node, moved: Node) -> Node:
     if b'"$ref":' in orjson.dumps(node.get("patternProperties")):
         moved = moved | {"patternProperties": node.pop("patternProperties")}
-    if not moved:
-        return node
-    note = f"Schema: {orjson.dumps(moved).decode()}"
-    return node | {"description": f"{node.get('description', '')} {note}".lstrip()}
+    return with_note(node, moved)
 
 
 def _constrains(schema: Schema) -> bool:

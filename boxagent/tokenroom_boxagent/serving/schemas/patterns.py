@@ -55,6 +55,7 @@ class _UnwritableError(Exception):
 
 def for_python(pattern: str) -> str | None:
     """Return the pattern for `re`, or None if it cannot run it. An invalid one is a ValueError."""
+    pattern = re.sub(r"^\^(\(\?[a-z]+\))", r"\1^", pattern)  # `re` takes flags only at the start
     translated = "".join(_python_token(kind, text) for kind, text in _tokens(pattern))
     try:
         re.compile(translated)
@@ -66,6 +67,13 @@ def for_python(pattern: str) -> str | None:
             return None
         raise ValueError(error.msg) from None
     return translated
+
+
+def can_run(pattern: str) -> bool:
+    try:
+        return for_python(pattern) is not None
+    except ValueError:
+        return False
 
 
 def for_grammar(

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+import orjson
+
 from tokenroom_boxagent.serving.schemas import patterns
 from tokenroom_protocol.text import shorten
 
@@ -67,7 +69,7 @@ _FORM_OF = {keyword: form for keywords, form in _FORMS.items() for keyword in ke
 
 
 class SchemaError(ValueError):
-    """The schema cannot be used. The message goes on from "The schema"."""
+    """The schema cannot be used. The message completes a sentence that starts "The schema"."""
 
 
 @dataclass
@@ -81,8 +83,8 @@ class Document:
 def read(schema: Any, most_nodes: int, *, lenient: bool) -> Document:
     """Return the schema in the one form.
 
-    `lenient` is for tools, which vendors hardly check: a `$ref` to nowhere then allows any value,
-    and Python's names for the types count.
+    `lenient` is for tools, which vendors hardly check. Python's names for the types then count. A
+    `$ref` to nowhere, a property's unknown type and a pattern that we cannot run allow any value.
     """
     document = _Reader(schema, most_nodes, lenient).document()
     _check_references(document, most_nodes)
@@ -150,7 +152,10 @@ class _Reader:
             raise _invalid(path, "should be an object, true or false")
         result: dict[str, Any] = {}
         ref = next((schema[keyword] for keyword in _REFS if keyword in schema), None)
-        for keyword, value in _modernised(schema).items():
+        schema_2020 = _modernised(schema)
+        if self._lenient:
+            schema_2020 = _forgiven(schema_2020, is_root=schema is self._root)
+        for keyword, value in schema_2020.items():
             is_ignored = ref is not None and self._ref_stands_alone and keyword != "description"
             if keyword not in _DROPPED and not is_ignored:
                 result[keyword] = self._read_keyword(keyword, value, f"{path}/{keyword}")
@@ -173,7 +178,7 @@ class _Reader:
         if keyword in ("enum", "required"):
             self._count(len(value))
         if keyword == "type":
-            return _read_type(value, path, _PYTHON_TYPES if self._lenient else {})
+            return _read_type(value, path)
         return int(value) if keyword in _COUNTS else value
 
     def _read_ref(self, ref: Any, base: str, path: str) -> dict[str, Any]:
@@ -254,11 +259,37 @@ def _with_required_list(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _read_type(value: Any, path: str, aliases: dict[str, str]) -> str | list[str]:
+def _forgiven(schema: dict[str, Any], *, is_root: bool) -> dict[str, Any]:
+    """Mend a tool's types, and move what we cannot enforce to where the model still reads it."""
+    unusable = []
+    if "type" in schema:
+        written = schema["type"]
+        # Ollama's Python SDK writes a union as "integer, string".
+        listed = written if isinstance(written, list) else re.split("[,|]", str(written))
+        names = [_PYTHON_TYPES.get(n, n) for n in (str(name).strip().lower() for name in listed)]
+        if names and all(name in TYPES for name in names):
+            schema["type"] = names if isinstance(written, list) or len(names) > 1 else names[0]
+        elif not is_root:
+            unusable.append("type")
+    if isinstance(schema.get("pattern"), str) and not patterns.can_run(schema["pattern"]):
+        unusable.append("pattern")
+    return with_note(schema, {keyword: schema.pop(keyword) for keyword in unusable})
+
+
+def with_note(schema: dict[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema with these keywords in its description, for the model to read."""
+    if not keywords:
+        return schema
+    note = f"Schema: {orjson.dumps(keywords).decode()}"
+    return schema | {"description": f"{schema.get('description', '')} {note}".lstrip()}
+
+
+def _read_type(value: Any, path: str) -> str | list[str]:
     names = [str(name).lower() for name in (value if isinstance(value, list) else [value])]
-    names = [aliases.get(name, name) for name in names]
     if not names or not all(name in TYPES for name in names):
-        raise _invalid(path, f"is {shorten(repr(value), 40)}, but should be of {', '.join(TYPES)}")
+        raise _invalid(
+            path, f"is {shorten(repr(value), 40)}, but should be one of {', '.join(TYPES)}"
+        )
     return list(dict.fromkeys(names)) if isinstance(value, list) else names[0]
 
 

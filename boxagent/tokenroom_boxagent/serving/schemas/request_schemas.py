@@ -90,9 +90,9 @@ class RequestSchemas:
     def applied_to(self, request: _Request, *, simplify: bool = False) -> _Request:
         """Return the request for the engine. With `simplify`, any engine gets llama's form."""
         changes: dict[str, Any] = {}
-        if self._answer and (schema := self._replacement(self._answer, simplify)):
-            assert request.response_format is not None
-            fields = (request.response_format.json_schema or {}) | {"schema": schema}
+        form = request.response_format
+        if form and self._answer and (schema := self._replacement(self._answer, simplify)):
+            fields = (form.json_schema or {}) | {"schema": schema}
             changes["response_format"] = ResponseFormat(type="json_schema", json_schema=fields)
         replacements = [self._replacement(entry, simplify) for entry in self._tools]
         if any(replacements):

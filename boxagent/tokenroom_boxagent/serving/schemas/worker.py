@@ -1,7 +1,8 @@
 """The process that reads, rewrites and checks schemas. Each job and each reply is a line of JSON.
 
-A regular expression can take for ever, and no thread can be stopped in one. A process can: the
-system ends this one when a job has used up its CPU time. It also ends when the box's pipe closes.
+Matching a regular expression can take for ever, and Python cannot interrupt a thread that does so.
+The system ends this process when a job has used up its CPU time.
+It also ends when the box's pipe closes.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from tokenroom_protocol.errors import BadRequestError
 CPU_S = 3
 _MEMORY_BYTES = 1 << 30
 _MOST_DEPTH = 200  # with the request around it, orjson can still write that
-# Not every engine and template holds a call to these.
+# Some engines and templates do not enforce these keywords, so we check calls that have them.
 _VALUE_RULES = frozenset(
     {"pattern", "multipleOf", "uniqueItems", "contains", "not", "if", "allOf", "oneOf"}
     | {"patternProperties", "propertyNames", "dependentRequired", "dependentSchemas"}
@@ -54,7 +55,7 @@ def check(schema: Any, text: str, most_nodes: int, *, is_tool: bool) -> dict[str
 
 
 def _is_written_alike(schema: dict[str, Any], written: dict[str, Any]) -> bool:
-    """Tell 5.0 from 5, which Python does not but llama.cpp does."""
+    """Compare as JSON text: 5.0 equals 5 in Python, but llama.cpp reads them differently."""
     original = {keyword: schema[keyword] for keyword in written}
     in_order = orjson.OPT_SORT_KEYS
     return orjson.dumps(original, option=in_order) == orjson.dumps(written, option=in_order)

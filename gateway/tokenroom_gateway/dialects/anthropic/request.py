@@ -25,15 +25,21 @@ def read_request(body: JsonField) -> ChatRequest:
     body["output_config"].leave_out({"task_budget": ()})
     history = _History(body)
     return options.chat_request(
-        body.pick("model", "stream", "max_tokens", "temperature", "top_p", "top_k")
+        body.pick("model", "stream", "temperature", "top_p", "top_k")
         | history.tools.fields_for(body["tool_choice"])
         | options.template_fields(body, JsonField(_effort(body["thinking"], history.effort)))
         | {
             "messages": history.conversation.messages(body["messages"]),
+            "max_tokens": 1 if only_fills_cache(body) else body["max_tokens"],
             "stop": body["stop_sequences"],
             "response_format": _format(body["output_config"]["format"] or body["output_format"]),
         }
     )
+
+
+def only_fills_cache(body: JsonField) -> bool:
+    """Return whether the request wants no answer. Engines need a limit of one token anyway."""
+    return body["max_tokens"].integer(1) == 0
 
 
 def _format(field: JsonField) -> Json | None:

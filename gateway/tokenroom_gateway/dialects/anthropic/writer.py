@@ -1,5 +1,6 @@
 """Writes an answer as a message, or as the events that build one."""
 
+from tokenroom_gateway.dialects.anthropic.request import only_fills_cache
 from tokenroom_gateway.dialects.anthropic.signature import signature_for
 from tokenroom_gateway.dialects.encoding import (
     GAP,
@@ -27,12 +28,16 @@ _EMPTY_BLOCKS = {
 class MessageWriter(Writer[ChatResult]):
     def __init__(self, body: JsonField) -> None:
         self._hide_thinking = body["thinking"]["display"].text("summarized") != "summarized"
+        self._wants_no_answer = only_fills_cache(body)
         self._hidden: list[str] = []
         self._index = -1
         self._open_kind: str | None = None
         self._delta_event = b""
 
     def write_body(self, result: ChatResult) -> Json:
+        if self._wants_no_answer:
+            result = _without_answer(result)
+            return _empty_message(result.model) | {"usage": _usage(result.usage)} | _stop(result)
         blocks: list[Json] = []
         if thinking := result.reasoning:
             shown, hidden = ("", thinking) if self._hide_thinking else (thinking, "")
@@ -49,6 +54,8 @@ class MessageWriter(Writer[ChatResult]):
         return named_event("message_start", message=_empty_message(model)) + self.write_keepalive()
 
     def write_delta(self, delta: Delta) -> bytes:
+        if self._wants_no_answer:
+            return b""
         events = self._text("thinking", delta.reasoning) if delta.reasoning else b""
         return events + self._text("text", delta.content) if delta.content else events
 
@@ -56,6 +63,8 @@ class MessageWriter(Writer[ChatResult]):
         return named_event("ping")
 
     def write_end(self, result: ChatResult) -> bytes:
+        if self._wants_no_answer:
+            result = _without_answer(result)
         calls = [_tool_use(call) for call in result.tool_calls]
         events = [] if self._open_kind or calls else [self._start(_EMPTY_BLOCKS["text"])]
         for call in calls:
@@ -110,6 +119,11 @@ def _empty_message(model: str) -> Json:
         "stop_sequence": None,
         "usage": _usage(Usage()),
     }
+
+
+def _without_answer(result: ChatResult) -> ChatResult:
+    read = Usage(prompt_tokens=result.usage.prompt_tokens, cached_tokens=result.usage.cached_tokens)
+    return ChatResult(model=result.model, finish_reason="length", usage=read)
 
 
 def _tool_use(call: ToolCall) -> Json:

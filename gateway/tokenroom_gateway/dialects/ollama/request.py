@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import math
 import re
 from collections import defaultdict, deque
 
@@ -28,6 +29,8 @@ _IMAGE_SIGNATURES = {
     "gif": rb"GIF8",
     "webp": rb"RIFF....WEBP",
     "bmp": rb"BM",
+    "tiff": rb"II\*\0|MM\0\*",
+    "avif": rb"....ftypavi[fs]",
 }
 
 
@@ -55,9 +58,8 @@ def read_chat(body: JsonField) -> ChatRequest:
     conversation, open_calls, numbers = Conversation(), _OpenCalls([]), itertools.count(1)
     for message in body["messages"]:
         role = message["role"].text().lower()
-        role = (
-            role if role in _ROLES else "tool" if role == "function" else "user"
-        )  # Ollama takes any
+        if role not in _ROLES:  # Ollama takes any role
+            role = "tool" if role == "function" else "user"
         parts = _parts(message["content"], message["images"])
         if role == "tool":
             conversation.add_result(open_calls.answered_by(message), parts)
@@ -118,6 +120,9 @@ def _shared_fields(body: JsonField) -> Json:
     chosen, limit = body["options"], body["options"]["num_predict"]
     chosen.leave_out(_IGNORED_OPTIONS)
     return chosen.pick(*options.SAMPLING) | {
+        "temperature": _clamped(chosen["temperature"], math.inf),
+        "top_p": _clamped(chosen["top_p"], 1),
+        "min_p": _clamped(chosen["min_p"], 1),
         "model": body["model"],
         "stream": body["stream"].flag(True),
         "max_tokens": limit if limit.integer(0) > 0 else REST_OF_CONTEXT,
@@ -127,6 +132,12 @@ def _shared_fields(body: JsonField) -> Json:
         "top_logprobs": body["top_logprobs"],
         "engine_options": options.engine_options(chosen),
     }
+
+
+def _clamped(field: JsonField, most: float) -> JsonField:
+    """Bring a number into the range from 0 to `most`, as Ollama does."""
+    is_number = type(field.value) in (int, float)
+    return field.with_value(min(max(field.value, 0), most)) if is_number else field
 
 
 def _format(field: JsonField) -> Json | None:
@@ -160,4 +171,4 @@ def _image(field: JsonField) -> Image | Unreadable:
     for kind, signature in _IMAGE_SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
             return Image(f"data:image/{kind};base64,{encoded}")
-    return Unreadable(IMAGES, field.invalid("should be a PNG, JPEG, GIF, WebP or BMP image"))
+    return Unreadable(IMAGES, field.invalid("should be a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF"))
