@@ -49,6 +49,11 @@ class Order(CamelWire):
     options: ModelOptions | None = None
     drain: Flag | None = None
     """Turns an unload into a drain of the whole box. False undoes a drain."""
+    stop_load: Literal["only", "also"] | None = None
+    """In an unload: only stop the model's download, or stop it and also unload the model.
+
+    Without this, an unload stops the download if there is one, and otherwise unloads.
+    """
     holders: Annotated[list[Holder], Field(max_length=MOST_HOLDERS)] | None = None
     """In a load: what the cards of other boxes hold under this name. `Operator` fills it in."""
 
@@ -135,6 +140,8 @@ class Operation(CamelWire):
     model: str | None = None
     gpu: str | None = None
     """A load's model and card, so that an operator who sees the load can stop it."""
+    stoppable: Flag | None = None
+    """Whether an unload would stop it now. A box of version 2 or older does not say."""
     task: str = ""
     done: Natural = 0
     total: Natural = 0
@@ -224,6 +231,8 @@ class StoredModel(CamelWire):
 
     model: str
     source: str
+    partial: Flag = False
+    """Whether only a part of it is there."""
 
 
 class BoxDetail(CamelWire):
@@ -232,6 +241,8 @@ class BoxDetail(CamelWire):
     cpu: Device
     devices: list[Device] = []
     cards: list[CardDetail] = []
+    past_cards: list[CardDetail] = []
+    """Cards that are gone, for as long as their samples show any tokens."""
     engines: list[EngineDetail] = []
     build: BuildDetail | None = None
     """None until the box has a llama-server."""
@@ -242,6 +253,8 @@ class BoxDetail(CamelWire):
     transfers: list[Transfer] = []
     draining: Flag = False
     heartbeat_s: Annotated[float, Field(ge=1e-6)] = 1
+    release: str | None = None
+    """The box's release of tokenroom, such as 0.1.0."""
 
 
 class BoxStatus(BoxReport):

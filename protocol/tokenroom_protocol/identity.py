@@ -30,6 +30,8 @@ class ModelIdentity(CamelWire):
 
     label: Annotated[Text, Field(max_length=LABEL_CHARS)] | None = None
     """The file's name, or the engine's name for the model. It is shown, and never compared."""
+    quant: _Word | None = None
+    """Such as Q4_K_M. It too is only shown."""
 
     # Chat models. These are the same in every quant.
     architecture: _Word | None = None
@@ -99,7 +101,7 @@ class ModelIdentity(CamelWire):
         return self.output_name if self.is_exclusive else None
 
     def _exact_fields(self) -> dict[str, object]:
-        inexact = ("label", "sample", "sample_scores")
+        inexact = ("label", "quant", "sample", "sample_scores")
         return {name: value for name, value in self if value is not None and name not in inexact}
 
 

@@ -120,6 +120,26 @@ async def test_a_flag_that_the_operator_overruled_stays_overruled(cluster, yard,
     assert "taken by 'new'" in box.box.notices[0].message
 
 
+async def test_an_unload_can_be_told_to_only_stop_a_download_or_to_also_unload(
+    cluster, yard, tmp_path, monkeypatch
+):
+    weights = (tmp_path / "models" / "a.gguf").read_bytes() + bytes(3_000_000)
+    hub = await cluster.engine(ScriptedHub, files={"m-Q4_K_M.gguf": weights})
+    hub.stand_in(monkeypatch)
+    hub.pause_at = 2_000_000
+    box = await cluster.own_box(**yard)
+    await cluster.order("load", model="m", source="a.gguf")
+    with pytest.raises(BadRequestError, match="nothing was stopped"):
+        await cluster.order("unload", model="m", stop_load="only")
+    seen, order = [], {"model": "m", "source": "hf:org/repo"}
+    loading = asyncio.create_task(cluster.order("load", on_progress=seen.append, **order))
+    await until(lambda: seen and seen[-1].stoppable)
+    message = await cluster.order("unload", model="m", stop_load="also")
+    assert ("is unloaded" in message, "was stopped" in message, box.box.cards) == (True, True, [])
+    with pytest.raises(RequestCancelledError):
+        await loading
+
+
 async def test_a_download_shows_progress_can_be_stopped_and_removed(
     cluster, yard, tmp_path, monkeypatch
 ):

@@ -12,7 +12,7 @@ from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_common import exclusive_names
 from tokenroom_protocol import cards
 from tokenroom_protocol.cards import LOADED_STATES, AgentInfo, BoxReport, CardReport, CardState
-from tokenroom_protocol.commands import Notice, NoticeKind
+from tokenroom_protocol.commands import KEPT_SAMPLES, CardDetail, Notice, NoticeKind
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import ModelOptions
@@ -20,6 +20,7 @@ from tokenroom_protocol.options import ModelOptions
 log = structlog.get_logger()
 
 _KEPT_NOTICES = 50
+_KEPT_PAST_CARDS = 32
 _LOAD_DELAY_S = 0.02  # a burst of direct requests makes one report
 
 
@@ -31,6 +32,8 @@ class Box:
         self.limits = limits
         self._model_options = model_options or {}
         self.cards: list[Card] = []
+        self._past_cards: deque[tuple[CardDetail, float]] = deque(maxlen=_KEPT_PAST_CARDS)
+        """Each removed card, and when it was removed."""
         self.changed = asyncio.Event()
         """Set, and replaced by a new one, whenever a card changes."""
         self._closed_as: CardState | None = None
@@ -56,7 +59,21 @@ class Box:
 
     def remove_card(self, card: Card) -> None:
         self.cards.remove(card)
+        if samples := list(card.traffic.tokens_per_s):
+            past = CardDetail(model=card.model, gpu=card.gpu, tokens_per_s=samples)
+            self._past_cards.append((past, time.monotonic()))
+            card.traffic.tokens_per_s.clear()  # a card that takes over must not count them again
         self.announce_change()
+
+    def past_cards(self) -> list[CardDetail]:
+        """Return the removed cards that wrote tokens lately, with their samples up to now."""
+        found = []
+        for card, removed_at in self._past_cards:
+            missed = round((time.monotonic() - removed_at) / self.limits.heartbeat_s)
+            samples = (card.tokens_per_s + [0] * min(missed, KEPT_SAMPLES))[-KEPT_SAMPLES:]
+            if any(samples):
+                found.append(card.model_copy(update={"tokens_per_s": samples}))
+        return found
 
     def announce_change(self) -> None:
         self._leave_out_clashing_cards()

@@ -17,6 +17,7 @@ from tokenroom_boxagent.engines.llama_scorer import Scorer
 from tokenroom_boxagent.engines.openai import OpenAIEngine, context_in
 from tokenroom_boxagent.engines.rewording import Body, without
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
+from tokenroom_boxagent.files.quant_names import quant_of
 from tokenroom_boxagent.output.json_path import at, count, items, parse_or_none, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.output.partial_text import PartialText
@@ -232,5 +233,9 @@ def model_of(entry: Any, props: Any) -> EngineModel:
         efforts=COMMON_EFFORTS if "<|channel|>" in template else (),  # gpt-oss always thinks
         thinks_by_default=thinks,
         size=count(entry, "meta", "size"),
-        identity=ModelIdentity(label=shorten(name, LABEL_CHARS), width=width) if width else None,
+        identity=ModelIdentity(
+            label=shorten(name, LABEL_CHARS), quant=quant_of(name, {}), width=width
+        )
+        if width
+        else None,
     )

@@ -25,6 +25,7 @@ from tokenroom_boxagent.engines.sse import LineSplitter
 from tokenroom_boxagent.engines.thinking import COMMON_EFFORTS
 from tokenroom_boxagent.files.fingerprint import sizes_in
 from tokenroom_boxagent.files.gguf_header import ModelShape, shape_of
+from tokenroom_boxagent.files.quant_names import quant_of
 from tokenroom_boxagent.output.json_path import at, count, items, parse, text
 from tokenroom_boxagent.output.partial_answer import PartialAnswer
 from tokenroom_boxagent.output.partial_text import PartialText
@@ -218,20 +219,22 @@ class Ollama(base.SharedEngine):
 def _model_of(name: str, shown: Any, info: dict[str, Any], weights_path: str) -> EngineModel | None:
     capabilities = at(shown, "capabilities")
     if not isinstance(capabilities, list):
-        return EngineModel(name, identity=_labelled(sizes_in(info), name))
+        return EngineModel(name, identity=_labelled(sizes_in(info), name, info))
     if "completion" in capabilities:
         thinks = "thinking" in capabilities
         return EngineModel(
             name,
             capabilities=tuple(c for c in ("tools", "vision", "thinking") if c in capabilities),
             features=frozenset(["infill"] * ("insert" in capabilities)),
-            identity=_labelled(sizes_in(info), name),  # its names for architectures are its own
+            identity=_labelled(
+                sizes_in(info), name, info
+            ),  # its names for architectures are its own
             efforts=_efforts(items(shown, "thinking", "values")) if thinks else (),
             thinks_by_default=thinks and at(shown, "thinking", "default") is not False,
         )
     if "embedding" in capabilities:
         digest = re.search(r"sha256[-:]([0-9a-f]{64})", weights_path)  # the file is named after it
-        identity = _labelled(ModelIdentity(sha256=digest[1] if digest else None), name)
+        identity = _labelled(ModelIdentity(sha256=digest[1] if digest else None), name, info)
         return EngineModel(name, capabilities=base.EMBEDS, identity=identity)
     return None
 
@@ -243,8 +246,8 @@ def _modified(tag: Any) -> int:
         return 0
 
 
-def _labelled(identity: ModelIdentity, name: str) -> ModelIdentity | None:
-    label = ModelIdentity(label=shorten(name, LABEL_CHARS))
+def _labelled(identity: ModelIdentity, name: str, info: dict[str, Any]) -> ModelIdentity | None:
+    label = ModelIdentity(label=shorten(name, LABEL_CHARS), quant=quant_of(name, info))
     return None if identity == UNKNOWN else identity.completed_by(label)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenroom_boxagent.files import gguf_header
 from tokenroom_boxagent.files.model_files import ModelFiles
+from tokenroom_boxagent.files.quant_names import quant_of
 from tokenroom_protocol.identity import LABEL_CHARS, RANK_POOLING, ModelIdentity
 from tokenroom_protocol.text import shorten
 
@@ -19,17 +20,20 @@ def identify(files: ModelFiles, embeds: bool, pooling: str | None = None) -> Mod
     """
     fields = gguf_header.read_fields(files.parts[0])
     label = shorten(files.parts[0].name, LABEL_CHARS)
+    quant = quant_of(files.parts[0].name, fields)
     if pooling == RANK_POOLING:
-        return ModelIdentity(label=label, sha256=_sha256(files.parts), pooling=pooling)
+        return ModelIdentity(label=label, quant=quant, sha256=_sha256(files.parts), pooling=pooling)
     if embeds:
         return ModelIdentity(
             label=label,
+            quant=quant,
             sha256=_sha256(files.parts),
             pooling=pooling,
             dimensions=_size(fields, "embedding_length_out") or _size(fields, "embedding_length"),
         )
     return ModelIdentity(
         label=label,
+        quant=quant,
         architecture=shorten(str(fields.get("general.architecture")), 64),
         norm_digest=_norm_digest(files.parts),
     ).completed_by(sizes_in(fields))

@@ -24,7 +24,7 @@ class Inventory:
         self._loading: list[Pin] = []
         self._changing = asyncio.Lock()
         """Keeps a load from starting between a removal's checks and its deleting."""
-        self._on_disk = CachedRead(self._sources_on_disk, set[str]())
+        self._on_disk = CachedRead(self._sources_on_disk, dict[str, bool]())
 
     async def unused(self) -> list[StoredModel]:
         """List the models that were once loaded and that no pin uses now."""
@@ -33,7 +33,7 @@ class Inventory:
         pinned = {pin.model for pin in self._pins}
         names = {source: model for model, known in self._store.files.items() for source in known}
         return [
-            StoredModel(model=model, source=source)
+            StoredModel(model=model, source=source, partial=not on_disk[source])
             for source, model in names.items()
             if source in on_disk and source not in used and model not in pinned
         ]
@@ -64,10 +64,13 @@ class Inventory:
 
     # The methods below wait for the disk, so they run in a thread.
 
-    def _sources_on_disk(self) -> set[str]:
-        """Return the known sources that are here. A download counts only if it is removable."""
+    def _sources_on_disk(self) -> dict[str, bool]:
+        """Return the known sources that are here, and whether each is whole.
+
+        A download counts only if it is removable.
+        """
         return {
-            source
+            source: self._is_whole(source)
             for source in self._store.known_sources
             if (
                 removal.is_removable(source, self._models)
@@ -75,6 +78,12 @@ class Inventory:
                 else os.path.isfile(self._models / source)  # noqa: PTH113 (never raises)
             )
         }
+
+    def _is_whole(self, source: str) -> bool:
+        try:
+            return sources.on_disk(source, self._models) is not None
+        except OSError:
+            return False
 
     def _check_sources(self, pin: Pin) -> None:
         for source in pin.sources:

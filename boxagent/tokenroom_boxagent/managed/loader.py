@@ -6,7 +6,7 @@ import re
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.selector import BuildSelector
@@ -37,6 +37,13 @@ _STARTER = (sources.STARTER_NAME, sources.STARTER_SOURCE)
 _BUILD_DEPENDENT = re.compile(r"[\d, ]+|cpu")
 
 
+class _PendingLoad(NamedTuple):
+    model: str
+    gpu: str | None
+    command: asyncio.Task[Any]
+    """The task of the whole load, which holds the card until it ends."""
+
+
 @dataclass
 class ModelLoader:
     box: Box
@@ -47,8 +54,8 @@ class ModelLoader:
     store: PinStore
     inventory: Inventory
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _pending: dict[asyncio.Task[Any], tuple[str, str | None]] = field(default_factory=dict)
-    """The model and card of each load that is still downloading. `unload` can cancel it."""
+    _pending: dict[asyncio.Task[Any], _PendingLoad] = field(default_factory=dict)
+    """The loads that are still downloading. `unload` can cancel them."""
     _unsaved_starter: ManagedEngine | None = None
 
     async def start(
@@ -123,12 +130,16 @@ class ModelLoader:
         freed = replacing.memory_bytes if replacing else 0
         return LaunchPlanner(pin, options, self.settings, build, group, cpu_cards, freed)
 
-    def cancel_load(self, model: str | None, gpu: str | None) -> str | None:
+    def can_cancel_load(self, model: str) -> bool:
+        return any(load.model == model for load in self._pending.values())
+
+    async def cancel_load(self, model: str | None, gpu: str | None) -> str | None:
         """Cancel a load that has not touched its card yet, and return what to tell the user."""
-        for task, (its_model, its_gpu) in self._pending.items():
-            if model in (None, its_model) and gpu in (None, its_gpu):
+        for task, load in self._pending.items():
+            if model in (None, load.model) and gpu in (None, load.gpu):
                 task.cancel()
-                return f"The load of {its_model!r} was stopped."
+                await asyncio.wait([load.command])
+                return f"The load of {load.model!r} was stopped."
         return None
 
     async def unload(self, engine: ManagedEngine, progress: Progress) -> str:
@@ -154,8 +165,9 @@ class ModelLoader:
             self.box.notify(NoticeKind.ENGINE, "llama-server", why)
 
     async def _cancellable(self, model: str, gpu: str | None, work: Coroutine[Any, Any, T]) -> T:
-        task = asyncio.create_task(work)
-        self._pending[task] = model, gpu
+        task, command = asyncio.create_task(work), asyncio.current_task()
+        assert command is not None
+        self._pending[task] = _PendingLoad(model, gpu, command)
         try:
             await asyncio.wait([task])
         finally:

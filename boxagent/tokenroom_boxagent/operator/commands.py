@@ -61,7 +61,12 @@ class CommandRunner:
     async def detail(self) -> BoxDetail:
         # An operator asks for details before giving a command, perhaps with a key made just now.
         _, detail = await asyncio.gather(self._verifier.refresh_keys(), self._controller.detail())
-        return detail.model_copy(update={"operations": [*self._ended, *self._running.values()]})
+        can_stop = self._controller.can_stop_load
+        running = [
+            operation.model_copy(update={"stoppable": can_stop(operation.model or "")})
+            for operation in self._running.values()
+        ]
+        return detail.model_copy(update={"operations": [*self._ended, *running]})
 
     async def _run(self, command: Command) -> None:
         nonce = command.nonce

@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 from tokenroom_boxagent.attached.attachment import Attachment
@@ -66,6 +67,7 @@ class BoxController:
         self._tasks = tasks
         self._drain_order: object = None  # a later drain replaces it, which ends the earlier one
         self._draining = False
+        self._release = version("tokenroom")
         self._devices_listed_at = time.monotonic()
         self._store = store = PinStore(folder / PINS_FILE)
         self._monitor = monitor = HardwareMonitor(box.limits.list_timeout_s / 2)
@@ -109,11 +111,13 @@ class BoxController:
             devices=layout.cards + layout.unusable,
             build=self._builds.detail(),
             cards=[card.detail() for card in self._box.cards],
+            past_cards=self._box.past_cards(),
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),
             stored=stored,
             draining=self._draining,
             heartbeat_s=self._box.limits.heartbeat_s,
+            release=self._release,
         )
 
     async def carry_out(self, command: Command, progress: Progress) -> CommandResult:
@@ -132,6 +136,9 @@ class BoxController:
             case CommandType.LOAD:
                 message = await self._load(order, progress)
         return CommandResult(message=message)
+
+    def can_stop_load(self, model: str) -> bool:
+        return self._loader.can_cancel_load(model)
 
     def logs(self, gpu: str | None) -> list[CardLog]:
         return self._engines.logs(gpu and self._assignment.card_name(gpu))
@@ -173,10 +180,18 @@ class BoxController:
         return CommandResult(message=message, fits=fits)
 
     async def _unload(self, order: Order, progress: Progress) -> str:
-        """Unload the one pin that the order matches."""
+        """Stop a download, unload a pin, or both, as `Order.stop_load` says."""
         model, gpu = order.model, order.gpu and self._assignment.card_name(order.gpu)
-        if stopped := self._loader.cancel_load(model, gpu):
+        stopped = await self._loader.cancel_load(model, gpu)
+        if stopped and order.stop_load != "also":
             return stopped
+        if order.stop_load == "only":
+            raise BadRequestError("That download is already over, so nothing was stopped.")
+        unloaded = await self._unload_pin(model, gpu, progress)
+        return f"{unloaded} {stopped}" if stopped else unloaded
+
+    async def _unload_pin(self, model: str | None, gpu: str | None, progress: Progress) -> str:
+        """Unload the one pin that matches."""
         choices = [
             (engine.pin, engine.card.gpu, partial(self._loader.unload, engine))
             for engine in self._engines.all

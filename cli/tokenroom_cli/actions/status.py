@@ -14,18 +14,53 @@ from tokenroom._name_clashes import clash_warnings
 from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.output.terminal import command_name, print_json, table_lines
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.commands import BoxDetail, BoxStatus, Device, Notice
+from tokenroom_protocol.cards import CardReport, instance_id
+from tokenroom_protocol.commands import BoxDetail, BoxStatus, BuildDetail, Device, Notice
 from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, UnreachableError
-from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.identity import UNKNOWN
+from tokenroom_protocol.overview import BoxLoad, Overview
 from tokenroom_protocol.text import printable
 
 _SHOWN_NOTICES = 5
 _HEADER = ["NODE", "CARD", "HARDWARE", "MODEL", "STATE", "CONTEXT", "RUNNING", "MEMORY", "LOAD"]
+_SOFTWARE_HEADER = ["NODE", "RELEASE", "ENGINE", "CARD", "MODEL", "QUANT", "SOURCE"]
+
+
+@dataclass(frozen=True)
+class _MissingBox:
+    """A box that the bridge knows, and that did not answer."""
+
+    load: BoxLoad
+    gone_ms: int | None = None
+    """None while the bridge still counts it as online."""
+
+    def to_payload(self) -> dict[str, object]:
+        cards = [card.to_payload() for card in self.load.cards]
+        return {"node": self.load.node, "state": self.state, "goneMs": self.gone_ms, "cards": cards}
+
+    @property
+    def state(self) -> str:
+        return "silent" if self.gone_ms is None else "lost"
+
+    def rows(self) -> list[list[str]]:
+        cards = [[card.gpu, card.gpu_name, card.model] for card in self.load.cards] or [["-"] * 3]
+        return [[self.load.node, *card, self.state, *["-"] * 4] for card in cards]
+
+    def remark(self) -> str:
+        if self.gone_ms is None:
+            return f"{self.load.node}: It did not answer in time. It may be slow, or just lost."
+        seconds = self.gone_ms // 1000
+        ago = f"{seconds} s" if seconds < 120 else f"{seconds // 60} min"
+        return (
+            f"{self.load.node}: Lost {ago} ago. "
+            f"Check that `{command_name()} box` runs there, and reaches the relay."
+        )
 
 
 @dataclass(frozen=True)
 class _Status:
     boxes: list[BoxStatus] = field(default_factory=list)
+    missing: list[_MissingBox] = field(default_factory=list)
     has_bridge: bool = False
     overview: Overview | None = None
     error: str | None = None
@@ -34,6 +69,7 @@ class _Status:
         bridge = self.overview.to_payload() if self.overview else {}
         return {
             "boxes": [box.to_payload() for box in self.boxes],
+            "missing": [box.to_payload() for box in self.missing],
             "bridge": bridge if self.has_bridge else None,
             "error": self.error,
         }
@@ -42,10 +78,15 @@ class _Status:
         if self.error:
             return printable(self.error)
         lines = [f"No box is in this room. Start one with `{command_name()} box`."]
-        if self.boxes:
-            lines = table_lines(_HEADER, (row for box in self.boxes for row in _rows(box)))
+        rows = [row for box in self.boxes for row in _rows(box)]
+        rows += [row for box in self.missing for row in box.rows()]
+        if rows:
+            lines = table_lines(_HEADER, rows)
+        if software := [row for box in self.boxes for row in _software_rows(box)]:
+            lines += ["", *table_lines(_SOFTWARE_HEADER, software)]
         lines += ["", *self._bridge_lines()]
-        remarks = [
+        remarks = [box.remark() for box in self.missing]
+        remarks += [
             f"{b.node}: {line}" for b in self.boxes if b.detail for line in _remarks(b.detail)
         ]
         remarks += clash_warnings(self.boxes, self.overview)
@@ -112,13 +153,20 @@ async def _fetch_status(room: Operator, node: str | None) -> _Status:
     boxes, listing = await asyncio.gather(room.boxes(), room.bridge_listing())
     if room.down:
         raise UnreachableError(room.down.reason)
-    if node and boxes:
-        boxes = [choose_box(boxes, node)]
-    return _Status(
-        [box.status for box in boxes],
-        has_bridge=listing is not None,
-        overview=listing.overview if listing else None,
-    )
+    overview = listing.overview if listing else None
+    missing = _missing_boxes(overview, {box.status.node for box in boxes}) if overview else []
+    if named := [box for box in missing if node in (box.load.node, instance_id(box.load.node))]:
+        boxes, missing = [], named
+    elif node and boxes:
+        boxes, missing = [choose_box(boxes, node)], []
+    statuses = [box.status for box in boxes]
+    return _Status(statuses, missing, has_bridge=listing is not None, overview=overview)
+
+
+def _missing_boxes(overview: Overview, answering: set[str]) -> list[_MissingBox]:
+    known = {box.node: _MissingBox(box) for box in overview.boxes}
+    known |= {box.node: _MissingBox(box, box.gone_ms) for box in overview.gone}
+    return [known[node] for node in sorted(known.keys() - answering)]
 
 
 def choose_box(boxes: list[RemoteBox], node: str | None) -> RemoteBox:
@@ -152,6 +200,33 @@ def _rows(box: BoxStatus) -> list[list[str]]:
     idle += [(engine.gpu, engine.address, []) for engine in engines if engine.gpu not in used]
     rows += [[box.node, gpu, name, "-", "empty", "-", "-", *_readings(d)] for gpu, name, d in idle]
     return sorted(rows) or [[box.node, *["-"] * 8]]
+
+
+def _software_rows(box: BoxStatus) -> list[list[str | None]]:
+    """Return what a box runs: its release, and each card's engine, quant and source."""
+    detail = box.detail
+    release, build = (detail.release, _build_text(detail.build)) if detail else (None, None)
+    sources = {(c.gpu, c.model): c.source for c in detail.cards} if detail else {}
+    attached = {engine.gpu for engine in detail.engines} if detail else set()
+
+    def cells(card: CardReport) -> list[str | None]:
+        identity = card.identity or UNKNOWN
+        engine = "attached" if card.gpu in attached else build
+        if "transcription" in (card.capabilities or ()) and card.gpu not in attached:
+            engine = "whisper.cpp"
+        source = sources.get((card.gpu, card.model)) or identity.label
+        return [engine, card.gpu, card.model, identity.quant, source]
+
+    cards = sorted(box.models, key=lambda card: (card.gpu, card.model))
+    rows = [[box.node, release, *cells(card)] for card in cards]
+    return rows or [[box.node, release, build, None, None, None, None]]
+
+
+def _build_text(build: BuildDetail | None) -> str | None:
+    if build is None:
+        return None
+    origin = "" if build.origin == "release" else f"({build.origin})"
+    return " ".join(filter(None, ["llama.cpp", build.tag, build.variant, origin]))
 
 
 def _readings(devices: list[Device]) -> list[str]:
