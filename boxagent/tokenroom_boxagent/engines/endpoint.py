@@ -116,6 +116,8 @@ class Endpoint:
     async def _request(
         self, method: str, path: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:  # the engine has exited between two calls of one run
+            raise EngineDownError(self._no_answer("it has stopped"))
         try:
             async with self._session.request(
                 method, self.url + path, allow_redirects=False, **options
