@@ -1,5 +1,6 @@
 """Sends each kind of work and checks the answers, half by the client and half by the gateway."""
 
+import io
 import itertools
 import json
 import time
@@ -9,10 +10,13 @@ from operator import itemgetter
 import aiohttp
 
 from benchmarks.scripted_engine import scores_for, words_for
+from tests.support.whisper import recording
 from tokenroom import TokenroomError
 
 # Their number is odd, so that each kind goes both ways in turn.
-KINDS = ("chat", "completion", "chat", "completion", "rerank")
+KINDS = (*("chat", "completion") * 4, "rerank", "transcription", "rerank")
+# The silence makes two windows of it, so that a stream has a middle in which to break.
+SPOKEN = "one two three 29 four five"
 
 
 class Load:
@@ -27,6 +31,7 @@ class Load:
         self._http = http
         self._tokens = tokens
         self._numbers = itertools.count()
+        self._recording = recording(SPOKEN)
 
     async def send_one(self):
         number = next(self._numbers)
@@ -35,6 +40,8 @@ class Load:
         try:
             if kind == "rerank":
                 fault = await self._rerank(f"r{number}", by_http)
+            elif kind == "transcription":
+                fault = await self._transcribe(f".r{number}", number % 7 < 5, by_http)
             else:
                 fault = await self._write(
                     kind, f"r{number} {self._tokens}", number % 7 < 5, by_http
@@ -74,6 +81,20 @@ class Load:
             scores = (await self._cluster.client.rerank(query, documents, model="r")).scores
         self._note_gap(False, asked_at)
         return None if scores == scores_for(query, documents) else str(scores)
+
+    async def _transcribe(self, mark, stream, by_http):
+        """Only the gateway streams a transcript. Its pieces are not tokens, so no pause counts."""
+        options, asked_at = {"model": "t", "prompt": mark}, time.monotonic()
+        if by_http:
+            form = aiohttp.FormData(options | {"stream": str(stream)})
+            form.add_field("file", io.BytesIO(self._recording), filename="a.flac")
+            *pieces, last = [e async for e in self._post("/v1/audio/transcriptions", data=form)]
+            texts = {last["text"], *["".join(piece["delta"] for piece in pieces)] * stream}
+        else:
+            texts = {(await self._cluster.client.transcribe(self._recording, **options)).text}
+        self._note_gap(False, asked_at)
+        spoken = " ".join(word + mark for word in SPOKEN.split() if word.isalpha())
+        return None if texts == {spoken} else f"stream {stream}: {texts}"
 
     async def _by_client(self, kind, prompt, stream):
         client = self._cluster.client

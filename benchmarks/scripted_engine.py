@@ -12,8 +12,10 @@ import zlib
 
 from aiohttp import web
 
+from tests.support.whisper import hear
+
 TOKEN_S = 0.025
-MODELS = ("m", "r")
+MODELS = ("m", "r", "t")
 
 
 def words_for(prompt, text):
@@ -32,7 +34,10 @@ def scores_for(query, documents):
 
 
 async def chat(request):
-    messages = (await request.json())["messages"]
+    body = await request.json()
+    if body["model"] == "t":
+        raise web.HTTPNotImplemented
+    messages = body["messages"]
     begun = messages[1]["content"] if len(messages) > 1 else ""
     return await write(request, messages[0]["content"], begun, lambda w: {"delta": {"content": w}})
 
@@ -50,6 +55,15 @@ async def rerank(request):
     await asyncio.sleep(TOKEN_S * len(body["documents"]))
     scores = enumerate(scores_for(body["query"], body["documents"]))
     return web.json_response({"results": [{"index": n, "relevance_score": s} for n, s in scores]})
+
+
+async def transcribe(request):
+    """Hear the words for the model `t`, one in each token's time, and mark them with the prompt."""
+    form = await request.post()
+    with form["file"].file as file:
+        words = [word["word"] + form.get("prompt", "") for word in hear(file.read())]
+    await asyncio.sleep(TOKEN_S * len(words))
+    return web.json_response({"text": "".join(words)})
 
 
 async def write(request, prompt, begun, choice_of):
@@ -80,5 +94,7 @@ if __name__ == "__main__":
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions", chat), web.post("/apply-template", render)])
     app.add_routes([web.post("/v1/completions", complete), web.post("/v1/rerank", rerank)])
-    app.add_routes([web.get("/v1/models", models)])
+    app.add_routes(
+        [web.get("/v1/models", models), web.post("/v1/audio/transcriptions", transcribe)]
+    )
     web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), shutdown_timeout=0.1, access_log=None)
