@@ -106,7 +106,7 @@ def _error_for(exit_code: int, limits: Limits) -> TokenroomError:
     damaged = "is damaged, so its sound cannot be decoded. Record or convert it again."
     reasons: dict[int, str] = {
         Fault.UNREADABLE: f"is in no known format, or is cut short. {_FORMATS}",
-        Fault.NO_SOUND: "has no sound in it.",
+        Fault.NO_SOUND: "has no sound that can be decoded. Record or convert it again.",
         Fault.DAMAGED: damaged,
         Fault.TOO_LONG: f"is too long (limit audio_s: {limits.audio_s:g}). Split it.",
         Fault.TOO_LARGE: f"fits no frame (limit frame_bytes: {limits.frame_bytes}). Split it.",

@@ -1,4 +1,4 @@
-"""Debian's current llama.cpp, packed like one of llama.cpp's own releases.
+"""Debian's current llama.cpp and whisper.cpp, packed like their makers' own releases.
 
 Unlike conda-forge's build, Debian's has kernels for modern CPUs, as the real releases do. It comes
 from the testing suite, so it brings that suite's C library and loader. Nothing is installed.
@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from tests.support.releases import asset_name
 
-CPU, VULKAN = "ubuntu-x64", "ubuntu-vulkan-x64"
+CPU, VULKAN, WHISPER = "ubuntu-x64", "ubuntu-vulkan-x64", "whisper-bin-ubuntu-x64"
 PROGRAMS = ("llama-server", "llama-fit-params")
 PACKAGES = {
     CPU: ["llama.cpp-tools", "llama.cpp-tools-extra"],
@@ -26,6 +26,7 @@ PACKAGES = {
         "libggml0-backend-vulkan",
         "mesa-vulkan-drivers",
     ],
+    WHISPER: ["whisper.cpp-tools"],
 }
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 LOADER = "ld-linux-x86-64.so.2"
@@ -48,19 +49,19 @@ def archive(cache, tag, variant=CPU):
     The Vulkan variant lists a software device if GGML_VK_VISIBLE_DEVICES is 0, and otherwise none.
     """
     build = unpacked(cache, variant)
-    path = build.parent / asset_name(tag, variant)
+    path = build.parent / (f"{variant}.tar.gz" if variant == WHISPER else asset_name(tag, variant))
     with FileLock(f"{path}.lock"):
         if not path.exists():
             partial = path.with_suffix(".partial")
             # Stored without compression, because tests unpack it often and fetch it over loopback.
             with tarfile.open(partial, "w:gz", compresslevel=0) as tar:
-                tar.add(build, f"llama-{tag}")
+                tar.add(build, variant if variant == WHISPER else f"llama-{tag}")
             partial.rename(path)
     return path
 
 
 def unpacked(cache, variant=CPU):
-    """Return a folder with the two programs. It is fetched once; delete it to get a newer build."""
+    """Return a folder with the programs. It is fetched once; delete it to get a newer build."""
     build = Path(cache).absolute() / "test-debian" / variant / "build"
     build.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{build}.lock"):
@@ -68,7 +69,8 @@ def unpacked(cache, variant=CPU):
             with tempfile.TemporaryDirectory(dir=build.parent) as temporary:
                 folder = Path(temporary)
                 _extract_packages(PACKAGES[variant], folder / "apt", folder / "root")
-                _assemble(folder / "root", folder / "build")
+                programs = ["whisper-server"] if variant == WHISPER else PROGRAMS
+                _assemble(programs, folder / "root", folder / "build")
                 (folder / "build").rename(build)
     return build
 
@@ -104,11 +106,11 @@ def _mirror():
     return targets[0]
 
 
-def _assemble(root, build):
+def _assemble(names, root, build):
     """Copy the programs and just the libraries that they load into one folder that can move."""
     system, lib = root / "usr/lib/x86_64-linux-gnu", build / "lib"
     lib.mkdir(parents=True)
-    programs = [root / "usr/bin" / name for name in PROGRAMS]
+    programs = [root / "usr/bin" / name for name in names]
     # These are opened while running: ggml's backends, and Mesa's software Vulkan driver.
     plugins = [*system.glob("ggml/*/*.so"), *system.glob("libvulkan_lvp.so")]
     needed = {system / LOADER, *plugins, *root.glob("usr/share/vulkan/icd.d/lvp_icd.json")}

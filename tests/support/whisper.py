@@ -15,6 +15,7 @@ import json
 import os
 import sys
 import wave
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,7 @@ def encode(samples, kind, rate=RATE):
         stream = file.add_stream(codec, new_rate, layout="stereo")
         for start in range(0, len(samples), rate):
             frame = av.AudioFrame.from_ndarray(samples[None, start : start + rate], "s16", "mono")
-            frame.sample_rate = rate
+            frame.sample_rate, frame.pts, frame.time_base = rate, start, Fraction(1, rate)
             file.mux(stream.encode(frame))
         file.mux(stream.encode(None))
     return output.getvalue()
@@ -99,6 +100,7 @@ class ScriptedWhisper(ScriptedEngine):
         self.english_only = english_only
         self.prefix = prefix
         self.delay_s = delay_s
+        self.audio_ctx = "0"
         self.spell = str
         """Replace it to make this a model that hears other words."""
 
@@ -144,7 +146,11 @@ class ScriptedWhisper(ScriptedEngine):
         # It lists tokens, of which a word may have several.
         tokens = [w | {"word": part} for w in words for part in (w["word"][:3], w["word"][3:])]
         is_english = self.english_only or form["language"] == "en"
-        reply = {"language": "english" if is_english else "german", "text": f"{segment['text']}\n"}
+        # Like the real one, it detects the language in the window of the request before.
+        is_misheard = form["language"] == "auto" and self.audio_ctx != "0"
+        self.audio_ctx = form["audio_ctx"]
+        language = "english" if is_english else "nynorsk" if is_misheard else "german"
+        reply = {"language": language, "text": f"{segment['text']}\n"}
         return web.json_response(reply | {"segments": [segment | {"words": tokens}]})
 
 

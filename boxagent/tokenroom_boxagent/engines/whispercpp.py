@@ -26,9 +26,12 @@ _FIELDS = {
     "max_len": "10000",  # or it cuts segments at 60 characters, even within a word
     "temperature_inc": "0.2",
     "audio_ctx": "0",
+    "duration": "0",
 }
 # A short window and no second tries, as a whole window can take a minute on a CPU.
 _QUICK = {"audio_ctx": "64", "temperature_inc": "0"}
+# A tenth of a second is enough to have the options applied, but too little to run the model.
+_OPTIONS_ONLY = {"duration": "100", "language": "en"}
 
 
 @dataclass
@@ -37,6 +40,7 @@ class WhisperServer(Engine):
     name: str = "whisper"
     """What to call its model, whose name it does not tell."""
     translates: bool = True
+    _has_short_window: bool = False
 
     async def models(self) -> list[EngineModel]:
         if text(await self.endpoint.get("/health"), "status") != "ok":
@@ -49,6 +53,7 @@ class WhisperServer(Engine):
     async def transcribe(
         self, model: EngineModel, request: TranscriptionRequest, sound: bytes
     ) -> Speech:
+        await self._restore_window()  # in case a trial was cancelled
         reply = await self._infer(request, sound, {})
         segments = list(filter(speech.is_speech, items(reply, "segments")))
         words = [word for segment in segments for word in speech.words_in(_join_tokens(segment))]
@@ -56,8 +61,10 @@ class WhisperServer(Engine):
         return replace(speech.read_speech(reply), text=spoken.strip(), words=words)
 
     async def try_transcribing(self, model: EngineModel) -> set[str]:
+        self._has_short_window = True
         # A model that knows only English answers in that, whatever it is asked for.
         reply = await self._infer(speech.TRIAL.model_copy(update={"language": "de"}), b"", _QUICK)
+        await self._restore_window()
         features = {"segment_timestamps", "word_timestamps"}
         if text(reply, "language") != "english":
             features |= {"multilingual", "translation"} if self.translates else {"multilingual"}
@@ -79,6 +86,15 @@ class WhisperServer(Engine):
 
     async def continues(self, model: EngineModel) -> set[Continues]:
         return set()
+
+    async def _restore_window(self) -> None:
+        """Undo a trial's short window, in which the next request's language would be misheard.
+
+        The server detects the language before it applies that request's own `audio_ctx`.
+        """
+        if self._has_short_window:
+            await self._infer(speech.TRIAL, b"", _OPTIONS_ONLY)
+            self._has_short_window = False
 
     async def _infer(
         self, request: TranscriptionRequest, sound: bytes, overrides: dict[str, str]

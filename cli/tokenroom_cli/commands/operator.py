@@ -14,7 +14,7 @@ from tokenroom_protocol.errors import ForbiddenError
 
 app = typer.Typer()
 
-_SOURCE_HELP = "hf:org/repo[:quant], or a GGUF in the box's model folder."
+_SOURCE_HELP = "hf:org/repo[:quant], or a file in the box's model folder."
 
 Gpu = Annotated[str | None, option(text="The card, as `status` shows it, or a group such as 0,1.")]
 Ctx = Annotated[int | None, option(text=flags.CTX_HELP)]

@@ -49,7 +49,7 @@ _BRIDGE = (
     _Flag("--timeout", "limits.deadline_s", float, "A request's timeout in seconds. Default: 600."),
 )
 _BOX = (
-    _Flag("--model", "models", list[str], "Serve a GGUF or hf:org/repo[:quant].", "NAME=SOURCE"),
+    _Flag("--model", "models", list[str], "Serve a file or hf:org/repo[:quant].", "NAME=SOURCE"),
     _Flag("--engine", "engines", list[str], "Attach to a running engine.", "URL"),
     _Flag("--node", "node", str, "This box's name. Default: the host name."),
     _Flag("--ctx", "ctx", int, CTX_HELP),

@@ -89,7 +89,7 @@ def _welcome(
     prefix = command if token_is_saved else f"RVS_TOKEN=... {command}"
     if not saved.get("rvs_url") == Settings.load().relay_urls == [relay.pinned_url]:
         prefix = f"RVS_URL={shlex.quote(relay.pinned_url)} {prefix}"
-    listed = ", ".join(f"{m.model} (context {m.ctx or 'unknown'})" for m in models)
+    listed = ", ".join(map(_described, models))
     lines = [
         "",
         "tokenroom is ready.",
@@ -101,10 +101,13 @@ def _welcome(
         f"  Models      {listed or 'none yet'}",
         "",
     ]
-    if models:
-        choice = f"--model {shlex.quote(models[0].model)} " if len(models) > 1 else ""
+    if chatting := [model for model in models if model.can("chat")]:
+        choice = f"--model {shlex.quote(chatting[0].model)} " if len(chatting) > 1 else ""
         lines.append("Try, in another terminal:")
         lines.append(f'  {prefix} chat {choice}"What is the capital of France?"')
+    elif any(model.can("transcription") for model in models):
+        lines.append("Try, in another terminal:")
+        lines.append(f"  curl {url}/v1/audio/transcriptions -F file=@RECORDING")
     else:
         lines.append("Add a model, in another terminal:")
         lines.append(f"  {prefix} {'load NAME SOURCE' if box else 'box --model NAME=SOURCE'}")
@@ -120,3 +123,8 @@ def _welcome(
             f"  {prefix} load qwen3-8b hf:Qwen/Qwen3-8B-GGUF:Q4_K_M",
         ]
     return "\n".join(map(printable, [*lines, ""]))
+
+
+def _described(model: ModelInfo) -> str:
+    about = "speech to text" if model.can("transcription") else f"context {model.ctx or 'unknown'}"
+    return f"{model.model} ({about})"
