@@ -215,12 +215,24 @@ async def test_on_a_gpu_it_must_fit_and_sees_only_its_card(cluster, start, monke
     assert not {"--no-gpu", "--device"} & {*launch["flags"]}
 
 
-async def test_a_build_without_a_gpu_never_takes_one_unasked(cluster, start, monkeypatch):
-    nvml.install(monkeypatch, [gpu("GPU-0")])
-    await start()
+async def test_a_build_without_a_gpu_serves_on_the_cpu_beside_the_gpus_model(
+    cluster, start, monkeypatch, tmp_path
+):
+    nvml.install(monkeypatch, cards := [gpu("GPU-0")])
+    write_gguf(tmp_path / "models" / "a.gguf")
+    program = llama_server.install(tmp_path, nvml.listing(cards))
+    box = await start(llama_server=program)
+    await cluster.order("load", model="a", source="a.gguf")
     with pytest.raises(BadRequestError, match=r"cannot use NVIDIA.*--gpu cpu"):
         await load(cluster, gpu="0")
     assert "on card cpu" in await load(cluster)
+    assert "already ready on card cpu" in await load(cluster, gpu="cpu")
+    await stop(box.task)
+    await cluster.serving(0, "w")
+    await start(llama_server=program)
+    assert "--no-gpu" in (await launch_of(cluster))["flags"]
+    assert (await cluster.launch_of("a"))["visible"] == "GPU-0"
+    assert "from card cpu" in await cluster.order("unload", gpu="cpu")
 
 
 async def test_the_release_is_fetched_once(cluster, start, releases, publish):
