@@ -49,6 +49,8 @@ HARD = {
     ),
     "tuple": record(a={"type": "array", "prefixItems": [FLAG, {"const": 1}], "items": False}),
     "cut tuple": record(a={"type": "array", "prefixItems": [FLAG, False]}),
+    "listed names": {"additionalProperties": FLAG, "propertyNames": {"enum": ["x", "y"]}},
+    "set": record(a={"type": "array", "items": {"enum": ["x"]}, "uniqueItems": True}),
     "multiples": record(a={"type": "integer", "minimum": 30, "maximum": 50, "multipleOf": 7}),
     "number bounds": record(a={"type": "number", "exclusiveMinimum": 77.5, "maximum": 77.6}),
     "not": record(a={"enum": ["yes", "no"], "not": {"const": "yes"}}),

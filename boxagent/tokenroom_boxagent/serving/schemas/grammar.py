@@ -188,6 +188,9 @@ class _Writer:
         if node.get("additionalProperties", False) is not False:
             others.append(node["additionalProperties"])
         extra: Schema = others[0] if len(others) == 1 else {"anyOf": others} if others else False
+        if (names := _listed_names(node)) and extra is not False:
+            properties = dict.fromkeys(names, extra) | properties
+            node["additionalProperties"] = extra = False
         for name in node.get("required", ()):  # llama.cpp writes only those that are described
             properties.setdefault(name, extra or True)
         optional = len(properties) - len(required)
@@ -234,6 +237,10 @@ class _Writer:
                 raise NoValueError
             if written is None:
                 node |= {"items": self._write({}), "maxItems": 0}
+            elif node.get("uniqueItems") and (count := len(written.get("enum", ()))):
+                if least > count:
+                    raise NoValueError
+                node["maxItems"] = count if most is None else min(most, count)
         return moved | self._loosen_counts(node, "minItems", "maxItems")
 
     def _write_string(self, node: Node) -> Node:
@@ -272,6 +279,15 @@ class _Writer:
             return False
         self._rules_left -= rules
         return True
+
+
+def _listed_names(node: Node) -> list[str]:
+    """Return the names that `propertyNames` allows, if it lists them."""
+    rule = node.get("propertyNames")
+    if not isinstance(rule, dict):
+        return []
+    names = [rule["const"]] if "const" in rule else rule.get("enum", ())
+    return [name for name in names if isinstance(name, str)]
 
 
 def _write_choice(node: Node) -> Node:
