@@ -36,6 +36,7 @@ class ChildProcess:
             k: v for k, v in os.environ.items() if not k.startswith(("RVS_", "TOKENROOM_"))
         }
         own = {"TOKENROOM_HOME": str(folder / name), "RVS_TOKEN": TOKEN, "PYTHONPATH": str(ROOT)}
+        own["TOKENROOM_FIND_MODELS"] = "off"
         self._environment = inherited | own | {"PYTHONUNBUFFERED": "1"} | environment
         self.process = None
 

@@ -23,6 +23,7 @@ from tokenroom_boxagent.builds.build import TESTED_TAG
 from tokenroom_boxagent.builds.variants import Variant
 from tokenroom_boxagent.engines import detect
 from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.model_folders import ModelFolders
 from tokenroom_boxagent.hardware import machine
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.errors import SetupError
@@ -76,12 +77,13 @@ def missing(what):
 
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path, pytestconfig):
-    """No test sees the settings of whoever runs it, or the real release list."""
+    """No test sees the settings of whoever runs it, their models, or the real release list."""
     for name in list(os.environ):
         if name.startswith(("RVS_", "WRAPPER_", "TOKENROOM_", "LLAMA_", "GGML_", "OLLAMA_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TOKENROOM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TOKENROOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TOKENROOM_FIND_MODELS", "off")
     # Debian's build lies in the cache as a release, which `off` would pass over.
     closed = f"http://127.0.0.1:{free_port()}" if pytestconfig.option.build == "debian" else "off"
     monkeypatch.setenv("TOKENROOM_LLAMA_RELEASES", closed)
@@ -109,8 +111,9 @@ def quiet(*_):
 
 @pytest.fixture(scope="session")
 def starter():
+    folders = ModelFolders(CACHE / "models")
     try:
-        return sources.obtain(sources.STARTER_SOURCE, CACHE / "models", quiet).parts[0]
+        return sources.obtain(sources.STARTER_SOURCE, folders, quiet).parts[0]
     except SetupError as error:
         missing(f"the starter model ({error})")
 

@@ -19,6 +19,7 @@ from tests.support import debian
 from tests.support.releases import Releases
 from tokenroom_boxagent.builds.build import TESTED_TAG
 from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.model_folders import ModelFolders
 
 OLLAMA = "ollama 0.24.* cpu*"
 ROUND_LIMIT_S = 600
@@ -75,7 +76,9 @@ def main():
             say(f"Not the defaults: {name}={value} is set.")
 
     say("Fetching the model and the engines, unless they are cached")
-    model = sources.obtain(sources.STARTER_SOURCE, CACHE / "models", lambda *_: None).parts[0]
+    model = sources.obtain(
+        sources.STARTER_SOURCE, ModelFolders(CACHE / "models"), lambda *_: None
+    ).parts[0]
     ollama_program = from_conda_forge("ollama", OLLAMA)
     try:
         with release_list(options.engine) as releases, tempfile.TemporaryDirectory() as folder:

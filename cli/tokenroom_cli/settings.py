@@ -61,6 +61,14 @@ def _channel_entries(value: object) -> object:
     return table_as_entries(value)
 
 
+def _path_entries(value: object) -> object:
+    """Split a list of folders at commas, like other lists, or at colons, like PATH."""
+    if isinstance(value, str):
+        entries = (entry.strip(": ") for entry in re.split(r",|:(?=[/~.])", value))
+        return [entry for entry in entries if entry]
+    return value
+
+
 def _distinct_names(entries: list[str]) -> list[str]:
     if len({entry.partition("=")[0] for entry in entries}) < len(entries):
         raise ValueError("should give each name once")
@@ -135,6 +143,8 @@ class Settings(RoomSettings):
     threads: Positive | None = None
     cpu_cards: Annotated[Integer, Field(ge=0, le=64)] | None = None
     model_dir: UserPath | None = None
+    model_paths: Annotated[list[UserPath], BeforeValidator(_path_entries)] = []
+    find_models: bool = True
     operator_keys: Annotated[list[PublicKey], CommaSeparated] = []
     trust_room: bool = False
     box_host: Host = "127.0.0.1"

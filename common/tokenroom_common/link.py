@@ -49,6 +49,10 @@ class WebSocketLink:
         is_held_up = self._connection.is_mid_message or self._connection.outbox.fragmenting
         return self._has_extensions or not is_held_up
 
+    @property
+    def unsent_bytes(self) -> int:
+        return self._connection.outbox.size if self._connection else 0
+
     def send(self, message: Message) -> None:
         if (connection := self._connection) is None:
             return

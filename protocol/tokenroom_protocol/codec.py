@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from tokenroom_protocol import messages as m
+from tokenroom_protocol import weights_codec
 from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import ROLES, Frame, JunkFrameError, Payload, Role, Type, is_address
@@ -74,6 +75,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
 
         case Type.CLUSTER_RESPONSE:
             return m.ClusterResponse(outcome=RawOutcome(payload))
+        case Type.RESPONSE if "weights" in payload and frame.to and frame.sender:
+            return weights_codec.read(payload)
         case Type.RESPONSE if "cancel" in payload and frame.to is not None:
             return m.DropAttempt(term=_read_term(payload))
         case Type.RESPONSE if "held" in payload and frame.sender is not None:
@@ -160,6 +163,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
 
         case m.OperatorCommand():
             return Type(message.type), message.signed.fields | {"targetInstance": message.target}
+    if isinstance(message, m.WeightsMessage):
+        return Type.RESPONSE, weights_codec.write(message)
     raise TypeError(f"{type(message).__name__} is only a base class of messages.")
 
 

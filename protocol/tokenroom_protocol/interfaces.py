@@ -37,6 +37,10 @@ class Link(Protocol):
     def hearing(self) -> bool:
         """Whether messages can arrive now. If not, another peer's silence means nothing."""
 
+    @property
+    def unsent_bytes(self) -> int:
+        """How much is waiting to be sent."""
+
     def send(self, message: Message) -> None:
         """Queue a message without waiting. It is dropped while the link is down.
 

@@ -75,6 +75,17 @@ class Limits(BaseModel):
     slow_tokens_per_s: Annotated[float, Field(gt=0)] = 2
     command_age_s: Seconds = 300
 
+    # Weights
+    search_s: Seconds = 10
+    search_entries: Count = 100_000
+    found_models: Count = 256
+    weights_hold_s: Seconds = 60
+    copy_window_bytes: Count = 4 * MIB
+    copy_delay_s: Seconds = 0.05
+    copy_trial_s: Seconds = 2
+    copy_stall_s: Seconds = 10
+    copy_wait_s: Seconds = 30
+
     # HTTP
     http_connections: Count = 4096
     http_quiet_s: Seconds = 10

@@ -200,6 +200,56 @@ class RequestCopy(Message):
     requester: str | None = None
 
 
+# Between boxes, to copy weights
+
+
+@dataclass(slots=True, kw_only=True)
+class FindWeights(Message):
+    """Asks the boxes which of these files they hold. Sent to one box, it asks for a ticket."""
+
+    files: list[str]
+    """Their SHA-256s."""
+
+
+@dataclass(slots=True, kw_only=True)
+class WeightsOffer(Message):
+    """Answers `FindWeights`."""
+
+    node: str
+    files: list[str]
+    ticket: str | None = None
+    """Lets the asker read. It is sent to all boxes and not to the asker, who may be a client."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ReadWeights(Message):
+    """Asks a box for a range of a file."""
+
+    ticket: str
+    sha256: str
+    offset: int
+    length: int
+    hash_only: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class WeightsBlock(Message):
+    """Answers `ReadWeights` with the range, or with its SHA-256."""
+
+    offset: int
+    data: bytes
+
+
+@dataclass(slots=True, kw_only=True)
+class RefuseWeights(Message):
+    """Tells a box why its `ReadWeights` is not answered."""
+
+    reason: str
+
+
+WeightsMessage = FindWeights | WeightsOffer | ReadWeights | WeightsBlock | RefuseWeights
+
+
 # From the operator and from the relay
 
 

@@ -1,13 +1,13 @@
 """Names a model's files by their SHA-256, so that any box can supply them to any other."""
 
 import hashlib
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tokenroom_protocol.wire import CamelWire, Natural, Source, Text
 
-_MOST_PARTS = 128
+MOST_PARTS = 128
 
 Sha256 = Annotated[Text, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -25,8 +25,14 @@ class Weights(CamelWire):
     """All files of a model."""
 
     source: Source
-    parts: Annotated[list[WeightFile], Field(min_length=1, max_length=_MOST_PARTS)]
+    parts: Annotated[list[WeightFile], Field(min_length=1, max_length=MOST_PARTS)]
     projector: WeightFile | None = None
+
+    @model_validator(mode="after")
+    def _has_distinct_names(self) -> Self:
+        if len({file.name for file in self.files}) < len(self.files):
+            raise ValueError("two of its files have the same name")
+        return self
 
     @property
     def files(self) -> list[WeightFile]:

@@ -32,6 +32,10 @@ class MemoryLink:
     def hearing(self) -> bool:
         return self._membership is not None
 
+    @property
+    def unsent_bytes(self) -> int:
+        return 0  # `send` hands each frame straight to the room
+
     def send(self, message: Message) -> None:
         if self._membership is not None:
             frame = codec.to_frame(message)

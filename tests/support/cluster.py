@@ -48,6 +48,10 @@ class RunningBox:
     line: Line
     role: BoxRole
 
+    @property
+    def weights(self):
+        return self.role.service._controller.weights
+
     async def kill(self):
         """Vanishes without a last word."""
         self.line.accepting = False
@@ -73,7 +77,7 @@ class Cluster:
     def settings(self, **changes):
         values = {"home": self.home, "cache": self.home / "cache", "limits": self.limits}
         values |= {"rvs_url": [self.url], "rvs_token": [TOKEN], "box_port": 0, "gateway_port": 0}
-        values |= {"llama_releases": "off"}
+        values |= {"llama_releases": "off", "find_models": False}
         return Settings(**values | changes)
 
     def run(self, work):

@@ -10,6 +10,8 @@ JOB = {"requestId": "r", "attempt": 1, "deadlineMs": 5, "chunkDeadlineMs": 9, "f
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 CHUNK = {"requestId": "r", "seq": 0, "content": "x"}
 STATUS = {"active": True, "term": 1, "done": [], "lacks": []}
+SHA256 = "0" * 64
+RANGE = {"sha256": SHA256, "offset": 3, "length": 2, "hashOnly": True}
 FORMS = [
     (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "batches": True}),
     (m.RequestCopy, Type.CLUSTER_REQUEST, "b", CHAT | {"copyFor": "c", "requester": ""}),
@@ -32,6 +34,11 @@ FORMS = [
     (m.ListJobs, Type.MODELS_REQUEST, "boxes", {"term": 3}),
     (m.RefuseBox, Type.MODELS_REQUEST, "b", {"refusal": "no"}),
     (m.CardsReply, Type.MODELS, "bridges", {"instanceId": "llm@a", "node": "a"}),
+    (m.FindWeights, Type.RESPONSE, "boxes", {"weights": "find", "files": [SHA256]}),
+    (m.WeightsOffer, Type.RESPONSE, "b", {"weights": "offer", "files": [], "node": "a"}),
+    (m.ReadWeights, Type.RESPONSE, "b", {"weights": "read", "ticket": "t"} | RANGE),
+    (m.WeightsBlock, Type.RESPONSE, "b", {"weights": "block", "offset": 3, "data": "aGk="}),
+    (m.RefuseWeights, Type.RESPONSE, "b", {"weights": "refuse", "reason": "no"}),
     (m.OperatorCommand, Type.UNLOAD_MODEL, "b", {"command": "{}", "targetInstance": "t"}),
 ]
 
@@ -57,7 +64,14 @@ def test_a_program_without_an_address_may_use_our_field_names():
 
 
 @pytest.mark.parametrize(
-    ("wire_type", "fields"), [(Type.RESPONSE, {"held": 5}), (Type.CLUSTER_MODELS, {"bridge": []})]
+    ("wire_type", "fields"),
+    [
+        (Type.RESPONSE, {"held": 5}),
+        (Type.CLUSTER_MODELS, {"bridge": []}),
+        (Type.RESPONSE, {"weights": "block", "offset": 0, "data": "a"}),
+        (Type.RESPONSE, {"weights": "read", "ticket": "t"} | RANGE | {"offset": -1}),
+        (Type.RESPONSE, {"weights": []}),
+    ],
 )
 def test_a_malformed_message_between_our_roles_is_junk(wire_type, fields):
     with pytest.raises(JunkFrameError):

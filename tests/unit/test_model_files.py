@@ -16,6 +16,7 @@ from tests.support.waiting import stop, until
 from tokenroom import SetupError
 from tokenroom_boxagent.files import huggingface as hub_client
 from tokenroom_boxagent.files import quant_choice, retry, sources
+from tokenroom_boxagent.files.model_folders import ModelFolders
 from tokenroom_boxagent.system.threads import run_with_progress
 
 NAMES = [
@@ -87,7 +88,7 @@ def test_when_in_doubt_the_choices_are_listed():
 @pytest.mark.parametrize("source", ["hf:repo", "hf:../x", "hf:org/..", "hf:a/b:../c", "hf:a/b/c"])
 def test_a_hub_source_is_never_a_path(source):
     with pytest.raises(SetupError, match="hf:org/repo"):
-        sources.parse(source, Path())
+        sources.parse(source, ModelFolders(Path()))
 
 
 @pytest.fixture
@@ -99,7 +100,9 @@ async def hub(cluster, monkeypatch):
 
 
 async def obtain(tmp_path, source="hf:org/repo", progress=lambda *_: None):
-    files = await run_with_progress(partial(sources.obtain, source, tmp_path / "models"), progress)
+    files = await run_with_progress(
+        partial(sources.obtain, source, ModelFolders(tmp_path / "models")), progress
+    )
     return files.parts[0]
 
 
@@ -227,13 +230,21 @@ async def test_part_of_a_remote_file_is_read_without_a_download(hub, tmp_path, i
 
 async def test_only_a_whole_model_counts_as_on_disk(hub, tmp_path):
     models = tmp_path / "models"
-    assert sources.on_disk("hf:org/repo", models) is sources.on_disk("a.gguf", models) is None
+    assert (
+        sources.on_disk("hf:org/repo", ModelFolders(models))
+        is sources.on_disk("a.gguf", ModelFolders(models))
+        is None
+    )
     path = await obtain(tmp_path)
     await hub.stop()
-    whole = sources.on_disk("hf:org/repo", models)
-    assert (whole.parts[0], sources.on_disk(str(path), models)) == (path, whole)
+    whole = sources.on_disk("hf:org/repo", ModelFolders(models))
+    assert (whole.parts[0], sources.on_disk(str(path), ModelFolders(models))) == (path, whole)
     whole.parts[1].unlink()
-    assert sources.on_disk("hf:org/repo", models) is sources.on_disk(str(path), models) is None
+    assert (
+        sources.on_disk("hf:org/repo", ModelFolders(models))
+        is sources.on_disk(str(path), ModelFolders(models))
+        is None
+    )
 
 
 async def test_a_download_overwrites_no_link_of_the_users(hub, tmp_path):
@@ -268,7 +279,7 @@ async def test_an_unknown_repository_is_named(hub, tmp_path):
 async def test_a_vision_projector_comes_with_its_model(hub, tmp_path):
     hub.files = {"m.gguf": b"m", "mmproj-BF16.gguf": b"b", "mmproj-F16.gguf": b"f"}
     files = await run_with_progress(
-        partial(sources.obtain, "hf:org/repo", tmp_path), lambda *_: None
+        partial(sources.obtain, "hf:org/repo", ModelFolders(tmp_path)), lambda *_: None
     )
     assert files.projector.read_bytes() == b"f"
 
@@ -276,13 +287,16 @@ async def test_a_vision_projector_comes_with_its_model(hub, tmp_path):
 def test_a_local_model_gets_only_a_projector_that_is_plainly_its_own(tmp_path):
     for name in ("a.gguf", "b.gguf", "mmproj-a.gguf"):
         (tmp_path / name).touch()
-    assert sources.obtain("a.gguf", tmp_path, None).projector == tmp_path / "mmproj-a.gguf"
-    assert sources.obtain("b.gguf", tmp_path, None).projector is None
+    assert (
+        sources.obtain("a.gguf", ModelFolders(tmp_path), None).projector
+        == tmp_path / "mmproj-a.gguf"
+    )
+    assert sources.obtain("b.gguf", ModelFolders(tmp_path), None).projector is None
 
 
 async def test_downloads_use_the_proxy_variables(hub, tmp_path, commands):
     fetch = "from pathlib import Path; from tokenroom_boxagent.files import sources; "
-    fetch += "sources.obtain('hf:org/repo', Path('models'), lambda *_: None)"
+    fetch += "sources.obtain('hf:org/repo', sources.ModelFolders(Path('models')), lambda *_: None)"
     # The endpoint is a closed port, so only the proxy, which is our scripted hub, can answer.
     variables = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "http_proxy": hub.url}
     done = await asyncio.to_thread(

@@ -14,6 +14,7 @@ from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.text import first_fault, shorten
 from tokenroom_protocol.wire import Name
 
+PINS_FILE = "pins.toml"
 _OLDEST_VERSION, _NEWEST_VERSION = 1, 3
 _IF_LOST = "Restore it, or delete it and load the models again. Their files are still there."
 

@@ -1,6 +1,7 @@
 """Keeps a record, in each download's folder, of which files there tokenroom made."""
 
 import contextlib
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,11 @@ from tokenroom_boxagent.files import model_files, quant_choice
 from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_common import storage
 from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.limits import MIB
 
 RECORD_FILE, _VERSION = ".tokenroom-download.toml", 1
+SPARE_BYTES = 64 * MIB
+"""What a download must leave free on its disk."""
 
 # The starter is built from these files, which are kept in a subfolder until it is whole.
 STARTER_FOLDER, STARTER_PARTIAL = "published", ".starter.part"
@@ -53,6 +57,10 @@ class DownloadFolder:
         for_whisper = [self.path / name for name in record or () if name.endswith(".bin")]
         return next((ModelFiles([path]) for path in for_whisper if path.is_file()), None)
 
+    @property
+    def expected(self) -> list[str]:
+        return list(self._record())
+
     def expect(self, names: list[str]) -> None:
         """Record the files that the model consists of, before any of them is downloaded."""
         self._write({name: [] for name in names} | self._record())
@@ -62,10 +70,24 @@ class DownloadFolder:
         self._write(self._record() | {target.name: _stamp(partial)})
         partial.replace(target)
 
+    def link(self, cached: Path, target: Path) -> None:
+        """Link to a file that Hugging Face's cache holds, in place of downloading it."""
+        partial = target.with_name(f".{target.name}.{0:012}.part")
+        partial.unlink(missing_ok=True)
+        partial.symlink_to(cached)
+        self.keep(partial, target)
+
+    def drop_dead_links(self) -> None:
+        """Delete our links to files that have left the cache, so that those are downloaded."""
+        for path in self.own_files():
+            if not path.exists():
+                path.unlink()
+
     def own_files(self) -> list[Path]:
         """List the files that tokenroom made and nobody has changed, finished or not."""
         record = self._record()
-        whole = [p for p in _files_in(self.path) if record.get(p.name) == _stamp(p)]
+        links = [] if self.path.is_symlink() else filter(Path.is_symlink, self.contents())
+        whole = [p for p in (*_files_in(self.path), *links) if record.get(p.name) == _stamp(p)]
         return whole + self.unfinished_files()
 
     def unfinished_files(self) -> list[Path]:
@@ -142,8 +164,13 @@ class DownloadFolder:
         return {name: _stamp(self.path / name) for name in names}
 
 
+def partial_name(name: str, version: str) -> str:
+    """Name an unfinished file by its content, so that one that has changed is not continued."""
+    return f".{name}.{hashlib.sha256(version.encode()).hexdigest()[:12]}.part"
+
+
 def _files_in(folder: Path) -> list[Path]:
-    """List the regular files in a folder. tokenroom makes no links, so it follows none."""
+    """List the regular files in a folder, without following any link."""
     if folder.is_symlink():
         return []
     return sorted(path for path in folder.glob("*") if path.is_file() and not path.is_symlink())

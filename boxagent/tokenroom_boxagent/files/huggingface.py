@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -20,6 +20,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from tokenroom_boxagent.files import gguf_header, quant_choice, whisper_header
+from tokenroom_boxagent.files.download_folder import SPARE_BYTES, partial_name
 from tokenroom_boxagent.files.retry import Retries, TemporaryError, asked_wait_s
 from tokenroom_boxagent.system.threads import Progress
 from tokenroom_protocol.errors import SetupError
@@ -30,7 +31,6 @@ T = TypeVar("T")
 
 _FIRST_READ_BYTES = 256 * KIB
 _MOST_HEADER_BYTES = 128 * MIB
-_SPARE_BYTES = 64 * MIB
 _LONGEST_WAIT_S = 600
 _WAITING = " (waiting to try again)"
 
@@ -43,27 +43,34 @@ class RemoteFile:
     etag: str
     """The SHA-256 of a large file."""
 
+    @property
+    def sha256(self) -> str | None:
+        return self.etag if re.fullmatch("[0-9a-f]{64}", self.etag) else None
+
     def path_in(self, folder: Path) -> Path:
         return folder / Path(self.name).name
 
     def partial_in(self, folder: Path) -> Path:
-        # Named by content, so that a file that changed on the hub is not continued.
-        version = hashlib.sha256(self.etag.encode()).hexdigest()[:12]
-        return folder / f".{Path(self.name).name}.{version}.part"
+        return folder / partial_name(Path(self.name).name, self.etag)
 
 
 def find_model(repo: str, quant: str | None, progress: Progress) -> list[RemoteFile]:
     """Return the files of a repository's model, the projector first."""
-    return [describe(repo, name, progress) for name in choose_files(repo, quant, progress)]
+    return [describe(repo, name, progress) for name in _choose_files(repo, quant, progress)]
 
 
-def choose_files(repo: str, quant: str | None, progress: Progress) -> list[str]:
+def find_model_once(repo: str, quant: str | None) -> list[RemoteFile]:
+    """Like `find_model`, but a rate limit raises TemporaryError too."""
+    return [describe(repo, name, None) for name in _choose_files(repo, quant, None)]
+
+
+def _choose_files(repo: str, quant: str | None, progress: Progress | None) -> list[str]:
     request = partial(hub.model_info, repo, timeout=_timeout(constants.HF_HUB_ETAG_TIMEOUT))
     info = _with_retries(repo, request, progress)
     return quant_choice.choose(repo, quant, [file.rfilename for file in info.siblings or ()])
 
 
-def describe(repo: str, name: str, progress: Progress) -> RemoteFile:
+def describe(repo: str, name: str, progress: Progress | None) -> RemoteFile:
     timeout = _timeout(constants.HF_HUB_ETAG_TIMEOUT)
     request = partial(hub.get_hf_file_metadata, hub.hf_hub_url(repo, name), timeout=timeout)
     metadata = _with_retries(repo, request, progress)
@@ -85,37 +92,46 @@ def read_header(file: RemoteFile, progress: Progress) -> bytes:
 
 def read_range(file: RemoteFile, start: int, length: int, progress: Progress) -> bytes:
     """Read part of a file. The result is shorter only at the file's end."""
-    request = partial(_read_range_once, file, start, length)
+    end = min(start + length, file.size)
+
+    def request() -> bytes:
+        return b"".join(stream_range(file, start, end)) if start < end else b""
+
     return _with_retries(file.repo, request, progress, hub_has_answered=True)
 
 
+def stream_range(file: RemoteFile, start: int, end: int) -> Generator[bytes, None, None]:
+    """Yield the blocks of a range, from one request that is not retried."""
+    with _plain_errors(file.repo), _request(file, f"{start}-{end - 1}") as (position, blocks):
+        for block in blocks:
+            yield block[max(start - position, 0) : end - position]
+            position += len(block)
+            if position >= end:
+                return
+    raise TemporaryError(f"The download of {file.name} broke off. Try again.")
+
+
 def _with_retries(
-    repo: str, request: Callable[[], T], progress: Progress, *, hub_has_answered: bool = False
+    repo: str,
+    request: Callable[[], T],
+    progress: Progress | None,
+    *,
+    hub_has_answered: bool = False,
 ) -> T:
-    """Retry a request. Before the hub has answered, only a rate limit is worth waiting for."""
+    """Retry a request. Before the hub has answered, only a rate limit is worth waiting for.
+
+    Without `progress`, the wait could not be cancelled, so there is none.
+    """
     retries = Retries()
     while True:
         try:
             with _plain_errors(repo):
                 return request()
         except TemporaryError as error:
-            if not hub_has_answered and error.status != HTTPStatus.TOO_MANY_REQUESTS:
+            may_pass = hub_has_answered or error.status == HTTPStatus.TOO_MANY_REQUESTS
+            if progress is None or not may_pass:
                 raise
             retries.wait(error, partial(progress, f"Downloading {repo}{_WAITING}", 0, 0))
-
-
-def _read_range_once(file: RemoteFile, start: int, length: int) -> bytes:
-    end = min(start + length, file.size)
-    if start >= end:
-        return b""
-    data = bytearray()
-    with _request(file, f"{start}-{end - 1}") as (position, blocks):
-        for block in blocks:
-            data += block[max(start - position, 0) : end - position]
-            position += len(block)
-            if position >= end:
-                return bytes(data)
-    raise TemporaryError(f"The download of {file.name} broke off. Try again.")
 
 
 def download(
@@ -132,7 +148,7 @@ def download(
             raise SetupError(f"{link} is a link to a file that is not there. Mend or delete it.")
     needed = sum(file.size - _size(file.partial_in(folder)) for file in missing)
     free = shutil.disk_usage(folder).free
-    if missing and needed + _SPARE_BYTES > free:
+    if missing and needed + SPARE_BYTES > free:
         raise SetupError(
             f"The download needs {needed / 1e9:.1f} GB but {folder} has {free / 1e9:.1f} GB free. "
             "Make room, or set TOKENROOM_MODEL_DIR to a larger disk."
@@ -203,7 +219,7 @@ def _request(file: RemoteFile, byte_range: str) -> Iterator[tuple[int, Iterator[
 
 def _verify(file: RemoteFile, part: Path) -> None:
     is_intact = _size(part) == file.size
-    if is_intact and re.fullmatch("[0-9a-f]{64}", file.etag):
+    if is_intact and file.sha256:
         with part.open("rb") as content:
             is_intact = hashlib.file_digest(content, "sha256").hexdigest() == file.etag
     if not is_intact:

@@ -38,7 +38,7 @@ async def report_fit(
     ]
 
     def check_cards(progress: Progress) -> list[CardFit]:
-        with preview.previewed(pin.sources, settings.model_folder, progress) as files:
+        with preview.previewed(pin.sources, settings.model_folders, progress) as files:
             if files is None:
                 raise BadRequestError(
                     "The starter model is made on the box, so it has no header to read yet."

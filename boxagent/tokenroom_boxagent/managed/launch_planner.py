@@ -3,7 +3,6 @@
 import functools
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import psutil
 
@@ -12,6 +11,7 @@ from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_boxagent.files import gguf_header
 from tokenroom_boxagent.files.gguf_header import ModelShape
 from tokenroom_boxagent.files.model_files import ModelFiles
+from tokenroom_boxagent.files.model_folders import ModelFolders
 from tokenroom_boxagent.managed import fit
 from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.embedding import EmbeddingSetup
@@ -30,7 +30,7 @@ _SPARE_RAM_BYTES = 256 * MIB
 class EngineOptions:
     """The box's own settings for the engines that it starts. A pin's values come first."""
 
-    model_folder: Path
+    model_folders: ModelFolders
     ctx: int | None = None
     slots: int | None = None
     threads: int | None = None

@@ -22,17 +22,17 @@ async def prepare_launch(
     On a GPU, a model that does not fit is refused unless its pin allows a spill. On the CPU, it is
     refused only with `must_fit_ram`, because RAM that is short now may be free soon.
     """
-    pin, group, folder = planner.pin, planner.group, planner.settings.model_folder
+    pin, group, folders = planner.pin, planner.group, planner.settings.model_folders
     must_fit = must_fit_ram if group.is_cpu else not planner.may_spill
     if not group.is_cpu and not group.labels:
         _spill_to_cpu(box, planner)
     try:
-        if not await run_in_thread(lambda: all(sources.on_disk(s, folder) for s in pin.sources)):
+        if not await run_in_thread(lambda: all(sources.on_disk(s, folders) for s in pin.sources)):
             early = await run_with_progress(partial(_plan_before_download, planner), progress)
             if early is not None and must_fit:
                 _refuse_if_too_large(box, pin.model, early)
         files = [
-            await run_with_progress(partial(sources.obtain, source, folder), progress)
+            await run_with_progress(partial(sources.obtain, source, folders), progress)
             for source in pin.sources
         ]
         plan = await run_in_thread(planner.plan, files)
@@ -51,7 +51,7 @@ async def prepare_launch(
 
 
 def _plan_before_download(planner: LaunchPlanner, progress: Progress) -> LaunchPlan | None:
-    with preview.previewed(planner.pin.sources, planner.settings.model_folder, progress) as files:
+    with preview.previewed(planner.pin.sources, planner.settings.model_folders, progress) as files:
         return planner.plan(files) if files else None
 
 

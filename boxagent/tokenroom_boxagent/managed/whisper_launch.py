@@ -70,7 +70,7 @@ class WhisperLaunch(Launch):
 
 
 async def is_speech_model(pin: Pin, settings: EngineOptions, progress: Progress) -> bool:
-    find_out = partial(preview.is_whisper, pin.source, settings.model_folder)
+    find_out = partial(preview.is_whisper, pin.source, settings.model_folders)
     return await run_with_progress(find_out, progress)
 
 
@@ -88,7 +88,7 @@ async def prepare_whisper(
     box: Box, planner: LaunchPlanner, progress: Progress, *, must_fit_ram: bool = False
 ) -> Launch:
     """Like `prepare_launch`. A speech model cannot be split, so on a GPU it must fit."""
-    pin, group, folder = planner.pin, planner.group, planner.settings.model_folder
+    pin, group, folders = planner.pin, planner.group, planner.settings.model_folders
     _refuse_other_options(pin, planner.options.to_payload())
     if len(group.devices) > 1:
         raise BadRequestError(f"{pin.model!r} is a speech model, which takes one card. Name one.")
@@ -100,7 +100,7 @@ async def prepare_whisper(
         box.notify(NoticeKind.SPILL, pin.model, f"{why}, so all of it runs on the CPU. {fix}.")
 
     def check_fit(progress: Progress) -> CardFit | None:
-        with preview.previewed(pin.sources, folder, progress) as files:
+        with preview.previewed(pin.sources, folders, progress) as files:
             return fit_on_card(planner, files[0]) if files else None
 
     fit = await run_with_progress(check_fit, progress)
@@ -108,7 +108,7 @@ async def prepare_whisper(
         if group.labels or must_fit_ram:
             raise BadRequestError(f"{pin.model!r} will not fit on card {group.gpu}. {fit.reason}")
         box.notify(NoticeKind.WILL_NOT_FIT, pin.model, fit.reason)
-    files = await run_with_progress(partial(sources.obtain, pin.source, folder), progress)
+    files = await run_with_progress(partial(sources.obtain, pin.source, folders), progress)
     return await run_in_thread(_launch, planner, files)
 
 

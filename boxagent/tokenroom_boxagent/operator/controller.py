@@ -12,7 +12,7 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
-from tokenroom_boxagent.cards.pins import Pin, PinStore
+from tokenroom_boxagent.cards.pins import PINS_FILE, Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
 from tokenroom_boxagent.managed.build_switch import switch_build
@@ -26,6 +26,7 @@ from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_boxagent.managed.whisper_launch import build_for, is_speech_model
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
+from tokenroom_boxagent.weights.store import WeightStore
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import (
     BoxDetail,
@@ -40,7 +41,6 @@ from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
 
-PINS_FILE = "pins.toml"
 _DEVICE_LIST_AGE_S = 30
 
 
@@ -78,7 +78,10 @@ class BoxController:
         )
         self._engines = engines = RunningEngines(box, builds, pid_file, tasks)
         self._assignment = assignment = CardAssignment(monitor, builds, engines, settings.cpu_cards)
-        self._inventory = inventory = Inventory(settings.model_folder, store, engines.pins)
+        self._inventory = inventory = Inventory(settings.model_folders, store, engines.pins)
+        self._weights = WeightStore(
+            box.node, settings.model_folders, box.limits, inventory.sources_in_use
+        )
         self._loader = ModelLoader(box, builds, engines, assignment, settings, store, inventory)
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
@@ -88,6 +91,7 @@ class BoxController:
 
     async def start(self, progress: Progress) -> None:
         options = self._options
+        self._tasks.create_task(self._weights.run())
         await self._loader.start(options.models, progress, is_starter=options.is_starter)
         for attachment in self._attachments:
             self._tasks.create_task(attachment.run())
@@ -97,11 +101,17 @@ class BoxController:
                 self._box.notify(NoticeKind.PIN, pin.model, why)
 
     @property
+    def weights(self) -> WeightStore:
+        return self._weights
+
+    @property
     def has_asked_engines(self) -> bool:
         return all(attachment.was_contacted for attachment in self._attachments)
 
     async def detail(self) -> BoxDetail:
-        hardware, stored = await asyncio.gather(self._monitor.read(), self._inventory.unused())
+        hardware, stored, found = await asyncio.gather(
+            self._monitor.read(), self._inventory.unused(), self._weights.found()
+        )
         layout, now = self._assignment.layout, time.monotonic()
         if layout.lacks_readings and now - self._devices_listed_at > _DEVICE_LIST_AGE_S:
             self._devices_listed_at = now
@@ -115,6 +125,8 @@ class BoxController:
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),
             stored=stored,
+            found=found,
+            transfers=self._weights.transfers,
             draining=self._draining,
             heartbeat_s=self._box.limits.heartbeat_s,
             release=self._release,
@@ -165,8 +177,8 @@ class BoxController:
         """Say whether a model would fit each card, once the card's present model is gone."""
         pin, options = Pin.from_fit_order(order), self._options.engine
         for source in pin.sources:
-            await run_in_thread(sources.confine, source, options.model_folder)
-            await run_in_thread(sources.check_present, source, options.model_folder)
+            await run_in_thread(sources.confine, source, options.model_folders)
+            await run_in_thread(sources.check_present, source, options.model_folders)
         lacks_llama = self._attachments and self._builds.current is None
         if lacks_llama and not await is_speech_model(pin, options, progress):
             raise BadRequestError(

@@ -10,6 +10,7 @@ import structlog
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.room.requests import RoomRequests
 from tokenroom_boxagent.serving.backend import BoxBackend
+from tokenroom_boxagent.weights.store import WeightStore
 from tokenroom_protocol import cards, messages
 from tokenroom_protocol.cards import AgentInfo
 from tokenroom_protocol.commands import BoxDetail, BoxStatus
@@ -23,11 +24,15 @@ log = structlog.get_logger()
 
 
 class Agent:
-    def __init__(self, backend: BoxBackend, link: Link, commands: CommandRunner) -> None:
+    def __init__(
+        self, backend: BoxBackend, link: Link, commands: CommandRunner, weights: WeightStore
+    ) -> None:
         self._box, self._limits = backend.box, backend.box.limits
         self._admission = backend.admission
         self._link = link
         self._commands = commands
+        self._weights = weights
+        weights.connect(link)
         self._requests = RoomRequests(backend, link)
         self._tasks = asyncio.TaskGroup()
         self._want_details = asyncio.Queue[tuple[str, str | None]](self._limits.waiting_per_model)
@@ -47,6 +52,7 @@ class Agent:
             await self._requests.cancel_all()
 
     def _handle(self, event: LinkEvent) -> None:
+        self._weights.handle(event)
         match event:
             case messages.BoxRequest() if self._is_for_us(event):
                 self._requests.take_request(event)

@@ -57,7 +57,9 @@ class BoxService:
                 controller = await run_in_thread(BoxController, box, options, pid_file, engines)
                 await controller.start(progress)
                 self._controller = controller
-                agent = Agent(self.backend, link, CommandRunner(controller, verifier))
+                agent = Agent(
+                    self.backend, link, CommandRunner(controller, verifier), controller.weights
+                )
                 group.create_task(verifier.follow_keys())
                 group.create_task(agent.run())
                 group.create_task(watch_health(box))

@@ -43,11 +43,10 @@ class LocalBox:
             return await change_build(self.builds, order, self.builds.adopt, progress)
 
     async def fit(self, order: Order, progress: Progress) -> list[CardFit]:
-        pin, folder = Pin.from_fit_order(order), self._settings.model_folder
-        source, *draft = (sources.from_command_line(source, folder) for source in pin.sources)
+        pin, options = Pin.from_fit_order(order), engine_options(self._settings)
+        source, *draft = (sources.from_command_line(s, options.model_folders) for s in pin.sources)
         pin = pin.model_copy(update={"source": source, "draft": draft[0] if draft else None})
         await self.builds.open()
-        options = engine_options(self._settings)
         build = await build_for(pin, self.builds, options, progress)
         layout = CardLayout(self.monitor.latest, build, self._settings.cpu_cards)
         return await report_fit(pin, order.gpu, build, layout, options, progress)

@@ -10,10 +10,10 @@ import structlog
 
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.cards.box import Box
-from tokenroom_boxagent.cards.pins import PinStore
+from tokenroom_boxagent.cards.pins import PINS_FILE, PinStore
 from tokenroom_boxagent.engines.detect import find_local_engines
 from tokenroom_boxagent.files import sources
-from tokenroom_boxagent.operator.controller import PINS_FILE, ControllerOptions
+from tokenroom_boxagent.operator.controller import ControllerOptions
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.service import BoxService
 from tokenroom_cli.output.progress import ProgressDisplay
@@ -42,15 +42,16 @@ class BoxRole:
             _log_other_boxes_pins(folder)
         self._is_unconfigured = not (settings.models or settings.engines or has_pins)
         self.serves_starter = self._is_unconfigured and command == "up"
+        engine = engine_options(settings)
         models = [
-            (name, sources.from_command_line(source, settings.model_folder))
+            (name, sources.from_command_line(source, engine.model_folders))
             for name, source in settings.named_sources
         ]
         specs = [EngineSpec.parse(text, settings.engine_api_key) for text in settings.engines]
         options = ControllerOptions(
             folder,
             build_options(settings),
-            engine_options(settings),
+            engine,
             [(sources.STARTER_NAME, sources.STARTER_SOURCE)] if self.serves_starter else models,
             list({spec.address: spec for spec in specs}.values()),
             is_starter=self.serves_starter,

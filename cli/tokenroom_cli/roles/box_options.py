@@ -1,10 +1,12 @@
 """Converts the settings into the option objects that the box agent takes."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 
 from tokenroom_boxagent.builds.search import BuildOptions
+from tokenroom_boxagent.files.model_folders import ModelFolders, OtherFolder, usual_folders
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
 from tokenroom_cli.settings import LLAMA_RELEASES, WHISPER_RELEASES, Settings
 
@@ -26,13 +28,20 @@ def build_options(settings: Settings) -> BuildOptions:
 
 def engine_options(settings: Settings) -> EngineOptions:
     return EngineOptions(
-        settings.model_folder,
+        model_folders(settings),
         ctx=settings.ctx,
         slots=settings.slots,
         threads=settings.threads,
         cpu_cards=settings.cpu_cards,
         allow_spill=settings.allow_spill,
     )
+
+
+def model_folders(settings: Settings) -> ModelFolders:
+    others = usual_folders(os.environ) if settings.find_models else []
+    paths = (Path(os.path.normpath(path.absolute())) for path in settings.model_paths)
+    others += [OtherFolder(str(path), path) for path in paths]
+    return ModelFolders(settings.model_folder, tuple(others), state_folder(settings).absolute())
 
 
 def state_folder(settings: Settings) -> Path:

@@ -1,0 +1,1 @@
+"""Finds, verifies, fetches and shares the weights of the library's models."""
