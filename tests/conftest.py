@@ -93,7 +93,7 @@ def own_settings(monkeypatch, tmp_path, pytestconfig):
     monkeypatch.setattr(detect, "usual_ports", list)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def program_on_path():
     return lambda name: shutil.which(name) or missing(name)
 

@@ -15,7 +15,8 @@ from tokenroom import SetupError
 from tokenroom._operator import Operator
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.signing import OperatorKey
-from tokenroom_gateway.console import login_codes
+from tokenroom_common.storage import write_toml
+from tokenroom_gateway.console import dashboard, login_codes
 from tokenroom_gateway.keys import KeyStore
 
 DRAIN = {"node": "b0", "action": "drain"}
@@ -198,6 +199,60 @@ async def test_a_box_that_died_with_no_page_open_is_shown_with_its_time(cluster,
     assert 'tokenroom_box_online{node="b0"} 0' in await (await http.get("/metrics")).text()
 
 
+@pytest.mark.parametrize("looked", [False, True], ids=["unwatched", "watched"])
+async def test_a_lost_box_outlasts_a_restart_of_the_bridge_and_the_gateway(
+    cluster, looked, monkeypatch
+):
+    file = cluster.home / "known-boxes.toml"
+    await cluster.start(boxes=2)
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(bytes(100))
+    monkeypatch.setattr(dashboard, "_UNWATCHED_POLL_HEARTBEATS", 10**6 if looked else 2)
+    http = await cluster.gateway()
+    if looked:
+        await http.get("/")
+    await until(lambda: "b0" in file.read_text())
+    await stop(cluster.gateway_task, cluster.bridge_task)
+    await cluster.boxes[0].kill()
+    await cluster.bridge()
+    await cluster.serving(1)
+    http = await cluster.gateway()
+    dead, alive = (await state_of(http))["boxes"]
+    assert (dead["state"], dead["cards"][0]["model"], alive["state"]) == ("offline", "m", "online")
+    page = await (await http.get("/")).text()
+    assert ("1 of 2 ready" in page, "1 box is offline" in page, "b0" in page) == (True, True, False)
+
+
+async def test_the_bridges_word_that_a_box_is_lost_outweighs_its_last_answer(cluster):
+    cluster.limit(box_silence_s=60, box_grace_s=0.1)
+    await cluster.start()
+    http = await cluster.gateway()
+
+    async def takes_orders():
+        return (await state_of(http))["boxes"][0]["takesOrders"]
+
+    async def is_forgotten():
+        return not (await room.bridge_listing()).overview.boxes
+
+    await until(takes_orders)
+    room, _ = await cluster.operator("b0")
+    await cluster.boxes[0].kill()
+    await until(is_forgotten)
+    assert (await state_of(http))["boxes"][0]["state"] == "offline"
+
+
+async def test_a_known_box_is_forgotten_after_an_hour_and_a_later_format_is_left_alone(cluster):
+    await cluster.start()
+    file = cluster.home / "known-boxes.toml"
+    ages = {"recent": 3000, "old": 4000}
+    boxes = [{"node": node, "at": time.time() - age, "cards": []} for node, age in ages.items()]
+    for version, wanted in ((2, ["b0"]), (1, ["b0", "recent"])):
+        write_toml(file, version, {"box": boxes})
+        http = await cluster.gateway()
+        assert [box["node"] for box in (await state_of(http))["boxes"]] == wanted
+        assert f"version = {version}" in file.read_text()
+
+
 async def test_a_first_look_while_the_relay_refuses_the_token_ends_nothing(cluster):
     await cluster.start()
     http = await cluster.gateway()
@@ -224,9 +279,9 @@ async def test_each_example_on_the_home_page_works_as_it_is_copied(cluster, prog
     assert len(examples) == 4
     for example in examples:
         shell = await asyncio.create_subprocess_shell(
-            html.unescape(example),
+            html.unescape(example).replace("YOUR_API_KEY", "secret"),
             stdout=asyncio.subprocess.PIPE,
-            env={"PATH": os.environ["PATH"], "WRAPPER_API_KEY": "secret"},
+            env={"PATH": os.environ["PATH"]},
         )
         assert b'"Hello!"' in (await shell.communicate())[0]
 

@@ -246,7 +246,7 @@ def test_the_images_steps_install_every_extra_at_its_pinned_version(tmp_path):
     )
     assert b"leaves no box" in refusal.stderr  # by then it has imported every role
     (libraries,) = image.glob("lib/*/site-packages")
-    pages = [path.relative_to(ROOT / "gateway") for path in ROOT.glob("gateway/**/static/*")]
+    pages = [path.relative_to(ROOT / "gateway") for path in ROOT.glob("gateway/**/static/**/*")]
     assert pages and all((libraries / page).exists() for page in pages)
     found = distributions(path=[str(libraries)])
     installed = {canonicalize_name(each.name): each.version for each in found}

@@ -30,7 +30,8 @@ class GatewayRole:
         self, room: RoomBackend, *, needs_model: bool = False, console_link: Link | None = None
     ) -> None:
         settings, limits = self._settings, self._settings.limits
-        dashboard = Dashboard(room, console_link or WebSocketLink(settings, Role.CLIENTS), limits)
+        link = console_link or WebSocketLink(settings, Role.CLIENTS)
+        dashboard = Dashboard(room, link, settings.home, limits)
         monitor = Monitor(room, settings.home, settings.cloud_prices, settings.channel_urls, limits)
         console = RoomConsole(dashboard, self._logins)
         app = build_app(settings, room, self._listener, "gateway", needs_model, monitor, console)

@@ -12,29 +12,38 @@ _SHOWN_NOTICES = 20
 
 def boxes(answering: list[RemoteBox], overview: Overview | None) -> list[Json]:
     """Describe the boxes that are online."""
-    loads = {load.node: load for load in overview.boxes} if overview else {}
-    lost = {node for node, load in loads.items() if not load.online}
+    listed = [*overview.boxes, *overview.gone] if overview else []
+    loads = {load.node: load for load in listed if load.online}
+    lost = {load.node for load in listed} - loads.keys()
     answering = [box for box in answering if box.status.node not in lost]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
     # A box with a slow connection may not answer us in time, but the bridge still lists it.
-    return present + [from_bridge(load) for load in loads.values() if load.online]
+    return present + [from_bridge(load) for load in loads.values()]
 
 
 def offline(box: Json, gone_s: float) -> Json:
     """Return a box's last description, changed to show that it is offline."""
     stopped = {"state": "offline", "running": 0, "devices": [], "fault": ""}
-    zeros = [0] * min(round(gone_s / box["sampleS"]), KEPT_SAMPLES)
     return box | {
         "state": "offline",
         "goneMs": round(gone_s * 1000),
         "takesOrders": False,
-        "cards": [
-            card | stopped | {"tokensPerS": (card["tokensPerS"] + zeros)[-KEPT_SAMPLES:]}
-            for card in box["cards"]
-        ],
+        "cards": [_aged(card, box, gone_s) | stopped for card in box["cards"]],
+        "pastCards": [_aged(card, box, gone_s) for card in box["pastCards"]],
         "operations": [],
         "stored": [],
     }
+
+
+def history(box: Json, gone_s: float) -> list[Json]:
+    """Return what the chart still shows of a box that was described this long ago."""
+    cards = [_aged(card, box, gone_s) for card in box["cards"] + box["pastCards"]]
+    return [card for card in cards if any(card["tokensPerS"])]
+
+
+def _aged(card: Json, box: Json, gone_s: float) -> Json:
+    zeros = [0] * min(round(gone_s / box["sampleS"]), KEPT_SAMPLES)
+    return card | {"tokensPerS": (card["tokensPerS"] + zeros)[-KEPT_SAMPLES:]}
 
 
 def from_bridge(load: BoxLoad) -> Json:
@@ -49,8 +58,11 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
     measured = {(card.gpu, card.model): card for card in load.cards} if load else {}
     cards = [_card(card, detail, measured.get((card.gpu, card.model))) for card in status.models]
     taken = {name for card in status.models for name in card.gpu.split(",")}
-    places = [{"gpu": device.id, "gpuName": device.name} for device in detail.devices]
-    places += [{"gpu": e.gpu, "gpuName": e.address, "fault": e.fault} for e in detail.engines]
+    places: list[Json] = [{"gpu": device.id, "gpuName": device.name} for device in detail.devices]
+    places += [
+        {"gpu": e.gpu, "gpuName": e.address, "fault": e.fault, "attached": True}
+        for e in detail.engines
+    ]
     cards += [
         place | {"state": "empty", "tokensPerS": [], "devices": _devices(place["gpu"], detail)}
         for place in places
@@ -61,9 +73,11 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
     return {
         "node": status.node,
         "state": "draining" if draining else "online",
+        "address": box.address,
         "takesOrders": box.address is not None,
         "sampleS": detail.heartbeat_s,
         "cards": sorted(cards, key=lambda card: ("model" not in card, card["gpu"].zfill(2))),
+        "pastCards": [card.to_payload() for card in detail.past_cards],
         "places": places,
         "operations": [operation.to_payload() for operation in detail.operations],
         "notices": [notice.to_payload() for notice in detail.notices[-_SHOWN_NOTICES:]],
@@ -89,17 +103,20 @@ def _card(report: CardReport, detail: BoxDetail, measured: CardLoad | None) -> J
     same = (card for card in detail.cards if (card.gpu, card.model) == (report.gpu, report.model))
     running = measured.running if measured else 0
     own = next(same, None) or CardDetail(model=report.model, gpu=report.gpu, in_flight=running)
+    state = "degraded" if report.degraded and report.state == "ready" else report.state
+    left_out = measured and measured.left_out  # only the bridge knows of clashes between boxes
     return {
         "gpu": report.gpu,
         "gpuName": report.gpu_name,
         "model": report.model,
-        "state": "degraded" if report.degraded and report.state == "ready" else report.state,
+        "state": CardState.FAILED if left_out else state,
+        "quant": report.identity and report.identity.quant,
         "ctx": report.ctx,
         "slots": report.slots,
         "running": own.in_flight,
         "source": own.source,
         "options": own.options,
-        "fault": own.fault,
+        "fault": own.fault or left_out,
         "tokensPerS": own.tokens_per_s,
         "writesPerS": measured and measured.writes_per_s,
         "devices": _devices(report.gpu, detail),

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 
 import orjson
 
@@ -11,13 +13,24 @@ from tokenroom._room_backend import RoomBackend
 from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import box_views
 from tokenroom_gateway.console.cached_query import CachedQuery
+from tokenroom_gateway.console.known_boxes import KnownBoxes
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.interfaces import Link, LinkDown
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, GoneBox, Overview
+from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, BoxLoad, GoneBox, Overview
 from tokenroom_protocol.text import shorten
+
+_UNWATCHED_POLL_HEARTBEATS = 300
+
+
+@dataclass(frozen=True)
+class _BridgeView:
+    overview: Overview | None
+    fault: str | None
+    lost: list[GoneBox]
+    """This includes the boxes that an earlier bridge knew."""
 
 
 @dataclass(frozen=True)
@@ -29,19 +42,39 @@ class _LastSeen:
 class Dashboard:
     """Gathers the room's state. It has its own link, so that large replies never delay a token."""
 
-    def __init__(self, room: RoomBackend, link: Link, limits: Limits) -> None:
+    def __init__(self, room: RoomBackend, link: Link, home: Path, limits: Limits) -> None:
         self._room = room
         self._link = link
         self._limits = limits
         self._operator = Operator(link, None, limits)
         self._first_viewer = asyncio.Event()
         self._boxes = CachedQuery(self._ask_boxes, limits.heartbeat_s / 2)
+        self._known = KnownBoxes(home)
+        self._bridge = CachedQuery(self._ask_bridge, limits.heartbeat_s / 2)
         self.state = CachedQuery(self._build_state, limits.heartbeat_s / 2)
         self._answers: list[tuple[RemoteBox, float]] = []
         self._last_seen: dict[str, _LastSeen] = {}
+        self._earlier_runs: deque[_LastSeen] = deque(maxlen=MOST_GONE_BOXES)
+        """Boxes as they were before a restart, which took their speed history with it."""
 
     async def run(self) -> None:
-        """Keep the link connected from the first viewer on, until cancelled."""
+        """Do the background work until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._known.run())
+            group.create_task(self._stay_connected())
+            while True:  # a box that is lost while nobody looks must be known too
+                await asyncio.sleep(_UNWATCHED_POLL_HEARTBEATS * self._limits.heartbeat_s)
+                await self._bridge.get()
+
+    async def expected_boxes(self) -> list[BoxLoad]:
+        """Return the boxes that are online or were lost lately. Without a bridge there are none."""
+        view = await self._bridge.get()
+        if view.overview is None:
+            return []
+        return [*(box for box in view.overview.boxes if box.online), *view.lost]
+
+    async def _stay_connected(self) -> None:
+        """Keep the link connected from the first viewer on."""
         await self._first_viewer.wait()
         while True:
             try:
@@ -72,21 +105,25 @@ class Dashboard:
         ]
         return [box for box, _ in self._answers]
 
-    async def _ask_bridge(self) -> tuple[Overview | None, str | None]:
+    async def _ask_bridge(self) -> _BridgeView:
         try:
-            return await self._room.overview(), None
+            overview, fault = await self._room.overview(), None
         except TokenroomError as error:
-            return None, error.message
+            overview, fault = None, error.message
+        return _BridgeView(overview, fault, await self._known.lost(overview))
 
     async def _build_state(self) -> bytes:
-        (overview, fault), answering = await asyncio.gather(self._ask_bridge(), self._boxes.get())
+        view, answering = await asyncio.gather(self._bridge.get(), self._boxes.get())
+        overview = view.overview
         present = box_views.boxes(answering, overview)
-        self._add_gone(overview.gone if overview else [])
+        self._add_gone(view.lost)
+        self._note_restarts(present)
+        boxes = map(self._with_earlier_runs, present + self._offline_boxes(present))
         state = {
-            "fault": fault,
+            "fault": view.fault,
             "linked": self._room.down is None,
             "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes", "gone"}),
-            "boxes": sorted(present + self._offline_boxes(present), key=lambda box: box["node"]),
+            "boxes": sorted(boxes, key=lambda box: box["node"]),
         }
         return orjson.dumps(state)
 
@@ -96,6 +133,25 @@ class Dashboard:
             at, own = time.time() - load.gone_ms / 1000, self._last_seen.get(load.node)
             if own is None or at - own.at > self._limits.box_silence_s:
                 self._last_seen[load.node] = _LastSeen(box_views.from_bridge(load), at)
+
+    def _note_restarts(self, present: list[Json]) -> None:
+        for box in present:
+            seen = self._last_seen.get(box["node"])
+            if seen and seen.box["address"] not in (None, box["address"]):
+                self._earlier_runs.append(seen)
+            # A box that was only slow to answer still has its own history.
+            same = [run for run in self._earlier_runs if run.box["address"] == box["address"]]
+            for run in same:
+                self._earlier_runs.remove(run)
+
+    def _with_earlier_runs(self, box: Json) -> Json:
+        earlier = [
+            card
+            for seen in self._earlier_runs
+            if seen.box["node"] == box["node"]
+            for card in box_views.history(seen.box, time.time() - seen.at)
+        ]
+        return box | {"pastCards": box["pastCards"] + earlier}
 
     def _offline_boxes(self, present: list[Json]) -> list[Json]:
         """Describe the lost boxes. They stay on the page even if no bridge remembers them."""

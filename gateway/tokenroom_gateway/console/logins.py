@@ -25,7 +25,7 @@ from tokenroom_protocol.limits import Limits
 _MAX_SESSIONS = 32
 _MAX_USED_CODES = 1024
 _CLOCK_SLACK_S = 60
-_RETRY_ADVICE = "Run `tokenroom console` for a new one."
+_RETRY_ADVICE = "Run the command above for a new one."
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Logins:
         if made_at is None:
             raise _refusal(
                 "That is not a login code of this gateway's operator. An API key is not enough: "
-                "run `tokenroom console` on the gateway's machine."
+                "run the command above on the gateway's machine."
             )
         if made_at > now + _CLOCK_SLACK_S:
             raise _refusal("That code was made in this gateway's future. Set both clocks.")

@@ -8,14 +8,16 @@ from starlette.responses import HTMLResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
+from tokenroom_gateway.console.model_rows import model_rows, trouble
 from tokenroom_gateway.console.snippets import snippets
 from tokenroom_gateway.health import Health
 from tokenroom_gateway.reply import add_headers
-from tokenroom_protocol.cards import ModelInfo
-from tokenroom_protocol.work.kinds import CHAT, KINDS
+from tokenroom_protocol.overview import BoxLoad
+from tokenroom_protocol.work.kinds import CHAT
 
 # Windows' registry may name another type, with which browsers would not run the scripts.
 mimetypes.add_type("text/javascript", ".js")
+mimetypes.add_type("text/javascript", ".mjs")
 
 _PACKAGE = "tokenroom_gateway.console"
 _STATIC = StaticFiles(packages=[(_PACKAGE, "static")])
@@ -31,11 +33,14 @@ _COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is te
 
 
 def home(
-    health: Health, origin: str, chosen: str, *, needs_key: bool, is_box: bool
+    health: Health, boxes: list[BoxLoad], origin: str, chosen: str, *, needs_key: bool, is_box: bool
 ) -> HTMLResponse:
     """Return the home page. All of it but the chat works without JavaScript."""
     chat_models = [model.model for model in health.models if model.can(CHAT.name)]
-    chosen = chosen if chosen in chat_models else next(iter(chat_models), "MODEL")
+    rows = model_rows(health.models, boxes)
+    away = {row.name for row in rows} - {model.model for model in health.models}
+    if chosen not in (*chat_models, *away):
+        chosen = next(iter(chat_models), "MODEL")
     ready = [card for model in health.models for card in model.cards if card.state == "ready"]
     return render(
         "home.html",
@@ -43,20 +48,14 @@ def home(
         error_parts=_COMMAND.split(health.error or ""),  # every second part is a command
         ready_cards=ready,
         ready_boxes={card.node for card in ready},
-        abilities={model.model: _abilities(model) for model in health.models},
+        models=rows,
+        trouble=trouble(rows, boxes),
         chat_models=chat_models,
         chosen=chosen,
         snippets=snippets(origin, chosen, needs_key=needs_key),
         needs_key=needs_key,
         is_box=is_box,
     )
-
-
-def _abilities(model: ModelInfo) -> list[str]:
-    """Return what a model can do: its kinds of work, and then its capabilities."""
-    kinds = [k.capability or k.name for k in KINDS if k.takes_slot and model.can(k.name)]
-    infill = ["infill"] if model.can("infill") else []
-    return list(dict.fromkeys([*kinds, *infill, *(model.capabilities or ())]))
 
 
 def render(template: str, **values: object) -> HTMLResponse:

@@ -1,9 +1,11 @@
 """The console's routes: its two pages, and under /console/ what their scripts call."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
@@ -17,12 +19,16 @@ from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.logins import Logins
 from tokenroom_gateway.health import Health, check_health
 from tokenroom_gateway.http_errors import HttpError
+from tokenroom_gateway.json_fields import Json
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.reply import answer, json_response
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BadRequestError, ForbiddenError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.options import Sampling
+from tokenroom_protocol.overview import BoxLoad
+from tokenroom_protocol.text import first_fault
 from tokenroom_protocol.work.chat import ChatRequest
 from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
@@ -36,6 +42,16 @@ _ACTIONS = {
     "remove": (CommandType.REMOVE, None),
     "drain": (CommandType.UNLOAD, True),
     "resume": (CommandType.UNLOAD, False),
+}
+_FORM_REASONS = {
+    "extra_forbidden": f"is not one of {', '.join(Sampling.model_fields)}",
+    "int_type": "should be a whole number",
+    "greater_than": "should be more than {gt:g}",
+    "greater_than_equal": "should be at least {ge:g}",
+    "less_than": "is too large",
+    "less_than_equal": "should be at most {le:g}",
+    "string_pattern_mismatch": "has a character that cannot be used",
+    "string_too_long": "is too long",
 }
 
 
@@ -87,10 +103,14 @@ class Console:
         return self._room is not None and self._room.logins.key_for(request) is not None
 
     async def _home(self, check: Callable[[], Awaitable[Health]], request: Request) -> Response:
-        health = await check()
+        health, boxes = await asyncio.gather(check(), self._expected_boxes())
         origin = f"{scheme_of(request)}://{request.headers.get('host', 'localhost')}"
         chosen, is_box = request.query_params.get("model", ""), self._room is None
-        return pages.home(health, origin, chosen, needs_key=self._access.needs_key, is_box=is_box)
+        needs_key = self._access.needs_key
+        return pages.home(health, boxes, origin, chosen, needs_key=needs_key, is_box=is_box)
+
+    async def _expected_boxes(self) -> list[BoxLoad]:
+        return await self._room.dashboard.expected_boxes() if self._room else []
 
     async def _viewer(self, request: Request) -> Response:
         """Tell a page what its user may do."""
@@ -130,15 +150,27 @@ async def _dashboard_page(_: Request) -> Response:
 
 async def _submit_order(room: RoomConsole, request: Request) -> Response:
     if (key := room.logins.key_for(request)) is None:
-        message = "Only the operator may do that. Log in with the link from `tokenroom console`."
+        message = "Only the operator may do that. Log in, and try again."
         raise HttpError(403, "login_needed", message)
     body = (await read_body(request)).mapping()
     node, action = body.get("node"), body.get("action")
     if not isinstance(node, str) or not isinstance(action, str) or action not in _ACTIONS:
         raise BadRequestError(f"An order needs a `node`, and an `action`: {', '.join(_ACTIONS)}.")
     kind, drain = _ACTIONS[action]
-    order = Order.from_payload(body | {"drain": drain})
+    order = _read_order(body | {"drain": drain})
     return json_response({"nonce": await room.dashboard.submit(key, node, kind, order)}, 202)
+
+
+def _read_order(fields: Json) -> Order:
+    """Validate an order. An error's message is only what follows the field's label in the form."""
+    try:
+        return Order.model_validate(fields, by_name=False)
+    except ValidationError as error:
+        path, reason = first_fault(error)
+        fault = error.errors()[0]
+        if plainer := _FORM_REASONS.get(fault["type"]):
+            reason = plainer.format_map(fault.get("ctx", {}))
+        raise BadRequestError(f"{reason}.", {"param": path}) from None
 
 
 def _script_route(method: str, name: str, handle: _Endpoint) -> Route:

@@ -19,7 +19,7 @@ def snippets(origin: str, model: str, *, needs_key: bool) -> list[Snippet]:
     def curl(path: str, **fields: object) -> str:
         lines = [f"curl {shlex.quote(origin + path)}"]
         if needs_key:
-            lines.append('-H "Authorization: Bearer $WRAPPER_API_KEY"')
+            lines.append("-H 'Authorization: Bearer YOUR_API_KEY'")  # copy.js fills it in
         members = (json.dumps({k: v})[1:-1] for k, v in {"model": model, **fields}.items())
         body = "{" + ",\n       ".join(members) + "}"
         lines += ["-H 'Content-Type: application/json'", f"-d {shlex.quote(body)}"]

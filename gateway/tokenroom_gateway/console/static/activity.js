@@ -31,7 +31,7 @@ function attempts(tries) {
 function requestRow(request) {
   const { outcome, promptTokens, completionTokens } = request;
   const mood = outcome === "ok" ? "good" : outcome === "cancelled" ? "plain" : "bad";
-  const written = request.kind === "embed" ? "vectors" : whole(completionTokens);
+  const written = { embed: "vectors", rerank: "scores" }[request.kind] ?? whole(completionTokens);
   const cells = [
     el("span", { title: `Request ${request.requestId}` }, ago(request.ageMs)),
     request.model || NONE,

@@ -23,7 +23,24 @@ export class Answer {
   cards = [];
   result = null;
   problem = "";
+  overflowed = false;
   stopped = false;
+
+  constructor(model) {
+    this.model = model;
+  }
+
+  /** One that was still streaming when its page closed counts as stopped. */
+  static restored(fields) {
+    const answer = Object.assign(new Answer(), fields);
+    answer.stopped ||= !answer.ended;
+    return answer;
+  }
+
+  /** Whether it ended in an error before any text. */
+  get failed() {
+    return Boolean(this.problem && !this.content);
+  }
 
   get ended() {
     return Boolean(this.result || this.problem || this.stopped);
@@ -38,21 +55,28 @@ export class Answer {
       if (!this.ended) this.problem = BROKE_OFF;
     } catch (error) {
       if (signal.aborted) this.stopped = true;
-      else this.problem = error instanceof Refusal ? error.message : BROKE_OFF;
+      else this.#fail(error instanceof Refusal ? error : { message: BROKE_OFF });
     }
+  }
+
+  #fail({ message, code }) {
+    this.problem = message;
+    this.overflowed = code === "context_length_exceeded";
   }
 
   #take(line) {
     this.content += line.content ?? "";
     this.reasoning += line.reasoning ?? "";
     this.result = line.done ?? null;
-    this.problem = line.error?.message ?? "";
-    const { node, gpu } = line.done ?? line;
+    if (line.error) this.#fail(line.error);
+    const { model, node, gpu } = line.done ?? line;
+    this.model = model || this.model;
     const card = node && `${node} · card ${gpu}`;
     if (card && card !== this.cards.at(-1)) this.cards.push(card);
   }
 
-  view() {
+  /** `isFirst` says that no earlier turn takes up the context. */
+  view({ isFirst }) {
     const thinking = !this.ended && !this.content;
     const cards = this.cards.map((card, index) => [
       index > 0 && "continued on",
@@ -63,9 +87,25 @@ export class Answer {
         el("details", el("summary", thinking ? "Thinking…" : "Reasoning"), el("p", this.reasoning)),
       el("div.words", markdown(this.content)),
       thinking && !this.reasoning && el("p.muted", { "data-key": "wait" }, "Waiting for a card…"),
-      this.problem && el("p.problem", prose(this.problem)),
-      el("footer", cards, el("span", { "data-key": "figures" }, this.#figures())),
+      this.#trouble(isFirst),
+      el(
+        "footer",
+        el("strong.model", this.model),
+        cards,
+        el("span", { "data-key": "figures" }, this.#figures()),
+        this.ended && this.content && el("button.small", { "data-action": "copy-answer", "aria-label": "Copy the answer" }, "Copy"),
+      ),
     ];
+  }
+
+  /** What went wrong. A full conversation points to New chat. */
+  #trouble(isFirst) {
+    const newChat = el("button.small", { "data-action": "new-chat" }, "New chat");
+    const full = (tag, words) => el(tag, { title: this.problem || null }, el("span.grow", words), newChat);
+    if (this.overflowed && !isFirst) return full("div.full.problem", "The conversation is too long for the model. Shorten your message, or start anew.");
+    if (this.problem) return el("p.problem", prose(this.problem));
+    const isCutOff = this.result?.finish_reason === "length";
+    return isCutOff && !isFirst && full("div.full.muted", "The conversation may be full. A new one leaves more room for the answer.");
   }
 
   #figures() {

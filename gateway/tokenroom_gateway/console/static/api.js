@@ -1,53 +1,39 @@
 // Calls the gateway, with the operator's proof or the API key if this page has one.
 
-const TIMEOUT_MS = 30_000;
+import { kept } from "./storage.js";
 
-/** A secret in the browser's storage, or only in this page where that is blocked. */
-function kept(storage, name) {
-  let fallback = null;
-  return {
-    get() {
-      try {
-        return window[storage].getItem(name);
-      } catch {
-        return fallback;
-      }
-    },
-    set(value) {
-      try {
-        if (value) window[storage].setItem(name, value);
-        else window[storage].removeItem(name);
-      } catch {
-        fallback = value;
-      }
-    },
-  };
-}
+const TIMEOUT_MS = 15_000;
+const ORDER_TIMEOUT_MS = 60_000; // the gateway first asks the room, in several rounds
 
 export const apiKey = kept("sessionStorage", "tokenroom.key");
 export const proof = kept("localStorage", "tokenroom.proof");
 
 export class Refusal extends Error {
-  constructor(message, code) {
+  /** `param` is the path of the field at fault, if there is one. */
+  constructor(message, code, param = null) {
     super(message);
     this.code = code;
+    this.param = param;
   }
 }
 
-export const SILENT = "The gateway does not answer. Check that `tokenroom up` or `tokenroom gateway` still runs.";
+const SILENT = "The gateway does not answer. Check that `tokenroom up` or `tokenroom gateway` still runs.";
 
 /** A header holds bytes, and the gateway compares those of UTF-8. */
 const asHeader = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
-function credentials(loginCode) {
-  const operator = loginCode ?? proof.get();
+/** A login code or a key that is being tried takes the place of what the page has. */
+function credentials({ loginCode, key }) {
+  const operator = loginCode ?? (key === undefined && proof.get());
   if (operator) return { Authorization: `Operator ${asHeader(operator)}` };
-  return apiKey.get() ? { Authorization: `Bearer ${asHeader(apiKey.get())}` } : {};
+  const bearer = key ?? apiKey.get();
+  return bearer ? { Authorization: `Bearer ${asHeader(bearer)}` } : {};
 }
 
 /** With a body it is a POST. Whatever goes wrong is thrown as a Refusal. */
-export async function call(path, { body, loginCode, signal } = {}) {
-  const options = { headers: credentials(loginCode), signal: signal ?? AbortSignal.timeout(TIMEOUT_MS) };
+export async function call(path, { body, signal, ...tried } = {}) {
+  signal ??= AbortSignal.timeout(body ? ORDER_TIMEOUT_MS : TIMEOUT_MS);
+  const options = { headers: credentials(tried), signal };
   if (body) {
     Object.assign(options, { method: "POST", body: JSON.stringify(body) });
     options.headers["Content-Type"] = "application/json";
@@ -55,7 +41,12 @@ export async function call(path, { body, loginCode, signal } = {}) {
   const response = await fetch(path, options).catch(() => null);
   if (response?.ok) return response;
   const error = (await response?.json().catch(() => null))?.error;
-  throw new Refusal(error?.message ?? SILENT, error?.code ?? "silent");
+  throw new Refusal(error?.message ?? SILENT, error?.code ?? "silent", error?.param);
 }
 
-export const ask = async (path, options) => (await call(path, options)).json();
+function brokeOff() {
+  throw new Refusal(SILENT, "silent");
+}
+
+export const ask = async (path, options) => (await call(path, options)).json().catch(brokeOff);
+export const askForText = async (path) => (await call(path)).text().catch(brokeOff);

@@ -3,6 +3,7 @@
 import { colour, sparkline } from "./charts.js";
 import { el, empty, prose } from "./dom.js";
 import { ago, counted, dotted, gigabytes, NONE, size, sum, whole } from "./format.js";
+import { canRetry } from "./load-form.js";
 import { spanOf, speedsOf } from "./speeds.js";
 import { modelsOf } from "./summary.js";
 
@@ -16,8 +17,8 @@ const NEARLY_FULL = 0.95;
 
 const pill = (state) => el(`span.pill.${STATUS_CLASSES.get(state) ?? "warn"}`, state);
 
-function button(action, label, name, box, { model, gpu, source } = {}) {
-  const about = { "data-node": box.node, "data-model": model, "data-gpu": gpu, "data-source": source };
+function button(action, label, name, box, { model, gpu, source, stopsLoad } = {}) {
+  const about = { "data-node": box.node, "data-model": model, "data-gpu": gpu, "data-source": source, "data-stops-load": stopsLoad };
   return el("button.small", { "data-action": action, "aria-label": name, ...about }, label);
 }
 
@@ -55,12 +56,18 @@ function speed(box, card, tint, spanS) {
   return el("div.speed", sparkline("Tokens per second over time", values, tint), el("p", el("strong", now), " tokens/s"));
 }
 
+/** A box of an earlier release does not say, so its step has to tell. */
+function isStoppable({ model, outcome, stoppable, task }) {
+  return Boolean(model) && !outcome && (stoppable ?? (!task || task.startsWith("Downloading")));
+}
+
 function cardView(box, card, { commands, models, spanS }) {
   const { model, gpu } = card;
   const place = `card ${gpu} of ${box.node}`;
   const tint = colour(Math.max(models.indexOf(model), 0));
   // A model without a source is another program's, and only observed here.
-  const unload = card.source && button("unload", "Unload", `Unload ${model} from ${place}`, box, card);
+  const stopsLoad = box.operations.some((load) => isStoppable(load) && load.model === model && (load.gpu ?? gpu) === gpu);
+  const unload = card.source && button("unload", "Unload", `Unload ${model} from ${place}`, box, { ...card, stopsLoad });
   const action = model ? unload : button("load", "Load", `Load a model on ${place}`, box, card);
   return el(
     `li.card.${tint}`,
@@ -73,21 +80,20 @@ function cardView(box, card, { commands, models, spanS }) {
     ),
     model && speed(box, card, tint, spanS),
     card.state !== "offline" && (model || card.devices.length > 0) && gauges(card),
-    model && el("p.facts", { "data-key": "facts" }, dotted(facts(card), card.options)),
+    model && el("p.facts", { "data-key": "facts" }, dotted(card.quant, facts(card), card.options)),
     card.fault && el("p.problem", prose(card.fault)),
   );
 }
 
 function operationView(box, operation, commands) {
-  const { nonce, model, done, total } = operation;
+  const { nonce, model, gpu, done, total } = operation;
   const task = operation.task || "Starting";
-  const isFetching = model && (total > 0 || task.startsWith("Downloading"));
   return el(
     "li.operation",
     { "data-key": nonce },
     el("span.grow", task, model && !task.includes(model) && el("span.muted", ` for ${model}`)),
     total > 0 && el("span.muted", `${size(done)} of ${size(total)} · ${Math.floor((100 * done) / total)}%`),
-    commands && isFetching && done !== total && button("stop", "Stop", `Stop loading ${model}`, box, { model }),
+    commands && isStoppable(operation) && button("stop", "Stop", `Stop loading ${model}`, box, { model, gpu }),
     el("progress", { value: total ? done / total : null, "aria-label": task }),
   );
 }
@@ -96,16 +102,21 @@ function storedView(box, stored, commands) {
   return el(
     "li.stored",
     { "data-key": `${stored.model} ${stored.source}` },
-    el("div.grow", el("span", stored.model), el("p.muted", `On disk · ${stored.source}`)),
+    el("div.grow", el("span", stored.model), el("p.muted", dotted(stored.partial ? "Only partly on disk" : "On disk", stored.source))),
     commands && button("load", "Load", `Load ${stored.model} again`, box, stored),
     commands && stored.removable && button("remove", "Remove", `Remove the files of ${stored.model}`, box, stored),
   );
 }
 
-function lastFailure(box) {
-  const outcome = box.operations.at(-1)?.outcome;
+function lastFailure(box, commands) {
+  const { nonce, outcome } = box.operations.at(-1) ?? {};
   if (!outcome || outcome.ok || outcome.errorCode === "cancelled") return null;
-  return el("li", { "data-key": "failure" }, el("p.problem.grow", prose(`The last command failed: ${outcome.error}`)));
+  return el(
+    "li.last-failure",
+    { "data-key": "failure" },
+    el("p.problem", prose(`The last command failed: ${outcome.error}`)),
+    commands && canRetry(nonce) && button("retry-load", "Edit and try again", null, box),
+  );
 }
 
 function remark(box, linked) {
@@ -121,7 +132,7 @@ function boxView(box, isOperator, shared) {
   const drain = box.state === "draining" ? ["resume", "Resume"] : ["drain", "Drain"];
   return el(
     "article.panel.box",
-    { "data-key": box.node, "data-state": box.state, "aria-label": box.node },
+    { "data-key": box.node, "data-state": box.state, "aria-label": box.node, tabindex: -1 },
     el(
       "header",
       el("h3", el(`span.dot.${STATUS_CLASSES.get(box.state) ?? "warn"}`), el("span", box.node)),
@@ -135,7 +146,7 @@ function boxView(box, isOperator, shared) {
       box.operations.filter(({ outcome }) => !outcome).map((operation) => operationView(box, operation, commands)),
       box.cards.map((card) => cardView(box, card, { commands, ...shared })),
       box.stored.map((stored) => storedView(box, stored, commands)),
-      lastFailure(box),
+      lastFailure(box, commands),
     ),
   );
 }

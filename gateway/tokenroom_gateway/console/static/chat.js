@@ -1,20 +1,36 @@
-// Runs the chat on the home page. The conversation is kept only in this page.
+// Runs the chat on the home page.
 
-import { Answer } from "./answer.js";
+import { Conversation } from "./conversation.js";
+import { copy } from "./copy.js";
 import { byId, el, onAction, show } from "./dom.js";
-import { loginButtons, refreshViewer, viewer } from "./viewer.js";
+import { followEnd } from "./scrolling.js";
+import { askForKey, loginButtons, refreshViewer, viewer } from "./viewer.js";
 
-const MAX_MESSAGES = 200;
-const NEAR_THE_END_PX = 60;
+const [turns, prompt, send, select] = ["turns", "prompt", "send", "model"].map(byId);
+const follow = followEnd(turns);
+const turnOf = new WeakMap();
+const namesIn = (list) => [...list.options].map((option) => option.value);
 
-const [turns, prompt, send, model] = ["turns", "prompt", "send", "model"].map(byId);
-let messages = [];
+let conversation = null;
+let offered = namesIn(select);
 let running = null;
 
+export const chosenModel = () => conversation.model || offered[0] || "";
+
+/** Takes the models from a fresh copy of the list. The chosen one stays, even while it is away. */
+export function offerModels(list) {
+  offered = namesIn(list);
+  showChatState();
+}
+
 export function showChatState() {
-  const canAsk = viewer.admitted && Boolean(model.value);
-  prompt.disabled = send.disabled = !canAsk && !running;
-  model.hidden = !model.value;
+  const chosen = chosenModel();
+  const option = (name) => el("option", { value: name, "data-key": name }, name, !offered.includes(name) && " (unavailable)");
+  show(select, [...new Set([...offered, chosen])].filter(Boolean).map(option));
+  if (select.value !== chosen) select.value = chosen;
+  select.hidden = !chosen;
+  // Nothing is disabled, because that would take the focus away from someone who is typing.
+  send.setAttribute("aria-disabled", !running && !(viewer.admitted && chosen));
   show(send, running ? "Stop" : "Send");
   byId("chat-hint").hidden = viewer.admitted && turns.hasChildNodes();
   show(byId("chat-hint"), hint());
@@ -23,72 +39,118 @@ export function showChatState() {
 function hint() {
   const saying = (title, words) => [el("strong", title), el("p", words)];
   if (!viewer.admitted) return [saying("The chat needs a key", "This gateway answers only those who have one."), loginButtons()];
-  if (!model.value) return saying("No model to talk to", "The chat opens as soon as one is ready.");
-  return saying("Try a model", "Each answer names the card that wrote it. Nothing is stored.");
+  if (!chosenModel()) return saying("No model to talk to", "The chat opens as soon as one is ready.");
+  return saying("Try a model", "Each answer names the model and the card that wrote it. The conversation stays in this tab.");
 }
 
-function following(change) {
-  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < NEAR_THE_END_PX;
-  change();
-  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+function paint(place) {
+  const { question, answer } = turnOf.get(place);
+  const isFirst = conversation.turns.find((turn) => !turn.answer.failed || turn.answer === answer)?.answer === answer;
+  show(
+    place,
+    el("p.question", question),
+    answer.failed && el("p.unsent", "Not added to the conversation"),
+    el("article.answer", { "aria-busy": !answer.ended && "true" }, answer.view({ isFirst })),
+  );
+}
+
+function placeFor(turn) {
+  const place = el("div.turn");
+  turnOf.set(place, turn);
+  paint(place);
+  return place;
 }
 
 async function say(text) {
-  const [conversation, question] = [messages, { role: "user", content: text }];
-  const [answer, place] = [new Answer(), el("article.answer", { "aria-busy": "true" })];
-  turns.append(el("p.question", text), place);
-  while (turns.children.length > MAX_MESSAGES) turns.firstChild.remove();
-  turns.scrollTop = turns.scrollHeight;
+  conversation.model = chosenModel();
+  const turn = conversation.add(text);
+  const [{ answer }, place] = [turn, placeFor(turn)];
+  turns.append(place);
+  while (turns.children.length > conversation.turns.length) turns.firstChild.remove();
+  const request = (running = new AbortController());
+  showChatState();
+  follow(true);
 
   let frame = null;
-  const paint = () => {
+  const repaint = () => {
     frame = null;
-    following(() => show(place, answer.view()));
+    paint(place);
+    follow();
   };
-  running = new AbortController();
+  const body = { model: conversation.model, messages: conversation.messages() };
+  await answer.stream(body, request.signal, () => (frame ??= requestAnimationFrame(repaint)));
+  if (running === request) running = null;
+  if (answer.failed) prompt.value ||= text;
+  paint(place);
   showChatState();
-  paint();
-  const body = { model: model.value, messages: [...conversation, question] };
-  await answer.stream(body, running.signal, () => (frame ??= requestAnimationFrame(paint)));
-  running = null;
-  paint();
-  place.removeAttribute("aria-busy");
-
-  if (answer.content) {
-    conversation.push(question, { role: "assistant", content: answer.content });
-    conversation.splice(0, conversation.length - MAX_MESSAGES);
-  } else if (answer.problem) {
-    prompt.value ||= text;
-    await refreshViewer();
-  }
-  showChatState();
+  follow(Boolean(answer.problem));
+  save();
+  if (answer.failed) await refreshViewer();
 }
 
 function submit() {
   const text = prompt.value.trim();
-  if (!text || running) return;
+  if (!viewer.admitted) return askForKey();
+  if (!text || running || !chosenModel()) return;
   prompt.value = "";
   say(text);
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
+function save() {
+  conversation.draft = prompt.value;
+  conversation.save();
+}
+
+function restore() {
+  conversation = Conversation.restored();
+  prompt.value = conversation.draft || prompt.value;
+  turns.replaceChildren(...conversation.turns.map(placeFor));
+  showChatState();
+  follow(true);
+}
+
+send.addEventListener("click", (event) => {
+  prompt.focus();
+  if (event.detail > 1) return; // by the second half of a double click, Send has become Stop
   if (running) running.abort();
   else submit();
-  prompt.focus();
 });
 
 prompt.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   submit();
 });
 
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) running?.abort();
+});
+
+select.addEventListener("change", () => {
+  conversation.model = select.value;
+  showChatState();
+});
+
 onAction("new-chat", () => {
   running?.abort();
-  messages = [];
+  conversation.turns = [];
   turns.replaceChildren();
   showChatState();
+  save();
   prompt.focus();
 });
+
+onAction("copy-answer", (button) => {
+  const place = button.closest(".turn");
+  copy(place.querySelector(".words"), turnOf.get(place).answer.content);
+});
+
+// A phone may discard a hidden tab without a `pagehide`.
+document.addEventListener("visibilitychange", () => document.hidden && save());
+addEventListener("pagehide", () => {
+  running?.abort();
+  save();
+});
+// Back may revive a page that is older than the stored conversation.
+addEventListener("pageshow", (event) => event.persisted && restore());
+restore();

@@ -3,9 +3,10 @@
 import * as activity from "./activity.js";
 import { apiKey, ask } from "./api.js";
 import { boxViews } from "./boxes.js";
+import { inContact, outOfContact } from "./contact.js";
 import "./copy.js";
-import { byId, el, empty, heading, onAction, show } from "./dom.js";
-import { openLoadForm } from "./load-form.js";
+import { byId, el, empty, show } from "./dom.js";
+import { updateLoadForm } from "./load-form.js";
 import { followOrders } from "./orders.js";
 import { poll } from "./polling.js";
 import { summary, verdict } from "./summary.js";
@@ -25,26 +26,26 @@ function operatorHint() {
 }
 
 function showCluster() {
-  show(byId("state"), verdict(state));
   show(byId("gate"));
   show(byId("summary"), summary(state));
   show(byId("boxes-hint"), operatorHint());
   show(byId("boxes"), boxViews(state, viewer.isOperator));
   for (const [id, view] of Object.entries(activity)) show(byId(id), view(state));
   cluster.hidden = false;
-  cluster.classList.remove("stale");
+  updateLoadForm(state.boxes);
 }
 
 function showGate(title, advice) {
   state = null;
   isRefused = true;
   cluster.hidden = true;
+  inContact({ hasFigures: false });
   show(byId("state"), el("h1", "Dashboard"));
   show(byId("gate"), el("div.panel", empty(title, advice, loginButtons())));
 }
 
 async function refresh() {
-  if (isRefused) return;
+  if (isRefused) return refreshViewer(); // the gateway may come back without keys
   if (!viewer.admitted) {
     showGate("The dashboard needs a key", "Use `WRAPPER_API_KEY`, or a named key that may use every model.");
     return;
@@ -55,10 +56,11 @@ async function refresh() {
   } catch (error) {
     if (key !== apiKey.get() || wasOperator !== viewer.isOperator) return;
     if (error.code === "limited_key") return showGate("This key may not see the cluster", error.message);
-    show(byId("state"), heading("bad", "Out of contact", error.message));
-    cluster.classList.add("stale");
+    if (error.code !== "invalid_api_key") outOfContact(error);
     return refreshViewer();
   }
+  show(byId("state"), verdict(state));
+  inContact();
   showCluster();
   followOrders(state.boxes);
   if (!wasShown) refreshUsage();
@@ -68,8 +70,7 @@ async function refreshSlowly() {
   if (state) await Promise.all([refreshViewer(), refreshUsage()]);
 }
 
-onAction("load", ({ dataset }) => openLoadForm(state.boxes.find((box) => box.node === dataset.node), dataset));
-
+inContact({ hasFigures: false });
 await initViewer();
 const refreshNow = poll(refresh, PAUSE_MS);
 poll(refreshSlowly, SLOW_PAUSE_MS);

@@ -32,9 +32,10 @@ export function confirmed(question, consequence, verb) {
   show(byId("confirm-title"), question);
   show(byId("confirm-words"), consequence);
   show(byId("confirm-yes"), verb);
-  dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
+    dialog.onsubmit = (event) => resolve(event.submitter.value === "yes");
+    // This event comes late, so it may be that of the question before.
+    dialog.onclose = () => dialog.open || resolve(false);
   });
 }

@@ -11,6 +11,14 @@ export const gigabytes = (bytes) => (bytes / 1e9).toFixed(1);
 export const size = (bytes) => (bytes < 1e9 ? `${whole(bytes / 1e6)} MB` : `${gigabytes(bytes)} GB`);
 export const spaced = (code) => code.replaceAll("_", " ");
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+export const shellWord = (text) => (/^[\w:/.-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+const lists = new Intl.ListFormat("en");
+
+/** Names the first few of these, and counts the rest. */
+export function listed(names, most = 3) {
+  return lists.format(names.length > most ? [...names.slice(0, most), `${names.length - most} more`] : names);
+}
 
 export function counted(count, one, several = `${one}s`) {
   return `${whole(count)} ${count === 1 ? one : several}`;

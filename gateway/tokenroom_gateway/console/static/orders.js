@@ -9,10 +9,12 @@ const UNSEEN_MS = 30_000;
 
 const awaited = new Map();
 
+/** Returns the nonce under which the box reports on the order. */
 export async function give(order) {
   const { nonce } = await ask("/console/orders", { body: order });
   dismissToasts(); // they were about earlier orders
   awaited.set(nonce, { node: order.node, seenAt: Date.now() });
+  return nonce;
 }
 
 export function followOrders(boxes) {
@@ -40,16 +42,17 @@ function offer(action, plan) {
   });
 }
 
-offer("unload", ({ node, model, gpu }) => [
-  { model, gpu },
+offer("unload", ({ node, model, gpu, stopsLoad }) => [
+  { model, gpu, stopLoad: "also" },
   `Unload ${model}?`,
-  `Card ${gpu} of ${node} finishes its requests and is then empty. The model's files stay.`,
+  `It finishes its requests, and then leaves card ${gpu} of ${node}. Its files stay.` +
+    (stopsLoad === undefined ? "" : " The download that was to replace it stops too."),
   "Unload",
 ]);
-offer("stop", ({ model }) => [
-  { action: "unload", model },
+offer("stop", ({ model, gpu }) => [
+  { action: "unload", model, gpu, stopLoad: "only" },
   `Stop loading ${model}?`,
-  "What has been downloaded stays on the box.",
+  "What has been downloaded stays on the box, and the card keeps what it serves now.",
   "Stop",
 ]);
 offer("remove", ({ node, model, source }) => [

@@ -6,9 +6,12 @@ const SPANS_S = [60, 120, 300];
 const STEPS = 60;
 const LEAST_AVERAGED_S = 3;
 
+/** A box's models, with those that it had earlier. */
+export const chartedCards = (box) => [...box.cards.filter((card) => card.model), ...box.pastCards];
+
 /** The shortest span that holds all the history. */
 export function spanOf(boxes) {
-  const lengths = boxes.flatMap((box) => box.cards.map((card) => card.tokensPerS.length * box.sampleS));
+  const lengths = boxes.flatMap((box) => chartedCards(box).map((card) => card.tokensPerS.length * box.sampleS));
   return SPANS_S.find((span) => lengths.every((length) => length <= span)) ?? SPANS_S.at(-1);
 }
 

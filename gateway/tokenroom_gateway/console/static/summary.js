@@ -2,26 +2,36 @@
 
 import { colour, stackedAreas, totals } from "./charts.js";
 import { el, heading } from "./dom.js";
-import { compact, counted, sum, whole } from "./format.js";
-import { spanOf, speedsOf } from "./speeds.js";
+import { compact, counted, listed, sum, whole } from "./format.js";
+import { chartedCards, spanOf, speedsOf } from "./speeds.js";
 
 const isServing = (card) => card.state === "ready" || card.state === "degraded";
 const loadedCards = (boxes) => boxes.flatMap((box) => box.cards).filter((card) => card.model);
+const AILING = ["failed", "degraded", "cooling", "restarting"];
+const namesOf = (cards) => [...new Set(cards.map((card) => card.model))].sort();
 
-export const modelsOf = (boxes) => [...new Set(loadedCards(boxes).map((card) => card.model))].sort();
+/** The models that have a colour. One that was unloaded keeps it while the chart shows its past. */
+export const modelsOf = (boxes) => namesOf(boxes.flatMap(chartedCards));
 
 export function verdict({ fault, linked, boxes }) {
   if (fault) return heading("bad", linked ? "The cluster has no bridge" : "The room is out of reach", fault);
   if (!boxes.length) return heading("warn", "Waiting for a box", "The bridge is up, and no box has joined.");
-  const [cards, lost] = [loadedCards(boxes), boxes.filter((box) => box.state === "offline").length];
+  const cards = loadedCards(boxes);
   const serving = cards.filter(isServing);
-  const ailing = cards.filter((card) => ["failed", "degraded", "cooling", "restarting"].includes(card.state));
-  const models = counted(new Set(serving.map((card) => card.model)).size, "model");
-  const words = serving.length ? `Serving ${models} on ${counted(serving.length, "card")}.` : "No card is ready.";
-  if (lost) return heading(serving.length ? "warn" : "bad", `${counted(lost, "box is", "boxes are")} offline`, words);
-  if (ailing.length) return heading("warn", `${counted(ailing.length, "card needs", "cards need")} attention`, words);
-  if (!serving.length) return heading("warn", "Nothing to serve", words);
-  return heading("good", "The cluster is healthy", words);
+  const served = namesOf(serving);
+  const unserved = namesOf(cards.filter((card) => card.state !== "unloading")).filter((name) => !served.includes(name));
+  const [lost, drained] = ["offline", "draining"].map((state) => boxes.filter((box) => box.state === state).length);
+  const ailing = boxes.flatMap((box) => box.cards).filter((card) => AILING.includes(card.state) || (!card.model && card.fault));
+  const words = [
+    unserved.length > 0 && `No card serves ${listed(unserved)}.`,
+    serving.length > 0 && `Serving ${counted(served.length, "model")} on ${counted(serving.length, "card")}.`,
+  ];
+  const saying = (mood, title) => heading(mood, title, words.filter(Boolean).join(" ") || "No card is ready.");
+  if (lost) return saying(unserved.length || !serving.length ? "bad" : "warn", `${counted(lost, "box is", "boxes are")} offline`);
+  if (ailing.length) return saying("warn", `${counted(ailing.length, "card needs", "cards need")} attention`);
+  if (drained) return saying("warn", `${counted(drained, "box is", "boxes are")} drained`);
+  if (unserved.length) return saying("warn", `${counted(unserved.length, "model is", "models are")} not ready yet`);
+  return serving.length ? saying("good", "The cluster is healthy") : saying("warn", "Nothing to serve");
 }
 
 function figure(label, value, remark) {
@@ -47,7 +57,7 @@ function throughput(boxes) {
   const spanS = spanOf(boxes);
   const layers = modelsOf(boxes).map((model, index) => {
     const own = boxes.flatMap((box) =>
-      box.cards.filter((card) => card.model === model).map((card) => ({ values: speedsOf(box, card, spanS) })),
+      chartedCards(box).filter((card) => card.model === model).map((card) => ({ values: speedsOf(box, card, spanS) })),
     );
     return { model, values: totals(own), tint: colour(index) };
   });

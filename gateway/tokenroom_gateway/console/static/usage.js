@@ -18,7 +18,7 @@ const TITLES = { day: "Day (UTC)", model: "Model", key: "Key" };
 let latest = null;
 
 const tokensOf = (rows) => sum(rows.map((row) => row.prompt_tokens + row.completion_tokens));
-const dayName = (day) => new Date(day).toLocaleDateString("en", { month: "short", day: "numeric", timeZone: "UTC" });
+const dayName = (day, year) => new Date(day).toLocaleDateString("en", { year, month: "short", day: "numeric", timeZone: "UTC" });
 const warning = (text) => text && el("p.quiet", { "data-key": "warning" }, el("span.failure", prose(text)));
 
 function daily({ from, days, rows }) {
@@ -60,7 +60,7 @@ function savingsView({ cost, currency, from, models, price, note, price_unit: un
     ],
   }));
   return [
-    el("div.saved", el("strong", priced(cost)), el("p.muted", `for the tokens served since ${dayName(from)}`)),
+    el("div.saved", el("strong", priced(cost)), el("p.muted", `for the tokens served since ${dayName(from, "numeric")}`)),
     table("Prices", [[`Price ${unit}`], ["Cost", "number"]], rows),
     note && el("p.quiet", note),
   ];

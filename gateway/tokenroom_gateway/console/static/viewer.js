@@ -3,9 +3,12 @@
 import { apiKey, ask, proof } from "./api.js";
 import { onSubmit, open } from "./dialogs.js";
 import { byId, el, onAction, show } from "./dom.js";
+import "./focus.js";
+import { shellWord } from "./format.js";
 import { toast } from "./toasts.js";
 
 const LOGIN_MARK = "#login=";
+const LOGIN_COMMAND = `tokenroom console --url ${shellWord(location.origin)}`;
 
 export const viewer = { needsKey: false, admitted: true, canLogIn: false, isOperator: false };
 const listeners = [];
@@ -13,18 +16,22 @@ const listeners = [];
 export const onViewerChange = (listener) => listeners.push(listener);
 
 export async function refreshViewer() {
-  const [before, sentProof] = [JSON.stringify(viewer), proof.get()];
+  const [sentProof, sentKey] = [proof.get(), apiKey.get()];
   const found = await ask("/console/viewer").catch(() => null);
-  if (!found || sentProof !== proof.get()) return;
+  if (!found || sentProof !== proof.get() || sentKey !== apiKey.get()) return;
   if (sentProof && !found.isOperator) {
     proof.set(null);
-    toast("Your login has ended. Run `tokenroom console` for a new one.", "warn");
+    toast(`Your login has ended. Run \`${LOGIN_COMMAND}\` for a new one.`, "warn");
     return refreshViewer();
   }
+  const before = JSON.stringify(viewer);
   Object.assign(viewer, found);
+  if (!viewer.needsKey) byId("key-dialog").close();
   showAccount();
   if (JSON.stringify(viewer) !== before) listeners.forEach((listener) => listener());
 }
+
+export const askForKey = () => open(byId("key-dialog"));
 
 /** The buttons that let a guest in. */
 export function loginButtons() {
@@ -56,12 +63,9 @@ async function logInFromAddress() {
 }
 
 async function useKey(key) {
+  if (!(await ask("/console/viewer", { key })).admitted) throw new Error("The gateway does not know that key.");
   apiKey.set(key);
   await refreshViewer();
-  if (!viewer.admitted) {
-    await useNoKey();
-    throw new Error("The gateway does not know that key.");
-  }
   listeners.forEach((listener) => listener());
 }
 
@@ -78,7 +82,8 @@ async function logOut() {
 
 export async function initViewer() {
   const [keyDialog, loginDialog] = [byId("key-dialog"), byId("login-dialog")];
-  onAction("enter-key", () => open(keyDialog));
+  show(byId("login-command"), LOGIN_COMMAND);
+  onAction("enter-key", askForKey);
   onAction("log-in", () => open(loginDialog));
   onAction("forget-key", useNoKey);
   onAction("log-out", logOut);

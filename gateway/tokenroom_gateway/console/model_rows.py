@@ -1,0 +1,56 @@
+"""The home page's list of models, which also has those that should be served and are not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tokenroom_protocol.cards import CardState, ModelInfo
+from tokenroom_protocol.overview import BoxLoad, CardLoad
+from tokenroom_protocol.text import shorten
+from tokenroom_protocol.work.kinds import KINDS
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    name: str
+    ctx: int
+    cards: int
+    """This counts the cards of drained and lost boxes too."""
+    ready: int = 0
+    abilities: list[str] = field(default_factory=list)
+
+
+def model_rows(models: list[ModelInfo], boxes: Sequence[BoxLoad]) -> list[ModelRow]:
+    expected: dict[str, list[CardLoad]] = {}
+    for card in (card for box in boxes for card in box.cards):
+        if card.state != CardState.UNLOADING:
+            expected.setdefault(card.model, []).append(card)
+    rows = {name: ModelRow(name, cards[0].ctx, len(cards)) for name, cards in expected.items()}
+    for model in models:
+        count = max(len(model.cards), len(expected.get(model.model, ())))
+        rows[model.model] = ModelRow(
+            model.model, model.ctx, count, model.available, _abilities(model)
+        )
+    return [rows[name] for name in sorted(rows)]
+
+
+def trouble(rows: list[ModelRow], boxes: Sequence[BoxLoad]) -> str:
+    """Say what is wrong, if anything. It names no box, because the page needs no key."""
+    lost = sum(not box.online for box in boxes)
+    drained = sum(any(card.state == CardState.DRAINING for card in box.cards) for box in boxes)
+    sentences = [
+        f"{count} {'box is' if count == 1 else 'boxes are'} {state}."
+        for count, state in ((lost, "offline"), (drained, "drained"))
+        if count
+    ]
+    if unserved := [row.name for row in rows if not row.ready]:
+        sentences.append(f"No card serves {shorten(', '.join(unserved))}.")
+    elif not sentences and any(row.ready < row.cards for row in rows):
+        sentences.append("Some cards are not ready.")
+    return " ".join(sentences)
+
+
+def _abilities(model: ModelInfo) -> list[str]:
+    """Return what a model can do: its kinds of work, and then its capabilities."""
+    kinds = [k.capability or k.name for k in KINDS if k.takes_slot and model.can(k.name)]
+    infill = ["infill"] if model.can("infill") else []
+    return list(dict.fromkeys([*kinds, *infill, *(model.capabilities or ())]))
