@@ -253,6 +253,7 @@ async def test_a_model_that_must_answer_in_json_can_still_call_a_tool(cluster, w
     assert (answered.content, answered.tool_calls) == ('{"a": "456"}', [])
     forms = [body.get("response_format", {}).get("type") for body in asked.engine.requests]
     assert forms == [None, None, "json_schema"]
+    assert asked.engine.requests[-1]["tool_choice"] == "none"
 
 
 async def test_the_real_llama_server_answers_in_json_after_any_assistants_turn(
@@ -269,3 +270,15 @@ async def test_the_real_llama_server_answers_in_json_after_any_assistants_turn(
         assert fault(schema, (await after(said)).content) is None
     with pytest.raises(BadRequestError, match="begins an answer that does not fit"):
         await after("[1, ")
+
+
+async def test_a_template_that_reads_types_takes_any_array_and_a_list_of_types(cluster, real):
+    schema = record(
+        a={"type": "array"},
+        b={"type": "array", "prefixItems": [FLAG]},
+        c={"type": ["string", "null"]},
+    )
+    with TemplateServer().serving(real, "typed") as server:
+        asked = await Asked.on(cluster, engine=server)
+        result = await asked.chat(tools=[tool(schema)], max_tokens=1)
+    assert (result.usage.completion_tokens, asked.box.cards[0].quirks.no_type_lists) == (1, True)

@@ -462,6 +462,19 @@ OMISSIONS = [
         "server_tool_use, web_search_tool_result, citations, images, document",
     ),
     (
+        "messages",
+        {
+            "messages": user(
+                [
+                    {"type": "tool_result", "tool_use_id": "1", "content": "read"},
+                    {"type": "document", "source": {"type": "base64"}},
+                ]
+            )
+        },
+        {"messages": [turn("tool", "read", tool_call_id="1"), *user(NO_FILE)]},
+        "document",
+    ),
+    (
         "ollama",
         {"messages": [turn("user", "", images=["aGk="]), *after()[1:]]},
         {"messages": [*user(NO_IMAGE), *after()[1:]]},

@@ -39,6 +39,8 @@ class Quirks:
     single_calls: bool = False
     complete_tools: bool = False
     """Each tool needs a description and parameters."""
+    no_type_lists: bool = False
+    """A `type` in a tool's schema must be a single name."""
     no_channel_tags: bool = False
     plain_tool_turns: bool = False
     no_temperature: bool = False
@@ -62,6 +64,8 @@ class Quirks:
             yield replace(self, leading_system_only=True)
         if _ONE_CALL.search(refusal):
             yield replace(self, single_calls=True)
+        if "unhashable type" in refusal:
+            yield replace(self, no_type_lists=True)
         if "<|channel|>" in refusal:
             yield replace(self, no_channel_tags=True)
         if sent.reasoning_effort and _EFFORT.search(refusal):

@@ -31,6 +31,9 @@ def unknown_tool(name: str) -> BadRequestError:
 
 def json_mode_as_llama_schema(body: Body) -> Body:
     """Give JSON mode a schema, because llama-server would answer in prose without one."""
+    if body.get("tool_choice", "auto") == "auto" and _may_call_tools(body) and _has_schema(body):
+        # The schema rules out calls anyway, and Mistral's templates fail on the pair.
+        return body | {"tool_choice": "none"}
     if not _wants_any_json(body) or _may_call_tools(body):  # a schema would rule out a call
         return body
     return body | {"response_format": {"type": "json_object", "schema": {"type": "object"}}}
@@ -38,7 +41,7 @@ def json_mode_as_llama_schema(body: Body) -> Body:
 
 def json_mode_as_json_schema(body: Body) -> Body:
     """Leave only the one `response_format` that every LM Studio takes: `json_schema`."""
-    if at(body, "response_format", "json_schema", "schema"):
+    if _has_schema(body):
         return body
     if not _wants_any_json(body) or _may_call_tools(body):  # a schema would rule out a call
         return without(body, "response_format")
@@ -67,6 +70,10 @@ def refuse_constraints_on_mlx(body: Body) -> Body:
 def _wants_any_json(body: Body) -> bool:
     form = body.get("response_format")
     return text(form, "type") not in ("", "text") and not at(form, "json_schema", "schema")
+
+
+def _has_schema(body: Body) -> bool:
+    return bool(at(body, "response_format", "json_schema", "schema"))
 
 
 def _may_call_tools(body: Body) -> bool:

@@ -6,6 +6,7 @@ from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.quirks import Quirks
 from tokenroom_boxagent.serving import earlier_turns
 from tokenroom_boxagent.serving.generation import sampling_defaults
+from tokenroom_boxagent.serving.schemas import type_lists
 from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.options import EFFORTS, effort_named
 from tokenroom_protocol.work.chat import ChatRequest, Tool
@@ -24,6 +25,8 @@ def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
         request = request.model_copy(update=_NO_TOOLS)
     elif quirks.complete_tools:
         request = request.model_copy(update={"tools": list(map(_complete, request.tools))})
+    if request.tools and quirks.no_type_lists:
+        request = request.model_copy(update={"tools": list(map(_with_unions, request.tools))})
     wanted = effort_named(request.reasoning_effort or "default") or card.options.thinking
     changes = {
         "messages": messages,
@@ -42,6 +45,11 @@ def _complete(tool: Tool) -> Tool:
         defaults = {"type": "object"}
     fields = {"description": function.description or "", "parameters": defaults | parameters}
     return Tool(function=function.model_copy(update=fields))
+
+
+def _with_unions(tool: Tool) -> Tool:
+    parameters = type_lists.as_unions(tool.function.parameters)
+    return Tool(function=tool.function.model_copy(update={"parameters": parameters}))
 
 
 def _may_drop_tools(request: ChatRequest, card: Card) -> bool:

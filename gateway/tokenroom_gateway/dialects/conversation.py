@@ -29,9 +29,10 @@ class Conversation:
         """The user's last message, unless a tool has answered since."""
         self._unreadable: list[str] = []
 
-    def add_message(self, role: str, parts: Iterable[Part]) -> None:
+    def add_message(self, role: str, parts: Iterable[Part], *, is_question: bool = True) -> None:
+        """Add a message. `is_question` is false if it only holds a tool result's attachments."""
         parts = list(parts)
-        if role == "user":
+        if role == "user" and is_question:
             self._question = parts
         joined = _joined(map(self._readable, parts), "\n")
         if role in ("system", "developer"):

@@ -18,6 +18,7 @@ from tokenroom_boxagent.serving.schemas.reader import (
     Document,
     Schema,
     SchemaError,
+    children,
     too_large,
     with_note,
 )
@@ -94,6 +95,8 @@ class _Writer:
             )
         # Each level is a copy, and the model has to read those of a tool.
         defs = ambiguity.bounded(written, defs, most_levels=2 if self._is_tool else 8)
+        for schema in (written, *defs.values()) if self._is_tool else ():
+            _move_tuples_to_items(schema)
         table = {ref.removeprefix(DEFS): schema for ref, schema in defs.items()}
         return written | {"$defs": table} if table else written
 
@@ -231,7 +234,9 @@ class _Writer:
                 node["prefixItems"] = [self._write(item) for item in [*prefix, *padding]]
                 return {}
             moved, items = {"prefixItems": prefix}, {"anyOf": [*prefix, items]}
-        if items is not True or not node.keys().isdisjoint(("items", "minItems", "maxItems")):
+        # Where a tool's array has no `items`, gpt-oss's template finds a method of that name.
+        has_list_rules = not node.keys().isdisjoint(("items", "minItems", "maxItems"))
+        if items is not True or has_list_rules or self._is_tool:
             node["items"] = written = self._write_if_possible(items)
             if written is None and least:
                 raise NoValueError
@@ -279,6 +284,14 @@ class _Writer:
             return False
         self._rules_left -= rules
         return True
+
+
+def _move_tuples_to_items(schema: Schema) -> None:
+    """Write tuples in the form of draft 7, in place, so that every array has `items`."""
+    for child in children(schema, _REWRITTEN + UNIONS):
+        _move_tuples_to_items(child)
+    if isinstance(schema, dict) and "prefixItems" in schema:
+        schema["items"] = schema.pop("prefixItems")
 
 
 def _listed_names(node: Node) -> list[str]:

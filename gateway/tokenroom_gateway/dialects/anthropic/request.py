@@ -105,7 +105,9 @@ class _History:
                 case _:
                     parts += self._block_parts(block)
         if parts or not blocks:
-            conversation.add_message(role, parts)
+            # Agents put a tool's PDF or picture beside its result, and replay that on every turn.
+            has_result = any(block["type"].value == "tool_result" for block in blocks)
+            conversation.add_message(role, parts, is_question=not has_result)
 
     def _parts(self, content: JsonField) -> Iterator[Part]:
         for block in _blocks(content):
