@@ -17,6 +17,7 @@ from tokenroom_bridge.jobs.job import milliseconds
 from tokenroom_bridge.jobs.quarantine import Quarantine
 from tokenroom_bridge.jobs.request import RequestKey
 from tokenroom_bridge.jobs.table import JobTable
+from tokenroom_bridge.library.manager import LibraryManager
 from tokenroom_bridge.placement.placer import Placer
 from tokenroom_bridge.placement.policies import POLICIES
 from tokenroom_protocol import messages
@@ -32,6 +33,13 @@ from tokenroom_protocol.work.base import Result
 
 _Reply = messages.ListModels | list[Action]
 """A reply that needs no job: a model list that is yet to be made, or a refusal."""
+_LIBRARY_EVENTS = (
+    Tick,
+    messages.CardsReply,
+    messages.LibraryCopy,
+    messages.ListModels,
+    messages.PeerLeft,
+)
 
 
 class Bridge:
@@ -49,6 +57,7 @@ class Bridge:
         self._adoption = Adoption(jobs, dispatcher, roster, limits)
         self._monitor = BoxMonitor(jobs, dispatcher, roster, self._retries, self._adoption, limits)
         self._standby = Standby(jobs, limits)
+        self._library = LibraryManager(address, jobs, dispatcher, roster, limits)
         self._address, self._policy, self._limits = address, policy, limits
         self._connected = False
         self._clock = Clock(0, 0)
@@ -86,17 +95,30 @@ class Bridge:
             case LinkDown():
                 self._connected = False
         actions += self._follow_election()
+        concerns_library = isinstance(event, _LIBRARY_EVENTS)
+        if concerns_library:
+            actions += self._library.follow_boxes(now)
         if self.election.active and self._connected and self._adoption.is_complete(self._clock):
-            # After a restart of relay and bridge together, boxes may still be waiting to redial.
-            just_started = self._clock.listened < self._limits.box_silence_s
-            actions += self._placer.place(now, expect_boxes=just_started)
+            actions += self._place(concerns_library=concerns_library)
         return actions + self._tell_standbys(actions) if self.election.peers else actions
 
-    def _take_message(self, message: messages.Message) -> list[Action]:
+    def _place(self, *, concerns_library: bool) -> list[Action]:
+        """Start the jobs that can start, and have models loaded for those that have no card."""
+        library, (now, listened) = self._library, self._clock
+        # After a restart of relay and bridge together, boxes may still be waiting to redial.
+        expect_boxes = listened < self._limits.box_silence_s or library.documents.is_missing
+        actions = self._placer.place(now, expect_boxes=expect_boxes)
+        if library.documents.digest and (concerns_library or library.is_needed):
+            actions += library.step(now, expect_boxes=expect_boxes)
+        return actions
+
+    def _take_message(self, message: messages.Message) -> list[Action]:  # noqa: C901 (one case each)
         clock, now = self._clock, self._clock.now
         match message:
             case messages.ClusterRequest():
-                return self.intake.take_request(message, now)
+                actions = self.intake.take_request(message, now)
+                self._library.note_request(RequestKey(message.sender, message.request_id), now)
+                return actions
             case messages.BoxResponse():
                 return self._take_response(message)
             case messages.BoxProgress():
@@ -104,6 +126,8 @@ class Bridge:
             case messages.ClusterCancel():
                 return self.intake.take_cancel(message, now)
             case messages.ListModels():
+                if message.keep:
+                    self._library.note_wish(message.keep, now)
                 return self._reply_or_withhold(message, message)
             case messages.CardsReply():
                 report = message.report.read(BoxReport)
@@ -117,6 +141,10 @@ class Bridge:
                 return self._take_heartbeat(sender, message.status)
             case messages.RequestCopy():
                 return self.intake.take_copy(message, now)
+            case messages.AskLibrary() if self.election.active:
+                return self._library.documents.answer(message)
+            case messages.LibraryCopy():
+                self._library.documents.take_copy(message.library)
             case messages.PeerLeft():
                 self.election.peer_left(message.address)
                 self.intake.peer_left(message.address, clock)
@@ -153,7 +181,7 @@ class Bridge:
         actions += self._monitor.tick(self._clock) + self.intake.tick(self._clock)
         # Jobs inherited from another bridge have stale deadlines until the boxes have reported.
         if self.election.active and self._adoption.is_complete(self._clock):
-            actions += self._dispatcher.expire(now)
+            actions += self._library.expire(now) + self._dispatcher.expire(now)
         return actions
 
     def _link_up(self, event: LinkUp) -> list[Action]:
@@ -227,7 +255,8 @@ class Bridge:
         return [messages.ModelsReply(request_id=reply.request_id, to=reply.sender, listing=listing)]
 
     def _listing(self, *, with_overview: bool = False) -> Raw:
-        models, deadline_ms = self.roster.listing(), milliseconds(self._limits.deadline_s)
+        models = self._library.listing(self._clock.now)
+        deadline_ms = milliseconds(self._limits.deadline_s)
         overview = self._overview() if with_overview else None
         return Raw.of(
             ModelListing(models=models, deadline_ms=deadline_ms, overview=overview, version=VERSION)

@@ -91,14 +91,19 @@ class Operator:
 
     async def bridge_listing(self) -> ModelListing | None:
         """Return the active bridge's models and overview, or None if no bridge answers soon."""
-        with self._ask(messages.ListModels(to=Role.BRIDGES, with_overview=True)) as replies:
-            reply = await _next(replies, self._limits.bridge_silence_s)
+        question = messages.ListModels(to=Role.BRIDGES, with_overview=True)
+        reply = await self.exchange(question, self._limits.bridge_silence_s)
         if not isinstance(reply, messages.ModelsReply):
             return None
         try:
             return reply.listing.read(ModelListing)
         except BadRequestError:  # another program's bridge must not keep us from the boxes
             return ModelListing(models=[])
+
+    async def exchange(self, question: Message, timeout_s: float | None = None) -> Message | None:
+        """Send a message, and return its first reply, or None if none comes soon."""
+        with self._ask(question) as replies:
+            return await _next(replies, timeout_s or self._limits.list_timeout_s)
 
     async def command(
         self,
@@ -178,8 +183,7 @@ class Operator:
                 lack = f"would ignore the options ({order.options.describe()}). "
                 lack += "Upgrade it, or leave them out."
             raise BadRequestError(f"The box {node!r} runs an older tokenroom, which {lack}")
-        with self._ask(self.sign(box, kind, order, nonce)) as replies:
-            reply = await _next(replies, self._limits.list_timeout_s)
+        reply = await self.exchange(self.sign(box, kind, order, nonce))
         receipt = reply.outcome.read(Receipt) if isinstance(reply, messages.BoxResponse) else None
         if isinstance(receipt, TokenroomError):
             raise receipt
@@ -196,8 +200,7 @@ class Operator:
     async def _detail_of(self, box: RemoteBox) -> BoxDetail:
         give_up_at = time.monotonic() + self._limits.resume_s
         while time.monotonic() < give_up_at:
-            with self._ask(messages.ListCards(to=box.address, with_detail=True)) as replies:
-                reply = await _next(replies, self._limits.list_timeout_s)
+            reply = await self.exchange(messages.ListCards(to=box.address, with_detail=True))
             if (status := _status_in(reply)) and status.detail:
                 return status.detail
         raise BoxOfflineError(

@@ -37,6 +37,8 @@ class _GenerationOptions(TypedDict, total=False):
     grammar: str | None
     engine_options: Mapping[str, Any] | None
     """llama.cpp's other samplers, such as `{"dry_multiplier": 0.8}`."""
+    keep_alive_s: float | None
+    """For how long a model of the library stays loaded afterwards."""
 
 
 class ChatOptions(_GenerationOptions, total=False):

@@ -14,10 +14,10 @@ from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import BadRequestError, TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
+from tokenroom_protocol.library import KeepLoaded
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import ModelListing, Overview
-from tokenroom_protocol.work.base import AnyResult, OnDelta, Usage, Work
-from tokenroom_protocol.work.chat import estimate_tokens
+from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 from tokenroom_protocol.work.count import CountRequest, CountResult
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
 
@@ -73,11 +73,14 @@ class RoomBackend:
                 reply.set_result(closed)
 
     async def models(self) -> list[ModelInfo]:
-        return (await self._list(with_overview=False)).models
+        return (await self._list(self._list_models())).models
+
+    async def keep_loaded(self, wish: KeepLoaded) -> list[ModelInfo]:
+        return (await self._list(self._list_models(keep=wish))).models
 
     async def overview(self) -> Overview | None:
         """Return the bridge's view of the cluster, or None if the bridge is too old to have one."""
-        return (await self._list(with_overview=True)).overview
+        return (await self._list(self._list_models(with_overview=True))).overview
 
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         if isinstance(work, EmbedRequest):
@@ -106,9 +109,7 @@ class RoomBackend:
                 raise
         except TimeoutError:
             pass  # the model's cards are still starting
-        tokens = estimate_tokens(request.chat)
-        usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
-        return CountResult(model=request.model or "", usage=usage, estimated=True)
+        return request.estimate()
 
     async def _request(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         request_id = work.trace_id or next(self._ids)
@@ -132,10 +133,10 @@ class RoomBackend:
             raise outcome
         return cast(AnyResult, outcome)
 
-    async def _list(self, *, with_overview: bool) -> ModelListing:
+    async def _list(self, question: messages.ListModels) -> ModelListing:
         if self.down and self.tried.is_set():
             raise UnreachableError(self.down.reason)
-        question, reply = self._list_models(with_overview=with_overview), _ListingFuture()
+        reply = _ListingFuture()
         self._listings[question.request_id] = (question, reply)
         try:
             self._link.send(question)
@@ -149,9 +150,11 @@ class RoomBackend:
             raise outcome
         return outcome
 
-    def _list_models(self, *, with_overview: bool = False) -> messages.ListModels:
+    def _list_models(
+        self, *, with_overview: bool = False, keep: KeepLoaded | None = None
+    ) -> messages.ListModels:
         return messages.ListModels(
-            request_id=next(self._ids), to=Role.BRIDGES, with_overview=with_overview
+            request_id=next(self._ids), to=Role.BRIDGES, with_overview=with_overview, keep=keep
         )
 
     def _cancel(self, request_id: str) -> None:

@@ -43,7 +43,7 @@ def create_app(
 
     async def health(_: Request) -> Response:
         found = await check_health(backend)
-        if found.error or (needs_model and not any(model.available for model in found.models)):
+        if found.error or (needs_model and not any(model.can_answer for model in found.models)):
             problem = found.error or "No model is ready yet."
             return json_response({"status": "unavailable", "detail": problem}, 503)
         return json_response({"status": "ok"})

@@ -85,7 +85,7 @@ class Caller:
             raise errors.ForbiddenError(message)
 
     async def models(self) -> list[ModelInfo]:
-        """Return the loaded models that the caller may use, and then their aliases."""
+        """Return the models that the caller may use, and then their aliases."""
         loaded = await self.app.resolver.list_models()
         targets = {name: name for name in loaded} | dict(self.app.aliases.targets)
         return [
@@ -98,7 +98,7 @@ class Caller:
     async def describe(self, name: str) -> ModelInfo:
         """Return the model that a name means, under that name."""
         loaded = await self.app.resolver.list_models()
-        if (target := await self._resolve(name)) not in loaded:
+        if (target := await self.resolve(name)) not in loaded:
             raise errors.model_unavailable(target, filter(self._may_use, loaded))
         return loaded[target].model_copy(update={"model": name})
 
@@ -174,7 +174,7 @@ class Caller:
         name = work.model or await self._default_model(kind_of(work))
         trace_id = f"{self.request_id}#{run}" if (run := next(self._runs)) else self.request_id
         sender = {"requester": self._requester, "trace_id": trace_id}
-        return work.model_copy(update={"model": name and await self._resolve(name), **sender})
+        return work.model_copy(update={"model": name and await self.resolve(name), **sender})
 
     async def _default_model(self, kind: WorkKind) -> str | None:
         """Choose the model for work that names none. None leaves the choice to the backend."""
@@ -189,7 +189,8 @@ class Caller:
             raise errors.model_required(names)
         return names[0] if names else self.key.models[0]
 
-    async def _resolve(self, name: str) -> str:
+    async def resolve(self, name: str) -> str:
+        """Return the model that a name means, if the caller may use it."""
         target = await self.app.resolver.resolve(name, self.latest_tag_optional)
         if self.key is not None and not self._may_use(name, target):
             allowed = shorten(", ".join(self.key.models), 1000)

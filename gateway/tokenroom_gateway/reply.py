@@ -33,6 +33,7 @@ class Answered(Protocol):
     def gpu(self) -> str: ...
 
 
+T = TypeVar("T")
 _Answer = TypeVar("_Answer", bound=Answered)
 _Written = TypeVar("_Written", bound=Answered, contravariant=True)
 _Run = Callable[[OnDelta | None], Coroutine[Any, Any, _Answer]]
@@ -88,16 +89,17 @@ async def _respond(
     writer.adapt_to(request)
     if work.stream:
         return _Stream(request, work.model or "", run, writer)
-    result = await _while_connected(request, run(None))
+    result = await while_connected(request, run(None))
     return json_response(writer.write_body(result), 200, {**card_headers(result), **writer.headers})
 
 
 async def run_work(request: Request, work: Work[AnyResult]) -> AnyResult:
     """Return the result of work that does not stream. Read the request's body first."""
-    return await _while_connected(request, caller_of(request).run(work))
+    return await while_connected(request, caller_of(request).run(work))
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, _Answer]) -> _Answer:
+async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Return the work's result, but cancel it if the client leaves."""
     working = asyncio.create_task(work)
     watching = asyncio.create_task(_cancel_on_disconnect(request.receive, working))
     try:

@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from tokenroom_protocol.identity import ModelIdentity
+from tokenroom_protocol.library import LibraryReport
 from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural
 from tokenroom_protocol.work.kinds import kinds_for
 
@@ -63,6 +64,8 @@ class CardReport(CamelWire):
     """The bytes of its model's files."""
     modified: Natural | None = None
     """When those files were written, or else when it began to serve, in seconds since 1970."""
+    unpinned_mib: Natural | None = None
+    """Set if it has no pin, so that it may give way: how much of its place's capacity it takes."""
 
     @property
     def may_be_exclusive(self) -> bool:
@@ -90,6 +93,7 @@ class BoxReport(CamelWire):
     node: Name
     models: Annotated[list[CardReport], Field(max_length=1024, fail_fast=True)] = []
     agent: AgentInfo | None = None
+    library: LibraryReport | None = None
 
 
 def instance_id(node: str) -> str:
@@ -116,10 +120,20 @@ class CardInfo(CamelWire):
     gpu_name: str = ""
     state: str = CardState.READY
     degraded: bool | None = None
+    reason: str | None = None
+    """For a model of the library: why it is on this card."""
+
+
+class ModelState(StrEnum):
+    LOADED = "loaded"
+    LOADING = "loading"
+    FETCHING = "fetching"
+    UNLOADED = "unloaded"
+    UNAVAILABLE = "unavailable"
 
 
 class ModelInfo(CamelWire):
-    """A loaded model."""
+    """A model that is loaded, or that the library would load."""
 
     model: str
     ctx: int = 0
@@ -135,6 +149,21 @@ class ModelInfo(CamelWire):
     """The bytes of its files, the largest among its cards."""
     modified: int | None = None
     """When its newest files were written, in seconds since 1970."""
+    state: str | None = None
+    """A `ModelState`, for a model of the library. Any other model is loaded."""
+    reason: str | None = None
+    """Why it is not loaded, or lacks some of its copies."""
+    unload_in_s: float | None = None
+    """When it will be unloaded if no request comes."""
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.state in (None, ModelState.LOADED)
+
+    @property
+    def can_answer(self) -> bool:
+        """Whether a card serves it now, or a request would have it loaded."""
+        return bool(self.available) or self.state not in (None, ModelState.UNAVAILABLE)
 
     def can(self, name: str) -> bool:
         """Return whether it has a feature or a capability, such as `rerank` or `vision`."""

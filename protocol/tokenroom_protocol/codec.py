@@ -14,6 +14,7 @@ from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import ROLES, Frame, JunkFrameError, Payload, Role, Type, is_address
 from tokenroom_protocol.jobs import BridgeStatus, Dispatch, JobInfo
+from tokenroom_protocol.library import KeepLoaded, SignedLibrary, Step
 from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
 from tokenroom_protocol.wire import CamelWire, Natural, Text
 from tokenroom_protocol.work.base import Delta
@@ -88,7 +89,9 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
             return m.BoxResponse(outcome=RawOutcome(payload))
 
         case Type.CLUSTER_MODELS_REQUEST:
-            return m.ListModels(with_overview=bool(frame.sender) and payload.get("detail") is True)
+            own = payload if frame.sender else {}
+            keep = KeepLoaded.from_payload(own["keepLoaded"]) if "keepLoaded" in own else None
+            return m.ListModels(with_overview=own.get("detail") is True, keep=keep)
         case Type.CLUSTER_MODELS if frame.to == Role.BRIDGES and frame.sender is not None:
             return m.BridgeHeartbeat(status=BridgeStatus.from_payload(payload.get("bridge", {})))
         case Type.CLUSTER_MODELS if frame.to == Role.CLIENTS:
@@ -98,6 +101,12 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
 
         case Type.MODELS_REQUEST if isinstance(payload.get("refusal"), str) and frame.to:
             return m.RefuseBox(reason=payload["refusal"])
+        case Type.MODELS_REQUEST if "library" in payload and frame.to and frame.sender:
+            if payload["library"] is None:
+                return m.AskLibrary()
+            return m.LibraryCopy(library=SignedLibrary.from_payload(payload["library"]))
+        case Type.MODELS_REQUEST if "step" in payload and frame.to and frame.sender:
+            return m.LibraryStep(step=Step.from_payload(payload["step"]))
         case Type.MODELS_REQUEST if "term" in payload and frame.sender is not None:
             return m.ListJobs(term=_read_term(payload))
         case Type.MODELS_REQUEST:
@@ -146,7 +155,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
             return Type.RESPONSE, {"held": None}
 
         case m.ListModels():
-            return Type.CLUSTER_MODELS_REQUEST, {"detail": message.with_overview}
+            keep = {"keepLoaded": message.keep.to_payload()} if message.keep else {}
+            return Type.CLUSTER_MODELS_REQUEST, {"detail": message.with_overview, **keep}
         case m.ModelsReply():
             return Type.CLUSTER_MODELS, message.listing.fields
         case m.BridgeHeartbeat():
@@ -154,6 +164,12 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
 
         case m.RefuseBox():
             return Type.MODELS_REQUEST, {"refusal": message.reason}
+        case m.AskLibrary():
+            return Type.MODELS_REQUEST, {"library": None}
+        case m.LibraryCopy():
+            return Type.MODELS_REQUEST, {"library": message.library.to_payload()}
+        case m.LibraryStep():
+            return Type.MODELS_REQUEST, {"step": message.step.to_payload()}
         case m.ListJobs():
             return Type.MODELS_REQUEST, {"term": message.term}
         case m.ListCards():

@@ -8,6 +8,7 @@ from pydantic import Field
 from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Payload, Type
 from tokenroom_protocol.identity import MOST_HOLDERS, Holder
+from tokenroom_protocol.library import Inspection
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.weights import FoundModel, Transfer
 from tokenroom_protocol.wire import Amount, CamelWire, Flag, Name, Natural, Source, Text
@@ -46,6 +47,8 @@ class Order(CamelWire):
     ctx: Amount | None = None
     slots: Amount | None = None
     allow_spill: Flag = False
+    beside: Flag | None = None
+    """In a load: share the card with the pins that it has, instead of replacing them."""
     options: ModelOptions | None = None
     drain: Flag | None = None
     """Turns an unload into a drain of the whole box. False undoes a drain."""
@@ -61,6 +64,8 @@ class Order(CamelWire):
     # which does not know the field, refuses it.
     fit: Flag | None = None
     """Only say on which cards `source` would fit."""
+    inspect: Flag | None = None
+    """Only say which files `source` stands for, and what they hold."""
     engine: EngineOrder | None = None
     logs: Flag | None = None
     """Send the engines' logs in the receipt."""
@@ -68,7 +73,8 @@ class Order(CamelWire):
     @property
     def first_box_version(self) -> int:
         """The first version of a box that understands all of this order."""
-        if self.fit or self.engine or self.logs or (self.options and self.options.tuning.is_set):
+        is_new = self.fit or self.inspect or self.engine or self.logs or self.beside
+        if is_new or (self.options and self.options.tuning.is_set):
             return 3
         return 2 if self.options else 1
 
@@ -94,12 +100,15 @@ class CommandResult(CamelWire):
 
     message: str = ""
     fits: list[CardFit] | None = None
+    inspection: Inspection | None = None
 
 
 class CardLog(CamelWire):
     """The latest lines of one card's engine, without any text of a request."""
 
     gpu: str
+    model: str | None = None
+    """Set for an engine that shares its card."""
     lines: list[str] = []
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.library import KeepLoaded
 from tokenroom_protocol.messages import Message
 from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 
@@ -55,6 +56,9 @@ class Backend(Protocol):
     """Answers requests. A room is a backend, and so is a single box."""
 
     async def models(self) -> list[ModelInfo]: ...
+
+    async def keep_loaded(self, wish: KeepLoaded) -> list[ModelInfo]:
+        """Ask for a library model to be loaded or unloaded, and return the models as they are."""
 
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         """Return the result, or raise a TokenroomError. Cancelling the call stops the engine.

@@ -86,6 +86,13 @@ class Limits(BaseModel):
     copy_stall_s: Seconds = 10
     copy_wait_s: Seconds = 30
 
+    # The library
+    models_per_card: Count = 8
+    library_turn_s: Seconds = 10
+    extra_copy_after_s: Seconds = 2
+    extra_copy_calm_s: Seconds = 60
+    load_retry_s: Seconds = 10
+
     # HTTP
     http_connections: Count = 4096
     http_quiet_s: Seconds = 10

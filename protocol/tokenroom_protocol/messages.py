@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.jobs import NO_DISPATCH, BridgeStatus, Dispatch, JobInfo
+from tokenroom_protocol.library import KeepLoaded, SignedLibrary, Step
 from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
 from tokenroom_protocol.work.base import Delta
 
@@ -96,6 +97,8 @@ class ClusterCancel(Message):
 @dataclass(slots=True, kw_only=True)
 class ListModels(Message):
     with_overview: bool = False
+    keep: KeepLoaded | None = None
+    """The sender repeats it until the list shows the model as loaded."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -178,6 +181,25 @@ class HeldJob(Message):
 
 class EndOfJobs(Message):
     """Follows a box's last `HeldJob`."""
+
+
+# The library
+
+
+class AskLibrary(Message):
+    """Asks a box or the bridge for its library."""
+
+
+@dataclass(slots=True, kw_only=True)
+class LibraryCopy(Message):
+    """Answers `AskLibrary`, or offers a box a library. With a request id, a receipt follows."""
+
+    library: SignedLibrary
+
+
+@dataclass(slots=True, kw_only=True)
+class LibraryStep(Message):
+    step: Step
 
 
 # Between bridges

@@ -259,7 +259,7 @@ async def test_the_last_fallback_is_the_cpu(site, with_gpu, by_flag):
 async def test_a_cuda_build_that_does_not_start_gives_way_before_its_runtime_is_fetched(
     site, with_gpu, monkeypatch
 ):
-    async def install_conda(prefix, _, variant, __):
+    async def install_conda(prefix, _packages, _spec, variant, _report):
         llama_server.install_as_conda(prefix, CUDA, flavour=f"{variant.replace('-', '')}9")
 
     monkeypatch.setattr(conda, "_install", install_conda)

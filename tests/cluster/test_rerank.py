@@ -116,3 +116,10 @@ async def test_scores_of_different_weights_never_share_a_name(cluster):
     await until(is_left_out)
     results = await asyncio.gather(*(cluster.ask.rerank(QUERY, DOCUMENTS) for _ in range(12)))
     assert {result.node for result in results} == {"b0", "twin"}
+
+
+async def test_tokenizing_without_a_model_means_the_one_that_chats(cluster):
+    await cluster.start()
+    await cluster.box("ranker", models=["r"], reranking=True)
+    await cluster.serving(1, "r")
+    assert len(await cluster.ask.tokenize("one two")) == 2

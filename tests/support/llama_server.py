@@ -107,7 +107,7 @@ async def main():
         os.kill(os.getpid(), signal.SIGKILL)  # as at a container's memory limit
     engine = Engine(ctx=int(flags.get("--ctx-size", 8192)), slots=int(flags.get("--parallel", 4)))
     engine.port, engine.api_key = int(flags["--port"]), os.environ["LLAMA_API_KEY"]
-    engine.embedding = "--embeddings" in sys.argv
+    engine.embedding, engine.continues = "--embeddings" in sys.argv, ["content"]
     await engine.start()
     await asyncio.Event().wait()
 

@@ -119,10 +119,9 @@ class BoxPeer(Peer):
             case messages.ListJobs() if self.obeys(event.term):
                 self.heartbeat()
                 for attempt_id, attempt in self.attempts.items():
-                    held = {"work": attempt.message.work, "job": attempt.message.dispatch.job}
-                    self.send(
-                        messages.HeldJob(request_id=attempt_id, to=event.sender, gpu="0", **held)
-                    )
+                    work, dispatch = attempt.message.work, attempt.message.dispatch
+                    held = {"work": work, "job": dispatch.job, "gpu": dispatch.gpu}
+                    self.send(messages.HeldJob(request_id=attempt_id, to=event.sender, **held))
                 self.send(messages.EndOfJobs(to=event.sender))
 
     def take_request(self, message):
@@ -173,13 +172,14 @@ class ClientPeer(Peer):
         super().__init__(room, address)
         self.requests, self.deltas = {}, {}
 
-    def ask(self, prompt, stream):
+    def ask(self, prompt, stream, model="m", **fields):
         request_id = f"r{len(self.requests)}"
-        chat = ChatRequest(model="m", messages=user(prompt), stream=stream)
+        chat = ChatRequest(model=model, messages=user(prompt), stream=stream, **fields)
         deltas = self.deltas[request_id] = []
         request = PendingRequest(request_id, chat, deltas.append, self.room.limits)
         self.requests[request_id] = request
         self.send(request.message())
+        return request.outcome
 
     @property
     def open(self):

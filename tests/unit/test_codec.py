@@ -10,6 +10,7 @@ JOB = {"requestId": "r", "attempt": 1, "deadlineMs": 5, "chunkDeadlineMs": 9, "f
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 CHUNK = {"requestId": "r", "seq": 0, "content": "x"}
 STATUS = {"active": True, "term": 1, "done": [], "lacks": []}
+STEP = {"id": "s", "term": 1, "digest": "d", "action": "fetch", "model": "m", "evict": []}
 SHA256 = "0" * 64
 RANGE = {"sha256": SHA256, "offset": 3, "length": 2, "hashOnly": True}
 FORMS = [
@@ -32,6 +33,9 @@ FORMS = [
     (m.EndOfJobs, Type.RESPONSE, "b", {"held": None}),
     (m.ListCards, Type.MODELS_REQUEST, None, {"detail": True}),
     (m.ListJobs, Type.MODELS_REQUEST, "boxes", {"term": 3}),
+    (m.AskLibrary, Type.MODELS_REQUEST, "b", {"library": None}),
+    (m.LibraryCopy, Type.MODELS_REQUEST, "b", {"library": {"document": "{}", "signature": "s"}}),
+    (m.LibraryStep, Type.MODELS_REQUEST, "b", {"step": STEP}),
     (m.RefuseBox, Type.MODELS_REQUEST, "b", {"refusal": "no"}),
     (m.CardsReply, Type.MODELS, "bridges", {"instanceId": "llm@a", "node": "a"}),
     (m.FindWeights, Type.RESPONSE, "boxes", {"weights": "find", "files": [SHA256]}),

@@ -14,6 +14,7 @@ from tokenroom_protocol import cards
 from tokenroom_protocol.cards import LOADED_STATES, AgentInfo, BoxReport, CardReport, CardState
 from tokenroom_protocol.commands import KEPT_SAMPLES, CardDetail, Notice, NoticeKind
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
+from tokenroom_protocol.library import LibraryReport
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.options import ModelOptions
 
@@ -125,10 +126,16 @@ class Box:
             Notice(number=number, time=now, kind=kind, model=model, message=message)
         )
 
-    def report(self, agent: AgentInfo | None = None) -> BoxReport:
+    def report(
+        self, agent: AgentInfo | None = None, library: LibraryReport | None = None
+    ) -> BoxReport:
         models = [self._card_report(card) for card in self.cards]
         return BoxReport(
-            instance_id=cards.instance_id(self.node), node=self.node, models=models, agent=agent
+            instance_id=cards.instance_id(self.node),
+            node=self.node,
+            models=models,
+            agent=agent,
+            library=library,
         )
 
     def _card_report(self, card: Card) -> CardReport:

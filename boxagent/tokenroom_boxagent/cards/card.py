@@ -46,6 +46,8 @@ class Card:
         """The size of those files, and when they were written, in seconds since 1970."""
         self.left_out = ""
         """Why it may not serve: its name stands for another card's exclusive model."""
+        self.unpinned_mib: int | None = None
+        """Set if it has no pin, and so may give way: the memory that it takes."""
         self.options = ModelOptions()
         self.quirks = Quirks()
         self.traffic = Traffic(self.limits)
@@ -169,6 +171,7 @@ class Card:
             since=self._exclusive_since_ms,
             size=size or None,
             modified=modified or self._made_at,
+            unpinned_mib=self.unpinned_mib,
         )
 
     async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:

@@ -34,6 +34,8 @@ class Pin(BaseModel):
     options: ModelOptions = ModelOptions()
     allow_spill: bool | None = None
     """On a GPU. A pin from a release that did not record it may spill, as it could then."""
+    beside: bool = False
+    """Whether it shares its card with the pins that were there before."""
     replaces: str | None = None
     """The --model flag that the operator overruled. It stays overruled until it changes."""
 
@@ -47,11 +49,12 @@ class Pin(BaseModel):
             options=order.options or ModelOptions(),
             ctx=order.ctx,
             slots=order.slots,
+            beside=bool(order.beside),
         )
 
     @classmethod
     def from_fit_order(cls, order: Order) -> "Pin":
-        """Make the pin for a `fit` order, which names no model."""
+        """Make the pin for an order that only asks about a source, and so names no model."""
         if order.source is None:
             raise BadRequestError("Say which model with a source, such as hf:org/repo.")
         return cls.from_order(shorten(order.source), order.source, order)
@@ -71,7 +74,7 @@ class Pin(BaseModel):
     @property
     def format_version(self) -> int:
         """The oldest version of the pins file that can hold it."""
-        if self.allow_spill is not None or self.options.tuning.is_set:
+        if self.allow_spill is not None or self.beside or self.options.tuning.is_set:
             return 3
         return 2 if self.options != ModelOptions() else 1
 

@@ -223,7 +223,7 @@ def model_of(entry: Any, props: Any) -> EngineModel:
     name, width = text(entry, "id"), count(entry, "meta", "n_embd")
     tools = at(props, "chat_template_caps", "supports_tools")
     template = text(props, "chat_template")
-    thinks = bool(_THINKS.search(template))
+    thinks = template_thinks(template)
     supports = {"tools": tools, "vision": at(props, "modalities", "vision"), "thinking": thinks}
     return EngineModel(
         name,
@@ -239,3 +239,7 @@ def model_of(entry: Any, props: Any) -> EngineModel:
         if width
         else None,
     )
+
+
+def template_thinks(template: str) -> bool:
+    return bool(_THINKS.search(template))

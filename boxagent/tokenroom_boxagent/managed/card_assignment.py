@@ -59,13 +59,14 @@ class CardAssignment:
     ) -> DeviceGroup:
         """Choose a free card for a --model flag: its saved one, else one without a saved pin."""
         layout = self.layout_on(build or self.builds.current)
-        owners = {key: pin.model for pin in saved for key in layout.keys_of(pin.devices)}
+        alone = [pin for pin in saved if not pin.beside]
+        owners = {key: pin.model for pin in alone for key in layout.keys_of(pin.devices)}
         own = layout.keys_of(moving.pin.devices) if moving else set()
         free = [
             key
             for key in map(key_of, layout.cards)
             if (key in own or key not in self.engines.claimed)
-            and all(engine is moving for engine in self.engines_on([key]))
+            and all(engine is moving or engine.shares_card for engine in self.engines_on([key]))
         ]
         if not free:
             raise NoSuchCardError(
@@ -73,8 +74,11 @@ class CardAssignment:
             )
         return layout.group_of([min(free, key=lambda k: (owners.get(k) != model, k in owners))])
 
-    def for_load(self, model: str, gpu: str | None, build: Build | None = None) -> DeviceGroup:
-        """Return the card `gpu`, else the model's own, the first empty one, or the only one."""
+    def for_load(self, pin: Pin, gpu: str | None, build: Build | None = None) -> DeviceGroup:
+        """Return the card `gpu`, else the model's own, the first without a pin, or the only one.
+
+        For a pin that is to share a card, the only card with pins comes before an empty one.
+        """
         layout = self.layout_on(build := build or self.builds.current)
         if gpu is not None:
             return layout.named(gpu)
@@ -82,10 +86,13 @@ class CardAssignment:
         if build and build.is_own and not build.devices and not isinstance(build, WhisperBuild):
             # The user's own build finds no GPU. Choose one anyway, so that the refusal says so.
             cards = layout.unusable or cards
-        own = [engine.pin.devices for engine in self.engines.all if engine.pin.model == model]
+        pins = [engine.pin for engine in self.engines.all if not engine.is_from_library]
+        own = [other.devices for other in pins if other.model == pin.model]
         keys = [(key_of(device),) for device in cards]
-        empty = [k for k in keys if not self.engines_on(k) and k[0] not in self.engines.claimed]
-        choices = own or empty[:1] or keys
+        unpinned = [k for k in keys if not self.pinned_on(k) and k[0] not in self.engines.claimed]
+        unpinned.sort(key=lambda k: bool(self.engines_on(k)))
+        shared = list({other.devices for other in pins}) if pin.beside else []
+        choices = own or shared or unpinned[:1] or keys
         if len(choices) != 1:
             raise NoSuchCardError(f"Say which card with --gpu. There are: {layout.names}.")
         return layout.group_of(choices[0])
@@ -96,9 +103,12 @@ class CardAssignment:
     def engines_on(self, names: Collection[str]) -> list[ManagedEngine]:
         return [e for e in self.engines.including_starting if self.overlap(e.pin, names)]
 
-    def engine_to_replace(self, group: DeviceGroup) -> ManagedEngine | None:
-        """Return the engine on exactly this group, if any. Raise if another is in the way."""
-        holders = self.engines_on(group.keys)
+    def pinned_on(self, names: Collection[str]) -> list[ManagedEngine]:
+        return [engine for engine in self.engines_on(names) if not engine.is_from_library]
+
+    def engine_to_replace(self, pin: Pin, group: DeviceGroup) -> ManagedEngine | None:
+        """Return the pin that a load onto this group replaces. Raise if that is unclear."""
+        holders = self.pinned_on(group.keys)
         for engine in holders:
             if engine not in self.engines.all:
                 raise BusyError("that card")
@@ -107,7 +117,13 @@ class CardAssignment:
                     f"Card {group.gpu} overlaps card {engine.card.gpu}, which holds "
                     f"{engine.pin.model!r}. Unload that first."
                 )
-        return holders[0] if holders else None
+        same_name = [engine for engine in holders if engine.pin.model == pin.model]
+        if same_name or pin.beside or len(holders) <= 1:
+            return next(iter(same_name if same_name or pin.beside else holders), None)
+        names = shorten(" and ".join(repr(engine.pin.model) for engine in holders), 600)
+        raise BadRequestError(
+            f"Card {group.gpu} is shared by {names}. Add --beside to join them, or unload them."
+        )
 
     def memory_held_on(self, group: DeviceGroup) -> int:
         """Return the bytes that a load onto this group would free by replacing its engines."""

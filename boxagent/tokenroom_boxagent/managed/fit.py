@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenroom_protocol.errors import BadRequestError
+
 CTX_STEP = 256  # llama-server rounds a context up to this
-_LEAST_DEFAULT_CTX = 4096
+LEAST_DEFAULT_CTX = 4096
 _MOST_GUESSES = 8
+
+
+class WillNotFitError(BadRequestError):
+    """A model is refused because the card or the RAM has too little memory."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +93,12 @@ class Fit:
 
 def choose_ctx(measure: Measure, budget: Budget, wanted_ctx: int | None, trained_ctx: int) -> Fit:
     """Check the wanted context. Without one, choose the trained one, or as much of it as fits."""
-    ctx = wanted_ctx or trained_ctx or _LEAST_DEFAULT_CTX
+    ctx = wanted_ctx or trained_ctx or LEAST_DEFAULT_CTX
     largest = largest_ctx(measure, budget, ctx)
     if not wanted_ctx and largest < ctx:
         # In RAM it takes half of what would fit, and leaves the rest to the machine's other work.
         share = largest if budget.gpu else largest // 2 // CTX_STEP * CTX_STEP
-        ctx = max(share, min(ctx, _LEAST_DEFAULT_CTX))
+        ctx = max(share, min(ctx, LEAST_DEFAULT_CTX))
     return Fit(budget, ctx, measure(ctx), largest)
 
 

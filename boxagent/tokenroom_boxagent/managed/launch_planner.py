@@ -23,7 +23,7 @@ from tokenroom_protocol.limits import MIB
 from tokenroom_protocol.options import ModelOptions
 
 _SPARE_GPU_MIB = 1024  # as the engine's own --fit-target; its estimate leaves out scratch memory
-_SPARE_RAM_BYTES = 256 * MIB
+SPARE_RAM_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class LaunchPlanner:
     group: DeviceGroup
     cpu_cards: int
     freed_bytes: int = 0
-    """What the model that it replaces will give back."""
+    """What the models that it replaces will give back."""
+    taken_bytes: int = 0
+    """What must be left for other models on the card, whatever the card reports as free."""
 
     @property
     def may_spill(self) -> bool:
@@ -127,10 +129,10 @@ class LaunchPlanner:
     def _budget(self, launch: Launch) -> Budget:
         memory = psutil.virtual_memory()
         if not launch.on_gpu:
-            free = min(memory.available + self.freed_bytes, memory.total)
-            return Budget(ram=FreeMemory(free, _SPARE_RAM_BYTES))
+            free = min(memory.available + self.freed_bytes, memory.total - self.taken_bytes)
+            return Budget(ram=FreeMemory(free, SPARE_RAM_BYTES))
         has_experts_in_ram = launch.tuning.experts_in_ram
-        ram = FreeMemory(memory.available, _SPARE_RAM_BYTES) if has_experts_in_ram else None
+        ram = FreeMemory(memory.available, SPARE_RAM_BYTES) if has_experts_in_ram else None
         try:
             listed, _ = list_devices(self.build.program, self.group.visible)
         except SetupError:  # the start will say what is wrong
@@ -139,9 +141,13 @@ class LaunchPlanner:
         if len(own) < len(self.group.labels) or not all(device.memory_total for device in own):
             return Budget(ram=ram)
         free = sum(device.memory_free for device in own) + self.freed_bytes
-        spare_mib = _engine_variable("LLAMA_ARG_FIT_TARGET") or _SPARE_GPU_MIB
-        total = sum(device.memory_total for device in own)
-        return Budget(FreeMemory(min(free, total), spare_mib * MIB * len(own)), ram)
+        total = sum(device.memory_total for device in own) - self.taken_bytes
+        return Budget(FreeMemory(max(min(free, total), 0), spare_gpu_bytes() * len(own)), ram)
+
+
+def spare_gpu_bytes() -> int:
+    """Return how much of each GPU's memory stays free."""
+    return (_engine_variable("LLAMA_ARG_FIT_TARGET") or _SPARE_GPU_MIB) * MIB
 
 
 def _plan_by_guess(launch: Launch, shape: ModelShape, budget: Budget) -> LaunchPlan:

@@ -7,6 +7,7 @@ from tokenroom_boxagent.builds.failures import EngineFailure
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.files import preview, sources
 from tokenroom_boxagent.files.fingerprint import identify
+from tokenroom_boxagent.managed.fit import WillNotFitError
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.launch_planner import LaunchPlan, LaunchPlanner
 from tokenroom_boxagent.system.threads import Progress, run_in_thread, run_with_progress
@@ -41,6 +42,11 @@ async def prepare_launch(
     if must_fit:
         _refuse_if_too_large(box, pin.model, plan)
     _notify_of_limits(box, pin.model, plan)
+    return await complete_launch(planner, plan)
+
+
+async def complete_launch(planner: LaunchPlanner, plan: LaunchPlan) -> Launch:
+    """Return a plan's launch, with what its files say about the model."""
     launch = plan.launch
     spills = bool(plan.fit.spilled_share) if plan.fit else planner.may_spill and launch.on_gpu
     pooling = launch.embedding.pooling if launch.embedding else None
@@ -81,7 +87,7 @@ def _refuse_if_too_large(box: Box, model: str, plan: LaunchPlan) -> None:
     last = box.notices[-1] if box.notices else None
     if last is None or (last.model, last.kind) != (model, NoticeKind.WILL_NOT_FIT):
         box.notify(NoticeKind.WILL_NOT_FIT, model, why)  # only once, as a saved pin keeps trying
-    raise BadRequestError(f"{model!r} will not fit on card {plan.launch.group.gpu}. {why}")
+    raise WillNotFitError(f"{model!r} will not fit on card {plan.launch.group.gpu}. {why}")
 
 
 def _notify_of_limits(box: Box, model: str, plan: LaunchPlan) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ from tokenroom_boxagent.cards.pins import Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import DeviceGroup
+from tokenroom_boxagent.managed.fit import WillNotFitError
 from tokenroom_boxagent.managed.inventory import Inventory
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
@@ -27,7 +28,7 @@ from tokenroom_boxagent.managed.whisper_launch import build_for, prepare_whisper
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
-from tokenroom_protocol.errors import RequestCancelledError, SetupError
+from tokenroom_protocol.errors import BadRequestError, RequestCancelledError, SetupError
 from tokenroom_protocol.identity import Holder
 from tokenroom_protocol.text import shorten
 
@@ -56,7 +57,8 @@ class ModelLoader:
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
     _pending: dict[asyncio.Task[Any], _PendingLoad] = field(default_factory=dict)
     """The loads that are still downloading. `unload` can cancel them."""
-    _unsaved_starter: ManagedEngine | None = None
+    unsaved_starter: ManagedEngine | None = None
+    """The starter model that `up` has added by itself, until it is pinned or replaced."""
 
     async def start(
         self, flags: list[tuple[str, str]], progress: Progress, *, is_starter: bool
@@ -80,9 +82,14 @@ class ModelLoader:
             engine = self._new_engine(pin, progress)
             engine.flag, engine.has_fixed_card = f"{name}={source}", False
             self.engines.add(engine)
-            self._unsaved_starter = engine if is_starter else None
+            self.unsaved_starter = engine if is_starter else None
         for pin in saved:
-            if taken := self.assignment.engines_on(pin.devices):
+            taken = [
+                engine
+                for engine in self.assignment.engines_on(pin.devices)
+                if engine.pin.model == pin.model or not (pin.beside or engine.pin.beside)
+            ]
+            if taken:
                 why = f"Its card is taken by {taken[0].pin.model!r} for now."
                 self.box.notify(NoticeKind.PIN, pin.model, why)
             else:
@@ -94,16 +101,19 @@ class ModelLoader:
         """Load and pin a model. `holders` are the cards of other boxes that serve its name."""
         # Refuse a typo before the build downloads. Which of these cards exist depends on that.
         if gpu is not None and not _BUILD_DEPENDENT.fullmatch(gpu) and self.builds.current is None:
-            self.assignment.for_load(pin.model, gpu)
+            self.assignment.for_load(pin, gpu)
         async with self.inventory.reserved(pin):
             choosing = build_for(pin, self.builds, self.settings, progress)
             build = await self._cancellable(pin.model, gpu, choosing)
-            group = self.assignment.for_load(pin.model, gpu, build)
+            group = self.assignment.for_load(pin, gpu, build)
             with self.engines.claim(group.keys):
-                old = self.assignment.engine_to_replace(group)
+                old = self.assignment.engine_to_replace(pin, group)
+                others = [e for e in self.assignment.pinned_on(group.keys) if e is not old]
+                beside = bool(others) and (old is None or old.pin.beside)
                 overruled = old and (old.flag or old.pin.replaces)
                 must_fit_ram = not pin.allow_spill
-                pin = _pinned_to(pin, group).model_copy(update={"replaces": overruled})
+                pin = _pinned_to(pin, group)
+                pin = pin.model_copy(update={"replaces": overruled, "beside": beside})
                 check = partial(check_load, self.box, pin.model, group.gpu, elsewhere=holders)
                 if old and old.pin.starts_like(pin) and old.card.state == CardState.READY:
                     warning = check(old.card.identity)
@@ -112,9 +122,13 @@ class ModelLoader:
                 preparing = self._launch(planner, progress, must_fit_ram=must_fit_ram)
                 new = self._new_engine(pin, progress)
                 new.card.gpu, new.card.gpu_name = group.gpu, group.name
-                new.launch = launch = await self._cancellable(pin.model, group.gpu, preparing)
+                with _advising_on(others):
+                    new.launch = launch = await self._cancellable(pin.model, group.gpu, preparing)
                 warning = check(launch.identity)
                 new.has_fixed_card = gpu is not None or old is not None
+                for engine in self.assignment.engines_on(group.keys):
+                    if engine.is_from_library:  # a card with a pin is not the library's
+                        await self.engines.unload(engine, progress)
                 await self.engines.swap(old, new, progress)
                 new.has_fixed_card = True
                 await self._save(new.pin, old)
@@ -125,10 +139,15 @@ class ModelLoader:
     def planner(
         self, pin: Pin, group: DeviceGroup, build: Build, replacing: ManagedEngine | None = None
     ) -> LaunchPlanner:
-        """Return a planner for a pin. The memory of the engine that it replaces counts as free."""
+        """Return a planner for a pin. The memory of what gives way to it counts as free."""
         options, cpu_cards = self.box.options_for(pin.model, pin), self.assignment.layout.cpu_cards
-        freed = replacing.memory_bytes if replacing else 0
-        return LaunchPlanner(pin, options, self.settings, build, group, cpu_cards, freed)
+        others = [e for e in self.assignment.engines_on(group.keys) if e is not replacing]
+        # An engine of the library that is only being restarted displaces nobody.
+        displaces = not (replacing and replacing.is_from_library)
+        leaving = [engine for engine in others if engine.is_from_library and displaces]
+        freed = sum(engine.memory_bytes for engine in [replacing, *leaving] if engine)
+        taken = sum(engine.memory_bytes for engine in others if engine not in leaving)
+        return LaunchPlanner(pin, options, self.settings, build, group, cpu_cards, freed, taken)
 
     def can_cancel_load(self, model: str) -> bool:
         return any(load.model == model for load in self._pending.values())
@@ -145,15 +164,17 @@ class ModelLoader:
     async def unload(self, engine: ManagedEngine, progress: Progress) -> str:
         with self.engines.claim(self.assignment.layout.keys_of(engine.pin.devices)):
             async with self._saving:
-                has_flag = engine.flag is not None and engine is not self._unsaved_starter
-                if engine.flag is None:
+                has_flag = engine.flag is not None and engine is not self.unsaved_starter
+                if engine.flag is None and not engine.is_from_library:
                     await run_in_thread(self.store.change, drop=[engine.pin])
-                if engine is self._unsaved_starter:
-                    self._unsaved_starter = None
+                if engine is self.unsaved_starter:
+                    self.unsaved_starter = None
             await self.engines.unload(engine, progress)
         again = " Its --model flag brings it back at the next start." if has_flag else ""
         if not has_flag and (engine.pin.model, engine.pin.source) == _STARTER:
             again = " `up` brings it back at a start with nothing else to serve."
+        if engine.is_from_library:
+            again = " It is in the library, so it is loaded again when it is needed."
         return f"{engine.pin.model!r} is unloaded from card {engine.card.gpu}.{again}"
 
     def _notify_of_unusable_gpus(self) -> None:
@@ -188,10 +209,16 @@ class ModelLoader:
     async def _save(self, pin: Pin, old: ManagedEngine | None) -> None:
         try:
             async with self._saving:
-                if old is self._unsaved_starter:
-                    self._unsaved_starter = None
-                await self._save_starter()
-                dropped = [p for p in self.store.pins if self.assignment.overlap(p, pin.devices)]
+                if old is self.unsaved_starter:
+                    self.unsaved_starter = None
+                await self._save_starter(pin)
+                staying = [e.pin for e in self.assignment.pinned_on(pin.devices) if e is not old]
+                dropped = [
+                    earlier
+                    for earlier in self.store.pins
+                    if self.assignment.overlap(earlier, pin.devices)
+                    if earlier not in staying or earlier.model == pin.model
+                ]
                 await run_in_thread(self.store.change, drop=dropped, add=pin)
             await run_in_thread(self.store.remember_files, pin.model, pin.source)
         except SetupError as error:
@@ -201,13 +228,18 @@ class ModelLoader:
                 why = f"The pin of {earlier.model!r}, which was set aside on that card, is gone."
                 self.box.notify(NoticeKind.SWAP, pin.model, why)
 
-    async def _save_starter(self) -> None:
+    async def _save_starter(self, beside: Pin) -> None:
         """Pin the starter model if it still serves, as `up` adds it only to a box without pins."""
-        engine = self._unsaved_starter
-        if engine and engine in self.engines.all and engine.card.state != CardState.FAILED:
+        engine = self.unsaved_starter
+        if engine is None or engine not in self.engines.all:
+            return
+        # With a library it gives way instead, unless the new pin has joined it on its card.
+        is_wanted = engine.card.unpinned_mib is None or engine.pin.devices == beside.devices
+        if is_wanted and engine.card.state != CardState.FAILED:
+            engine.card.unpinned_mib = None
             engine.has_fixed_card = True
             await run_in_thread(self.store.change, drop=[], add=engine.pin)
-            engine.flag = self._unsaved_starter = None
+            engine.flag = self.unsaved_starter = None
 
     def _new_engine(self, pin: Pin, progress: Progress) -> ManagedEngine:
         card = self.box.new_card(pin.model, *self.assignment.label(pin), pin.source)
@@ -219,7 +251,13 @@ class ModelLoader:
         build = await build_for(engine.pin, self.builds, self.settings, engine.progress)
         group = self._choose_group(engine, build)
         engine.card.gpu, engine.card.gpu_name = group.gpu, group.name
-        planner = self.planner(engine.pin, group, build)
+        # Pins that share a card start in the order in which they were loaded, and so fit as then.
+        sharing = self.assignment.engines_on(group.keys)
+        earlier = sharing[: sharing.index(engine)] if engine in sharing else []
+        await self.box.until(
+            lambda: not any(e.card.is_loading and e in self.engines.all for e in earlier)
+        )
+        planner = self.planner(engine.pin, group, build, replacing=engine)
         return await self._launch(planner, engine.progress)
 
     async def _launch(
@@ -241,3 +279,18 @@ def _pinned_to(pin: Pin, group: DeviceGroup) -> Pin:
     """Return the pin with its devices. Only a pin on a GPU records whether it may spill."""
     allow_spill = None if group.is_cpu else bool(pin.allow_spill)
     return pin.model_copy(update={"devices": group.keys, "allow_spill": allow_spill})
+
+
+@contextlib.contextmanager
+def _advising_on(others: list[ManagedEngine]) -> Iterator[None]:
+    """Add to a refusal for lack of memory that other pins share the card."""
+    try:
+        yield
+    except WillNotFitError as error:
+        if not others:
+            raise
+        largest = max(others, key=lambda engine: engine.memory_bytes).pin.model
+        raise BadRequestError(
+            f"{error.message} It shares the card with {largest!r}. Loading that with a smaller "
+            "--ctx leaves more room."
+        ) from None

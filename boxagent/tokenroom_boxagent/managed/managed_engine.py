@@ -1,4 +1,4 @@
-"""Holds the state of one engine that the box starts itself, for one pinned model."""
+"""Holds the state of one engine that the box starts itself, for one model."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,6 +19,8 @@ class ManagedEngine:
     progress: Progress
     flag: str | None = None
     """The --model flag that asked for this engine. The pin of such an engine is not saved."""
+    is_from_library: bool = False
+    """Whether the planner has asked for this engine. Its pin is not saved, and it gives way."""
     has_fixed_card: bool = True
     """False if the box chose the card, and so may choose again when its cards change."""
     may_fall_back: bool = True
@@ -30,6 +32,11 @@ class ManagedEngine:
     @property
     def memory_bytes(self) -> int:
         return self.launch.memory_bytes if self.launch and self.card.warm else 0
+
+    @property
+    def shares_card(self) -> bool:
+        """Whether it is on its card besides the one engine that may have it otherwise."""
+        return self.is_from_library or self.pin.beside
 
     async def stop(self) -> None:
         if self.task is not None:

@@ -34,8 +34,8 @@ class RunningEngines:
         self.all: list[ManagedEngine] = []
         self.claimed: set[str] = set()
         """The keys of the cards that a command is working on."""
-        self._logs: dict[str, EngineLog] = {}
-        """By card, so that the log of a failed load outlives its engine."""
+        self._logs: dict[tuple[str, str], EngineLog] = {}
+        """By card, and by model if that is shared. The log of a failed load outlives its engine."""
         self._starting: list[ManagedEngine] = []
 
     @property
@@ -49,11 +49,15 @@ class RunningEngines:
     def logs(self, gpu: str | None) -> list[CardLog]:
         """Return the latest lines that one card's engine wrote, or those of every card."""
         kept = sorted(self._logs.items())
-        logs = [CardLog(gpu=at, lines=list(log.lines)) for at, log in kept if gpu in (None, at)]
+        logs = [
+            CardLog(gpu=at, model=model or None, lines=list(log.lines))
+            for (at, model), log in kept
+            if gpu in (None, at)
+        ]
         if logs:
             return logs
         where = f" on card {shorten(gpu)}" if gpu else ""
-        others = ", ".join(at for at, _ in kept)
+        others = ", ".join(dict.fromkeys(at for (at, _), _ in kept))
         raise BadRequestError(
             f"This box has not started an engine{where}. "
             + (f"It has logs for: {others}." if others else "Attached engines keep their own.")
@@ -166,8 +170,10 @@ class RunningEngines:
         self.all.remove(engine)
         self.box.remove_card(engine.card)
 
-    def _log_of(self, gpu: str) -> EngineLog:
-        self._logs[gpu] = self._logs.pop(gpu, EngineLog())  # the newest last
+    def _log_of(self, engine: ManagedEngine) -> EngineLog:
+        # Two running engines must never share one: it keeps every line while an engine starts.
+        key = engine.card.gpu, engine.pin.model if engine.shares_card else ""
+        self._logs[key] = self._logs.pop(key, EngineLog())  # the newest last
         while len(self._logs) > max(_MOST_LOGS, len(self.all) + 1):
             del self._logs[next(iter(self._logs))]
-        return self._logs[gpu]
+        return self._logs[key]

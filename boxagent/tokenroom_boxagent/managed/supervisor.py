@@ -39,7 +39,7 @@ class Supervisor:
     engine: ManagedEngine
     builds: BuildSelector
     pid_file: PidFile
-    log_of_card: Callable[[str], EngineLog]
+    log_of: Callable[[ManagedEngine], EngineLog]
     _has_loaded: bool = False
     _fallback_reason: str = ""
     """Why the last build failed, until the next one has been tried."""
@@ -84,7 +84,7 @@ class Supervisor:
         log.info("card_loading", model=card.model, gpu=card.gpu)
         card.file_identity, card.shares_context = launch.identity, True
         card.file_stats = launch.file_stats
-        engine_log, self._fallback_reason = self.log_of_card(card.gpu), ""
+        engine_log, self._fallback_reason = self.log_of(engine), ""
         failed_starts, backoff = 0, Backoff(first_s=0.25, longest_s=30, healthy_s=60)
         while True:
             ready_s, failure = await self._run_once(launch, engine_log)

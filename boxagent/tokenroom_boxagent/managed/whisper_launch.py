@@ -19,6 +19,7 @@ from tokenroom_boxagent.engines.whispercpp import WhisperServer
 from tokenroom_boxagent.files import preview, sources, whisper_header
 from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.files.whisper_header import WhisperShape
+from tokenroom_boxagent.managed.fit import WillNotFitError
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
 from tokenroom_boxagent.system.threads import Progress, run_in_thread, run_with_progress
@@ -80,7 +81,7 @@ async def build_for(
     """Return the engine that a pin's model needs. Only that one is downloaded."""
     if not await is_speech_model(pin, settings, progress):
         return await builds.choose(progress)
-    _refuse_other_options(pin, pin.options.to_payload())
+    refuse_other_options(pin, pin.options.to_payload())
     return await builds.whisper.choose(progress)
 
 
@@ -89,7 +90,7 @@ async def prepare_whisper(
 ) -> Launch:
     """Like `prepare_launch`. A speech model cannot be split, so on a GPU it must fit."""
     pin, group, folders = planner.pin, planner.group, planner.settings.model_folders
-    _refuse_other_options(pin, planner.options.to_payload())
+    refuse_other_options(pin, planner.options.to_payload())
     if len(group.devices) > 1:
         raise BadRequestError(f"{pin.model!r} is a speech model, which takes one card. Name one.")
     if not group.is_cpu and not group.labels:
@@ -106,7 +107,7 @@ async def prepare_whisper(
     fit = await run_with_progress(check_fit, progress)
     if fit and fit.fits is False:
         if group.labels or must_fit_ram:
-            raise BadRequestError(f"{pin.model!r} will not fit on card {group.gpu}. {fit.reason}")
+            raise WillNotFitError(f"{pin.model!r} will not fit on card {group.gpu}. {fit.reason}")
         box.notify(NoticeKind.WILL_NOT_FIT, pin.model, fit.reason)
     files = await run_with_progress(partial(sources.obtain, pin.source, folders), progress)
     return await run_in_thread(_launch, planner, files)
@@ -164,7 +165,7 @@ def _memory_bytes(files: ModelFiles) -> int:
     return files.parts[0].stat().st_size + _BUFFER_BYTES + buffers
 
 
-def _refuse_other_options(pin: Pin, options: dict[str, object]) -> None:
+def refuse_other_options(pin: Pin, options: dict[str, object]) -> None:
     names = [name for name in ("ctx", "slots", "draft") if getattr(pin, name)]
     if names := names + [name for name in options if name not in _OPTIONS]:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)

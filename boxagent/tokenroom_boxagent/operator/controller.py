@@ -15,6 +15,10 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import PINS_FILE, Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_boxagent.library.inspection import inspect
+from tokenroom_boxagent.library.places import Places
+from tokenroom_boxagent.library.residents import Residents
+from tokenroom_boxagent.library.stored import StoredLibrary
 from tokenroom_boxagent.managed.build_switch import switch_build
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
 from tokenroom_boxagent.managed.device_group import NoSuchCardError
@@ -38,10 +42,12 @@ from tokenroom_protocol.commands import (
     Order,
 )
 from tokenroom_protocol.errors import BadRequestError, RequestCancelledError
+from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.wire import NAME_CHARS
 
 _DEVICE_LIST_AGE_S = 30
+_FROM_LIBRARY = ("source", "draft", "ctx", "slots", "allow_spill")
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,12 @@ class BoxController:
     """Holds the parts of a box that orders act on. Creating it blocks, so use a thread."""
 
     def __init__(
-        self, box: Box, options: ControllerOptions, pid_file: PidFile, tasks: asyncio.TaskGroup
+        self,
+        box: Box,
+        options: ControllerOptions,
+        pid_file: PidFile,
+        tasks: asyncio.TaskGroup,
+        library: StoredLibrary,
     ) -> None:
         folder, settings = options.state_folder, options.engine
         self._box = box
@@ -83,6 +94,8 @@ class BoxController:
             box.node, settings.model_folders, box.limits, inventory.sources_in_use
         )
         self._loader = ModelLoader(box, builds, engines, assignment, settings, store, inventory)
+        places = Places(self._loader, has_attached_engines=bool(options.attached))
+        self.residents = Residents(library, self._loader, self._weights, places)
         is_only = len(options.attached) == 1 and not options.models and not store.pins
         self._attachments = [
             Attachment(box, spec, store, monitor, folder, self._has_attachment, is_only=is_only)
@@ -145,6 +158,11 @@ class BoxController:
                 message = await switch_build(self._loader, order.engine, progress)
             case CommandType.LOAD if order.fit:
                 return await self._fit(order, progress)
+            case CommandType.LOAD if order.inspect:
+                pin, folders = Pin.from_fit_order(order), self._options.engine.model_folders
+                return CommandResult(
+                    inspection=await inspect(pin, self._weights, folders, progress)
+                )
             case CommandType.LOAD:
                 message = await self._load(order, progress)
         return CommandResult(message=message)
@@ -156,6 +174,8 @@ class BoxController:
         return self._engines.logs(gpu and self._assignment.card_name(gpu))
 
     async def _load(self, order: Order, progress: Progress) -> str:
+        if order.model and order.source is None:
+            order = await self._completed_from_library(order.model, order, progress)
         if order.model is None or order.source is None or len(order.model) > NAME_CHARS:
             raise BadRequestError(
                 f"A load needs a source, and a name of up to {NAME_CHARS} letters."
@@ -172,6 +192,17 @@ class BoxController:
             engines = ", ".join(attachment.gpu for attachment in self._attachments)
             also = f" Engines: {engines}." if engines else ""
             raise BadRequestError(f"{error}{also}") from None
+
+    async def _completed_from_library(self, model: str, order: Order, progress: Progress) -> Order:
+        """Give a load the files of the library's entry, and those options that it leaves out."""
+        if (entry := self.residents.sizer.entries.get(model)) is None:
+            raise BadRequestError(
+                f"The library has no model {shorten(model)!r}. Give a source, such as hf:org/repo."
+            )
+        pin = await self.residents.sizer.pin_for(entry, progress)
+        fields = {name: getattr(order, name) or getattr(pin, name) for name in _FROM_LIBRARY}
+        options = (order.options or ModelOptions()).over(pin.options)
+        return order.model_copy(update=fields | {"options": options})
 
     async def _fit(self, order: Order, progress: Progress) -> CommandResult:
         """Say whether a model would fit each card, once the card's present model is gone."""

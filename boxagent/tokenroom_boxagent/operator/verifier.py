@@ -1,13 +1,14 @@
 """Checks that a command is signed by the operator, is meant for this box, and is not a replay."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from tokenroom_boxagent.system.threads import CachedRead
 from tokenroom_protocol import json_text
 from tokenroom_protocol.commands import Command, SignedCommand
 from tokenroom_protocol.errors import BadRequestError, ForbiddenError, OverloadedError, SetupError
+from tokenroom_protocol.library import SignedLibrary
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.messages import OperatorCommand
 
@@ -32,16 +33,22 @@ class CommandVerifier:
         if not self._trust_room:
             await self._keys.read()
 
-    async def follow_keys(self) -> None:
+    async def follow_keys(self, on_change: Callable[[], Awaitable[None]]) -> None:
         """Watch for a key that is made, replaced or deleted, until cancelled."""
         while True:
-            await self.refresh_keys()
+            known = self._keys.latest
             await asyncio.sleep(self._heartbeat_s)
+            await self.refresh_keys()
+            if self._keys.latest != known:
+                await on_change()
 
     def verify(self, message: OperatorCommand, now: float) -> Command:
         """Return the command, or raise why it is refused. `now` is the wall clock."""
-        if not self._trust_room:
-            self._check_signature(message)
+        try:
+            signed = message.signed.read(SignedCommand)
+        except BadRequestError:
+            signed = SignedCommand(command="")
+        self.check_signature(signed)
         try:
             fields = json_text.parse(message.signed.read(SignedCommand).command.encode())
         except ValueError:
@@ -65,9 +72,13 @@ class CommandVerifier:
         self._nonces[command.nonce] = sent_at
         return command
 
-    def _check_signature(self, message: OperatorCommand) -> None:
+    def check_signature(self, signed: SignedCommand | SignedLibrary) -> None:
+        """Raise unless the operator has signed this, or the box trusts the whole room."""
+        if self._trust_room:
+            return
         from tokenroom_common import signing
 
+        what = "command" if isinstance(signed, SignedCommand) else "library"
         if isinstance(keys := self._keys.latest, str):
             raise SetupError(keys)
         if not keys:
@@ -75,17 +86,13 @@ class CommandVerifier:
                 "This box has no operator's key. Set it up with `tokenroom invite` and `join`, "
                 "or start it with --trust-room."
             )
-        try:
-            signed = message.signed.read(SignedCommand)
-        except BadRequestError:
-            signed = SignedCommand(command="")
         if not signed.signature:
             raise ForbiddenError(
-                "The command is not signed. Run it on the operator's machine, "
+                f"The {what} is not signed. Run it on the operator's machine, "
                 "or join this one with `tokenroom invite --operator`."
             )
         if not any(signing.is_signed_by(k, signed.signature, signed.signed_bytes) for k in keys):
-            raise ForbiddenError("The command was altered, or signed by another operator.")
+            raise ForbiddenError(f"The {what} was altered, or signed by another operator.")
 
 
 def _keys_or_fault(read: Callable[[], list[str]]) -> list[str] | str:

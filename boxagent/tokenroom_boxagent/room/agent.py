@@ -8,6 +8,7 @@ import time
 import structlog
 
 from tokenroom_boxagent.operator.commands import CommandRunner
+from tokenroom_boxagent.room.library_messages import LibraryMessages
 from tokenroom_boxagent.room.requests import RoomRequests
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.weights.store import WeightStore
@@ -25,7 +26,12 @@ log = structlog.get_logger()
 
 class Agent:
     def __init__(
-        self, backend: BoxBackend, link: Link, commands: CommandRunner, weights: WeightStore
+        self,
+        backend: BoxBackend,
+        link: Link,
+        commands: CommandRunner,
+        weights: WeightStore,
+        library: LibraryMessages,
     ) -> None:
         self._box, self._limits = backend.box, backend.box.limits
         self._admission = backend.admission
@@ -33,6 +39,7 @@ class Agent:
         self._commands = commands
         self._weights = weights
         weights.connect(link)
+        self._library = library
         self._requests = RoomRequests(backend, link)
         self._tasks = asyncio.TaskGroup()
         self._want_details = asyncio.Queue[tuple[str, str | None]](self._limits.waiting_per_model)
@@ -48,10 +55,11 @@ class Agent:
                 group.create_task(self._link.run(self._handle))
                 group.create_task(self._send_heartbeats())
                 group.create_task(self._send_details())
+                group.create_task(self._library.run())
         finally:
             await self._requests.cancel_all()
 
-    def _handle(self, event: LinkEvent) -> None:
+    def _handle(self, event: LinkEvent) -> None:  # noqa: C901 (one case for each message)
         self._weights.handle(event)
         match event:
             case messages.BoxRequest() if self._is_for_us(event):
@@ -79,6 +87,11 @@ class Agent:
                         request_id=event.request_id, to=event.sender, outcome=outcome
                     )
                 )
+            case messages.AskLibrary() | messages.LibraryCopy() if event.to == self._link.address:
+                self._library.take(event)
+            case messages.LibraryStep() if event.to == self._link.address:
+                if self._requests.accept_term(event.step.term):
+                    self._library.residents.take_step(event.step)
             case LinkUp():
                 self._connections += 1
                 self._box.announces_load = event.extensions
@@ -123,7 +136,8 @@ class Agent:
     ) -> None:
         """Describe the box. Without arguments, this is a heartbeat."""
         agent = AgentInfo(connection=self._connections, term=self._requests.term)
-        status = Raw.of(BoxStatus(**dict(self._box.report(agent)), detail=detail))
+        report = self._box.report(agent, self._library.residents.report())
+        status = Raw.of(BoxStatus(**dict(report), detail=detail))
         self._reply(
             messages.CardsReply(
                 request_id=request_id, to=to, instance_id=self._instance_id, report=status

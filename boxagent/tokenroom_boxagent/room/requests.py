@@ -54,7 +54,7 @@ class RoomRequests:
             check_request_id(message.request_id, self._limits)
             if message.error:
                 raise message.error
-            if job and not self._accept_term(message.dispatch.term):
+            if job and not self.accept_term(message.dispatch.term):
                 return
             for attempt_id in message.dispatch.done or ():
                 self._drop(attempt_id)
@@ -69,12 +69,12 @@ class RoomRequests:
                 )
 
     def take_drop(self, message: messages.DropAttempt) -> None:
-        if self._accept_term(message.term):
+        if self.accept_term(message.term):
             self._drop(message.request_id)
 
     def list_jobs(self, asked: messages.ListJobs) -> None:
         """Send a bridge the attempts that it may have to adopt or drop."""
-        if not self._accept_term(asked.term):
+        if not self.accept_term(asked.term):
             return
         running = [r for requests in self._running.values() for r in requests if not r.dropped]
         for request in [*self._unacknowledged.values(), *running]:
@@ -101,7 +101,8 @@ class RoomRequests:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _accept_term(self, term: int) -> bool:
+    def accept_term(self, term: int) -> bool:
+        """Return whether a bridge of this term is to be obeyed."""
         self.term = max(self.term, term)
         return term == self.term
 

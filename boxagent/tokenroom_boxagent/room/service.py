@@ -10,11 +10,13 @@ import structlog
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.health import watch_health
+from tokenroom_boxagent.library.stored import StoredLibrary
 from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.operator.controller import BoxController, ControllerOptions
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.agent import Agent
+from tokenroom_boxagent.room.library_messages import LibraryMessages
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
@@ -54,13 +56,19 @@ class BoxService:
             pid_file = PidFile(options.state_folder / "engines.toml")
             await run_in_thread(pid_file.kill_leftovers)
             async with asyncio.TaskGroup() as engines, asyncio.TaskGroup() as group:
-                controller = await run_in_thread(BoxController, box, options, pid_file, engines)
-                await controller.start(progress)
-                self._controller = controller
-                agent = Agent(
-                    self.backend, link, CommandRunner(controller, verifier), controller.weights
+                library = StoredLibrary(options.state_folder, verifier.check_signature)
+                controller = await run_in_thread(
+                    BoxController, box, options, pid_file, engines, library
                 )
-                group.create_task(verifier.follow_keys())
+                await controller.start(progress)
+                await verifier.refresh_keys()
+                await library.read()
+                self._controller = controller
+                commands = CommandRunner(controller, verifier)
+                messages = LibraryMessages(library, controller.residents, link, box.limits)
+                agent = Agent(self.backend, link, commands, controller.weights, messages)
+                group.create_task(verifier.follow_keys(library.read))
+                group.create_task(controller.residents.run())
                 group.create_task(agent.run())
                 group.create_task(watch_health(box))
                 for side_task in side_tasks:

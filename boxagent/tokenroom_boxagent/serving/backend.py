@@ -7,6 +7,7 @@ from tokenroom_boxagent.serving.admission import Admission
 from tokenroom_boxagent.serving.run import Run, Serve
 from tokenroom_protocol import cards
 from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.library import KeepLoaded
 from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 from tokenroom_protocol.work.kinds import KINDS
 
@@ -23,6 +24,9 @@ class BoxBackend:
 
     async def models(self) -> list[ModelInfo]:
         return cards.list_models([self.box.report()])
+
+    async def keep_loaded(self, wish: KeepLoaded) -> list[ModelInfo]:
+        return await self.models()  # only a bridge loads on demand
 
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         return await self.execute(Run(work, self.box, on_delta=on_delta))

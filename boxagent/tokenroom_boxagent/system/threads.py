@@ -69,8 +69,8 @@ class CachedRead(Generic[T]):
     _read_at: float = field(default_factory=time.monotonic)
     _reading: asyncio.Task[None] | None = None
 
-    async def read(self) -> T:
-        if time.monotonic() - self._read_at >= self.max_age_s:
+    async def read(self, max_age_s: float | None = None) -> T:
+        if time.monotonic() - self._read_at >= (self.max_age_s if max_age_s is None else max_age_s):
             if self._reading is None or self._reading.done():
                 self._reading = asyncio.create_task(self._update())
             await asyncio.wait([self._reading], timeout=self.timeout_s)

@@ -1,9 +1,10 @@
 """The bridge's record of a box and its cards: their last report and the jobs sent to them."""
 
+import math
 from dataclasses import dataclass, field
 
 from tokenroom_bridge.boxes.speed import CardSpeed
-from tokenroom_protocol.cards import BoxReport, CardReport, CardState
+from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardReport, CardState
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.overview import BoxLoad, CardLoad
 from tokenroom_protocol.payloads import Raw
@@ -45,12 +46,21 @@ class Card:
     """The length of its vectors, learned from an answer if its box does not report it."""
     left_out: str | None = None
     """Why it gets no requests: its model's name stands for another card's exclusive model."""
+    held: bool = False
+    """Whether it gets no new jobs, because it is about to give way to a library model."""
+    freed_at: float = -math.inf
+    """When its last job ended."""
     _load_seconds: float = 0.0
     _counted_at: float = 0.0
 
     @property
     def pool_used(self) -> int:
         return sum(use.pool_tokens for use in self.slot_uses) + (self.report.direct_tokens or 0)
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether it serves its model, or will once it has started."""
+        return self.report.state in (CardState.LOADING, *LOADED_STATES) and not self.left_out
 
     @property
     def identity(self) -> ModelIdentity | None:
@@ -65,11 +75,14 @@ class Card:
         return self.report.model_copy(update={"identity": self.identity, "state": state})
 
     def take_report(self, report: CardReport) -> None:
-        self.report, self.ready = report, report.state == CardState.READY
+        self.report, self.ready = report, report.state == CardState.READY and not self.held
         self.load = len(self.slot_uses) + (report.direct or 0)
         if report.state in (CardState.LOADING, CardState.RESTARTING, CardState.FAILED):
             self.cache_lost_at = self.started
             self.measured = None  # it may come back with another model
+
+    def hold(self, held: bool) -> None:
+        self.held, self.ready = held, self.report.state == CardState.READY and not held
 
     def take_slot(self, use: SlotUse) -> None:
         self._count_load(use.started_at)
@@ -82,6 +95,7 @@ class Card:
         self._count_load(now)
         self.slot_uses.remove(use)
         self.load -= 1
+        self.freed_at = now
 
     def concurrency(self, use: SlotUse, now: float) -> float:
         """Return how many requests the card has had, on average, since this one began."""

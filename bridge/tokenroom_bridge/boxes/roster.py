@@ -34,6 +34,10 @@ class Model:
     offers: set[Offer] = field(default_factory=set)
     """Those of the live cards, and of the cards that may return."""
 
+    @property
+    def serving_cards(self) -> list[Card]:
+        return [card for card in self.cards if card.is_serving]
+
 
 class Roster:
     def __init__(self) -> None:
@@ -46,6 +50,15 @@ class Roster:
         self._exclusive_models: dict[str, ModelIdentity] = {}
         """The model that each name stands for."""
         self._has_heard_all = False
+        self._library: dict[str, ModelInfo] = {}
+        """The library's models, as they are listed while no card has them."""
+
+    def set_library(self, models: dict[str, ModelInfo]) -> None:
+        self._library, self._listing = models, None
+
+    def may_load(self, name: str) -> bool:
+        """Return whether no card serves this model, and the library could change that."""
+        return name in self._library and not self.model(name).serving_cards
 
     def note_all_heard(self) -> None:
         """Let exclusive models keep their names. Earlier, the first to report would win them."""
@@ -103,7 +116,14 @@ class Roster:
         lost = [n for n, m in others.items() if any(kind.suits(o.capabilities) for o in m.offers)]
         suitable = [name for name in loaded if kind.suits(loaded[name])]
         able = [m.model for m in self.listing() if features and all(map(m.can, features))]
-        names = able or suitable or starting or lost or [*loaded, *others]
+        names = (
+            [n for n in able if n in suitable]
+            or able
+            or suitable
+            or starting
+            or lost
+            or [*loaded, *others]
+        )
         if len(names) > 1:
             raise errors.model_required(names)
         if not names:
@@ -112,12 +132,14 @@ class Roster:
 
     def listing(self) -> list[ModelInfo]:
         if self._listing is None:
-            self._listing = cards.list_models(
+            loaded = cards.list_models(
                 box.report.model_copy(
                     update={"models": [*map(Card.full_report, box.cards.values())]}
                 )
                 for box in self._live_boxes.values()
             )
+            by_name = self._library | {info.model: info for info in loaded}
+            self._listing = [by_name[name] for name in sorted(by_name)]
         return self._listing
 
     def _index(self) -> None:

@@ -70,7 +70,7 @@ class Retries:
             may_return = box.key in self._roster.boxes
             has_attempts = job.attempts.count < self._limits.attempts
             offline = f"The box {box.report.node!r} went offline."
-            if not may_return and not others:
+            if not may_return and not others and not self._roster.may_load(job.model):
                 why = f"{offline} No other could take over.{other_model_hint(job, model)}"
                 actions += self._dispatcher.fail(job, BoxOfflineError(why), now)
             elif not may_return or (has_attempts and any(card.ready for card in others)):

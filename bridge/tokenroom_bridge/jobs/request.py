@@ -50,6 +50,7 @@ class Request(NamedTuple):
     wants_whole_vectors: bool
     """Whether its result will show how many dimensions an embedding model has."""
     received_at: float
+    keep_alive_s: float | None
 
     @classmethod
     def of(cls, key: RequestKey, work: Work[Any], now: float, limits: Limits) -> "Request":
@@ -67,6 +68,7 @@ class Request(NamedTuple):
             prefixes=_hash_prefixes(work),
             wants_whole_vectors=isinstance(work, EmbedRequest) and work.dimensions is None,
             received_at=now,
+            keep_alive_s=work.keep_alive_s,
         )
 
 

@@ -44,7 +44,7 @@ class Placer:
                     actions += self._dispatcher.fail(job, error, now)
         for name in list(self._jobs.waiting):
             model = self._roster.model(name)
-            may_get_cards = expect_boxes or model.may_return
+            may_get_cards = expect_boxes or model.may_return or self._roster.may_load(name)
             if model.cards or not may_get_cards:
                 actions += self._place_queue(name, model, now, may_get_cards=may_get_cards)
         return actions

@@ -27,7 +27,9 @@ def list_models(settings: Settings, *, as_json: bool) -> None:
     if as_json:
         print_json({"models": [model.to_payload() for model in models]})
     elif models:
-        rows = [[m.model, m.ctx or "unknown", m.available, _card_names(m)] for m in models]
+        rows = [
+            [m.model, m.ctx or "unknown", m.available, _card_names(m) or m.state] for m in models
+        ]
         print_table(["MODEL", "CONTEXT", "READY", "CARDS"], rows)
     else:
         print(f"No model is loaded. Add one with `{command_name()} box --model NAME=SOURCE`.")

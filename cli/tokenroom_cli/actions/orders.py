@@ -26,7 +26,8 @@ def print_logs(settings: Settings, node: str | None, gpu: str | None) -> None:
         async with connect_operator(settings) as room:
             logs = await room.logs(choose_box(await room.boxes(), node), gpu)
         for log in logs:
-            print_lines([f"== card {log.gpu} ==", *log.lines] if len(logs) > 1 else log.lines)
+            title = f"== card {log.gpu}{f', {log.model}' if log.model else ''} =="
+            print_lines([title, *log.lines] if len(logs) > 1 else log.lines)
 
     asyncio.run(fetch())
 

@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 from rich.live import Live
 from rich.text import Text
 
+from tokenroom._library import LibraryEditor
+from tokenroom._library_view import ModelView, view_of
 from tokenroom._name_clashes import clash_warnings
 from tokenroom._operator import Operator, RemoteBox, connect_operator
+from tokenroom_cli.actions import library
 from tokenroom_cli.output.terminal import command_name, print_json, table_lines
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.cards import CardReport, instance_id
@@ -63,6 +66,7 @@ class _Status:
     missing: list[_MissingBox] = field(default_factory=list)
     has_bridge: bool = False
     overview: Overview | None = None
+    library: list[ModelView] = field(default_factory=list)
     error: str | None = None
 
     def to_payload(self) -> dict[str, object]:
@@ -71,6 +75,7 @@ class _Status:
             "boxes": [box.to_payload() for box in self.boxes],
             "missing": [box.to_payload() for box in self.missing],
             "bridge": bridge if self.has_bridge else None,
+            "library": [model.to_payload() for model in self.library],
             "error": self.error,
         }
 
@@ -84,6 +89,8 @@ class _Status:
             lines = table_lines(_HEADER, rows)
         if software := [row for box in self.boxes for row in _software_rows(box)]:
             lines += ["", *table_lines(_SOFTWARE_HEADER, software)]
+        if self.library:
+            lines += ["", *library.lines_for(self.library)]
         lines += ["", *self._bridge_lines()]
         remarks = [box.remark() for box in self.missing]
         remarks += [
@@ -108,7 +115,7 @@ class _Status:
 def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
     async def fetch_once() -> _Status:
         async with connect_operator(settings) as room:
-            return await _fetch_status(room, node)
+            return await _fetch_status(room, node, settings)
 
     status = asyncio.run(fetch_once())
     if as_json:
@@ -124,7 +131,7 @@ def watch(settings: Settings, node: str | None, *, as_json: bool) -> None:
                 async with connect_operator(settings) as room:
                     while True:  # each fetch takes one heartbeat, so no sleep is needed
                         try:
-                            draw(await _fetch_status(room, node))
+                            draw(await _fetch_status(room, node, settings))
                         except BadRequestError as no_such_box:
                             draw(_Status(error=no_such_box.message))
             except UnreachableError as error:
@@ -149,18 +156,22 @@ def _display(*, as_json: bool) -> Iterator[Callable[[_Status], None]]:
             yield lambda status: live.update(Text(stamped(status)), refresh=True)
 
 
-async def _fetch_status(room: Operator, node: str | None) -> _Status:
+async def _fetch_status(room: Operator, node: str | None, settings: Settings) -> _Status:
     boxes, listing = await asyncio.gather(room.boxes(), room.bridge_listing())
     if room.down:
         raise UnreachableError(room.down.reason)
     overview = listing.overview if listing else None
     missing = _missing_boxes(overview, {box.status.node for box in boxes}) if overview else []
+    models = []
+    if not node and listing and any(model.state for model in listing.models):
+        editor = LibraryEditor(room, boxes, settings.operator_keys)
+        models = view_of(await editor.read(), boxes, listing)
     if named := [box for box in missing if node in (box.load.node, instance_id(box.load.node))]:
         boxes, missing = [], named
     elif node and boxes:
         boxes, missing = [choose_box(boxes, node)], []
     statuses = [box.status for box in boxes]
-    return _Status(statuses, missing, has_bridge=listing is not None, overview=overview)
+    return _Status(statuses, missing, listing is not None, overview, models)
 
 
 def _missing_boxes(overview: Overview, answering: set[str]) -> list[_MissingBox]:

@@ -129,7 +129,9 @@ class ProblemTracker:
             state = box.cards[key].state if key in box.cards else None
             is_repair = box.back_at is not None or Problem("card", load.node, *key) in announced
             # A `load` that fails takes its card away at once, so what stays failed is a saved pin.
-            if state in (CardState.READY, CardState.FAILED):
+            if key in box.cards and box.cards[key].unpinned_mib is not None:
+                box.expected.discard(key)  # the library's models come and go
+            elif state in (CardState.READY, CardState.FAILED):
                 box.expected.add(key)
             elif (
                 state in _STOPPED_ON_PURPOSE

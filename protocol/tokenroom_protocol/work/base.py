@@ -145,6 +145,8 @@ class Work(Wire, Generic[AnyResult]):
     """The base class of every request that a card can answer."""
 
     model: Name | None = None
+    keep_alive_s: Number | None = Field(default=None, alias="keepAliveS")
+    """For how long a library model stays loaded after it. Below 0: until its card is needed."""
     requester: Name | None = Field(default=None, exclude=True)
     """On whose behalf a gateway asks. The bridge lets requesters take turns. Boxes never see it."""
     trace_id: Name | None = Field(default=None, exclude=True)

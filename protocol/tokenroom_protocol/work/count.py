@@ -2,8 +2,8 @@
 
 from pydantic import Field, model_validator
 
-from tokenroom_protocol.work.base import Demand, Result, Work
-from tokenroom_protocol.work.chat import ChatRequest
+from tokenroom_protocol.work.base import Demand, Result, Usage, Work
+from tokenroom_protocol.work.chat import ChatRequest, estimate_tokens
 
 
 class CountResult(Result):
@@ -29,3 +29,9 @@ class CountRequest(Work[CountResult]):
 
     def demand(self) -> Demand:
         return Demand(self.chat.demand().capabilities)
+
+    def estimate(self) -> CountResult:
+        """Return a rough count, for when no engine can be asked."""
+        tokens = estimate_tokens(self.chat)
+        usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
+        return CountResult(model=self.model or "", usage=usage, estimated=True)

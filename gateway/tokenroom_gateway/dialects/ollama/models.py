@@ -1,10 +1,11 @@
 """Describes models as Ollama does. The details that boxes do not report are empty."""
 
 import hashlib
+from datetime import UTC, datetime, timedelta
 
 from tokenroom_gateway.dialects.encoding import modified_at
 from tokenroom_gateway.json_fields import Json
-from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.cards import ModelInfo, ModelState
 from tokenroom_protocol.work.kinds import CHAT
 
 _ARCHITECTURE = "tokenroom"
@@ -27,11 +28,15 @@ def tags_entry(model: ModelInfo) -> Json:
         "digest": hashlib.sha256(model.model.encode()).hexdigest(),  # clients use it as a key
         "details": _DETAILS,
         "capabilities": _capabilities(model),
+        "state": model.state or ModelState.LOADED,
     }
 
 
 def ps_entry(model: ModelInfo) -> Json:
-    return tags_entry(model) | {"expires_at": _NEVER, "size_vram": 0, "context_length": model.ctx}
+    expires = _NEVER
+    if model.unload_in_s is not None:
+        expires = (datetime.now(UTC) + timedelta(seconds=model.unload_in_s)).isoformat()
+    return tags_entry(model) | {"expires_at": expires, "size_vram": 0, "context_length": model.ctx}
 
 
 def show_body(model: ModelInfo) -> Json:

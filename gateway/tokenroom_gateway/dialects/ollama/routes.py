@@ -1,6 +1,5 @@
 """The routes of Ollama's API, under /api."""
 
-import re
 from typing import Any
 
 from starlette.requests import Request
@@ -8,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenroom_gateway.caller import caller_of, read_body
-from tokenroom_gateway.dialects.ollama import models
+from tokenroom_gateway.dialects.ollama import keep_alive, models
 from tokenroom_gateway.dialects.ollama.request import (
     model_name,
     read_chat,
@@ -17,8 +16,7 @@ from tokenroom_gateway.dialects.ollama.request import (
 )
 from tokenroom_gateway.dialects.ollama.writer import NS_PER_MS, LineWriter
 from tokenroom_gateway.json_fields import JsonField
-from tokenroom_gateway.reply import answer, card_headers, json_response, run_work
-from tokenroom_protocol.cards import ModelInfo
+from tokenroom_gateway.reply import answer, card_headers, json_response, run_work, while_connected
 from tokenroom_protocol.errors import ForbiddenError
 from tokenroom_protocol.work.embed import EmbedResult
 from tokenroom_protocol.work.generation import Generation
@@ -38,7 +36,7 @@ async def _chat(request: Request) -> Response:
     writer = LineWriter(model_name(body), is_chat=True)
     if body["messages"].value in _EMPTY:
         return await _without_prompt(request, body, writer)
-    return await answer(request, read_chat(body), writer)
+    return await answer(request, keep_alive.applied_to(read_chat(body), body), writer)
 
 
 async def _generate(request: Request) -> Response:
@@ -47,14 +45,20 @@ async def _generate(request: Request) -> Response:
     if all(body[name].value in _EMPTY for name in ("prompt", "images", "suffix")):
         return await _without_prompt(request, body, writer)
     work: Generation[Any] = read_generate(body)
-    return await answer(request, work, writer)
+    return await answer(request, keep_alive.applied_to(work, body), writer)
 
 
 async def _without_prompt(request: Request, body: JsonField, writer: LineWriter) -> Response:
-    """Answer Ollama's request to load or unload, but do nothing: the operator decides that."""
-    await _describe(request, body)
-    is_unload = re.fullmatch(r"0+(\.0*)?[a-z]*", str(body["keep_alive"].value))  # 0, or "0s"
+    """Answer Ollama's request to load or unload."""
+    await _load_or_unload(request, body)
+    is_unload = keep_alive.seconds_in(body) == 0
     return json_response(writer.without_answer("unload" if is_unload else "load"))
+
+
+async def _load_or_unload(request: Request, body: JsonField) -> str:
+    name, seconds = model_name(body) or body["model"].name(), keep_alive.seconds_in(body)
+    await while_connected(request, keep_alive.load_or_unload(caller_of(request), name, seconds))
+    return name
 
 
 async def _embed(request: Request) -> Response:
@@ -78,27 +82,24 @@ async def _embeddings(request: Request) -> Response:
 
 async def _embed_texts(request: Request, body: JsonField, texts: JsonField) -> EmbedResult:
     if texts.value in _EMPTY:
-        return EmbedResult(model=(await _describe(request, body)).model, embeddings=[])
-    return await run_work(request, read_embed(body, texts))
+        return EmbedResult(model=await _load_or_unload(request, body), embeddings=[])
+    return await run_work(request, keep_alive.applied_to(read_embed(body, texts), body))
 
 
 async def _tags(request: Request) -> Response:
-    loaded = await caller_of(request).models()
-    return json_response({"models": [models.tags_entry(model) for model in loaded]})
+    listed = await caller_of(request).models()
+    return json_response({"models": [models.tags_entry(model) for model in listed]})
 
 
 async def _ps(request: Request) -> Response:
-    loaded = await caller_of(request).models()
+    loaded = [model for model in await caller_of(request).models() if model.is_loaded]
     return json_response({"models": [models.ps_entry(model) for model in loaded]})
 
 
 async def _show(request: Request) -> Response:
-    return json_response(models.show_body(await _describe(request, await _read_body(request))))
-
-
-async def _describe(request: Request, body: JsonField) -> ModelInfo:
-    name = model_name(body) or body["model"].name()
-    return await caller_of(request).describe(name)
+    body = await _read_body(request)
+    model = await caller_of(request).describe(model_name(body) or body["model"].name())
+    return json_response(models.show_body(model))
 
 
 async def _version(_: Request) -> Response:
@@ -108,7 +109,7 @@ async def _version(_: Request) -> Response:
 async def _refuse_management(_: Request) -> Response:
     raise ForbiddenError(
         "Programs cannot change which models this cluster has. Its operator does that with "
-        "`tokenroom load`; /api/tags lists what is loaded."
+        "`tokenroom library add` or `tokenroom load`; /api/tags lists what there is."
     )
 
 

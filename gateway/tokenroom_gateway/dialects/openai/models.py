@@ -1,7 +1,7 @@
 """Describes models as OpenAI does, with the context under every name that clients read."""
 
 from tokenroom_gateway.json_fields import Json
-from tokenroom_protocol.cards import ModelInfo
+from tokenroom_protocol.cards import ModelInfo, ModelState
 
 
 def model_object(model: ModelInfo) -> Json:
@@ -10,6 +10,7 @@ def model_object(model: ModelInfo) -> Json:
         "object": "model",
         "created": model.modified or 0,
         "owned_by": "tokenroom",
+        "state": model.state or ModelState.LOADED,
         "available": model.available,
         "context_length": model.ctx,
         "context_window": model.ctx,

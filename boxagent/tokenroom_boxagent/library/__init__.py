@@ -1,0 +1,1 @@
+"""Stores the signed library, and loads its models on the cards without a pin."""

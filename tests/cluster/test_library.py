@@ -1,0 +1,300 @@
+"""The library on real sockets, with a scripted llama.cpp and a stand-in for NVML.
+
+The scripted estimate is 600 MiB and 1 MiB for every 8 tokens of context, and 1,024 MiB stay free.
+"""
+
+import asyncio
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import ollama
+import pytest
+
+from tests.support import llama_server, nvml
+from tests.support.gguf import write_gguf
+from tests.support.waiting import stop, until
+from tokenroom import BadRequestError, ForbiddenError, ModelError, ModelUnavailableError
+from tokenroom._library import LibraryEditor
+from tokenroom._operator import connect_operator
+from tokenroom_common.signing import OperatorKey
+from tokenroom_protocol import messages
+from tokenroom_protocol.commands import Order, Receipt
+from tokenroom_protocol.library import Step
+
+MIB = 1 << 20
+ONE_MODEL, TWO_MODELS = 2400, 3400
+"""Cards for this many models with a context of 4,096."""
+
+
+class Home:
+    def __init__(self, cluster, folder, monkeypatch):
+        self.cluster, self.folder, self.monkeypatch = cluster, folder, monkeypatch
+        self.nodes = set()
+
+    async def box(self, node="b", *sizes, files=True):
+        cards = [
+            nvml.gpu(f"GPU-{n}", total=mib * MIB) for n, mib in enumerate(sizes or [ONE_MODEL])
+        ]
+        nvml.install(self.monkeypatch, cards)
+        models = self.folder / node / "models"
+        if files and not models.exists():
+            for number, name in enumerate(["a", "b", "c", "faulty"]):
+                write_gguf(models / f"{name}.gguf", block_count=number + 1)
+            write_gguf(models / "e.gguf", "bert", pooling_type=1, context_length=512)
+        program = llama_server.install(self.folder / node, nvml.listing(cards))
+        self.nodes.add(node)
+        return await self.cluster.own_box(node, model_dir=models, llama_server=program)
+
+    async def kill(self, box):
+        self.nodes.remove(box.box.node)
+        await stop(box.task)
+
+    async def editor(self):
+        room = await self.cluster.exits.enter_async_context(
+            connect_operator(self.cluster.settings())
+        )
+
+        async def everyone():
+            boxes = await room.boxes()
+            return self.nodes == {box.status.node for box in boxes} and boxes
+
+        return LibraryEditor(room, await until(everyone))
+
+    async def add(self, *models, source=None, ctx=4096, **policy):
+        for model in models:
+            order = Order(source=source or f"{model}.gguf", ctx=ctx)
+            await (await self.editor()).add(model, order, lambda _: None, **policy)
+            await self.state_is(model, "unloaded", "loaded", "loading", "unavailable")
+
+    async def listed(self):
+        return {info.model: info for info in await self.cluster.ask.models()}
+
+    async def state_is(self, model, *states):
+        async def matches():
+            return (info := (await self.listed()).get(model)) and info.state in states
+
+        await until(matches)
+
+    async def launch_of(self, model):
+        return json.loads((await self.cluster.ask.chat("launch", model=model)).content)
+
+
+@pytest.fixture
+async def home(cluster, tmp_path, monkeypatch):
+    await cluster.start(boxes=0)
+    return Home(cluster, tmp_path, monkeypatch)
+
+
+def models_on(box):
+    return sorted(card.model for card in box.box.cards)
+
+
+async def test_a_name_loads_once_in_every_dialect_and_gives_way_to_the_next(cluster, home):
+    box = await home.box()
+    await home.add("a", "b")
+    http = await cluster.gateway()
+    for path, headers, key in (
+        ("/v1/models", {}, "data"),
+        ("/v1/models", {"anthropic-version": "2023-06-01"}, "data"),
+        ("/api/tags", {}, "models"),
+    ):
+        entries = (await (await http.get(path, headers=headers)).json())[key]
+        assert [entry["state"] for entry in entries] == ["unloaded"] * 2
+    assert (await cluster.ask.count_tokens("Hello", model="a")).estimated
+    with pytest.raises(BadRequestError, match="cannot rerank"):
+        await cluster.ask.rerank("query", ["text"], model="a")
+    with pytest.raises(ModelUnavailableError):
+        await cluster.ask.chat("Hello", model="c.gguf")
+    assert models_on(box) == []
+
+    launches = await asyncio.gather(*(home.launch_of("a") for _ in range(6)))
+    assert len({launch["pid"] for launch in launches}) == 1
+    assert (await cluster.ask.chat("Hello", model="b")).content == "Hello"
+    assert models_on(box) == ["b"]
+    assert "took the place of 'a'" in (await home.listed())["b"].cards[0].reason
+
+
+async def test_a_running_answer_outlasts_any_limit_while_a_stream_waits_with_keepalives(
+    cluster, home
+):
+    cluster.limit(drain_s=0.01, http_quiet_s=0.05, library_turn_s=0.01)
+    box = await home.box()
+    await home.add("a", "b")
+    running = cluster.run(cluster.ask.chat("one PAUSE two", model="a"))
+    await until(Path("paused").exists)
+    body = {"model": "b", "messages": [{"role": "user", "content": "Hi"}]}
+    async with (await cluster.gateway()).post("/api/chat", json=body) as waiting:
+        for _ in range(5):
+            assert json.loads(await waiting.content.readline())["message"]["content"] == ""
+        assert "waits for 'a'" in (await home.listed())["b"].reason
+        Path("go").touch()
+        assert '"content":"Hi' in await waiting.text()
+    assert ((await running).content, (await running).attempts) == ("one two", 1)
+    assert models_on(box) == ["b"]
+
+
+async def test_a_chat_model_leaves_room_for_the_small_ones(cluster, home):
+    box = await home.box("b", 5200)
+    write_gguf(home.folder / "b" / "models" / "long.gguf", context_length=131072)
+    await home.add("e", "long", ctx=None)
+    await cluster.ask.embed(["Hello"], model="e")
+    await cluster.order("unload", model="e")
+    await cluster.ask.chat("Hello", model="long")
+    assert (await cluster.ask.embed(["Hello"], model="e")).vectors
+    assert models_on(box) == ["e", "long"]
+    assert 16000 < (await home.listed())["long"].ctx < 22000
+
+
+async def test_ollamas_clients_load_list_and_stop_models_but_no_pin(cluster, home):
+    box = await home.box("b", ONE_MODEL, ONE_MODEL)
+    await cluster.order("load", model="pinned", source="c.gguf", gpu="1")
+    await home.add("a", "faulty")
+    await cluster.gateway()
+    client = ollama.AsyncClient(cluster.gateway_url)
+    cluster.exits.push_async_callback(client.close)
+
+    async def running():
+        return {model.model: model.expires_at for model in (await client.ps()).models}
+
+    assert (await client.generate("a:latest", keep_alive="1h30m")).done_reason == "load"
+    assert 5300 < ((await running())["a"] - datetime.now(UTC)).total_seconds() <= 5400
+    for model in ("a", "pinned"):
+        assert (await client.generate(model, keep_alive=0)).done_reason == "unload"
+    await until(lambda: models_on(box) == ["pinned"])
+    assert (await client.generate("a", "Hello", keep_alive="0s")).response == "Hello"
+    await until(lambda: models_on(box) == ["pinned"])
+    assert list(await running()) == ["pinned"]
+    with pytest.raises(ollama.ResponseError, match="the tensors are in a muddle"):
+        await client.generate("faulty")
+
+
+async def test_failures_reach_the_caller_and_leave_nothing_behind(cluster, home):
+    box = await home.box()
+    await home.add("faulty", "a")
+    await home.add("big", source="b.gguf", ctx=8192)
+    with pytest.raises(ModelError, match=r"failed on 'b': .*the tensors are in a muddle"):
+        await cluster.ask.chat("Hello", model="faulty")
+    await cluster.ask.chat("Hello", model="a")
+    with pytest.raises(ModelUnavailableError, match="fits no card"):
+        await cluster.ask.chat("Hello", model="big")
+    assert models_on(box) == ["a"]
+    with pytest.raises(BadRequestError, match="There is no file"):
+        await home.add("missing")
+    with pytest.raises(ForbiddenError, match="outside the box's model folder"):
+        await home.add("outside", source="../llama-server")
+    with pytest.raises(BadRequestError, match="It has: a, big, faulty"):
+        await (await home.editor()).drop("nothing")
+
+
+async def test_a_pin_takes_its_card_from_the_library_and_a_change_reloads_only_if_it_must(
+    cluster, home
+):
+    box = await home.box("b", TWO_MODELS)
+    await home.add("a", "b")
+    first = await home.launch_of("a")
+    await (await home.editor()).change("a", copies=1)
+    assert await home.launch_of("a") == first
+    await home.add("a", ctx=2048)
+    await until(lambda: [c.engine_model.ctx for c in box.box.cards] in ([], [2048]))
+    assert "2048" in (await home.launch_of("a"))["flags"]
+
+    assert "context of 4096" in await cluster.order("load", model="b")
+    assert models_on(box) == ["b"]
+    with pytest.raises(ModelUnavailableError, match="Each has a pin"):
+        await cluster.ask.chat("Hello", model="a")
+    await (await home.editor()).drop("b")
+    await home.kill(box)
+    await home.box("b", TWO_MODELS)
+    await cluster.serving(1, "b")
+
+
+async def test_the_library_outlives_the_bridge_and_returns_to_a_reinstalled_box(cluster, home):
+    first = await home.box("one")
+    await home.add("a")
+    await home.box("two")
+    stored = cluster.home / "boxes" / "two" / "library.toml"
+    await until(stored.exists)
+    await home.kill(first)
+    await stop(cluster.bridge_task)
+    await cluster.bridge()
+    assert (await cluster.ask.chat("Hello", model="a")).node == "two"
+
+    damaged = cluster.home / "boxes" / "one" / "library.toml"
+    damaged.write_bytes(bytes(100))
+    await home.box("one")
+    await until(lambda: damaged.read_bytes() == stored.read_bytes())
+
+
+async def test_a_box_takes_no_forged_or_replayed_library_and_no_step_outside_it(cluster, home):
+    box = await home.box("b", ONE_MODEL, ONE_MODEL)
+    await cluster.order("load", model="pinned", source="c.gguf", gpu="1")
+    await home.add("a")
+    editor = await home.editor()
+    room, address = editor.operator, editor.boxes[0].address
+    old = (await room.exchange(messages.AskLibrary(to=address))).library
+    await home.add("b")
+    await (await home.editor()).drop("a")
+    current = (await room.exchange(messages.AskLibrary(to=address))).library
+
+    altered = old.model_copy(
+        update={"document": old.document.replace('"version":1', '"version":9')}
+    )
+    stranger = OperatorKey.make().sign(altered.signed_bytes)
+    for library, refusal in (
+        (old, "has a newer library"),
+        (altered, "was altered"),
+        (altered.model_copy(update={"signature": stranger}), "another operator"),
+        (altered.model_copy(update={"signature": None}), "not signed"),
+    ):
+        reply = await room.exchange(messages.LibraryCopy(to=address, library=library))
+        assert refusal in reply.outcome.read(Receipt).message
+
+    for number, (action, model, gpu) in enumerate(
+        [("load", "a", "0"), ("load", "b", "1"), ("unload", "pinned", "1"), ("load", "b", "9")]
+    ):
+        step = Step(
+            id=f"s{number}",
+            term=1,
+            digest=current.digest,
+            action=action,
+            model=model,
+            gpu=gpu,
+            evict=["pinned"],
+        )
+        await room.exchange(messages.LibraryStep(to=address, step=step), 0.001)
+    reply = await room.exchange(messages.ListCards(to=address))
+    assert reply.report.fields["library"]["lastStep"] == "s3"
+    assert [(card.model, card.state) for card in box.box.cards] == [("pinned", "ready")]
+
+
+async def test_a_killed_boxs_answer_continues_on_a_box_that_loads_the_model(cluster, home):
+    boxes = {node: await home.box(node) for node in ("one", "two")}
+    await home.add("a")
+    async with cluster.ask.stream("one two PAUSE three", model="a") as stream:
+        first = await anext(aiter(stream))
+        await until(Path("paused").exists)
+        await home.kill(boxes.pop(first.node))
+        Path("go").touch()
+        assert first.content + "".join([delta.content async for delta in stream]) == "one two three"
+    assert [(await stream.result()).node] == list(boxes)
+
+
+async def test_pins_share_a_card_if_all_fit_and_start_again_in_order(cluster, home):
+    box = await home.box("b", TWO_MODELS)
+    await cluster.order("load", model="a", source="a.gguf", ctx=4096)
+    await cluster.order("load", model="e", source="e.gguf", beside=True)
+    with pytest.raises(BadRequestError, match=r"will not fit.*shares the card with 'a'"):
+        await cluster.order("load", model="b", source="b.gguf", ctx=4096, beside=True)
+    with pytest.raises(BadRequestError, match="shared by 'a' and 'e'"):
+        await cluster.order("load", model="b", source="b.gguf")
+    await cluster.order("load", model="a", source="a.gguf", ctx=2048)
+    room, remote = await cluster.operator()
+    assert [log.model for log in await room.logs(remote, "0")] == [None, "e"]
+
+    await home.kill(box)
+    box = await home.box("b", TWO_MODELS)
+    await until(lambda: [card.state for card in box.box.cards] == ["ready"] * 2)
+    assert "2048" in (await home.launch_of("a"))["flags"]
+    await cluster.order("unload", model="a")
+    assert (await cluster.ask.embed(["Hello"], model="e")).gpu == "0"
