@@ -47,6 +47,12 @@ class ChildProcess:
                 self._command, env=self._environment, cwd=self._log.parent, stdout=log, stderr=log
             )
 
+    def run(self, command, timeout_s):
+        """Run another command with this program's settings, and return when it has succeeded."""
+        options = {"env": self._environment, "cwd": self._log.parent, "timeout": timeout_s}
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stderr
+
     @property
     def output(self):
         return self._log.read_bytes()[self._from :].decode(errors="replace")

@@ -20,9 +20,9 @@ class Answer:
     total_s: float
 
 
-async def ask(http, messages, max_tokens):
+async def ask(http, messages, max_tokens, model=MODEL):
     """Return a greedy answer. Both servers speak OpenAI's API, so both get the same bytes."""
-    body = {"model": MODEL, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+    body = {"model": model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     text, usage, first_token_s, started_at = "", None, None, time.perf_counter()
     async with http.post("/v1/chat/completions", json=body) as response:

@@ -1,23 +1,28 @@
 """Starts `tokenroom up` and Ollama on loopback, with the same model, threads, context and slots."""
 
 import contextlib
-import os
-import subprocess
 from dataclasses import dataclass
 
 import aiohttp
 import psutil
 
 from benchmarks.compare.subjects import cpu_s, started
-from benchmarks.ollama.client import MODEL
+from benchmarks.ollama.client import UnfairError
 from benchmarks.ollama.workloads import USERS
 from benchmarks.process_cluster import TOKENROOM, ChildProcess
+from tests.conftest import CACHE, from_conda_forge
+from tests.support import debian
 from tests.support.ports import free_port, free_ports
+from tests.support.releases import Releases
 from tests.support.waiting import until
+from tokenroom_boxagent.builds.build import TESTED_TAG
+from tokenroom_boxagent.files import sources
+from tokenroom_boxagent.files.model_folders import ModelFolders
 
 CONTEXT = 4096
 """The context size of each request. It is Ollama's default."""
 START_S = 600
+OLLAMA = "ollama 0.24.* cpu*"
 
 
 @dataclass(frozen=True)
@@ -30,28 +35,50 @@ class Server:
         """Return the CPU time of the server and its engine together."""
         return cpu_s(self.child)
 
-    def engine_command(self):
-        children = psutil.Process(self.child.process.pid).children()
-        return next(child.cmdline() for child in children if "--model" in child.cmdline())
+    def engine_commands(self):
+        commands = []
+        for child in psutil.Process(self.child.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                commands.append(child.cmdline())
+        return [command for command in commands if "--model" in command]
+
+
+def starter_model():
+    folders = ModelFolders(CACHE / "models")
+    return sources.obtain(sources.STARTER_SOURCE, folders, lambda *_: None).parts[0]
+
+
+@contextlib.contextmanager
+def release_list(engine):
+    """Yield the value of TOKENROOM_LLAMA_RELEASES that makes a box fetch the chosen engine."""
+    if engine == "conda-forge":
+        yield "off"
+        return
+    archive = debian.archive(CACHE, TESTED_TAG)
+    with Releases() as releases:
+        releases.add(TESTED_TAG, {archive.name: archive})
+        yield releases.url
+        if not releases.downloads:
+            raise UnfairError("the box did not fetch its engine from the release list")
 
 
 @contextlib.asynccontextmanager
-async def tokenroom(folder, model, threads, releases):
+async def tokenroom(folder, pins, threads, releases, **settings):
     """Run `tokenroom up` with an empty cache, so that it fetches its engine from `releases`."""
     port, relay_port, box_port = free_ports(3)
-    command = [*TOKENROOM, "up", "--model", f"{MODEL}={model}", "--threads", threads]
-    command += ["--ctx", CONTEXT, "--slots", USERS]
+    command = [*TOKENROOM, "up", *(f"--model={name}={path}" for name, path in pins.items())]
+    command += ["--threads", threads, "--ctx", CONTEXT, "--slots", USERS]
     command += ["--port", port, "--relay-port", relay_port, "--box-port", box_port]
-    settings = {"TOKENROOM_CACHE": str(folder / "cache"), "TOKENROOM_LLAMA_RELEASES": releases}
+    settings |= {"TOKENROOM_CACHE": str(folder / "cache"), "TOKENROOM_LLAMA_RELEASES": releases}
     child = ChildProcess(folder, "tokenroom", command, "", **settings)
     async with _running(child, port, "tokenroom is ready") as server:
         yield server
 
 
 @contextlib.asynccontextmanager
-async def ollama(folder, model, threads, program):
-    port = free_port()
-    settings = {
+async def ollama(folder, models, threads, **settings):
+    port, program = free_port(), from_conda_forge("ollama", OLLAMA)
+    settings |= {
         "HOME": str(folder),
         "OLLAMA_MODELS": str(folder / "ollama-models"),
         "OLLAMA_HOST": f"127.0.0.1:{port}",
@@ -61,19 +88,13 @@ async def ollama(folder, model, threads, program):
     }
     # Ollama penalises repeats by default and llama-server does not, so greedy answers would differ.
     parameters = {"num_thread": threads, "num_ctx": CONTEXT, "repeat_penalty": 1}
-    lines = [f"FROM {model}", *(f"PARAMETER {name} {value}" for name, value in parameters.items())]
-    (folder / "Modelfile").write_text("\n".join(lines))
+    lines = [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     child = ChildProcess(folder, "Ollama", [program, "serve"], "", **settings)
     async with _running(child, port, "Listening on") as server:
-        _create_model(program, folder, settings)
+        for name, path in models.items():
+            (folder / "Modelfile").write_text("\n".join([f"FROM {path}", *lines]))
+            child.run([program, "create", name], START_S)
         yield server
-
-
-def _create_model(program, folder, settings):
-    command, environment = [program, "create", MODEL], os.environ | settings
-    subprocess.run(
-        command, cwd=folder, env=environment, check=True, capture_output=True, timeout=START_S
-    )
 
 
 @contextlib.asynccontextmanager

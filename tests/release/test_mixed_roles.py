@@ -292,3 +292,28 @@ async def test_the_release_is_never_sent_work_or_an_option_that_it_does_not_know
     else:
         assert {outcome.node for outcome in outcomes} == {"new"}
     assert [len(engine.requests) for engine in engines] == [0, 8 * (old_role == "box")]
+
+
+async def test_a_released_box_keeps_its_pin_and_a_released_client_loads_on_demand(
+    old, new, tmp_path
+):
+    for number, name in enumerate(["pinned", "wanted"]):
+        write_gguf(tmp_path / "cache" / "models" / f"{name}.gguf", block_count=number + 1)
+    await old.start("relay").url("relay")
+    new.start("bridge")
+    boxes = [
+        old.start("box", "--node", "old", "--model", "pinned=pinned.gguf"),
+        new.start("box", "--node", "new", "--model", "other=pinned.gguf"),
+    ]
+    for box in boxes:
+        await box.says("card_ready")
+    await new.run("library", "add", "wanted", "wanted.gguf", "--copies", 2)
+    for model in ("wanted", "pinned"):
+        assert (await old.run("chat", "--model", model, "Hello")).strip() == "Hello"
+    listed = json.loads(await old.run("models", "--json"))["models"]
+    assert {m["model"]: [card["node"] for card in m["cards"]] for m in listed} == {
+        "other": ["new"],
+        "pinned": ["old"],
+        "wanted": ["new"],
+    }
+    assert "wanted" in await old.run("status")
