@@ -30,7 +30,7 @@ from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 
 log = structlog.get_logger()
 
-_POLL_S = 0.05
+_POLL_S = 0.02  # a request may be waiting for the load
 _STARTS_BEFORE_FAILED = 3
 
 

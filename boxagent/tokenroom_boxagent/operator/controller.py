@@ -160,9 +160,9 @@ class BoxController:
                 return await self._fit(order, progress)
             case CommandType.LOAD if order.inspect:
                 pin, folders = Pin.from_fit_order(order), self._options.engine.model_folders
-                return CommandResult(
-                    inspection=await inspect(pin, self._weights, folders, progress)
-                )
+                found = await inspect(pin, self._weights, folders, progress)
+                message = f"It has described {shorten(pin.source)} for the library."
+                return CommandResult(message=message, inspection=found)
             case CommandType.LOAD:
                 message = await self._load(order, progress)
         return CommandResult(message=message)
