@@ -70,15 +70,34 @@ class LibraryEditor:
         idle_s: float | None = None,
     ) -> Entry:
         """Add a model, or replace the one of that name. `order` has its source and options."""
+        entry = await self.describe(
+            model, order, on_progress, node=node, copies=copies, idle_s=idle_s
+        )
+        await self.put(entry)
+        return entry
+
+    async def describe(
+        self,
+        model: str,
+        order: Order,
+        on_progress: Callable[[Operation], None],
+        *,
+        node: str | None = None,
+        copies: int = 0,
+        idle_s: float | None = None,
+    ) -> Entry:
+        """Return the entry for a source, without adding it. Hashing its files can take minutes."""
         policy = {"model": model, "copies": copies, "idleS": idle_s, "added": int(time.time())}
         found = await self._inspect(order.model_copy(update={"inspect": True}), node, on_progress)
-        entry = Entry.from_payload(order.to_payload() | found.to_payload() | policy)
+        return Entry.from_payload(order.to_payload() | found.to_payload() | policy)
+
+    async def put(self, entry: Entry) -> None:
+        """Add an entry from `describe`, or replace the one of that name."""
         self._check_name(entry)
-        library = await self.read()
+        model, library = entry.model, await self.read()
         if model not in library.by_name and len(library.entries) >= MOST_ENTRIES:
             raise BadRequestError(f"The library is full at {MOST_ENTRIES} models. Drop one.")
         await self._publish(library, library.by_name | {model: entry})
-        return entry
 
     async def change(self, model: str, **policy: object) -> Entry:
         """Change an entry's `copies` or `idleS`. Its loaded copies stay as they are."""

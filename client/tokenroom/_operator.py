@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, replace
@@ -70,6 +71,12 @@ class Operator:
         self.down = event if isinstance(event, LinkDown) else None
         if not self.first_contact.done():
             self.first_contact.set_result(event)
+
+    def with_key(self, key: OperatorKey | None) -> "Operator":
+        """Return an operator that shares this one's link and replies, and signs with `key`."""
+        other = copy.copy(self)
+        other.key = key
+        return other
 
     async def boxes(self) -> list[RemoteBox]:
         """Return every box that answers within one heartbeat interval, with its details."""

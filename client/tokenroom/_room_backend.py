@@ -80,7 +80,11 @@ class RoomBackend:
 
     async def overview(self) -> Overview | None:
         """Return the bridge's view of the cluster, or None if the bridge is too old to have one."""
-        return (await self._list(self._list_models(with_overview=True))).overview
+        return (await self.listing()).overview
+
+    async def listing(self) -> ModelListing:
+        """Return the bridge's models together with its overview."""
+        return await self._list(self._list_models(with_overview=True))
 
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
         if isinstance(work, EmbedRequest):

@@ -151,6 +151,8 @@ class Operation(CamelWire):
     """A load's model and card, so that an operator who sees the load can stop it."""
     stoppable: Flag | None = None
     """Whether an unload would stop it now. A box of version 2 or older does not say."""
+    read_only: Flag | None = None
+    """Set for a fit or an inspection. Those often fail on some boxes, and change nothing."""
     task: str = ""
     done: Natural = 0
     total: Natural = 0

@@ -53,7 +53,7 @@ class CommandRunner:
             return _for_the_wire(error)
         load = command.order if message.type is CommandType.LOAD else Order()
         self._running[command.nonce] = Operation(
-            nonce=command.nonce, model=load.model, gpu=load.gpu
+            nonce=command.nonce, model=load.model, gpu=load.gpu, read_only=load.fit or load.inspect
         )
         group.create_task(self._run(command))
         return Receipt(nonce=command.nonce)
