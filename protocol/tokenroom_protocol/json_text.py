@@ -9,6 +9,7 @@ import orjson
 from tokenroom_protocol.errors import BadRequestError
 
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONG_BYTES = 32 * 1024
 
 
 def parse(data: bytes) -> Any:
@@ -28,7 +29,7 @@ def parse(data: bytes) -> Any:
 
 def check_depth(value: Any, data: bytes, most: int) -> None:
     """Refuse a value, parsed from `data`, whose arrays and objects nest deeper than `most`."""
-    if data.count(b"{") + data.count(b"[") <= most:
+    if _count(data, b"{", most) + _count(data, b"[", most) <= most:
         return
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(most):
@@ -41,3 +42,14 @@ def check_depth(value: Any, data: bytes, most: int) -> None:
         if not level:
             return
     raise BadRequestError(f"The JSON is nested too deeply (limit json_depth: {most}).")
+
+
+def _count(data: bytes, char: bytes, most: int) -> int:
+    """Count a character, at least until there are more than `most`."""
+    if len(data) < _LONG_BYTES:
+        return data.count(char)
+    count, position = 0, 0
+    # In long text such as base64, `find` skips ahead 30 times as fast as `count`.
+    while count <= most and (position := data.find(char, position) + 1):
+        count += 1
+    return count

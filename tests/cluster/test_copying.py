@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support.hub import ScriptedHub
-from tests.support.stores import holder, quiet, write_model
+from tests.support.stores import holder, quiet, stored_on, write_model
 from tests.support.waiting import stop, until
 from tokenroom_boxagent.weights import fetch, sender
 from tokenroom_boxagent.weights.partial_file import partial_path
@@ -74,8 +74,7 @@ async def test_a_draining_box_sends_a_split_model_which_is_then_removable(room, 
     assert sent == {"a": 600_000}
     assert steps[-1] == (f"Copying {names[0]} from a", 900_000, 900_000)
 
-    _, status = await room.operator("b")
-    assert [stored.model for stored in status.status.detail.stored] == ["m"]
+    assert [stored.model for stored in await stored_on(room, "b")] == ["m"]
     assert "frees 1 MB" in await room.order("remove", model="m")
     assert b.whole_files == [own.name]
 
@@ -133,8 +132,7 @@ async def test_a_sender_that_stays_away_is_named(room):
     await a.running.kill()
     with pytest.raises(SetupError, match=r"The box 'a' fell silent \(limit copy_stall_s"):
         await copy
-    _, status = await room.operator("b")
-    (stored,) = status.status.detail.stored
+    (stored,) = await stored_on(room, "b")
     assert stored.partial
     await room.order("remove", source=stored.source)
     assert b.partial_bytes == 0

@@ -9,10 +9,11 @@ import pytest
 
 from tests.support import llama_server
 from tests.support.hub import ScriptedHub
-from tests.support.stores import holder, quiet, write_model
+from tests.support.stores import holder, quiet, stored_on, write_model
 from tests.support.waiting import stop, until
+from tests.support.whisper_model import integers
 from tokenroom import BadRequestError, ForbiddenError
-from tokenroom_boxagent.files import retry
+from tokenroom_boxagent.files import preview, retry
 from tokenroom_boxagent.weights import holdings
 from tokenroom_protocol.errors import SetupError
 
@@ -138,8 +139,7 @@ async def test_the_hub_describes_without_a_download_and_its_files_are_fetched_on
 
     assert await asyncio.gather(box.contents(weights), box.contents(weights)) == [hub.model] * 2
     assert box.store.has(weights)
-    _, status = await cluster.operator()
-    assert [(m.model, m.source) for m in status.status.detail.stored] == [("m-Q4_K_M", SOURCE)]
+    assert [(m.model, m.source) for m in await stored_on(cluster, "b")] == [("m-Q4_K_M", SOURCE)]
     await cluster.order("load", model="m", source=SOURCE)
     assert hub.sent == weights.size
     with pytest.raises(BadRequestError, match="pinned as 'm'"):
@@ -192,6 +192,19 @@ async def test_another_version_in_the_downloads_folder_is_left_alone(box, hub):
     before = theirs.read_bytes()
     assert await box.contents(weights) == hub.model
     assert (list(theirs.parent.iterdir()), theirs.read_bytes()) == ([theirs], before)
+
+
+async def test_a_speech_model_is_described_and_stays_one(box):
+    path = box.models / "ggml-tiny.bin"
+    sizes, tensor = integers(1, 1, 1, 1, 1, 1, 1, 1, 1, 80, 0), integers(1, 0, 0, 1, 0)
+    path.write_bytes(b"lmgg" + sizes + integers(0, 0, 0) + tensor * 50)
+    (weights,) = await box.share(path.name)
+    source = await box.store.obtain(weights, quiet)
+    os.utime(path, (1, 1))
+    assert preview.is_whisper(source, box.store._folders, quiet)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(SetupError, match="cut short"):
+        await box.store.describe(path.name, quiet)
 
 
 async def test_the_starter_is_described_from_its_built_file(box, starter):

@@ -53,6 +53,15 @@ class Holder:
         return sorted(path.name for path in self.models.rglob("[!.]*.gguf"))
 
 
+async def stored_on(cluster, node):
+    """What a box lists as removable, once it lists anything."""
+
+    async def stored():
+        return (await cluster.operator(node))[1].status.detail.stored
+
+    return await until(stored)
+
+
 async def holder(cluster, node, bytes_per_s=None, **settings):
     """A box with a home, a model folder and a line of its own."""
     models, line = cluster.home.parent / node / "models", await cluster.line(bytes_per_s)

@@ -37,6 +37,8 @@ def test_nesting_is_allowed_up_to_the_limit():
     assert frames.decode(nested(128), LIMITS).request_id == "r"
     with pytest.raises(TooDeepError, match="json_depth: 128"):
         frames.decode(nested(129), LIMITS)
+    with pytest.raises(TooDeepError, match="json_depth: 128"):
+        frames.decode(nested(129) + b" " * 100_000, LIMITS)
     with pytest.raises(TooDeepError, match="json_depth: 10"):
         frames.decode(nested(11), Limits(json_depth=10))
     with pytest.raises(JunkFrameError):

@@ -96,7 +96,7 @@ def recorded_downloads(folders: ModelFolders) -> dict[str, DownloadFolder]:
         names.append(f"hf:{org}/{repo}:{quant}".removesuffix(":default"))
     downloads = {}
     for source in sorted(names):
-        with contextlib.suppress(SetupError):  # a folder that someone has renamed
+        with contextlib.suppress(SetupError, OSError):  # a renamed folder, or another user's
             if (download := _download_of(source, folders)) and _is_ours(download, folders):
                 downloads[source] = download
     return downloads

@@ -36,7 +36,7 @@ def other_programs_models(folders: ModelFolders, limits: Limits) -> list[FoundMo
         for source, files in _models_in(folder, folders, limits):
             # One file can be in several revisions of a repository, or in overlapping folders.
             key = source if folder.owner == OLLAMA else os.path.realpath(files.parts[0])
-            is_sendable = source.isprintable() and len(source) <= _SOURCE_CHARS
+            is_sendable = _is_text(source) and len(source) <= _SOURCE_CHARS
             if key in seen or not is_sendable:
                 continue
             if all(_is_usable(path, folders) for path in files.paths):
@@ -85,7 +85,12 @@ def _walk(root: Path, limits: Limits) -> Iterator[Path]:
 
 def _is_usable(path: Path, folders: ModelFolders) -> bool:
     is_readable = os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 (never raises)
-    return is_readable and str(path).isprintable() and folders.contain(path)
+    return is_readable and _is_text(str(path)) and folders.contain(path)
+
+
+def _is_text(name: str) -> bool:
+    """Whether a file's name is valid UTF-8, without which it fits no message and no record."""
+    return name.encode(errors="replace").decode() == name
 
 
 def _size(path: Path) -> int:

@@ -64,7 +64,7 @@ class Fetch:
                     self._fetch_all(missing, download)
                 return
             except NobodyHasError:
-                if self.weights.source != sources.STARTER_SOURCE:
+                if self._hub_source is None or self._hub_source.repo != sources.STARTER_REPO:
                     raise
             finally:
                 if download.path.is_dir() and not download.contents():

@@ -21,7 +21,7 @@ _WORTH_A_CHANGE = 1.2
 
 
 class NobodyHasError(SetupError):
-    pass
+    """Neither a box nor the hub can supply a file."""
 
 
 class OriginChoice:

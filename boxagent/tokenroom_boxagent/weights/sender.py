@@ -5,11 +5,12 @@ import contextlib
 import hashlib
 import hmac
 import os
+import queue
 import secrets
+import threading
 from collections.abc import Callable
 
 from tokenroom_boxagent.files.hashing import HashedFile, Stamp
-from tokenroom_boxagent.system.threads import run_in_thread
 from tokenroom_boxagent.weights.exchange import LONGEST_BLOCK, LONGEST_HASHED_RANGE
 from tokenroom_protocol import messages
 from tokenroom_protocol.errors import BadRequestError
@@ -18,6 +19,7 @@ from tokenroom_protocol.interfaces import Link
 from tokenroom_protocol.limits import Limits
 
 _WAITING_READS = 256
+_BLOCKS_AHEAD = 4  # read but not yet sent; tokens wait while the event loop encodes them
 _REQUEST_ID_CHARS = 64
 
 
@@ -32,7 +34,8 @@ class Sender:
         self._limits = limits
         self._offered = offered
         self._secret = secrets.token_bytes(32)
-        self._reads = asyncio.Queue[tuple[messages.ReadWeights, Link]](_WAITING_READS)
+        self._reads = queue.SimpleQueue[tuple[messages.ReadWeights, Link] | None]()
+        self._may_read = threading.Semaphore(_BLOCKS_AHEAD)
 
     def take(self, message: messages.FindWeights | messages.ReadWeights, link: Link) -> None:
         if message.sender is None or len(message.request_id) > _REQUEST_ID_CHARS:
@@ -47,22 +50,39 @@ class Sender:
             _refuse(message, "the ticket is not valid", link)
         elif message.length > (LONGEST_HASHED_RANGE if message.hash_only else LONGEST_BLOCK):
             _refuse(message, "the range is too long", link)
-        elif self._reads.full():
+        elif self._reads.qsize() >= _WAITING_READS:
             _refuse(message, "it is busy with other copies", link)
         else:
-            self._reads.put_nowait((message, link))
+            self._reads.put((message, link))
 
     async def run(self) -> None:
-        while True:
-            read, link = await self._reads.get()
-            if link.unsent_bytes > self._limits.backlog_bytes // 2:
-                _refuse(read, "its line is busy", link)
-                continue
-            file = self._offered(read.sha256)
-            data = await run_in_thread(_read_range, file, read) if file else None
-            if data is None:
-                _refuse(read, "it does not hold that file of the library", link)
-                continue
+        """Read the files in one thread, until cancelled. Starting one for each block costs more."""
+        loop = asyncio.get_running_loop()
+
+        def read_blocks() -> None:
+            while waiting := self._reads.get():
+                self._may_read.acquire()
+                file = self._offered(waiting[0].sha256)
+                data = _read_range(file, waiting[0]) if file else None
+                try:
+                    loop.call_soon_threadsafe(self._answer, *waiting, data)
+                except RuntimeError:  # the loop has closed
+                    return
+
+        threading.Thread(target=read_blocks, name="tokenroom-sender", daemon=True).start()
+        try:
+            await asyncio.Future()
+        finally:
+            self._reads.put(None)
+            self._may_read.release(_WAITING_READS)
+
+    def _answer(self, read: messages.ReadWeights, link: Link, data: bytes | None) -> None:
+        self._may_read.release()
+        if data is None:
+            _refuse(read, "it does not hold that file of the library", link)
+        elif link.unsent_bytes > self._limits.backlog_bytes // 2:
+            _refuse(read, "its line is busy", link)
+        else:
             block = messages.WeightsBlock(
                 request_id=read.request_id, to=read.sender, offset=read.offset, data=data
             )

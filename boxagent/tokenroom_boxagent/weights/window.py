@@ -1,5 +1,7 @@
 """Decides how many bytes of a copy may be on their way at once. It does no I/O."""
 
+from collections import deque
+
 from tokenroom_protocol.limits import KIB, Limits
 
 _BLOCKS = 8
@@ -19,6 +21,7 @@ class Window:
         self._most_bytes = min(limits.copy_window_bytes, limits.backlog_bytes // 8)
         self._longest_block = min(_LONGEST_BLOCK, limits.payload_bytes // 2)
         self._quickest_s = round_trip_s
+        self._recent_s = deque[float](maxlen=3 * _BLOCKS)
         self.size = min(_LEAST_BYTES, self._most_bytes)
 
     @property
@@ -29,6 +32,15 @@ class Window:
     def note(self, block_bytes: int, round_trip_s: float) -> None:
         """Take in how long a block took. In one round trip, the size at most doubles or halves."""
         self._quickest_s = min(self._quickest_s, round_trip_s)
-        headroom = 1 - (round_trip_s - self._quickest_s) / self._target_s
-        size = self.size + int(block_bytes * max(headroom, -0.5))
+        self._recent_s.append(round_trip_s)
+        change = self._headroom(round_trip_s)
+        if change < 0:
+            # A busy processor delays some blocks, but only a queue delays every one.
+            change = max(min(self._headroom(min(self._recent_s)), 0), -0.5)
+        if change < 0 and self.size <= _LEAST_BYTES:
+            self._quickest_s = min(self._recent_s)  # the queue is not ours, so it is no signal
+        size = self.size + int(block_bytes * change)
         self.size = min(max(size, _LEAST_BYTES), self._most_bytes)
+
+    def _headroom(self, round_trip_s: float) -> float:
+        return 1 - (round_trip_s - self._quickest_s) / self._target_s

@@ -23,6 +23,7 @@ from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, Unreacha
 from tokenroom_protocol.identity import UNKNOWN
 from tokenroom_protocol.overview import BoxLoad, Overview
 from tokenroom_protocol.text import printable
+from tokenroom_protocol.weights import Transfer
 
 _SHOWN_NOTICES = 5
 _HEADER = ["NODE", "CARD", "HARDWARE", "MODEL", "STATE", "CONTEXT", "RUNNING", "MEMORY", "LOAD"]
@@ -99,6 +100,16 @@ class _Status:
         remarks += clash_warnings(self.boxes, self.overview)
         return "\n".join(map(printable, [*lines, "", *remarks] if remarks else lines))
 
+    def found_models(self) -> str:
+        rows = [
+            [box.node, found.owner, f"{found.size / 1e9:.1f} GB", found.source]
+            for box in self.boxes
+            for found in (box.detail.found if box.detail else ())
+        ]
+        if not rows:
+            return "No box finds a model of another program. TOKENROOM_MODEL_PATHS adds folders."
+        return "\n".join(map(printable, table_lines(["NODE", "FOUND IN", "SIZE", "SOURCE"], rows)))
+
     def _bridge_lines(self) -> list[str]:
         if not self.has_bridge:
             return [f"Bridge: none answers. Start one with `{command_name()} bridge`."]
@@ -112,7 +123,7 @@ class _Status:
         ]
 
 
-def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
+def show(settings: Settings, node: str | None, *, as_json: bool, found: bool = False) -> None:
     async def fetch_once() -> _Status:
         async with connect_operator(settings) as room:
             return await _fetch_status(room, node, settings)
@@ -121,7 +132,7 @@ def show(settings: Settings, node: str | None, *, as_json: bool) -> None:
     if as_json:
         print_json(status.to_payload())
     else:
-        print(status)
+        print(status.found_models() if found else status)
 
 
 def watch(settings: Settings, node: str | None, *, as_json: bool) -> None:
@@ -263,12 +274,24 @@ def _remarks(detail: BoxDetail) -> list[str]:
         if operation.outcome is None:
             share = f" ({operation.done / operation.total:.0%})" if operation.total else ""
             lines.append(f"{operation.task or 'A command is running'}{share}")
+    lines += map(_transfer_line, detail.transfers)
+    if count := len(detail.found):
+        models = "1 model" if count == 1 else f"{count} models"
+        lines.append(f"It can use {models} of other programs: `{command_name()} status --found`.")
     ended = [operation.outcome for operation in detail.operations if operation.outcome]
     lines += [f"Last command: {last.get('message') or last.get('error')}" for last in ended[-1:]]
     for notice in detail.notices[-_SHOWN_NOTICES:]:
         when = time.strftime("%b %d %H:%M", time.localtime(notice.time / 1000))
         lines.append(f"{when} {notice_line(notice)}")
     return lines
+
+
+def _transfer_line(transfer: Transfer) -> str:
+    if not transfer.origin:
+        return f"Looking for {transfer.source}"
+    speed = f", {transfer.bytes_per_s / 1e6:.1f} MB/s" if transfer.bytes_per_s else ""
+    share = transfer.done / max(transfer.total, 1)
+    return f"Fetching {transfer.source} from {transfer.origin} ({share:.0%}{speed})"
 
 
 def notice_line(notice: Notice) -> str:

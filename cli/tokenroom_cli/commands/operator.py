@@ -119,12 +119,20 @@ def drain(
 def status(
     node: Annotated[str | None, option(text="Show only this box.")] = None,
     watch: Annotated[bool, option("--watch", text="Keep it up to date until Ctrl-C.")] = False,
+    found: Annotated[
+        bool, option("--found", text="List the models of Ollama and others that boxes can use.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show every box and card, the bridge and its queue, and recent notices."""
     from tokenroom_cli.actions import status
 
-    (status.watch if watch else status.show)(Settings.load(), node, as_json=as_json)
+    if watch and found:
+        raise typer.BadParameter("Give either --watch or --found.")
+    if watch:
+        status.watch(Settings.load(), node, as_json=as_json)
+    else:
+        status.show(Settings.load(), node, as_json=as_json, found=found)
 
 
 @app.command()
