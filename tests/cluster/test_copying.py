@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 
 import pytest
 
@@ -207,26 +206,32 @@ async def test_the_hub_replaces_a_lying_box(room, hub, sent):
     assert await (await holder(room, "b")).contents(weights) == [data]
 
 
-async def test_a_copy_on_a_slow_uplink_holds_up_no_heartbeat(room):
+async def test_a_copy_builds_no_queue_on_a_slow_uplink_whose_box_goes_on_answering(room, sent):
     """The line's buffers alone would hold more than a second of the copy."""
     room.limit(copy_stall_s=10)
-    a, weights, data = await with_model(room, "a", size=300_000, bytes_per_s=150_000)
-    b, (_, events) = await holder(room, "b"), await peer(room, Role.BRIDGES)
-    assert await b.contents(weights) == [data]
-    beats = [at for at, event in events if getattr(event, "instance_id", "") == "llm@a"]
-    assert max(later - earlier for earlier, later in itertools.pairwise(beats)) < 1
-    assert a.running.line.carried < 1.6 * 300_000 + 1000 * len(beats)
+    await room.bridge()
+    room.ask, engine = await room.client(), await room.engine()
+    _, weights, data = await with_model(
+        room, "a", 300_000, bytes_per_s=150_000, engines=[engine.url]
+    )
+    b = await holder(room, "b")
+    await room.serving(1)
+    copy = room.run(b.contents(weights))
+    while sent.get("a", 0) < 300_000 and not copy.done():
+        assert (await room.ask.chat("hi", model="m")).attempts == 1
+        assert sent.get("a", 0) - b.partial_bytes < 75_000 or b.whole_files
+    assert await copy == [data]
 
 
 async def peer(room, role):
     link, events = WebSocketLink(room.settings(), role), []
-    room.run(link.run(lambda event: events.append((time.monotonic(), event))))
-    await until(lambda: any(isinstance(event, LinkUp) for _, event in events))
+    room.run(link.run(events.append))
+    await until(lambda: any(isinstance(event, LinkUp) for event in events))
     return link, events
 
 
 async def next_of(kind, events):
-    (found, *_) = await until(lambda: [event for _, event in events if isinstance(event, kind)])
+    (found, *_) = await until(lambda: [event for event in events if isinstance(event, kind)])
     events.clear()
     return found
 
@@ -247,7 +252,7 @@ async def test_only_a_peer_that_joined_as_a_box_gets_a_ticket_and_only_it_can_us
     await next_of(messages.WeightsOffer, for_box)
     box.send(messages.FindWeights(to=to, files=[sha256]))
     ticket = (await next_of(messages.WeightsOffer, for_box)).ticket
-    assert [type(event) for _, event in for_client] == [LinkUp]
+    assert [type(event) for event in for_client] == [LinkUp]
     for guess in (ticket, "é"):
         read(client, guess)
         assert "ticket" in (await next_of(messages.RefuseWeights, for_client)).reason

@@ -11,8 +11,13 @@ import platformdirs
 
 OLLAMA, LM_STUDIO, HUGGING_FACE, LLAMA_CPP = "Ollama", "LM Studio", "Hugging Face", "llama.cpp"
 
-# Where the service keeps its models, after Ollama's own installer and after a Linux package.
-OLLAMA_SERVICE_FOLDERS = (Path("/usr/share/ollama/.ollama/models"), Path("/var/lib/ollama"))
+# Where the service keeps its models, after Ollama's own installer and after Linux packages.
+OLLAMA_SERVICE_FOLDERS = (
+    Path("/usr/share/ollama/.ollama/models"),
+    Path("/var/lib/ollama"),
+    Path("/var/lib/ollama/models"),
+    Path("/var/lib/ollama/.ollama/models"),
+)
 
 
 @dataclass(frozen=True)
