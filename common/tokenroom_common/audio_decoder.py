@@ -102,7 +102,9 @@ def _decoded(file: "InputContainer") -> Iterator["AudioFrame"]:
     for packet in file.demux(file.streams.audio[0]):
         try:
             frames = packet.decode()
-        except (av.InvalidDataError, av.ArgumentError):
+        except MemoryError:
+            raise
+        except av.FFmpegError:
             bad += 1
             if bad > _FORGIVEN_PACKETS + good // 10:
                 sys.exit(Fault.DAMAGED)

@@ -131,12 +131,10 @@ async def test_anthropics_strict_sdk_and_ollamas_types_take_every_answer(cluster
     assert [score.token for score in scored.logprobs] == ["one", " two"]
     assert (await claude.messages.count_tokens(model="m", messages=user("a"))).input_tokens == 1
     embedder, model = [model async for model in claude.models.list()]
-    abilities = model.capabilities
-    assert (abilities.thinking.types.enabled.supported, abilities.image_input.supported) == (
-        True,
-        False,
-    )
-    assert not embedder.capabilities.structured_outputs.supported
+    abilities = model.to_dict()["capabilities"]  # older SDKs have no type for them
+    assert abilities["thinking"]["types"]["enabled"]["supported"]
+    assert not abilities["image_input"]["supported"]
+    assert not embedder.to_dict()["capabilities"]["structured_outputs"]["supported"]
     assert model.created_at == (await llama.list()).models[1].modified_at
     assert model.created_at > datetime(2020, 1, 1, tzinfo=UTC)
 

@@ -85,7 +85,9 @@ async def test_options_reach_the_engine_and_a_translation_is_english(cluster):
     engine = await serve(cluster)
     sdk = await sdk_for(cluster)
     options = {"language": "de-AT", "prompt": "Ada", "temperature": 0.5}
-    await sdk.transcriptions.create(file=SHORT, model="m", keywords=["Bo", "Cy"], **options)
+    await sdk.transcriptions.create(
+        file=SHORT, model="m", extra_body={"keywords": ["Bo", "Cy"]}, **options
+    )
     sent = engine.requests[-1]
     assert (sent["language"], sent["prompt"], float(sent["temperature"])) == (
         "de",
