@@ -166,6 +166,14 @@ async def test_what_a_model_cannot_do_loads_nothing():
     assert room.steps == []
 
 
+async def test_a_request_without_a_name_means_the_pin_and_else_the_only_entry():
+    room = LibraryRoom(entry("a"), entry("embed", capabilities=["embedding"]))
+    room.box("one")
+    assert room.answer(None).model == "a"
+    room.box("two", {"0": "pinned"})
+    assert room.answer(None).model == "pinned"
+
+
 async def test_a_standby_takes_over_at_any_moment_of_a_load_without_loading_twice():
     for delivered in range(12):
         room = LibraryRoom(entry("a"), bridges=2)

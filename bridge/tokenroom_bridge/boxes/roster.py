@@ -116,14 +116,10 @@ class Roster:
         lost = [n for n, m in others.items() if any(kind.suits(o.capabilities) for o in m.offers)]
         suitable = [name for name in loaded if kind.suits(loaded[name])]
         able = [m.model for m in self.listing() if features and all(map(m.can, features))]
-        names = (
-            [n for n in able if n in suitable]
-            or able
-            or suitable
-            or starting
-            or lost
-            or [*loaded, *others]
-        )
+        best = [name for name in able if name in suitable] or able or suitable
+        # Adding to the library must not take a pin from the programs that name no model.
+        pinned = [name for name in best if name not in self._library]
+        names = pinned or best or starting or lost or [*loaded, *others]
         if len(names) > 1:
             raise errors.model_required(names)
         if not names:

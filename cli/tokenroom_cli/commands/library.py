@@ -29,7 +29,7 @@ def add(
         typer.Option(min=0, max=_MOST_COPIES, help="Keep this many loaded. Default: 0, on demand."),
     ] = None,
     idle: Annotated[
-        int | None,
+        float | None,
         typer.Option(
             min=0,
             max=_LONGEST_IDLE_S,
