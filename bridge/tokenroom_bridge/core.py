@@ -106,7 +106,7 @@ class Bridge:
         """Start the jobs that can start, and have models loaded for those that have no card."""
         library, (now, listened) = self._library, self._clock
         # After a restart of relay and bridge together, boxes may still be waiting to redial.
-        expect_boxes = listened < self._limits.box_silence_s or library.documents.is_missing
+        expect_boxes = listened < self._limits.box_silence_s or library.documents.is_spreading
         actions = self._placer.place(now, expect_boxes=expect_boxes)
         if library.documents.digest and (concerns_library or library.is_needed):
             actions += library.step(now, expect_boxes=expect_boxes)

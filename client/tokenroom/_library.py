@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from tokenroom_protocol.identity import Holder
 from tokenroom_protocol.library import (
     FIRST_BOX_VERSION,
     MOST_ENTRIES,
+    OUTDATED,
     Entry,
     Inspection,
     Library,
@@ -26,6 +28,7 @@ from tokenroom_protocol.text import shorten
 
 _HUB_TRIES = 3  # one box may be cut off from the hub, but a typo fails on all of them
 _BRIDGE_WAIT_S = 0.5
+_EDIT_TRIES, _EDIT_PAUSE_S = 12, 0.1
 
 
 @dataclass
@@ -46,10 +49,11 @@ class LibraryEditor:
             raise BadRequestError(f"{problem}, and the boxes keep the library. {fix}.")
         return able
 
-    async def read(self) -> Library:
+    async def read(self, also_from: Collection[str | None] = ()) -> Library:
         """Return the newest library that an operator has signed. Any member may claim another."""
         holders = {b.status.library.digest: b.address for b in self.boxes if b.status.library}
-        questions = [self.operator.exchange(messages.AskLibrary(to=to)) for to in holders.values()]
+        addresses = {*holders.values(), *also_from}
+        questions = [self.operator.exchange(messages.AskLibrary(to=to)) for to in addresses]
         # The bridge still has it while the boxes that stored it are off.
         from_bridge = self.operator.exchange(messages.AskLibrary(to=Role.BRIDGES), _BRIDGE_WAIT_S)
         found = []
@@ -140,7 +144,12 @@ class LibraryEditor:
         return _agreed(order.source or "", answers)
 
     def _check_name(self, entry: Entry) -> None:
-        """Refuse an embedding model under the name of another pinned one. Warn of other clashes."""
+        """Refuse a bad name, or an embedding model under another's. Warn of other clashes."""
+        if entry.model != entry.model.strip() or not entry.model.isprintable():
+            raise BadRequestError(
+                f"The name {shorten(entry.model)!r} has a control character, or a space at one "
+                "end. Choose one that can be typed."
+            )
         identity = entry.traits.identity
         for box in self.boxes:
             for card in box.status.models:
@@ -158,12 +167,25 @@ class LibraryEditor:
                     self.warnings.append(f"{clash} The pin answers while it serves.")
 
     async def _publish(self, before: Library, entries: dict[str, Entry]) -> None:
-        library = Library(version=before.version + 1, entries=[entries[n] for n in sorted(entries)])
-        signed = SignedLibrary.unsigned(library)
-        if key := self.operator.key:
-            signed = signed.model_copy(update={"signature": key.sign(signed.signed_bytes)})
-        boxes = self._able_boxes
-        errors = await asyncio.gather(*(self._hand_to(box, signed) for box in boxes))
+        """Have the boxes store these entries. If another edit came first, apply ours on top."""
+        old, boxes = before.by_name, self._able_boxes
+        changed = {name: entry for name, entry in entries.items() if entry != old.get(name)}
+        dropped = old.keys() - entries.keys()
+        for _ in range(_EDIT_TRIES):
+            signed = self._sign(before.version + 1, entries)
+            errors = await asyncio.gather(*(self._hand_to(box, signed) for box in boxes))
+            refusals = {box.address: e for box, e in zip(boxes, errors, strict=True) if e}
+            ahead = [address for address, e in refusals.items() if e.details.get(OUTDATED)]
+            if not ahead:
+                break
+            await asyncio.sleep(random.uniform(0, _EDIT_PAUSE_S))  # or both would collide again
+            newest = await self.read(also_from=ahead)
+            if newest.version <= before.version:  # it is not signed by an operator that we know
+                break
+            before = newest
+            entries = {n: e for n, e in (newest.by_name | changed).items() if n not in dropped}
+        else:
+            raise BadRequestError("Other commands keep changing the library. Try again.")
         if all(errors) and errors[0]:
             raise errors[0]
         self.warnings += [
@@ -171,6 +193,15 @@ class LibraryEditor:
             for box, error in zip(boxes, errors, strict=True)
             if error
         ]
+
+    def _sign(self, version: int, entries: dict[str, Entry]) -> SignedLibrary:
+        if len(entries) > MOST_ENTRIES:
+            raise BadRequestError(f"The library is full at {MOST_ENTRIES} models. Drop one.")
+        library = Library(version=version, entries=[entries[name] for name in sorted(entries)])
+        signed = SignedLibrary.unsigned(library)
+        if key := self.operator.key:
+            signed = signed.model_copy(update={"signature": key.sign(signed.signed_bytes)})
+        return signed
 
     async def _hand_to(self, box: RemoteBox, signed: SignedLibrary) -> TokenroomError | None:
         reply = await self.operator.exchange(messages.LibraryCopy(to=box.address, library=signed))

@@ -168,6 +168,7 @@ class NoticeKind(StrEnum):
     RECOVERED = "recovered"
     PIN = "pin"
     ENGINE = "engine"
+    LIBRARY = "library"
 
 
 class Notice(CamelWire):

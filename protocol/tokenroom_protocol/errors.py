@@ -174,7 +174,7 @@ def model_unavailable(model: str | None, loaded: Iterable[str]) -> ModelUnavaila
 def model_required(loaded: Iterable[str]) -> BadRequestError:
     names = shorten(", ".join(sorted(loaded)), 1000)
     return BadRequestError(
-        f"Several models are loaded, so name one in `model`: {names}.", {"param": "model"}
+        f"There are several models, so name one in `model`: {names}.", {"param": "model"}
     )
 
 

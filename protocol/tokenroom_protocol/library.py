@@ -22,6 +22,8 @@ FIRST_BOX_VERSION = 3
 """Older boxes know nothing of the library."""
 MOST_ENTRIES = 512
 CAUSE_CHARS = 600
+OUTDATED = "libraryOutdated"
+"""A flag in a box's refusal: the library has changed since the editor read it."""
 _DOCUMENT_CHARS = 4 * 1024 * 1024
 
 

@@ -15,9 +15,10 @@ from tests.support.gguf import write_gguf
 from tests.support.home import ONE_MODEL, TWO_MODELS, Home
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ForbiddenError, ModelError, ModelUnavailableError
+from tokenroom_boxagent.library.sizing import Sizer
 from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol import messages
-from tokenroom_protocol.commands import Receipt
+from tokenroom_protocol.commands import Order, Receipt
 from tokenroom_protocol.library import Step
 
 
@@ -87,6 +88,7 @@ async def test_a_chat_model_leaves_room_for_the_small_ones(cluster, home):
     assert 16000 < (await home.listed())["long"].ctx < 22000
 
 
+@pytest.mark.slow
 async def test_ollamas_clients_load_list_and_stop_models_but_no_pin(cluster, home):
     box = await home.box("b", ONE_MODEL, ONE_MODEL)
     await cluster.order("load", model="pinned", source="c.gguf", gpu="1")
@@ -128,6 +130,7 @@ async def test_failures_reach_the_caller_and_leave_nothing_behind(cluster, home)
         await (await home.editor()).drop("nothing")
 
 
+@pytest.mark.slow
 async def test_a_pin_takes_its_card_from_the_library_and_a_change_reloads_only_if_it_must(
     cluster, home
 ):
@@ -163,8 +166,84 @@ async def test_the_library_outlives_the_bridge_and_returns_to_a_reinstalled_box(
 
     damaged = cluster.home / "boxes" / "one" / "library.toml"
     damaged.write_bytes(bytes(100))
-    await home.box("one")
+    back = await home.box("one")
     await until(lambda: damaged.read_bytes() == stored.read_bytes())
+    assert damaged.with_name("library.old.toml").read_bytes() == bytes(100)
+    assert "only zero bytes" in back.box.notices[0].message
+
+
+async def test_changes_at_the_same_moment_are_all_kept(home):
+    await home.box("one"), await home.box("two")
+    await home.add("a")
+    editor = await home.editor()
+    entry = (await editor.read()).by_name["a"]
+    await asyncio.gather(
+        *(editor.put(entry.model_copy(update={"model": name})) for name in "wxyz"), editor.drop("a")
+    )
+    assert (list((await editor.read()).by_name), editor.warnings) == (list("wxyz"), [])
+
+
+async def test_an_entry_that_could_never_load_is_refused(home):
+    await home.box()
+    (home.folder / "b" / "models" / "text.gguf").write_text("This is no model.")
+    editor = await home.editor()
+    for name, fields, refusal in (
+        ("a", {"options": {"experts_in_ram": "all"}}, "has no experts"),
+        ("a", {"draft": "text.gguf"}, "text.gguf is not a GGUF"),
+        ("a\n", {}, "control character"),
+    ):
+        with pytest.raises(BadRequestError, match=refusal):
+            await editor.add(name, Order(source="a.gguf", **fields), lambda _: None)
+    assert (await editor.read()).entries == []
+
+
+@pytest.mark.slow
+async def test_a_command_waits_for_the_library_and_a_dropped_model_takes_no_more_requests(
+    cluster, home
+):
+    box = await home.box("b", TWO_MODELS)
+    await home.add("a", "b")
+    await cluster.ask.chat("Hello", model="b")
+    running = cluster.run(cluster.ask.chat("one PAUSE two", model="a"))
+    await until(Path("paused").exists)
+    with pytest.raises(BadRequestError, match="loaded as 'a', from the library"):
+        await cluster.order("remove", model="a")
+    editor = await home.editor()
+    await editor.drop("a")  # the library now holds the card until that answer ends
+    await editor.drop("b")
+    assert [card.state for card in box.box.cards] == ["unloading"] * 2
+
+    pinning = cluster.run(cluster.order("load", model="c", source="c.gguf", ctx=4096))
+
+    async def is_waiting():
+        operations = (await cluster.operator())[1].status.detail.operations
+        return any("Waiting for a library model" in operation.task for operation in operations)
+
+    await until(is_waiting)
+    Path("go").touch()
+    assert "is ready" in await pinning
+    assert ((await running).content, models_on(box)) == ("one two", ["c"])
+
+
+async def test_an_estimate_that_a_load_has_disturbed_is_not_remembered(cluster, home, monkeypatch):
+    await home.box("b", TWO_MODELS)
+    await home.add("a")
+    began, has_loaded, launch = asyncio.Event(), asyncio.Event(), Sizer._launch
+
+    async def misread_once(sizer, entry, *rest):
+        if entry.model != "b" or began.is_set():
+            return await launch(sizer, entry, *rest)
+        began.set()
+        await has_loaded.wait()
+        return None, True
+
+    monkeypatch.setattr(Sizer, "_launch", misread_once)
+    await home.add("b")
+    await began.wait()
+    await cluster.ask.chat("Hello", model="a")
+    has_loaded.set()
+    await cluster.ask.chat("Hello", model="a")
+    assert (await cluster.ask.chat("Hello", model="b")).content == "Hello"
 
 
 async def test_a_box_takes_no_forged_or_replayed_library_and_no_step_outside_it(cluster, home):
@@ -221,6 +300,7 @@ async def test_a_killed_boxs_answer_continues_on_a_box_that_loads_the_model(clus
     assert [(await stream.result()).node] == list(boxes)
 
 
+@pytest.mark.slow
 async def test_pins_share_a_card_if_all_fit_and_start_again_in_order(cluster, home):
     box = await home.box("b", TWO_MODELS)
     await cluster.order("load", model="a", source="a.gguf", ctx=4096)

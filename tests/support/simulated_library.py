@@ -43,7 +43,8 @@ class LibraryBox(BoxPeer):
         self.node, self.cards, self.key, self.broken = node, dict(cards), key, set(broken)
         self.card = CardReport(model="any", ctx=4096, slots=2, continues=["text"], features=[])
         self.attempts, self.connection, self.term = {}, 0, 0
-        self.library, self.last_step = library, None
+        self.library, self.last_step, self.ignores_steps = library, None, False
+        self.failed_cards = set()
         self.entries = library.read().by_name if library else {}
         self.on_disk = set(self.entries if on_disk is None else on_disk)
         self.ready_at, self.fetched_at, self.failed_until = {}, {}, {}
@@ -63,6 +64,7 @@ class LibraryBox(BoxPeer):
         cards = [card(gpu, pin) for gpu, pin in self.cards.items() if isinstance(pin, str)]
         for (gpu, model), at in self.ready_at.items():
             state = "ready" if at <= self.room.now else "loading"
+            state = "failed" if model in self.failed_cards else state
             cards.append(card(gpu, model, state=state, unpinned_mib=self.mib(model)))
         name, agent = f"llm@{self.node}", AgentInfo(connection=self.connection, term=self.term)
         library = self.library and self.library_report()
@@ -110,6 +112,8 @@ class LibraryBox(BoxPeer):
     def take_step(self, step):
         self.last_step, gpu, now = step.id, step.gpu, self.room.now
         self.room.steps.append((step.action.value, step.model, self.node))
+        if self.ignores_steps:
+            return
         if step.action == "fetch":
             assert step.model not in self.on_disk | self.fetched_at.keys(), "fetched twice"
             self.fetched_at[step.model] = now + FETCH_S

@@ -3,9 +3,10 @@
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.support.simulated_library import LOAD_S, LibraryBox, LibraryRoom, entry, signed
+from tests.support.simulated_library import FETCH_S, LOAD_S, LibraryBox, LibraryRoom, entry, signed
 from tests.support.simulated_room import BridgePeer, token_after
 from tokenroom import BoxOfflineError, ChatResult, ModelError, ModelUnavailableError
+from tokenroom_protocol import messages
 from tokenroom_protocol.library import KeepLoaded
 
 
@@ -205,6 +206,60 @@ async def test_the_newest_library_spreads_and_a_forged_one_convinces_nobody():
     room.wait(2)
     assert list(room.listing()) == ["a", "b"]
     assert room.answer("b").node == "back"
+
+
+async def test_a_library_that_no_box_takes_is_forgotten_but_not_one_whose_boxes_are_off():
+    room = LibraryRoom(entry("a"), box_silence_s=1.5)
+    room.remove(room.box("one"))
+    room.wait(50)
+    assert list(room.listing()) == ["a"]
+    room.box("one", library=None, key="a new key")
+    room.wait(50)
+    assert room.listing() == {}
+
+
+async def test_a_change_that_has_reached_only_some_boxes_refuses_and_repeats_no_load():
+    entries = entry("a"), entry("kept", 2, copies=1)
+    room = LibraryRoom(*entries)
+    first, late = room.box("first"), room.box("late", {"0": 3}, key="slow")
+    newer = signed(*entries, entry("new"), version=2)
+    first.handle(messages.LibraryCopy(library=newer))
+    asked = room.ask("a")
+    room.wait(1)
+    late.key = "operator"
+    late.handle(messages.LibraryCopy(library=newer))
+    assert room.finish(asked)[0].node == "first"
+    assert room.loads() == ["kept", "a"]
+
+
+async def test_a_step_that_has_no_effect_is_repeated_only_once_a_heartbeat():
+    room = LibraryRoom(entry("a"))
+    box = room.box("one")
+    box.ignores_steps = True
+    asked = room.ask("a")
+    room.wait(4 * room.limits.heartbeat_s)
+    assert 3 <= len(room.steps) <= 5
+    box.ignores_steps = False
+    assert room.finish(asked)[0].node == "one"
+
+
+async def test_a_resident_that_cannot_serve_goes_with_the_next_load():
+    room = LibraryRoom(entry("a"), entry("b"))
+    box = room.box("one")
+    room.answer("a")
+    box.failed_cards.add("a")
+    room.wait(2)
+    assert (room.answer("b").node, box.loaded) == ("one", {"b"})
+
+
+async def test_a_box_that_has_yet_to_find_its_files_is_asked_before_a_request_fails():
+    room = LibraryRoom(entry("a"))
+    room.box("empty", on_disk=[])
+    slow = room.box("slow", on_disk=[])
+    asked = room.ask("a")
+    room.wait(FETCH_S + 1)
+    slow.on_disk.add("a")
+    assert room.finish(asked)[0].node == "slow"
 
 
 MODELS = st.lists(

@@ -108,6 +108,10 @@ class Box:
     def is_closed(self) -> bool:
         return self._closed_as is not None
 
+    @property
+    def is_draining(self) -> bool:
+        return self._closed_as == CardState.DRAINING
+
     def close_as(self, state: CardState | None) -> None:
         """Take no new requests, and report this state for the loaded cards. None reopens."""
         self._closed_as = state

@@ -1,11 +1,14 @@
 """Remembers the loads and fetches that failed, and when each may be tried again."""
 
+import contextlib
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import structlog
 
-from tokenroom_protocol.library import CAUSE_CHARS, Failure
+from tokenroom_protocol.errors import TokenroomError
+from tokenroom_protocol.library import CAUSE_CHARS, Entry, Failure
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 
@@ -22,13 +25,28 @@ class _Record:
 
 
 class Failures:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, is_current: Callable[[Entry], bool]) -> None:
+        self._is_current = is_current
         self._limits = limits
         self._records: dict[tuple[str, str | None], _Record] = {}
         """By model and card. No card means the whole box."""
 
-    def add(self, model: str, gpu: str | None, cause: str) -> None:
+    @contextlib.contextmanager
+    def recording(self, entry: Entry, gpu: str | None) -> Iterator[None]:
+        """Record an error that the block raises, and suppress it."""
+        try:
+            yield
+        except TokenroomError as error:
+            self.add(entry, gpu, error.message)
+        except Exception:  # one model's trouble must not end the others
+            log.exception("library_step_failed", model=entry.model)
+            self.add(entry, gpu, "The box agent failed; its log says where.")
+
+    def add(self, entry: Entry, gpu: str | None, cause: str) -> None:
+        model = entry.model
         log.warning("library_failure", model=model, gpu=gpu, reason=cause)
+        if not self._is_current(entry):  # its replacement is not to blame
+            return
         count = earlier.count + 1 if (earlier := self._records.get((model, gpu))) else 0
         wait_s = self._limits.load_retry_s * 2 ** min(count, _MOST_DOUBLINGS)
         cause = shorten(cause.rstrip("."), CAUSE_CHARS - 2) + "."

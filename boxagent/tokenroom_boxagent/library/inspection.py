@@ -11,6 +11,7 @@ from tokenroom_boxagent.files.model_files import ModelFiles
 from tokenroom_boxagent.files.model_folders import ModelFolders
 from tokenroom_boxagent.managed.embedding import EmbeddingSetup
 from tokenroom_boxagent.managed.fit import LEAST_DEFAULT_CTX
+from tokenroom_boxagent.managed.launch_planner import check_tuning
 from tokenroom_boxagent.managed.whisper_launch import refuse_other_options
 from tokenroom_boxagent.system.threads import Progress, run_with_progress
 from tokenroom_boxagent.weights.store import WeightStore
@@ -34,16 +35,19 @@ async def inspect(
 
 
 def _read_traits(pin: Pin, weights: Weights, folders: ModelFolders, progress: Progress) -> Traits:
-    with preview.previewed([pin.source], folders, progress) as files:
+    with preview.previewed(pin.sources, folders, progress) as files:
         assert files is not None  # describing the starter model has built it
         if whisper_header.shape_of(files[0].parts[0]):
             refuse_other_options(pin, pin.options.to_payload())
             return _traits(TRANSCRIBES, weights.size, None)
+        for draft in files[1:]:
+            gguf_header.read_shape(draft.parts[0])  # raises unless it is a whole GGUF model
         return _gguf_traits(pin, weights, files[0])
 
 
 def _gguf_traits(pin: Pin, weights: Weights, files: ModelFiles) -> Traits:
     shape, fields = gguf_header.read_shape(files.parts[0]), gguf_header.read_fields(files.parts[0])
+    check_tuning(pin, pin.options.tuning, shape)
     label = weights.parts[0].name[:100]
     if setup := EmbeddingSetup.plan(pin, pin.options, shape, pin.ctx):
         sha256 = weights.parts[0].sha256 if len(weights.parts) == 1 else None

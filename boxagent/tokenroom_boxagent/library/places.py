@@ -18,8 +18,8 @@ class Places:
     def all(self) -> dict[str, DeviceGroup]:
         """Return the cards without a pin, by their names in reports."""
         loader, layout = self._loader, self._loader.assignment.layout
-        # Another program's engine has the memory there, unless the operator has set ours up too.
-        if loader.box.is_closed or (self._has_attached_engines and loader.builds.current is None):
+        # An attached engine has the cards' memory, unless the operator has set ours up too.
+        if loader.box.is_draining or (self._has_attached_engines and loader.builds.current is None):
             return {}
         running = loader.engines.including_starting
         pins = loader.store.pins + [e.pin for e in running if e.card.unpinned_mib is None]
@@ -31,7 +31,18 @@ class Places:
         return self._loader.assignment.engines_on(group.keys)
 
     def is_claimed(self, group: DeviceGroup) -> bool:
-        return not self._loader.engines.claimed.isdisjoint(group.keys)
+        """A box that is stopping counts as busy, so that requests wait a little for its return."""
+        return self._loader.box.is_closed or self._loader.engines.claims.is_claimed(group.keys)
+
+    def is_settled(self, group: DeviceGroup) -> bool:
+        """Return whether the card's free memory is what its residents leave."""
+        is_starting = any(not engine.card.warm for engine in self.residents(group))
+        return group.gpu in self.all() and not is_starting and not self.is_claimed(group)
+
+    def fingerprint(self, group: DeviceGroup) -> object:
+        """Return a value that changes whenever an engine may have started or ended on the card."""
+        warm = [engine for engine in self.residents(group) if engine.card.warm]
+        return self._loader.engines.claims.count(group.keys), warm
 
     def held_bytes(self, group: DeviceGroup) -> int:
         return sum(engine.memory_bytes for engine in self.residents(group))

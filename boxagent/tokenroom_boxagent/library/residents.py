@@ -6,32 +6,26 @@ sees a load that has begun, and does not order it again.
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from typing import Any
 
-import structlog
-
 from tokenroom_boxagent.cards.card import Card
+from tokenroom_boxagent.library.background_sizing import BackgroundSizing
 from tokenroom_boxagent.library.failures import Failures
+from tokenroom_boxagent.library.fetches import Fetches, no_progress
 from tokenroom_boxagent.library.places import Places
-from tokenroom_boxagent.library.sizing import Sizer, chats
+from tokenroom_boxagent.library.sizing import Sizer
 from tokenroom_boxagent.library.stored import StoredLibrary
 from tokenroom_boxagent.managed.device_group import DeviceGroup
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.managed_engine import ManagedEngine
-from tokenroom_boxagent.managed.whisper_launch import build_for
 from tokenroom_boxagent.weights.store import WeightStore
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
-from tokenroom_protocol.errors import BadRequestError, TokenroomError
+from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.library import Entry, LibraryReport, Place, Step, StepAction
 from tokenroom_protocol.limits import MIB
-
-log = structlog.get_logger()
-
-_HEARTBEATS_PER_READING = 30
 
 
 class Residents:
@@ -44,8 +38,8 @@ class Residents:
         self._box, self._engines = loader.box, loader.engines
         self._weights = weights
         self._places = places
-        self._failures = Failures(loader.box.limits)
-        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._failures = Failures(loader.box.limits, self.sizer.is_current)
+        self._fetches = Fetches(loader, weights, self.sizer, self._failures)
         self._last_step: str | None = None
         self._entry_of: dict[ManagedEngine, Entry] = {}
         stored.on_change, weights.on_change = self._take_library, self._box.announce_change
@@ -58,8 +52,8 @@ class Residents:
             version=self._stored.library.version,
             digest=self._stored.digest,
             places=list(map(self._describe, self._places.all().values())) if entries else [],
-            on_disk=[name for name, entry in entries.items() if self._has_files(entry)],
-            fetching=list(self._fetches),
+            on_disk=[name for name, entry in entries.items() if self._fetches.has_files(entry)],
+            fetching=self._fetches.models,
             failures=self._failures.current(),
             last_step=self._last_step,
         )
@@ -67,12 +61,11 @@ class Residents:
     def take_step(self, step: Step) -> None:
         """Begin a step. One that does not suit the box as it is now is ignored."""
         self._last_step, entry = step.id, self.sizer.entries.get(step.model)
+        self._box.announce_change()  # the bridge plans nothing until it has the next report
         if entry is None or step.digest != self._stored.digest:
             return
         if step.action is StepAction.FETCH:
-            if step.model not in self._fetches and not self._failures.blocks(step.model, None):
-                self._fetches[step.model] = self._spawn(self._fetch(entry))
-                self._box.announce_change()
+            self._fetches.start(entry)
             return
         group = self._places.all().get(step.gpu or "")
         if group is None or self._places.is_claimed(group):
@@ -86,23 +79,23 @@ class Residents:
 
     async def run(self) -> None:
         """Until cancelled, remove the engines that have failed or whose entry has changed."""
-        sizing = asyncio.create_task(self._size_ahead())
-        try:
+        sizing = BackgroundSizing(
+            self._box, self._places, self.sizer, self._fetches, self._failures
+        )
+        async with asyncio.TaskGroup() as group:
+            group.create_task(sizing.run())
             while True:
                 changed = self._box.changed
                 self._mark_starter()
                 self._remove_unwanted()
-                with contextlib.suppress(TimeoutError):  # the end of a claim is not announced
+                with contextlib.suppress(TimeoutError):  # the end of a command is not announced
                     async with asyncio.timeout(self._box.limits.heartbeat_s):
                         await changed.wait()
-        finally:
-            sizing.cancel()
 
     def _take_library(self) -> None:
         before, entries = self.sizer.entries, self._stored.library.by_name
         same = {name for name, entry in entries.items() if entry.loads_like(before.get(name))}
-        for name in self._fetches.keys() - same:
-            self._fetches.pop(name).cancel()
+        self._fetches.keep_only(same)
         # Adding a model again is the operator's way to have it tried at once.
         self._failures.keep_only({name for name in same if entries[name] == before[name]})
         self.sizer.set_entries(entries)
@@ -119,14 +112,27 @@ class Residents:
             starter.card.unpinned_mib = memory_mib
 
     def _remove_unwanted(self) -> None:
-        self._entry_of = {e: entry for e, entry in self._entry_of.items() if e in self._engines.all}
-        for engine, entry in self._entry_of.items():
-            if not self._engines.claimed.isdisjoint(engine.pin.devices):
+        """Unload the engines that have failed, and those that the library no longer stands for."""
+        claims, running = self._engines.claims, self._engines.all
+        self._entry_of = {e: entry for e, entry in self._entry_of.items() if e in running}
+        unwanted = [
+            engine
+            for engine, entry in self._entry_of.items()
+            if engine.card.state in (CardState.FAILED, CardState.UNLOADING)
+            or not self.sizer.is_current(entry)
+        ]
+        starter = self._loader.unsaved_starter
+        if starter and starter in running and starter.pin.model in self.sizer.entries:
+            unwanted.append(starter)
+        for engine in unwanted:
+            if not claims.by_commands.isdisjoint(engine.pin.devices):
                 continue
-            if engine.card.state == CardState.FAILED:
-                self._note_failed_engine(engine)
-                self._start_unload(engine)
-            elif not entry.loads_like(self.sizer.entries.get(entry.model)):
+            has_failed = engine.card.state == CardState.FAILED
+            if has_failed and (entry := self._entry_of.get(engine)):
+                self._note_failed_engine(engine, entry)
+            # While another step has the card, this one must still take no new requests.
+            engine.card.close_as(CardState.UNLOADING)
+            if not claims.is_claimed(engine.pin.devices):
                 self._start_unload(engine)
 
     def _describe(self, group: DeviceGroup) -> Place:
@@ -140,22 +146,6 @@ class Residents:
             needs_mib={name: mib for name, mib in needs.items() if mib is not None},
         )
 
-    def _has_files(self, entry: Entry) -> bool:
-        return entry.model not in self._fetches and all(map(self._weights.has, entry.all_weights))
-
-    async def _fetch(self, entry: Entry) -> None:
-        """Get a model's files and its engine, without touching any card."""
-        loader = self._loader
-        try:
-            with self._noting_failure(entry.model, None):
-                pin = await self.sizer.pin_for(entry, _unshown)
-                await build_for(pin, loader.builds, loader.settings, _unshown)
-                self._failures.clear(entry.model, None)
-        finally:
-            if self._fetches.get(entry.model) is asyncio.current_task():
-                del self._fetches[entry.model]
-            self._box.announce_change()
-
     def _start_load(self, entry: Entry, group: DeviceGroup, victims: list[ManagedEngine]) -> None:
         card = self._box.new_card(entry.model, group.gpu, group.name, entry.weights.source)
         card.unpinned_mib = self.sizer.needs_mib(entry, group) or 0
@@ -168,21 +158,23 @@ class Residents:
         self, entry: Entry, group: DeviceGroup, card: Card, victims: list[ManagedEngine]
     ) -> None:
         engine = None
-        with self._noting_failure(entry.model, group.gpu):
+        with self._failures.recording(entry, group.gpu):
             engine = await self._make_room(entry, group, card, victims)
         self._box.remove_card(card)
         if engine is None:
             for victim in victims:
                 victim.card.close_as(None)
+            self._remove_unwanted()
             return
         self._entry_of[engine] = entry
         self._engines.add(engine)
         await self._box.until(lambda: not card.is_loading)
-        if card.state == CardState.FAILED:
-            self._note_failed_engine(engine)
-            await self._engines.unload(engine, _unshown)
-        else:
+        if card.warm:
             self._failures.clear(entry.model, group.gpu)
+            return
+        if not card.closed:  # or `_remove_unwanted` has seen it first
+            self._note_failed_engine(engine, entry)
+        await self._engines.unload(engine, no_progress)
 
     async def _make_room(
         self, entry: Entry, group: DeviceGroup, card: Card, victims: list[ManagedEngine]
@@ -193,7 +185,7 @@ class Residents:
         has the true figures, and the planner then thinks again.
         """
         await self._places.refresh(group.gpu)
-        sizing = await self.sizer.size(entry, group, _unshown)
+        sizing = await self.sizer.size(entry, group, no_progress)
         others = [e.card for e in self._places.residents(group) if e not in victims]
         used_mib = sizing.needs_mib + sum(other.unpinned_mib or 0 for other in others)
         is_full = len(others) >= self._box.limits.models_per_card
@@ -210,12 +202,12 @@ class Residents:
             await self._unload(victim)
 
         async def prepare_again(_: ManagedEngine) -> Launch:
-            if launch := (await self.sizer.size(entry, group, _unshown)).launch:
+            if launch := (await self.sizer.size(entry, group, no_progress)).launch:
                 return launch
             raise BadRequestError("It does not fit the card with this build of the engine.")
 
         return ManagedEngine(
-            sizing.pin, card, prepare_again, _unshown, is_from_library=True, launch=sizing.launch
+            sizing.pin, card, prepare_again, no_progress, is_from_library=True, launch=sizing.launch
         )
 
     def _start_unload(self, engine: ManagedEngine) -> None:
@@ -224,64 +216,14 @@ class Residents:
 
     async def _unload(self, engine: ManagedEngine) -> None:
         await engine.card.traffic.idle()  # each answer has a deadline, and none is cut
-        await self._engines.unload(engine, _unshown)
+        await self._engines.unload(engine, no_progress)
 
-    def _note_failed_engine(self, engine: ManagedEngine) -> None:
-        self._failures.add(engine.pin.model, engine.card.gpu, engine.card.fault)
-        self.sizer.forget(engine.pin.model, engine.card.gpu)
-
-    async def _size_ahead(self) -> None:
-        """Keep the readings of the cards fresh, and ask the engine about each model on disk."""
-        heartbeat_s, read_at = self._box.limits.heartbeat_s, time.monotonic()
-        while True:
-            await asyncio.sleep(heartbeat_s / 4 if self.sizer.entries else heartbeat_s)
-            if not self.sizer.entries:
-                continue
-            if reads := time.monotonic() - read_at >= _HEARTBEATS_PER_READING * heartbeat_s:
-                read_at = time.monotonic()
-            for group in self._places.all().values():
-                if reads and self._is_settled(group):
-                    await self._places.refresh(group.gpu)
-                await self._size_models_for(group)
-
-    async def _size_models_for(self, group: DeviceGroup) -> None:
-        # The small ones come first, because a chat model's context leaves room for them.
-        for entry in sorted(self.sizer.entries.values(), key=chats):
-            is_due = self.sizer.is_due(entry, group) and self._has_files(entry)
-            if (
-                is_due
-                and self._is_settled(group)
-                and not self._failures.blocks(entry.model, group.gpu)
-            ):
-                with self._noting_failure(entry.model, group.gpu):
-                    await self.sizer.size(entry, group, _unshown)
-                self._box.announce_change()
-
-    def _is_settled(self, group: DeviceGroup) -> bool:
-        """Return whether the card's free memory is what its residents leave."""
-        is_starting = any(not engine.card.warm for engine in self._places.residents(group))
-        is_offered = group.gpu in self._places.all()
-        return is_offered and not is_starting and not self._places.is_claimed(group)
-
-    @contextlib.contextmanager
-    def _noting_failure(self, model: str, gpu: str | None) -> Iterator[None]:
-        try:
-            yield
-        except TokenroomError as error:
-            self._failures.add(model, gpu, error.message)
-        except Exception:  # one model's trouble must not end the others
-            log.exception("library_step_failed", model=model)
-            self._failures.add(model, gpu, "The box agent failed; its log says where.")
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        return self._engines.tasks.create_task(work)
+    def _note_failed_engine(self, engine: ManagedEngine, entry: Entry) -> None:
+        self._failures.add(entry, engine.card.gpu, engine.card.fault)
+        self.sizer.forget(entry.model, engine.card.gpu)
 
     def _spawn_with_claim(self, keys: tuple[str, ...], work: Coroutine[Any, Any, None]) -> None:
-        claim = contextlib.ExitStack()
-        claim.enter_context(self._engines.claim(keys))
-        claim.callback(self._box.announce_change)
-        self._spawn(work).add_done_callback(lambda _: claim.close())
-
-
-def _unshown(task: str, done: int, total: int) -> None:
-    """Nobody watches these steps. The weight store reports its transfers by itself."""
+        claims = self._engines.claims
+        claims.take_for_library(keys)
+        task = self._engines.tasks.create_task(work)
+        task.add_done_callback(lambda _: claims.release_from_library(keys))

@@ -63,6 +63,10 @@ class Sizer:
         self._sizings = {key: sizing for key, sizing in self._sizings.items() if key[0] in same}
         self.entries = entries
 
+    def is_current(self, entry: Entry) -> bool:
+        """Return whether the library still has this entry, with the same files and options."""
+        return entry.loads_like(self.entries.get(entry.model))
+
     def forget(self, model: str, gpu: str) -> None:
         self._sizings.pop((model, gpu), None)
 
@@ -81,18 +85,23 @@ class Sizer:
         sizing = self._sizings.get((entry.model, group.gpu))
         if sizing is None:
             return True
+        current = self._loader.builds.current
+        if (
+            current
+            and not isinstance(sizing.build, WhisperBuild)
+            and sizing.build.key != current.key
+        ):
+            return True
         return sizing.launch is None and sizing.is_outdated(self._budget_mib(entry, group))
 
     async def size(self, entry: Entry, group: DeviceGroup, progress: Progress) -> Sizing:
         """Return how a model would run with the card to itself. This fetches what it lacks."""
-        loader = self._loader
+        loader, before = self._loader, self._places.fingerprint(group)
         pin = await self.pin_for(entry, progress)
         pin = pin.model_copy(update={"devices": group.keys})
         build = await build_for(pin, loader.builds, loader.settings, progress)
-        budget_mib, known = (
-            self._budget_mib(entry, group),
-            self._sizings.get((entry.model, group.gpu)),
-        )
+        budget_mib = self._budget_mib(entry, group)
+        known = self._sizings.get((entry.model, group.gpu))
         is_same = known and (known.pin, known.build.key) == (pin, build.key)
         if known and is_same and not known.is_outdated(budget_mib):
             return known
@@ -108,7 +117,8 @@ class Sizer:
             -(-launch.memory_bytes // MIB) if launch and (launch.on_gpu or group.is_cpu) else 0
         )
         sizing = Sizing(pin, build, launch, needs_mib, budget_mib, is_limited)
-        if entry.loads_like(self.entries.get(entry.model)):
+        # If an engine came or went meanwhile, the card's free memory was misread.
+        if self.is_current(entry) and self._places.fingerprint(group) == before:
             self._sizings[entry.model, group.gpu] = sizing
         return sizing
 

@@ -15,8 +15,9 @@ from tokenroom_protocol.errors import ModelError, TokenroomError
 
 
 async def switch_build(loader: ModelLoader, order: EngineOrder, progress: Progress) -> str:
-    with loader.engines.claim(["the engine"], "the engine"):
-        if loader.engines.claimed - {"the engine"}:  # refuse before the download, not after
+    claims = loader.engines.claims
+    with claims.for_command(["the engine"], "the engine"):
+        if claims.by_commands - {"the engine"}:  # refuse before the download, not after
             raise BusyError("a card")
         return await change_build(loader.builds, order, partial(_move_all, loader), progress)
 
@@ -25,14 +26,20 @@ async def _move_all(loader: ModelLoader, build: Build, search: BuildSearch) -> N
     """Move every engine to the new build. If one fails, move them all back."""
     engines, layout, progress = loader.engines, loader.assignment.layout, search.progress
     pinned = layout.keys_of(name for pin in engines.pins() for name in pin.devices)
-    with engines.claim([*map(key_of, layout.cards + layout.unusable), *pinned], "a card"):
+    keys = [*map(key_of, layout.cards + layout.unusable), *pinned]
+    with engines.claims.for_command(keys, "a card"):
+        await engines.claims.wait_for_library(keys, progress)
         earlier_launches = {}
         movable = [e for e in engines.all if e.launch is None or e.launch.has_other_builds]
         try:
             for engine in movable:
                 if engine.card.warm and (before := engine.launch):
                     group = loader.assignment.layout_on(build).group_of(engine.pin.devices)
-                    planner = loader.planner(engine.pin, group, build, replacing=engine)
+                    pin = engine.pin
+                    if engine.is_from_library and not before.embedding:
+                        # A larger context would take memory that the planner counts on.
+                        pin = pin.model_copy(update={"ctx": before.ctx})
+                    planner = loader.planner(pin, group, build, replacing=engine)
                     launch = await prepare_launch(loader.box, planner, progress)
                     await engines.relaunch(engine, launch, progress)
                     earlier_launches[engine] = before

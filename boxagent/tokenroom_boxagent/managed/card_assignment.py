@@ -65,7 +65,7 @@ class CardAssignment:
         free = [
             key
             for key in map(key_of, layout.cards)
-            if (key in own or key not in self.engines.claimed)
+            if (key in own or key not in self.engines.claims.by_commands)
             and all(engine is moving or engine.shares_card for engine in self.engines_on([key]))
         ]
         if not free:
@@ -89,7 +89,9 @@ class CardAssignment:
         pins = [engine.pin for engine in self.engines.all if not engine.is_from_library]
         own = [other.devices for other in pins if other.model == pin.model]
         keys = [(key_of(device),) for device in cards]
-        unpinned = [k for k in keys if not self.pinned_on(k) and k[0] not in self.engines.claimed]
+        unpinned = [
+            k for k in keys if not self.pinned_on(k) and k[0] not in self.engines.claims.by_commands
+        ]
         unpinned.sort(key=lambda k: bool(self.engines_on(k)))
         shared = list({other.devices for other in pins}) if pin.beside else []
         choices = own or shared or unpinned[:1] or keys

@@ -110,7 +110,7 @@ class Inventory:
         source = order.source or self._source_meant(order.model, pins)
         for pin in pins:
             if pin.engine is None and removal.shares_files(source, pin.sources, self._folders):
-                raise _pinned(pin)
+                raise self._in_use(pin)
         sources.confine(source, self._folders)
         if not removal.exists(source, self._folders):
             self._store.forget_files(source)
@@ -125,7 +125,7 @@ class Inventory:
         if word is None:
             raise BadRequestError("Say what to remove: a model's name, or its source.")
         if pin := next((pin for pin in pins if pin.model == word), None):
-            raise _pinned(pin)
+            raise self._in_use(pin)
         copies = [copy.source for copy in self._unused_copies() if copy.model == word]
         meanings = self._store.sources_of(word) + copies
         if not meanings or removal.exists(word, self._folders):
@@ -139,6 +139,10 @@ class Inventory:
             )
         return meanings[0]
 
-
-def _pinned(pin: Pin) -> BadRequestError:
-    return BadRequestError(f"Those files are pinned as {pin.model!r}. Unload it first.")
+    def _in_use(self, pin: Pin) -> BadRequestError:
+        if pin.source.startswith("sha256:") and pin not in self._store.pins:
+            return BadRequestError(
+                f"Those files are loaded as {pin.model!r}, from the library. Take it out with "
+                "`tokenroom library drop` first."
+            )
+        return BadRequestError(f"Those files are pinned as {pin.model!r}. Unload it first.")

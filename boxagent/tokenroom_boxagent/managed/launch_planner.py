@@ -20,7 +20,7 @@ from tokenroom_boxagent.managed.fit import Budget, Estimate, Fit, FreeMemory
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.limits import MIB
-from tokenroom_protocol.options import ModelOptions
+from tokenroom_protocol.options import ModelOptions, Tuning
 
 _SPARE_GPU_MIB = 1024  # as the engine's own --fit-target; its estimate leaves out scratch memory
 SPARE_RAM_BYTES = 256 * MIB
@@ -94,10 +94,7 @@ class LaunchPlanner:
 
     def _launch(self, files: list[ModelFiles], shape: ModelShape) -> Launch:
         pin, tuning = self.pin, self.options.tuning
-        if tuning.experts_in_ram and not shape.has_experts:
-            raise BadRequestError(f"{pin.model!r} has no experts. Drop --experts-in-ram.")
-        if tuning.draft_tokens and not pin.draft:
-            raise BadRequestError("--draft-tokens needs a draft model. Give one with --draft.")
+        check_tuning(pin, tuning, shape)
         ctx = pin.ctx or self.settings.ctx or _engine_variable("LLAMA_ARG_CTX_SIZE")
         embedding = EmbeddingSetup.plan(pin, self.options, shape, ctx)
         threads = tuning.threads or self.settings.threads or self.thread_share()
@@ -143,6 +140,14 @@ class LaunchPlanner:
         free = sum(device.memory_free for device in own) + self.freed_bytes
         total = sum(device.memory_total for device in own) - self.taken_bytes
         return Budget(FreeMemory(max(min(free, total), 0), spare_gpu_bytes() * len(own)), ram)
+
+
+def check_tuning(pin: Pin, tuning: Tuning, shape: ModelShape) -> None:
+    """Refuse the options that make no sense for this model."""
+    if tuning.experts_in_ram and not shape.has_experts:
+        raise BadRequestError(f"{pin.model!r} has no experts. Drop --experts-in-ram.")
+    if tuning.draft_tokens and not pin.draft:
+        raise BadRequestError("--draft-tokens needs a draft model. Give one with --draft.")
 
 
 def spare_gpu_bytes() -> int:

@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
 
 from tokenroom_boxagent.builds.build import Build
 from tokenroom_boxagent.builds.selector import BuildSelector
@@ -23,26 +22,18 @@ from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.launch_planner import EngineOptions, LaunchPlanner
 from tokenroom_boxagent.managed.launch_preparer import prepare_launch
 from tokenroom_boxagent.managed.managed_engine import ManagedEngine
+from tokenroom_boxagent.managed.pending_loads import PendingLoads
 from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_boxagent.managed.whisper_launch import build_for, prepare_whisper
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
-from tokenroom_protocol.errors import BadRequestError, RequestCancelledError, SetupError
+from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.identity import Holder
 from tokenroom_protocol.text import shorten
 
-T = TypeVar("T")
-
 _STARTER = (sources.STARTER_NAME, sources.STARTER_SOURCE)
 _BUILD_DEPENDENT = re.compile(r"[\d, ]+|cpu")
-
-
-class _PendingLoad(NamedTuple):
-    model: str
-    gpu: str | None
-    command: asyncio.Task[Any]
-    """The task of the whole load, which holds the card until it ends."""
 
 
 @dataclass
@@ -55,8 +46,7 @@ class ModelLoader:
     store: PinStore
     inventory: Inventory
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _pending: dict[asyncio.Task[Any], _PendingLoad] = field(default_factory=dict)
-    """The loads that are still downloading. `unload` can cancel them."""
+    pending: PendingLoads = field(default_factory=PendingLoads)
     unsaved_starter: ManagedEngine | None = None
     """The starter model that `up` has added by itself, until it is pinned or replaced."""
 
@@ -104,9 +94,11 @@ class ModelLoader:
             self.assignment.for_load(pin, gpu)
         async with self.inventory.reserved(pin):
             choosing = build_for(pin, self.builds, self.settings, progress)
-            build = await self._cancellable(pin.model, gpu, choosing)
+            build = await self.pending.run(pin.model, gpu, choosing)
             group = self.assignment.for_load(pin, gpu, build)
-            with self.engines.claim(group.keys):
+            with self.engines.claims.for_command(group.keys):
+                waiting = self.engines.claims.wait_for_library(group.keys, progress)
+                await self.pending.run(pin.model, group.gpu, waiting)
                 old = self.assignment.engine_to_replace(pin, group)
                 others = [e for e in self.assignment.pinned_on(group.keys) if e is not old]
                 beside = bool(others) and (old is None or old.pin.beside)
@@ -123,7 +115,7 @@ class ModelLoader:
                 new = self._new_engine(pin, progress)
                 new.card.gpu, new.card.gpu_name = group.gpu, group.name
                 with _advising_on(others):
-                    new.launch = launch = await self._cancellable(pin.model, group.gpu, preparing)
+                    new.launch = launch = await self.pending.run(pin.model, group.gpu, preparing)
                 warning = check(launch.identity)
                 new.has_fixed_card = gpu is not None or old is not None
                 for engine in self.assignment.engines_on(group.keys):
@@ -149,27 +141,18 @@ class ModelLoader:
         taken = sum(engine.memory_bytes for engine in others if engine not in leaving)
         return LaunchPlanner(pin, options, self.settings, build, group, cpu_cards, freed, taken)
 
-    def can_cancel_load(self, model: str) -> bool:
-        return any(load.model == model for load in self._pending.values())
-
-    async def cancel_load(self, model: str | None, gpu: str | None) -> str | None:
-        """Cancel a load that has not touched its card yet, and return what to tell the user."""
-        for task, load in self._pending.items():
-            if model in (None, load.model) and gpu in (None, load.gpu):
-                task.cancel()
-                await asyncio.wait([load.command])
-                return f"The load of {load.model!r} was stopped."
-        return None
-
     async def unload(self, engine: ManagedEngine, progress: Progress) -> str:
-        with self.engines.claim(self.assignment.layout.keys_of(engine.pin.devices)):
+        keys = self.assignment.layout.keys_of(engine.pin.devices)
+        with self.engines.claims.for_command(keys):
+            await self.engines.claims.wait_for_library(keys, progress)
             async with self._saving:
                 has_flag = engine.flag is not None and engine is not self.unsaved_starter
                 if engine.flag is None and not engine.is_from_library:
                     await run_in_thread(self.store.change, drop=[engine.pin])
                 if engine is self.unsaved_starter:
                     self.unsaved_starter = None
-            await self.engines.unload(engine, progress)
+            if engine in self.engines.all:  # the library may have unloaded it meanwhile
+                await self.engines.unload(engine, progress)
         again = " Its --model flag brings it back at the next start." if has_flag else ""
         if not has_flag and (engine.pin.model, engine.pin.source) == _STARTER:
             again = " `up` brings it back at a start with nothing else to serve."
@@ -184,19 +167,6 @@ class ModelLoader:
             why = f"{build.title} cannot use {names}."
             why += " Set TOKENROOM_LLAMA_SERVER to a build for it."
             self.box.notify(NoticeKind.ENGINE, "llama-server", why)
-
-    async def _cancellable(self, model: str, gpu: str | None, work: Coroutine[Any, Any, T]) -> T:
-        task, command = asyncio.create_task(work), asyncio.current_task()
-        assert command is not None
-        self._pending[task] = _PendingLoad(model, gpu, command)
-        try:
-            await asyncio.wait([task])
-        finally:
-            task.cancel()
-            del self._pending[task]
-        if task.cancelled():
-            raise RequestCancelledError(f"The load of {model!r} was stopped by `unload`.")
-        return task.result()
 
     async def _update_pin(self, engine: ManagedEngine, pin: Pin) -> str:
         if engine.pin == pin:

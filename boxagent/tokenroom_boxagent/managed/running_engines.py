@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tokenroom_boxagent.builds.selector import BuildSelector
-from tokenroom_boxagent.builds.update import BusyError
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import Pin
+from tokenroom_boxagent.managed.claims import Claims
 from tokenroom_boxagent.managed.engine_log import EngineLog
 from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.managed_engine import ManagedEngine
@@ -32,8 +31,7 @@ class RunningEngines:
 
     def __post_init__(self) -> None:
         self.all: list[ManagedEngine] = []
-        self.claimed: set[str] = set()
-        """The keys of the cards that a command is working on."""
+        self.claims = Claims(self.box)
         self._logs: dict[tuple[str, str], EngineLog] = {}
         """By card, and by model if that is shared. The log of a failed load outlives its engine."""
         self._starting: list[ManagedEngine] = []
@@ -62,18 +60,6 @@ class RunningEngines:
             f"This box has not started an engine{where}. "
             + (f"It has logs for: {others}." if others else "Attached engines keep their own.")
         )
-
-    @contextlib.contextmanager
-    def claim(self, keys: Iterable[str], what: str = "that card") -> Iterator[None]:
-        """Reserve cards for one command. Raise BusyError if another command has one of them."""
-        wanted = set(keys)
-        if self.claimed & wanted:
-            raise BusyError(what)
-        self.claimed |= wanted
-        try:
-            yield
-        finally:
-            self.claimed -= wanted
 
     def add(self, engine: ManagedEngine) -> None:
         self.all.append(engine)

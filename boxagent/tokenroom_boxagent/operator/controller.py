@@ -168,7 +168,7 @@ class BoxController:
         return CommandResult(message=message)
 
     def can_stop_load(self, model: str) -> bool:
-        return self._loader.can_cancel_load(model)
+        return self._loader.pending.has(model)
 
     def logs(self, gpu: str | None) -> list[CardLog]:
         return self._engines.logs(gpu and self._assignment.card_name(gpu))
@@ -199,7 +199,8 @@ class BoxController:
             raise BadRequestError(
                 f"The library has no model {shorten(model)!r}. Give a source, such as hf:org/repo."
             )
-        pin = await self.residents.sizer.pin_for(entry, progress)
+        fetching = self.residents.sizer.pin_for(entry, progress)
+        pin = await self._loader.pending.run(model, order.gpu, fetching)
         fields = {name: getattr(order, name) or getattr(pin, name) for name in _FROM_LIBRARY}
         options = (order.options or ModelOptions()).over(pin.options)
         return order.model_copy(update=fields | {"options": options})
@@ -225,7 +226,7 @@ class BoxController:
     async def _unload(self, order: Order, progress: Progress) -> str:
         """Stop a download, unload a pin, or both, as `Order.stop_load` says."""
         model, gpu = order.model, order.gpu and self._assignment.card_name(order.gpu)
-        stopped = await self._loader.cancel_load(model, gpu)
+        stopped = await self._loader.pending.cancel(model, gpu)
         if stopped and order.stop_load != "also":
             return stopped
         if order.stop_load == "only":

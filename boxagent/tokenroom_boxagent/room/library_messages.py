@@ -44,7 +44,7 @@ class LibraryMessages:
             offer = await self._offers.get()
             outcome: Receipt | TokenroomError = Receipt()
             try:
-                await self._stored.accept(offer.library)
+                await self._stored.accept(offer.library, is_edit=bool(offer.request_id))
             except TokenroomError as error:
                 log.warning("library_refused", reason=error.message)
                 outcome = BadRequestError(error.message) if isinstance(error, SetupError) else error

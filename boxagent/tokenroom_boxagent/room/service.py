@@ -10,7 +10,7 @@ import structlog
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.health import watch_health
-from tokenroom_boxagent.library.stored import StoredLibrary
+from tokenroom_boxagent.library.stored import LIBRARY_FILE, StoredLibrary
 from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.operator.controller import BoxController, ControllerOptions
@@ -21,6 +21,7 @@ from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.interfaces import Link
 
@@ -56,7 +57,8 @@ class BoxService:
             pid_file = PidFile(options.state_folder / "engines.toml")
             await run_in_thread(pid_file.kill_leftovers)
             async with asyncio.TaskGroup() as engines, asyncio.TaskGroup() as group:
-                library = StoredLibrary(options.state_folder, verifier.check_signature)
+                notify = partial(box.notify, NoticeKind.LIBRARY, LIBRARY_FILE)
+                library = StoredLibrary(options.state_folder, verifier.check_signature, notify)
                 controller = await run_in_thread(
                     BoxController, box, options, pid_file, engines, library
                 )

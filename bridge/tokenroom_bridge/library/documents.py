@@ -6,6 +6,7 @@ a box holds only what it has checked. So a member that forges one convinces nobo
 
 import math
 from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple
 
 from tokenroom_bridge.boxes.card import Box
@@ -15,7 +16,8 @@ from tokenroom_protocol.library import FIRST_BOX_VERSION, Library, SignedLibrary
 from tokenroom_protocol.limits import Limits
 
 _MOST_DOCUMENTS = 8
-_OFFERS_APART = 15  # in units of box_silence_s; a box that refuses a library would get it for ever
+_OFFERS_APART = 15  # in units of box_silence_s, so that a box that refuses it is not flooded
+_OFFERS_BEFORE_FORGETTING = 2
 
 
 class _Document(NamedTuple):
@@ -28,9 +30,12 @@ class Documents:
         self.digest = ""
         """Of the library that the room goes by. It stays while no box is online."""
         self.library = Library()
-        self.is_missing = False
-        """Whether most boxes hold a library that we expect to receive at any moment."""
-        self._missing_since = math.inf
+        self.is_spreading = False
+        """Whether a box has another library than ours, and should agree with us at any moment."""
+        self._differs_since: dict[str, float] = {}
+        """By the box's address."""
+        self._held_at: dict[str, float] = {}
+        """By digest: when a box last held it, or no box was online that could have."""
         self._limits = limits
         self._known: dict[str, _Document] = {}
         self._asked_at: dict[str, float] = {}
@@ -52,6 +57,7 @@ class Documents:
         """Choose the room's library from the live boxes' reports, and ask for or offer copies."""
         reports = [(box, box.report.library) for box in boxes if box.report.library]
         if not reports and not self.digest:
+            self.is_spreading = False
             return []
         holders = Counter(report.digest for _, report in reports)
         versions = {report.digest: report.version for _, report in reports}
@@ -61,9 +67,9 @@ class Documents:
         # An older library that most boxes hold is replaced on them by `_offer`, not here.
         if ranked and ranked[0] in self._known:
             self.digest, self.library = ranked[0], self._known[ranked[0]].library
-        lacks_it = bool(ranked) and ranked[0] not in self._known
-        self._missing_since = min(self._missing_since, now) if lacks_it else math.inf
-        self.is_missing = 0 <= now - self._missing_since < self._limits.box_silence_s
+        able = [box for box in boxes if _keeps_libraries(box)]
+        self._forget_refused(holders if able else self._known, now)
+        self._note_differences(able, now)
         newest = sorted(self._known, key=lambda d: (self._known[d].library.version, d))[-1:]
         self._known = {
             d: doc for d, doc in self._known.items() if d in (*ranked, self.digest, *newest)
@@ -76,7 +82,24 @@ class Documents:
             if digest in ranked and digest not in self._known and is_due:
                 self._asked_at[digest] = now
                 actions.append(messages.AskLibrary(to=box.address))
-        return actions + self._offer(boxes, now) if may_offer else actions
+        return actions + self._offer(able, now) if may_offer else actions
+
+    def _forget_refused(self, held: Container[str], now: float) -> None:
+        """Forget a library that no box takes, as after a change of the operator's key."""
+        self._held_at = {d: now if d in held else self._held_at.get(d, now) for d in self._known}
+        since = now - _OFFERS_BEFORE_FORGETTING * _OFFERS_APART * self._limits.box_silence_s
+        self._known = {d: doc for d, doc in self._known.items() if self._held_at[d] > since}
+        if self.digest and self.digest not in self._known:
+            self.digest, self.library = "", Library()
+
+    def _note_differences(self, boxes: list[Box], now: float) -> None:
+        self._differs_since = {
+            box.address: self._differs_since.get(box.address, now)
+            for box in boxes
+            if (box.report.library.digest if box.report.library else "") != self.digest
+        }
+        latest = max(self._differs_since.values(), default=-math.inf)
+        self.is_spreading = now - latest < self._limits.box_silence_s
 
     def _offer(self, boxes: list[Box], now: float) -> list[Action]:
         since = now - _OFFERS_APART * self._limits.box_silence_s
@@ -84,12 +107,14 @@ class Documents:
         actions: list[Action] = []
         for box in boxes:
             agent, held = box.report.agent, box.report.library
-            if agent is None or agent.version < FIRST_BOX_VERSION:
-                continue
             for digest, (signed, library) in self._known.items():
-                key = box.address, agent.connection, digest
+                key = box.address, agent.connection if agent else 0, digest
                 is_newer = held is None or (library.version, digest) > (held.version, held.digest)
                 if is_newer and key not in self._offered_at:
                     self._offered_at[key] = now
                     actions.append(messages.LibraryCopy(to=box.address, library=signed))
         return actions
+
+
+def _keeps_libraries(box: Box) -> bool:
+    return box.report.agent is not None and box.report.agent.version >= FIRST_BOX_VERSION

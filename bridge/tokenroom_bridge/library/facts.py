@@ -13,6 +13,7 @@ class Resident:
     memory: int
     loading: bool = False
     leaving: bool = False
+    """Whether it is being unloaded, or cannot serve. It then goes with the next load."""
     running: int = 0
     """How many requests it is answering."""
     held: bool = False
@@ -43,7 +44,7 @@ class PlaceFacts:
 
     @property
     def is_changing(self) -> bool:
-        return self.is_claimed or any(r.loading or r.leaving for r in self.residents)
+        return self.is_claimed or any(r.loading for r in self.residents)
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,8 @@ class LibraryManager:
         self._step_ids = (f"{address}-{number}" for number in itertools.count(1))
         self._unconfirmed: dict[str, tuple[str, float]] = {}
         """By node: the last step that it was sent and has not reported on, and when."""
+        self._last_steps: dict[tuple[str, str | None], tuple[object, float]] = {}
+        """By node and card: the last step, and when it was sent. Old ones are dropped."""
         self._held: set[Card] = set()
         self._waits: dict[str, str] = {}
         self._reasons: dict[tuple[str, str, str], str] = {}
@@ -49,6 +51,8 @@ class LibraryManager:
             entries = documents.library.by_name
             self._observer.set_entries(entries)
             self._roster.set_library({n: listing.unloaded(e) for n, e in entries.items()})
+            if not entries:
+                self._hold(set())
             actions.append(LogEntry("library", {"version": documents.library.version}))
         if not self._dispatcher.active and documents.digest:
             self._hold(set())
@@ -79,17 +83,19 @@ class LibraryManager:
     def step(self, now: float, *, expect_boxes: bool) -> list[Action]:
         """Plan, and carry the plan out. With `expect_boxes`, no request is refused yet."""
         if not self._observer.entries:
-            self._hold(set())
             return []
         actions = self._answer_without_loading(now)
         facts = self._observer.observe(self.documents.digest, now)
-        if self._awaits_reports(now):  # without them, the same load could be planned twice
+        # With some boxes' cards out of sight, a load could be planned twice, or refused in vain.
+        if self._awaits_reports(now) or self.documents.is_spreading:
             return actions
         planned = plan(facts, self._limits)
         self._waits = planned.waits
         cards = (self._card(hold.place.node, hold.place.gpu, hold.model) for hold in planned.holds)
         self._hold({*filter(None, cards), *self._cards_leaving_in(planned)})
         self._reasons = {key: why for key, why in self._reasons.items() if self._card(*key)}
+        since = now - self._limits.heartbeat_s
+        self._last_steps = {key: last for key, last in self._last_steps.items() if last[1] > since}
         for step in planned.steps:
             actions += self._send(step, now)
         boxes = self._roster.boxes.values()
@@ -186,6 +192,11 @@ class LibraryManager:
                 action, node, gpu = StepAction.UNLOAD, planned.place.node, planned.place.gpu
         if (box := self._roster.live_box(instance_id(node))) is None:
             return []
+        # A step that had no effect would otherwise be repeated as fast as the box can report.
+        content, last = (action, planned.model, evict), self._last_steps.get((node, gpu))
+        if last and last[0] == content:
+            return []
+        self._last_steps[node, gpu] = content, now
         step = Step(
             id=next(self._step_ids),
             term=self._dispatcher.term,

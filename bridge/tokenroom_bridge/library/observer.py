@@ -53,6 +53,8 @@ class Observer:
             for name, entry in entries.items()
         }
         self.entries = entries
+        for use in self.uses.values():  # the boxes report again those that still count
+            use.failures.clear()
 
     def observe(self, digest: str, now: float) -> Facts:
         """Bring the clocks up to date, and return the facts about the boxes with this library."""

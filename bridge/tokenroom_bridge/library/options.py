@@ -11,6 +11,7 @@ from tokenroom_protocol.limits import Limits
 _TURN_IN_LOADS = 4  # so that a contested card spends at most a fifth of its time on loading
 # A program's next request follows its last answer within moments. That is worth a short wait.
 _LINGER_IN_LOADS, _LONGEST_LINGER_S = 0.1, 1
+_MOST_SEARCHES = 3  # how many boxes look for files that none reports
 
 
 class Option(NamedTuple):
@@ -23,11 +24,13 @@ class Option(NamedTuple):
     """Whether a victim still has its turn."""
     crowds: bool
     """Whether two chat models would compete for the card's time."""
+    has_old_copy: bool
+    """Whether a copy of the same model has yet to leave the card."""
 
     @property
     def must_wait(self) -> bool:
         is_busy = any(victim.running for victim in self.victims)
-        return is_busy or self.is_protected or self.place.is_changing
+        return is_busy or self.is_protected or self.has_old_copy or self.place.is_changing
 
     @property
     def drawbacks(self) -> tuple[bool, bool, bool]:
@@ -83,6 +86,7 @@ class Survey:
                     on_disk=name in place.on_disk,
                     is_protected=any(self._has_turn(victim, model) for victim in victims),
                     crowds=model.chats and any(self._model_of(r).chats for r in stay),
+                    has_old_copy=any(resident.model == name for resident in place.residents),
                 )
 
     def obstacle(self, model: ModelFacts) -> Obstacle | None:
@@ -91,11 +95,13 @@ class Survey:
         has_option = any(self.options(model))
         if has_option and model.has_source:
             return None
-        if failed := next((place for place in places if name in place.failures), None):
-            cause = failed.failures[name]
-            return Obstacle(f"It failed on {failed.node!r}: {cause}", is_failure=True)
-        if has_option:  # a box that has just started may yet find the files
+        failures = {p.node: p.failures[name] for p in places if name in p.failures}
+        # No box reports the files, but one that has just started may yet find them.
+        if has_option and len(failures) < _MOST_SEARCHES:
             return None
+        if failures:
+            node, cause = next(iter(failures.items()))
+            return Obstacle(f"It failed on {node!r}: {cause}", is_failure=True)
         if not places:
             return Obstacle(
                 "No card is free for the library. Each has a pin, or its box is offline, drained "
@@ -103,9 +109,12 @@ class Survey:
             )
         if not any(name in place.needs for place in places):
             largest = max(place.capacity for place in places)
+            needs = "more memory than that, says the engine"
+            if model.least_memory > largest:
+                needs = f"{model.least_memory / 1024:.1f} GiB or more"
             return Obstacle(
-                f"It fits no card without a pin: it needs {model.least_memory / 1024:.1f} GiB or "
-                f"more, and the largest has {largest / 1024:.1f}. `tokenroom fit` has the details."
+                f"It fits no card without a pin. The largest has {largest / 1024:.1f} GiB, and it "
+                f"needs {needs}. `tokenroom fit` has the details."
             )
         if all(any(r.model == name for r in p.residents) for p in places if name in p.needs):
             return Obstacle("Every card that it fits has a copy already.")

@@ -150,7 +150,7 @@ class _Planner:
             ]
         if is_open and not option.must_wait:
             self._changed.add(place)
-            evict = tuple(victim.model for victim in victims)
+            evict = tuple(r.model for r in place.residents if r in victims or r.leaving)
             self.plan.steps.append(Load(name, place, evict, f"{reason} {_why_there(option)}"))
             return
         if is_open and not option.is_protected:

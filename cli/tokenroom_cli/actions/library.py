@@ -85,17 +85,25 @@ def lines_for(models: list[ModelView]) -> list[str]:
         ]
         for m in models
     )
-    return [*table_lines(_HEADER, rows), *(line for model in models for line in _reasons(model))]
+    names_by_reason: dict[str, list[str]] = {}
+    for model in models:
+        if model.reason:
+            names_by_reason.setdefault(model.reason, []).append(model.model)
+    return [
+        *table_lines(_HEADER, rows),
+        *(line for model in models for line in _cards_and_transfers(model)),
+        *(f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items()),
+    ]
 
 
-def _reasons(view: ModelView) -> list[str]:
+def _cards_and_transfers(view: ModelView) -> list[str]:
     lines = [f"{view.model} on card {c.gpu} of {c.node}: {c.reason}" for c in view.cards]
     lines += [
         f"{view.model} to {t.node}: {_size(t.done)} of {_size(t.total)} from {t.origin or '?'}, "
         f"at {t.bytes_per_s / 1e6:.1f} MB/s."
         for t in view.transfers
     ]
-    return lines + ([f"{view.model}: {view.reason}"] if view.reason else [])
+    return lines
 
 
 @contextlib.asynccontextmanager
@@ -130,4 +138,6 @@ def _policy(entry: Entry) -> str:
 
 
 def _size(size: int) -> str:
+    if size < 1e6:
+        return f"{size / 1e3:.0f} kB"
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

@@ -64,7 +64,7 @@ def add(
     order = Order.from_payload(m.order_fields(context))
     if source:
         library.add(Settings.load(), model, order, node=node, copies=copies or 0, idle_s=idle)
-    elif order == Order() and (copies, idle) != (None, None):
+    elif order == Order() and node is None and (copies, idle) != (None, None):
         library.change(Settings.load(), model, copies=copies, idle_s=idle)
     else:
         raise typer.BadParameter("Give the model's SOURCE, such as hf:org/repo:Q4_K_M.")
