@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import llama_server, nvml
 from tests.support.gguf import write_gguf
+from tests.support.home import Home
 from tests.support.llama_server import archive, programs
 from tests.support.nvml import gpu
 from tests.support.ports import free_port
@@ -325,6 +326,32 @@ async def test_conda_forges_cuda_13_on_a_p40_gives_way_to_a_build_that_runs(site
     site.publish_for_nvidia(programs(CUDA), programs(VULKAN))
     await site.start("a")
     assert await site.build_of() == f"{TESTED_TAG}-cuda-12"
+
+
+@pytest.mark.slow
+async def test_an_update_waits_for_the_library_and_moves_its_models_too(site, tmp_path):
+    for tag in (TESTED_TAG, "b20000"):
+        site.publish(programs(), tag=tag)
+    await site.start()
+    home = Home(site.cluster, tmp_path, None)
+    home.nodes.add("b")
+    await home.add("a", "b", ctx=None)
+    before = await home.launch_of("b")
+    running = asyncio.create_task(site.cluster.ask.chat("PAUSE done", model="a"))
+    await until(Path("paused").exists)
+    await (await home.editor()).drop("a")  # the library now holds the card until that answer ends
+    tasks = []
+    update = {"action": "update", "tag": "b20000"}
+    updating = asyncio.create_task(
+        site.cluster.order("engine", on_progress=lambda o: tasks.append(o.task), engine=update)
+    )
+    await until(lambda: any("Waiting for a library model" in task for task in tasks))
+    Path("go").touch()
+    assert "now runs" in await updating
+    assert (await running).attempts == 1
+    assert await site.build_of("b") == "b20000-cpu"
+    flags = before["flags"], (await home.launch_of("b"))["flags"]
+    assert len({given[given.index("--ctx-size") + 1] for given in flags}) == 1
 
 
 async def test_an_update_moves_one_card_at_a_time_and_loses_no_request(site):

@@ -225,6 +225,33 @@ async def test_a_command_waits_for_the_library_and_a_dropped_model_takes_no_more
     assert ((await running).content, models_on(box)) == ("one two", ["c"])
 
 
+async def test_a_missing_file_is_used_as_soon_as_it_is_back(cluster, home):
+    cluster.limit(search_s=0.05, load_retry_s=1000)
+    await home.box()
+    await home.add("a")
+    file = home.folder / "b" / "models" / "a.gguf"
+    away = file.rename(home.folder / "away")
+    with pytest.raises(ModelError, match=r"Cannot get a\.gguf"):
+        await cluster.ask.chat("Hello", model="a")
+    away.rename(file.with_name("renamed.gguf"))
+    await home.state_is("a", "unloaded")
+    assert (await cluster.ask.chat("Hello", model="a")).content == "Hello"
+
+
+async def test_a_request_waits_for_a_box_that_restarts_but_not_for_a_drained_one(cluster, home):
+    box = await home.box()
+    await home.add("a")
+    await cluster.order("unload", drain=True)
+    with pytest.raises(ModelUnavailableError, match="drained"):
+        await cluster.ask.chat("Hello", model="a")
+    await box.role.service.finish()
+    await home.state_is("a", "unloaded")
+    asked = cluster.run(cluster.ask.chat("Hello", model="a"))
+    await home.kill(box)
+    await home.box()
+    assert (await asked).content == "Hello"
+
+
 async def test_an_estimate_that_a_load_has_disturbed_is_not_remembered(cluster, home, monkeypatch):
     await home.box("b", TWO_MODELS)
     await home.add("a")

@@ -133,7 +133,8 @@ class LibraryBox(BoxPeer):
 
     def take_request(self, message):
         gpu, model = message.dispatch.gpu, message.work.model
-        assert self.cards[gpu] == model or self.ready_at[gpu, model] <= self.room.now
+        is_resumed = message.request_id in self.attempts  # it may have ended before an unload
+        assert is_resumed or self.cards[gpu] == model or self.ready_at[gpu, model] <= self.room.now
         super().take_request(message)
 
     def tick(self):

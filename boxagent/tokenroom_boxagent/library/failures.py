@@ -55,6 +55,9 @@ class Failures:
     def clear(self, model: str, gpu: str | None) -> None:
         self._records.pop((model, gpu), None)
 
+    def clear_everywhere(self, models: set[str]) -> None:
+        self._records = {key: r for key, r in self._records.items() if key[0] not in models}
+
     def keep_only(self, models: set[str]) -> None:
         self._records = {key: record for key, record in self._records.items() if key[0] in models}
 

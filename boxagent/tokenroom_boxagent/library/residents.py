@@ -41,8 +41,10 @@ class Residents:
         self._failures = Failures(loader.box.limits, self.sizer.is_current)
         self._fetches = Fetches(loader, weights, self.sizer, self._failures)
         self._last_step: str | None = None
+        self._found: set[str] = set()
+        """The models whose files the weight store had when it last said."""
         self._entry_of: dict[ManagedEngine, Entry] = {}
-        stored.on_change, weights.on_change = self._take_library, self._box.announce_change
+        stored.on_change, weights.on_change = self._take_library, self._take_files
 
     def report(self) -> LibraryReport | None:
         if self._stored.signed is None:
@@ -103,6 +105,14 @@ class Residents:
         self._weights.keep([w for e in entries.values() if e.copies for w in e.all_weights])
         self._mark_starter()
         self._remove_unwanted()
+        self._box.announce_change()
+
+    def _take_files(self) -> None:
+        """End the wait of a model that failed while its files were missing."""
+        entries, has = self.sizer.entries.values(), self._weights.has
+        found = {entry.model for entry in entries if all(map(has, entry.all_weights))}
+        self._failures.clear_everywhere(found - self._found)
+        self._found = found
         self._box.announce_change()
 
     def _mark_starter(self) -> None:

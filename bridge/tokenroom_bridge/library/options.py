@@ -105,7 +105,7 @@ class Survey:
         if not places:
             return Obstacle(
                 "No card is free for the library. Each has a pin, or its box is offline, drained "
-                "or too old. Free one with `tokenroom unload`."
+                "or too old. `tokenroom status` shows which, and `unload` frees a pinned card."
             )
         if not any(name in place.needs for place in places):
             largest = max(place.capacity for place in places)

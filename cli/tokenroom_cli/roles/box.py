@@ -101,7 +101,8 @@ class BoxRole:
             share = f"{command} {self._command} --engine {url}"
             tell(f"Found {kind.title}. To share it with the room: {share}")
         if not self.serves_starter:
-            tell(f"This box has no model yet. Pin one with `{command} load`.")
+            ways = f"`{command} load` pins one, and the library's are loaded on demand"
+            tell(f"This box has no model yet. {ways}.")
 
 
 def _log_other_boxes_pins(folder: Path) -> None:
