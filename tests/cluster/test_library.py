@@ -172,6 +172,13 @@ async def test_the_library_outlives_the_bridge_and_returns_to_a_reinstalled_box(
     assert "only zero bytes" in back.box.notices[0].message
 
 
+async def test_an_emptied_file_is_reported(cluster, home):
+    (folder := cluster.home / "boxes" / "b").mkdir(parents=True)
+    (folder / "library.toml").touch()
+    notice = (await home.box()).box.notices[0].message
+    assert notice.endswith("is empty. If no other box has it, add the models again.")
+
+
 async def test_changes_at_the_same_moment_are_all_kept(home):
     await home.box("one"), await home.box("two")
     await home.add("a")

@@ -12,6 +12,7 @@ from tokenroom_protocol.library import OUTDATED, Library, SignedLibrary
 
 LIBRARY_FILE, _VERSION = "library.toml", 1
 _SET_ASIDE_FILE = "library.old.toml"
+_FIX = "If no other box has it, add the models again."
 
 
 class StoredLibrary:
@@ -35,16 +36,16 @@ class StoredLibrary:
         """Read the file. Call it again when the operator's keys change."""
         async with self._changing:
             try:
-                fields = await run_in_thread(storage.read_toml, self._path, _VERSION)
+                fields = await run_in_thread(
+                    lambda: storage.read_toml(self._path, _VERSION, if_lost=_FIX)
+                )
                 signed = SignedLibrary.from_payload(fields) if fields else None
                 if signed:
                     self._check_signature(signed)
                 self._use(signed)
             except TokenroomError as error:  # the other boxes have it too
-                self._notify(
-                    f"The stored library is not used. {error.message} If no other box has it, "
-                    "add the models again."
-                )
+                reason = error.message.removesuffix(f" {_FIX}")
+                self._notify(f"The stored library is not used. {reason} {_FIX}")
                 self._use(None)
 
     async def accept(self, signed: SignedLibrary, *, is_edit: bool) -> None:
