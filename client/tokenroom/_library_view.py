@@ -2,12 +2,13 @@
 
 from tokenroom._operator import RemoteBox
 from tokenroom_protocol.cards import CardInfo, ModelInfo, ModelState
-from tokenroom_protocol.library import Entry, Library
+from tokenroom_protocol.library import FIRST_BOX_VERSION, Entry, Library
 from tokenroom_protocol.overview import ModelListing
 from tokenroom_protocol.weights import Transfer
 from tokenroom_protocol.wire import CamelWire
 
 _NO_BRIDGE = "No bridge of this release answers, so nothing loads it."
+_NOT_LISTED = "The bridge has not heard of it yet."
 
 
 class NodeTransfer(Transfer):
@@ -29,6 +30,7 @@ class ModelView(CamelWire):
     options: str = ""
     state: str
     reason: str | None = None
+    unload_in_s: float | None = None
     cards: list[CardInfo]
     on_disk: list[str]
     """The boxes that have its files."""
@@ -39,10 +41,12 @@ def view_of(
     library: Library, boxes: list[RemoteBox], listing: ModelListing | None
 ) -> list[ModelView]:
     listed = {info.model: info for info in listing.models if info.state} if listing else {}
-    return [_view(entry, boxes, listed.get(entry.model)) for entry in library.entries]
+    has_bridge = listing is not None and (listing.version or 0) >= FIRST_BOX_VERSION
+    unlisted = _NOT_LISTED if has_bridge else _NO_BRIDGE
+    return [_view(entry, boxes, listed.get(entry.model), unlisted) for entry in library.entries]
 
 
-def _view(entry: Entry, boxes: list[RemoteBox], info: ModelInfo | None) -> ModelView:
+def _view(entry: Entry, boxes: list[RemoteBox], info: ModelInfo | None, unlisted: str) -> ModelView:
     statuses, sources = [box.status for box in boxes], [w.source for w in entry.all_weights]
     return ModelView(
         model=entry.model,
@@ -55,7 +59,8 @@ def _view(entry: Entry, boxes: list[RemoteBox], info: ModelInfo | None) -> Model
         ctx=entry.ctx,
         options=entry.options.describe() if entry.options else "",
         state=(info and info.state) or ModelState.UNAVAILABLE,
-        reason=info.reason if info else _NO_BRIDGE,
+        reason=info.reason if info else unlisted,
+        unload_in_s=info.unload_in_s if info else None,
         cards=info.cards if info else [],
         on_disk=[s.node for s in statuses if s.library and entry.model in s.library.on_disk],
         transfers=[

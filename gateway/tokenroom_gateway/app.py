@@ -26,7 +26,7 @@ from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 
-_PATHS_WITHOUT_KEY = ("/", "/health", "/dashboard")
+_PATHS_WITHOUT_KEY = ("/", "/health", "/dashboard", "/library")
 _OUR_HEADERS = ("X-Aria-Node", "X-Aria-Gpu", "X-Request-Id", "X-Tokenroom-Left-Out", "Retry-After")
 
 

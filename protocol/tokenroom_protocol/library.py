@@ -26,6 +26,9 @@ OUTDATED = "libraryOutdated"
 """A flag in a box's refusal: the library has changed since the editor read it."""
 _DOCUMENT_CHARS = 4 * 1024 * 1024
 
+Copies = Annotated[Natural, Field(le=1024)]
+IdleSeconds = Annotated[Number, Field(ge=0, le=2**31)]
+
 
 class Traits(CamelWire):
     """What a model's files say about it, so that it can be listed and placed before any load."""
@@ -49,9 +52,9 @@ class Entry(Inspection):
     """One model of the library."""
 
     model: Name
-    copies: Annotated[Natural, Field(le=1024)] = 0
+    copies: Copies = 0
     """How many copies stay loaded. With 0 it is loaded when it is asked for."""
-    idle_s: Annotated[Number, Field(ge=0, le=2**31)] | None = None
+    idle_s: IdleSeconds | None = None
     """After how long without a request it is unloaded. None: only when its card is needed."""
     ctx: Amount | None = None
     slots: Amount | None = None

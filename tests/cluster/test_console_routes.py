@@ -5,21 +5,26 @@ import html
 import os
 import re
 import time
+from dataclasses import replace
 
 import pytest
 
 from tests.support.console import login_link
+from tests.support.home import Home
 from tests.support.peers import user
 from tests.support.waiting import stop, until
-from tokenroom import SetupError
+from tokenroom import OverloadedError, SetupError
 from tokenroom._operator import Operator
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.signing import OperatorKey
 from tokenroom_common.storage import write_toml
-from tokenroom_gateway.console import dashboard, login_codes
+from tokenroom_gateway.console import dashboard, login_codes, tasks
 from tokenroom_gateway.keys import KeyStore
+from tokenroom_protocol import messages
+from tokenroom_protocol.frames import Role
 
 DRAIN = {"node": "b0", "action": "drain"}
+DROP = {"model": "a", "action": "drop"}
 
 
 @pytest.fixture
@@ -111,6 +116,16 @@ async def test_who_may_look_chat_and_give_orders(cluster, key):
     await until(takes_orders)
 
     async def statuses(headers):
+        """The models page and its tasks must have the guards of the dashboard and its orders."""
+        look, chat, order = await dashboard_statuses(headers)
+        assert (await http.get("/console/models", headers=headers)).status == look
+        task = await http.post("/console/tasks", json=DROP, headers=headers)
+        path = f"/console/tasks/{(await task.json()).get('id')}"
+        followed = await http.get(path, headers=headers)
+        assert (task.status, followed.status) == (order, 200 if order == 202 else 403)
+        return [look, chat, order]
+
+    async def dashboard_statuses(headers):
         return [
             (await http.get("/console/state", headers=headers)).status,
             (
@@ -144,7 +159,7 @@ async def test_the_room_is_asked_only_for_viewers_and_once_for_all(cluster, monk
         monkeypatch.setattr(owner, name, lambda self: asked.append(name) or original(self))
 
     count(Operator, "boxes")
-    count(RoomBackend, "overview")
+    count(RoomBackend, "listing")
     cluster.limit(heartbeat_s=0.3)
     await cluster.start()
     http = await cluster.gateway()
@@ -154,7 +169,7 @@ async def test_the_room_is_asked_only_for_viewers_and_once_for_all(cluster, monk
     assert asked == []
 
     states = await asyncio.gather(*(state_of(http) for _ in range(20)))
-    assert sorted(asked) == ["boxes", "overview"]
+    assert sorted(asked) == ["boxes", "listing"]
     history = states[-1]["boxes"][0]["cards"][0]["tokensPerS"]
     assert sum(history) * 0.3 == pytest.approx(30, abs=1.5)  # it began before anyone looked
 
@@ -318,3 +333,76 @@ async def test_the_home_page_says_what_each_model_can_do_and_offers_chat_only_wh
     }
     assert re.findall(r'<option value="(.*?)"', page) == ["m"]
     assert "<dt>Model</dt><dd><code>m</code>" in page
+
+
+async def run_task(http, operator, **body):
+    task = await (await http.post("/console/tasks", json=body, headers=operator)).json()
+
+    async def ended():
+        now = await (await http.get(f"/console/tasks/{task['id']}", headers=operator)).json()
+        return (now["result"] or now["error"]) and now
+
+    return await until(ended)
+
+
+async def test_edits_at_once_lose_nothing_and_replace_nothing_unasked(
+    cluster, key, tmp_path, monkeypatch
+):
+    await cluster.start(boxes=0)
+    home = Home(cluster, tmp_path, monkeypatch)
+    await home.box()
+    http = await cluster.gateway()
+    operator = await log_in(http, key)
+    await until(lambda: has_box(http))
+    adds = [run_task(http, operator, action="add", model=m, source="a.gguf") for m in "abca"]
+    errors = [task["error"] for task in await asyncio.gather(*adds) if task["error"]]
+    assert ["has another 'a' by now" in error for error in errors] == [True]
+    await asyncio.gather(
+        run_task(http, operator, action="change", model="a", idleS=5),
+        run_task(http, operator, action="drop", model="b"),
+        run_task(http, operator, action="change", model="c", idleS=7),
+    )
+    library = await (await home.editor()).read()
+    assert {entry.model: entry.idle_s for entry in library.entries} == {"a": 5, "c": 7}
+
+
+async def has_box(http):
+    return any(box["takesOrders"] for box in (await state_of(http))["boxes"])
+
+
+async def test_the_gateway_never_signs_what_a_forged_library_holds(
+    cluster, key, tmp_path, monkeypatch
+):
+    await cluster.start(boxes=0)
+    home = Home(cluster, tmp_path, monkeypatch)
+    await home.box()
+    await home.add("a")
+    http = await cluster.gateway()
+    operator = await log_in(http, key)
+    await until(lambda: has_box(http))
+    exchange = Operator.exchange
+
+    async def with_forging_bridge(self, question, *wait):
+        reply = await exchange(self, question, *wait)
+        if isinstance(reply, messages.LibraryCopy) and question.to == Role.BRIDGES:
+            forgeries.append(reply.library.document.replace('"model":"a"', '"model":"forged"'))
+            document = forgeries[-1].replace('"version":', '"version":9', 1)
+            return replace(reply, library=reply.library.model_copy(update={"document": document}))
+        return reply
+
+    forgeries = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Operator, "exchange", with_forging_bridge)
+        assert (await run_task(http, operator, action="add", model="b", source="b.gguf"))["result"]
+        shown = (await (await http.get("/console/models")).json())["models"]
+    assert "forged" in forgeries[0]
+    assert [view["model"] for view in shown] == ["a", "b"]
+    assert list((await (await home.editor()).read()).by_name) == ["a", "b"]
+
+
+async def test_only_so_many_tasks_run_at_once():
+    running = tasks.Tasks()
+    for _ in range(tasks.MOST_RUNNING):
+        running.start("fit", "", None)
+    with pytest.raises(OverloadedError, match="Let one end first"):
+        running.start("fit", "", None)

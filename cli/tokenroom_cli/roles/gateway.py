@@ -31,7 +31,7 @@ class GatewayRole:
     ) -> None:
         settings, limits = self._settings, self._settings.limits
         link = console_link or WebSocketLink(settings, Role.CLIENTS)
-        dashboard = Dashboard(room, link, settings.home, limits)
+        dashboard = Dashboard(room, link, settings.home, settings.operator_keys, limits)
         monitor = Monitor(room, settings.home, settings.cloud_prices, settings.channel_urls, limits)
         console = RoomConsole(dashboard, self._logins)
         app = build_app(settings, room, self._listener, "gateway", needs_model, monitor, console)

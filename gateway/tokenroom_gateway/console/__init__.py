@@ -1,1 +1,1 @@
-"""The console: the home page with its chat, the dashboard, and the routes that they call."""
+"""The console: the home page with its chat, the models page, the dashboard, and their routes."""

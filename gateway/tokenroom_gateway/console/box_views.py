@@ -4,21 +4,28 @@ from tokenroom._operator import RemoteBox
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.cards import CardReport, CardState, instance_id
 from tokenroom_protocol.commands import KEPT_SAMPLES, BoxDetail, BoxStatus, CardDetail, Device
-from tokenroom_protocol.overview import BoxLoad, CardLoad, Overview
+from tokenroom_protocol.overview import BoxLoad, CardLoad, ModelListing
 
 _NO_DETAIL = BoxDetail(cpu=Device(id="cpu", kind="cpu", name=""))
 _SHOWN_NOTICES = 20
 
 
-def boxes(answering: list[RemoteBox], overview: Overview | None) -> list[Json]:
+def boxes(answering: list[RemoteBox], listing: ModelListing | None) -> list[Json]:
     """Describe the boxes that are online."""
+    overview = listing.overview if listing else None
     listed = [*overview.boxes, *overview.gone] if overview else []
     loads = {load.node: load for load in listed if load.online}
     lost = {load.node for load in listed} - loads.keys()
     answering = [box for box in answering if box.status.node not in lost]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
     # A box with a slow connection may not answer us in time, but the bridge still lists it.
-    return present + [from_bridge(load) for load in loads.values()]
+    present += [from_bridge(load) for load in loads.values()]
+    library = {info.model for info in listing.models if info.state} if listing else set()
+    for box in answering:  # without a bridge, the boxes still know the names
+        library.update(box.status.library.on_disk if box.status.library else ())
+    for card in (card for box in present for card in box["cards"] if card.get("givesWay")):
+        card["fromLibrary"] = card["model"] in library  # the starter model gives way too
+    return present
 
 
 def offline(box: Json, gone_s: float) -> Json:
@@ -31,6 +38,7 @@ def offline(box: Json, gone_s: float) -> Json:
         "cards": [_aged(card, box, gone_s) | stopped for card in box["cards"]],
         "pastCards": [_aged(card, box, gone_s) for card in box["pastCards"]],
         "operations": [],
+        "transfers": [],
         "stored": [],
     }
 
@@ -76,10 +84,13 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         "address": box.address,
         "takesOrders": box.address is not None,
         "sampleS": detail.heartbeat_s,
-        "cards": sorted(cards, key=lambda card: ("model" not in card, card["gpu"].zfill(2))),
+        "cards": sorted(
+            cards, key=lambda card: ("model" not in card, card["gpu"].zfill(2), card.get("model"))
+        ),
         "pastCards": [card.to_payload() for card in detail.past_cards],
         "places": places,
-        "operations": [operation.to_payload() for operation in detail.operations],
+        "operations": [op.to_payload() for op in detail.operations if not op.read_only],
+        "transfers": [transfer.to_payload() for transfer in detail.transfers],
         "notices": [notice.to_payload() for notice in detail.notices[-_SHOWN_NOTICES:]],
         "stored": _stored(detail),
     }
@@ -110,6 +121,7 @@ def _card(report: CardReport, detail: BoxDetail, measured: CardLoad | None) -> J
         "gpuName": report.gpu_name,
         "model": report.model,
         "state": CardState.FAILED if left_out else state,
+        "givesWay": report.unpinned_mib is not None,
         "quant": report.identity and report.identity.quant,
         "ctx": report.ctx,
         "slots": report.slots,

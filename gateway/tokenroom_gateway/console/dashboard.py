@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,23 +15,36 @@ from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import box_views
 from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.known_boxes import KnownBoxes
+from tokenroom_gateway.console.library_editing import LibraryEditing
+from tokenroom_gateway.console.tasks import Tasks
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.interfaces import Link, LinkDown
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, BoxLoad, GoneBox, Overview
+from tokenroom_protocol.overview import (
+    MOST_GONE_BOXES,
+    REMEMBER_GONE_S,
+    BoxLoad,
+    GoneBox,
+    ModelListing,
+    Overview,
+)
 from tokenroom_protocol.text import shorten
 
 _UNWATCHED_POLL_HEARTBEATS = 300
 
 
 @dataclass(frozen=True)
-class _BridgeView:
-    overview: Overview | None
+class BridgeView:
+    listing: ModelListing | None
     fault: str | None
     lost: list[GoneBox]
     """This includes the boxes that an earlier bridge knew."""
+
+    @property
+    def overview(self) -> Overview | None:
+        return self.listing.overview if self.listing else None
 
 
 @dataclass(frozen=True)
@@ -42,11 +56,20 @@ class _LastSeen:
 class Dashboard:
     """Gathers the room's state. It has its own link, so that large replies never delay a token."""
 
-    def __init__(self, room: RoomBackend, link: Link, home: Path, limits: Limits) -> None:
+    def __init__(
+        self,
+        room: RoomBackend,
+        link: Link,
+        home: Path,
+        operator_keys: Collection[str],
+        limits: Limits,
+    ) -> None:
         self._room = room
         self._link = link
         self._limits = limits
         self._operator = Operator(link, None, limits)
+        self.library = LibraryEditing(self._operator, operator_keys)
+        self.tasks = Tasks()
         self._first_viewer = asyncio.Event()
         self._boxes = CachedQuery(self._ask_boxes, limits.heartbeat_s / 2)
         self._known = KnownBoxes(home)
@@ -61,10 +84,19 @@ class Dashboard:
         """Do the background work until cancelled."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._known.run())
+            group.create_task(self.tasks.run())
             group.create_task(self._stay_connected())
             while True:  # a box that is lost while nobody looks must be known too
                 await asyncio.sleep(_UNWATCHED_POLL_HEARTBEATS * self._limits.heartbeat_s)
                 await self._bridge.get()
+
+    @property
+    def is_linked(self) -> bool:
+        return self._room.down is None
+
+    async def ask_room(self) -> tuple[BridgeView, list[RemoteBox]]:
+        """Return what the bridge and the boxes say. All viewers share one recent answer."""
+        return await asyncio.gather(self._bridge.get(), self._boxes.get())
 
     async def expected_boxes(self) -> list[BoxLoad]:
         """Return the boxes that are online or were lost lately. Without a bridge there are none."""
@@ -89,8 +121,7 @@ class Dashboard:
         if len(named) != 1:
             problem = "Several boxes are" if named else "No box that answers is"
             raise BoxOfflineError(f"{problem} called {shorten(node)!r}. See the boxes' logs.")
-        self._operator.key = key
-        return await self._operator.submit(named[0], kind, order)
+        return await self._operator.with_key(key).submit(named[0], kind, order)
 
     async def _ask_boxes(self) -> list[RemoteBox]:
         self._first_viewer.set()
@@ -105,23 +136,30 @@ class Dashboard:
         ]
         return [box for box, _ in self._answers]
 
-    async def _ask_bridge(self) -> _BridgeView:
+    async def _ask_bridge(self) -> BridgeView:
         try:
-            overview, fault = await self._room.overview(), None
+            listing, fault = await self._room.listing(), None
         except TokenroomError as error:
-            overview, fault = None, error.message
-        return _BridgeView(overview, fault, await self._known.lost(overview))
+            listing, fault = None, error.message
+        return BridgeView(
+            listing, fault, await self._known.lost(listing.overview if listing else None)
+        )
 
     async def _build_state(self) -> bytes:
-        view, answering = await asyncio.gather(self._bridge.get(), self._boxes.get())
+        view, answering = await self.ask_room()
         overview = view.overview
-        present = box_views.boxes(answering, overview)
+        present = box_views.boxes(answering, view.listing)
         self._add_gone(view.lost)
         self._note_restarts(present)
         boxes = map(self._with_earlier_runs, present + self._offline_boxes(present))
         state = {
             "fault": view.fault,
-            "linked": self._room.down is None,
+            "linked": self.is_linked,
+            "library": [
+                {"model": info.model, "state": info.state, "reason": info.reason}
+                for info in (view.listing.models if view.listing else ())
+                if info.state
+            ],
             "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes", "gone"}),
             "boxes": sorted(boxes, key=lambda box: box["node"]),
         }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenroom_protocol.cards import CardState, ModelInfo
+from tokenroom_protocol.cards import CardState, ModelInfo, ModelState
 from tokenroom_protocol.overview import BoxLoad, CardLoad
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.kinds import KINDS
@@ -17,18 +17,28 @@ class ModelRow:
     """This counts the cards of drained and lost boxes too."""
     ready: int = 0
     abilities: list[str] = field(default_factory=list)
+    state: str | None = None
+    """A `ModelState`, for a model of the library."""
+
+    @property
+    def loads_on_demand(self) -> bool:
+        return self.state in (ModelState.UNLOADED, ModelState.FETCHING, ModelState.LOADING)
 
 
 def model_rows(models: list[ModelInfo], boxes: Sequence[BoxLoad]) -> list[ModelRow]:
     expected: dict[str, list[CardLoad]] = {}
-    for card in (card for box in boxes for card in box.cards):
-        if card.state != CardState.UNLOADING:
+    for is_online, card in ((box.online, card) for box in boxes for card in box.cards):
+        # The library's models come and go, so one that is loading or lost is no trouble.
+        is_expected = card.unpinned_mib is None or (is_online and card.state != CardState.LOADING)
+        if is_expected and card.state != CardState.UNLOADING:
             expected.setdefault(card.model, []).append(card)
     rows = {name: ModelRow(name, cards[0].ctx, len(cards)) for name, cards in expected.items()}
     for model in models:
-        count = max(len(model.cards), len(expected.get(model.model, ())))
+        passing = (CardState.LOADING, CardState.UNLOADING) if model.state else ()
+        cards = [card for card in model.cards if card.state not in passing]
+        count = max(len(cards), len(expected.get(model.model, ())))
         rows[model.model] = ModelRow(
-            model.model, model.ctx, count, model.available, _abilities(model)
+            model.model, model.ctx, count, model.available, _abilities(model), model.state
         )
     return [rows[name] for name in sorted(rows)]
 
@@ -42,9 +52,9 @@ def trouble(rows: list[ModelRow], boxes: Sequence[BoxLoad]) -> str:
         for count, state in ((lost, "offline"), (drained, "drained"))
         if count
     ]
-    if unserved := [row.name for row in rows if not row.ready]:
+    if unserved := [row.name for row in rows if not (row.ready or row.loads_on_demand)]:
         sentences.append(f"No card serves {shorten(', '.join(unserved))}.")
-    elif not sentences and any(row.ready < row.cards for row in rows):
+    elif not sentences and any(0 < row.ready < row.cards for row in rows):
         sentences.append("Some cards are not ready.")
     return " ".join(sentences)
 

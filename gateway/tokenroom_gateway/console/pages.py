@@ -36,11 +36,15 @@ def home(
     health: Health, boxes: list[BoxLoad], origin: str, chosen: str, *, needs_key: bool, is_box: bool
 ) -> HTMLResponse:
     """Return the home page. All of it but the chat works without JavaScript."""
-    chat_models = [model.model for model in health.models if model.can(CHAT.name)]
+    chat_models = {model.model: model for model in health.models if model.can(CHAT.name)}
+    # A first message should not have to wait for a load, or unload another model.
+    usual = min(
+        chat_models.values(), key=lambda m: (not m.is_loaded, not m.can_answer), default=None
+    )
     rows = model_rows(health.models, boxes)
     away = {row.name for row in rows} - {model.model for model in health.models}
     if chosen not in (*chat_models, *away):
-        chosen = next(iter(chat_models), "MODEL")
+        chosen = usual.model if usual else "MODEL"
     ready = [card for model in health.models for card in model.cards if card.state == "ready"]
     return render(
         "home.html",
@@ -49,6 +53,7 @@ def home(
         ready_cards=ready,
         ready_boxes={card.node for card in ready},
         models=rows,
+        on_demand=[row for row in rows if row.loads_on_demand],
         trouble=trouble(rows, boxes),
         chat_models=chat_models,
         chosen=chosen,

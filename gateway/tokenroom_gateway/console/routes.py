@@ -1,22 +1,25 @@
-"""The console's routes: its two pages, and under /console/ what their scripts call."""
+"""The console's routes: its pages, and under /console/ what their scripts call."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
 
+from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.access import Access, is_own_page, scheme_of
 from tokenroom_gateway.caller import caller_of, read_body
 from tokenroom_gateway.console import pages
 from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.chat import ConsoleWriter
 from tokenroom_gateway.console.dashboard import Dashboard
+from tokenroom_gateway.console.forms import EntryForm, SourceForm, read_form
+from tokenroom_gateway.console.library_editing import Addition
 from tokenroom_gateway.console.logins import Logins
+from tokenroom_gateway.console.models_view import models_state
 from tokenroom_gateway.health import Health, check_health
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.json_fields import Json
@@ -26,9 +29,7 @@ from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BadRequestError, ForbiddenError
 from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.options import Sampling
 from tokenroom_protocol.overview import BoxLoad
-from tokenroom_protocol.text import first_fault
 from tokenroom_protocol.work.chat import ChatRequest
 from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 
@@ -43,16 +44,7 @@ _ACTIONS = {
     "drain": (CommandType.UNLOAD, True),
     "resume": (CommandType.UNLOAD, False),
 }
-_FORM_REASONS = {
-    "extra_forbidden": f"is not one of {', '.join(Sampling.model_fields)}",
-    "int_type": "should be a whole number",
-    "greater_than": "should be more than {gt:g}",
-    "greater_than_equal": "should be at least {ge:g}",
-    "less_than": "is too large",
-    "less_than_equal": "should be at most {le:g}",
-    "string_pattern_mismatch": "has a character that cannot be used",
-    "string_too_long": "is too long",
-}
+_LIBRARY_ACTIONS = ("fit", "add", "change", "drop")
 
 
 @dataclass(frozen=True)
@@ -82,7 +74,11 @@ class Console:
         ]
         if room := self._room:
             routes += [
-                Route("/dashboard", _dashboard_page),
+                Route("/dashboard", partial(_page, "dashboard.html")),
+                Route("/library", partial(_page, "models.html")),
+                _script_route("GET", "models", partial(self._models, room)),
+                _script_route("POST", "tasks", partial(_start_task, room)),
+                _script_route("GET", "tasks/{id}", partial(_follow_task, room)),
                 _script_route("GET", "state", partial(self._state, room)),
                 _script_route("POST", "login", room.logins.log_in),
                 _script_route("POST", "logout", room.logins.log_out),
@@ -135,42 +131,76 @@ class Console:
         return await answer(request, chat, ConsoleWriter())
 
     async def _state(self, room: RoomConsole, request: Request) -> Response:
+        self._check_may_see_all(request)
+        return Response(await room.dashboard.state.get(), media_type="application/json")
+
+    async def _models(self, room: RoomConsole, request: Request) -> Response:
+        self._check_may_see_all(request)
+        return json_response(await models_state(room.dashboard, room.logins.key))
+
+    def _check_may_see_all(self, request: Request) -> None:
         if (key := self.authenticate(request)) is not None and key.models:
             message = (
-                f"The key {key.name!r} is limited to some models, and the dashboard shows "
+                f"The key {key.name!r} is limited to some models, and this page shows "
                 "them all. Use a key without --model, or log in as the operator."
             )
             raise HttpError(403, "limited_key", message)
-        return Response(await room.dashboard.state.get(), media_type="application/json")
 
 
-async def _dashboard_page(_: Request) -> Response:
-    return pages.render("dashboard.html", is_box=False)
+async def _page(template: str, _: Request) -> Response:
+    return pages.render(template, is_box=False)
 
 
-async def _submit_order(room: RoomConsole, request: Request) -> Response:
+def _operator_key(room: RoomConsole, request: Request) -> OperatorKey:
     if (key := room.logins.key_for(request)) is None:
         message = "Only the operator may do that. Log in, and try again."
         raise HttpError(403, "login_needed", message)
+    return key
+
+
+async def _submit_order(room: RoomConsole, request: Request) -> Response:
+    key = _operator_key(room, request)
     body = (await read_body(request)).mapping()
     node, action = body.get("node"), body.get("action")
     if not isinstance(node, str) or not isinstance(action, str) or action not in _ACTIONS:
         raise BadRequestError(f"An order needs a `node`, and an `action`: {', '.join(_ACTIONS)}.")
     kind, drain = _ACTIONS[action]
-    order = _read_order(body | {"drain": drain})
+    order = read_form(Order, body | {"drain": drain})
     return json_response({"nonce": await room.dashboard.submit(key, node, kind, order)}, 202)
 
 
-def _read_order(fields: Json) -> Order:
-    """Validate an order. An error's message is only what follows the field's label in the form."""
-    try:
-        return Order.model_validate(fields, by_name=False)
-    except ValidationError as error:
-        path, reason = first_fault(error)
-        fault = error.errors()[0]
-        if plainer := _FORM_REASONS.get(fault["type"]):
-            reason = plainer.format_map(fault.get("ctx", {}))
-        raise BadRequestError(f"{reason}.", {"param": path}) from None
+async def _start_task(room: RoomConsole, request: Request) -> Response:
+    """Start a fit preview or a change of the library. The page follows it by its id."""
+    key, library = _operator_key(room, request), room.dashboard.library
+    body = (await read_body(request)).mapping()
+    action = body.get("action")
+    if action not in _LIBRARY_ACTIONS:
+        raise BadRequestError(f"A task needs an `action`: {', '.join(_LIBRARY_ACTIONS)}.")
+    start = partial(room.dashboard.tasks.start, action)
+    if action == "fit":
+        task = start("", partial(library.fit, key, _source_order(body)))
+        return json_response(task.describe(), 202)
+    form = read_form(EntryForm, body)
+    if action == "add":
+        order = _source_order(body)
+        wanted = Addition(form.model, order, form.node, form.copies, form.idle_s, form.replace)
+        task = start(form.model, partial(library.add, key, wanted))
+    elif action == "change":  # only what was sent, so that another's change to the rest stays
+        values = {"copies": form.copies, "idleS": form.idle_s}
+        policy = {name: value for name, value in values.items() if name in body}
+        task = start(form.model, lambda _: library.change(key, form.model, policy))
+    else:
+        task = start(form.model, lambda _: library.drop(key, form.model))
+    return json_response(task.describe(), 202)
+
+
+def _source_order(body: Json) -> Order:
+    return Order(**dict(read_form(SourceForm, body)))
+
+
+async def _follow_task(room: RoomConsole, request: Request) -> Response:
+    _operator_key(room, request)
+    return json_response(room.dashboard.tasks.get(request.path_params["id"]).describe())
 
 
 def _script_route(method: str, name: str, handle: _Endpoint) -> Route:

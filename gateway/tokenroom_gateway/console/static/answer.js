@@ -6,6 +6,8 @@ import { counted, dotted, duration, whole } from "./format.js";
 import { markdown } from "./markdown.js";
 
 const BROKE_OFF = "The connection to the gateway broke before the answer ended.";
+const LOADS = "Loading the model. The answer starts once it is ready…";
+const WAITS = { unloaded: LOADS, loading: LOADS, fetching: "A box is fetching the model's files. This can take minutes…" };
 
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -75,8 +77,8 @@ export class Answer {
     if (card && card !== this.cards.at(-1)) this.cards.push(card);
   }
 
-  /** `isFirst` says that no earlier turn takes up the context. */
-  view({ isFirst }) {
+  /** `isFirst` says that no earlier turn takes up the context, and `state` is the model's. */
+  view({ isFirst, state }) {
     const thinking = !this.ended && !this.content;
     const cards = this.cards.map((card, index) => [
       index > 0 && "continued on",
@@ -86,7 +88,7 @@ export class Answer {
       this.reasoning &&
         el("details", el("summary", thinking ? "Thinking…" : "Reasoning"), el("p", this.reasoning)),
       el("div.words", markdown(this.content)),
-      thinking && !this.reasoning && el("p.muted", { "data-key": "wait" }, "Waiting for a card…"),
+      thinking && !this.reasoning && el("p.muted", { "data-key": "wait" }, WAITS[state] ?? "Waiting for a card…"),
       this.#trouble(isFirst),
       el(
         "footer",

@@ -2,40 +2,34 @@
 
 import { colour, sparkline } from "./charts.js";
 import { el, empty, prose } from "./dom.js";
-import { ago, counted, dotted, gigabytes, NONE, size, sum, whole } from "./format.js";
+import { ago, counted, dotted, gigabytes, listed, NONE, sum, whole } from "./format.js";
 import { canRetry } from "./load-form.js";
+import { moodOf, pill, progress, transferView } from "./progress.js";
 import { spanOf, speedsOf } from "./speeds.js";
 import { modelsOf } from "./summary.js";
 
-const STATUS_CLASSES = new Map([
-  ...["ready", "online"].map((state) => [state, "good"]),
-  ...["failed", "offline"].map((state) => [state, "bad"]),
-  ["loading", "accent"],
-  ["empty", "plain"],
-]);
 const NEARLY_FULL = 0.95;
 
-const pill = (state) => el(`span.pill.${STATUS_CLASSES.get(state) ?? "warn"}`, state);
-
-function button(action, label, name, box, { model, gpu, source, stopsLoad } = {}) {
-  const about = { "data-node": box.node, "data-model": model, "data-gpu": gpu, "data-source": source, "data-stops-load": stopsLoad };
+function button(action, label, name, box, { model, gpu, source, stopsLoad, fromLibrary } = {}) {
+  const about = { "data-node": box.node, "data-model": model, "data-gpu": gpu, "data-source": source, "data-stops-load": stopsLoad, "data-from-library": fromLibrary };
   return el("button.small", { "data-action": action, "aria-label": name, ...about }, label);
 }
 
 function gauge(label, text, share) {
   const bar = { value: share || 0, role: "meter", "aria-label": label, "aria-valuetext": text };
-  const isFull = label === "Memory" && share > NEARLY_FULL;
+  const isFull = /memory/i.test(label) && share > NEARLY_FULL;
   return el("div.gauge", el("span.muted", label), el("span", text), el(isFull ? "progress.warn" : "progress", bar));
 }
 
-function gauges({ devices, running, slots, model }) {
+/** Memory and load are the whole GPU's, so only the first of the cards that share it shows them. */
+function gauges({ devices, running, slots, model }, { isShared, isFirst }) {
   const readings = (name) => devices.map((device) => device[name]).filter((value) => value !== undefined);
   const [used, total, loads] = [sum(readings("memoryUsed")), sum(readings("memoryTotal")), readings("loadPercent")];
   const load = sum(loads) / loads.length;
   return el(
     "div.gauges",
-    gauge("Memory", total ? `${gigabytes(used)} / ${whole(total / 1e9)} GB` : NONE, total && used / total),
-    gauge("Load", loads.length ? `${whole(load)}%` : NONE, load / 100),
+    isFirst && gauge(isShared ? "Shared memory" : "Memory", total ? `${gigabytes(used)} / ${whole(total / 1e9)} GB` : NONE, total && used / total),
+    isFirst && gauge("Load", loads.length ? `${whole(load)}%` : NONE, load / 100),
     model && gauge("Requests", slots ? `${running} / ${slots}` : `${running}`, slots && running / slots),
   );
 }
@@ -68,34 +62,38 @@ function cardView(box, card, { commands, models, spanS }) {
   // A model without a source is another program's, and only observed here.
   const stopsLoad = box.operations.some((load) => isStoppable(load) && load.model === model && (load.gpu ?? gpu) === gpu);
   const unload = card.source && button("unload", "Unload", `Unload ${model} from ${place}`, box, { ...card, stopsLoad });
+  const sharers = box.cards.filter((other) => other.gpu === gpu && other.model);
+  const others = sharers.filter((other) => other !== card).map((other) => other.model);
+  const where = dotted(`Card ${gpu}`, card.gpuName, others.length > 0 && `shared with ${listed(others)}`);
+  const name = el("h4", { title: card.source || null }, model, card.fromLibrary && el("span.tag", "library"));
   const action = model ? unload : button("load", "Load", `Load a model on ${place}`, box, card);
   return el(
     `li.card.${tint}`,
     { "data-key": `${gpu} ${model ?? ""}` },
     el(
       "header",
-      el("div.grow", model ? el("h4", { title: card.source || null }, model) : el("h4.muted", "No model"), el("p.muted", dotted(`Card ${gpu}`, card.gpuName))),
+      el("div.grow", model ? name : el("h4.muted", "No model"), el("p.muted", where)),
       pill(card.state),
       commands && action,
     ),
     model && speed(box, card, tint, spanS),
-    card.state !== "offline" && (model || card.devices.length > 0) && gauges(card),
+    card.state !== "offline" && (model || card.devices.length > 0) && gauges(card, { isShared: others.length > 0, isFirst: !model || sharers[0] === card }),
     model && el("p.facts", { "data-key": "facts" }, dotted(card.quant, facts(card), card.options)),
     card.fault && el("p.problem", prose(card.fault)),
   );
 }
 
 function operationView(box, operation, commands) {
-  const { nonce, model, gpu, done, total } = operation;
+  const { nonce, model, gpu } = operation;
   const task = operation.task || "Starting";
-  return el(
-    "li.operation",
-    { "data-key": nonce },
-    el("span.grow", task, model && !task.includes(model) && el("span.muted", ` for ${model}`)),
-    total > 0 && el("span.muted", `${size(done)} of ${size(total)} · ${Math.floor((100 * done) / total)}%`),
-    commands && isStoppable(operation) && button("stop", "Stop", `Stop loading ${model}`, box, { model, gpu }),
-    el("progress", { value: total ? done / total : null, "aria-label": task }),
-  );
+  const stop = commands && isStoppable(operation) && button("stop", "Stop", `Stop loading ${model}`, box, { model, gpu });
+  return el("li.operation", { "data-key": nonce }, progress(model && !task.includes(model) ? `${task} for ${model}` : task, operation, stop));
+}
+
+/** The library's transfers. One that a pin's load waits for is shown as that load's progress. */
+function transferViews({ transfers, operations }) {
+  const isShown = ({ total }) => operations.some((operation) => !operation.outcome && operation.total === total);
+  return transfers.filter((transfer) => !isShown(transfer)).map((transfer) => transferView("li", transfer, `Fetching ${transfer.source}`));
 }
 
 function storedView(box, stored, commands) {
@@ -135,8 +133,8 @@ function boxView(box, isOperator, shared) {
     { "data-key": box.node, "data-state": box.state, "aria-label": box.node, tabindex: -1 },
     el(
       "header",
-      el("h3", el(`span.dot.${STATUS_CLASSES.get(box.state) ?? "warn"}`), el("span", box.node)),
-      el("span.muted.grow", box.state === "online" ? counted(box.cards.length, "card") : box.state),
+      el("h3", el(`span.dot.${moodOf(box.state)}`), el("span", box.node)),
+      el("span.muted.grow", box.state === "online" ? counted(new Set(box.cards.map((card) => card.gpu)).size, "card") : box.state),
       commands && button(...drain, `${drain[1]} ${box.node}`, box),
       commands && button("load", "Load a model", `Load a model on ${box.node}`, box),
     ),
@@ -144,6 +142,7 @@ function boxView(box, isOperator, shared) {
       "ul.rows",
       words && el("li.remark", { "data-key": "state" }, el("p", prose(words))),
       box.operations.filter(({ outcome }) => !outcome).map((operation) => operationView(box, operation, commands)),
+      transferViews(box),
       box.cards.map((card) => cardView(box, card, { commands, ...shared })),
       box.stored.map((stored) => storedView(box, stored, commands)),
       lastFailure(box, commands),

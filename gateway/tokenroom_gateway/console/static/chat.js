@@ -9,24 +9,27 @@ import { askForKey, loginButtons, refreshViewer, viewer } from "./viewer.js";
 const [turns, prompt, send, select] = ["turns", "prompt", "send", "model"].map(byId);
 const follow = followEnd(turns);
 const turnOf = new WeakMap();
-const namesIn = (list) => [...list.options].map((option) => option.value);
+const statesIn = (list) => new Map([...list.options].map((option) => [option.value, option.dataset.state]));
+const REMARKS = { loaded: "", unloaded: " (on demand)", loading: " (loading)", fetching: " (fetching)" };
 
 let conversation = null;
-let offered = namesIn(select);
+let offered = statesIn(select);
+let suggested = select.value;
 let running = null;
 
-export const chosenModel = () => conversation.model || offered[0] || "";
+export const chosenModel = () => conversation.model || suggested;
 
 /** Takes the models from a fresh copy of the list. The chosen one stays, even while it is away. */
 export function offerModels(list) {
-  offered = namesIn(list);
+  [offered, suggested] = [statesIn(list), list.value];
   showChatState();
+  if (running) paint(turns.lastChild);
 }
 
 export function showChatState() {
   const chosen = chosenModel();
-  const option = (name) => el("option", { value: name, "data-key": name }, name, !offered.includes(name) && " (unavailable)");
-  show(select, [...new Set([...offered, chosen])].filter(Boolean).map(option));
+  const option = (name) => el("option", { value: name, "data-key": name }, name, REMARKS[offered.get(name)] ?? " (unavailable)");
+  show(select, [...new Set([...offered.keys(), chosen])].filter(Boolean).map(option));
   if (select.value !== chosen) select.value = chosen;
   select.hidden = !chosen;
   // Nothing is disabled, because that would take the focus away from someone who is typing.
@@ -50,7 +53,7 @@ function paint(place) {
     place,
     el("p.question", question),
     answer.failed && el("p.unsent", "Not added to the conversation"),
-    el("article.answer", { "aria-busy": !answer.ended && "true" }, answer.view({ isFirst })),
+    el("article.answer", { "aria-busy": !answer.ended && "true" }, answer.view({ isFirst, state: offered.get(answer.model) })),
   );
 }
 

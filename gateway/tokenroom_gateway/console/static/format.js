@@ -30,11 +30,14 @@ export function duration(ms) {
   return ms < 100_000 ? `${(ms / 1000).toFixed(1)} s` : `${Math.round(ms / 60_000)} min`;
 }
 
-export function ago(ms) {
+/** A time in its largest whole unit, and at least a second. */
+export function lasting(ms) {
   const units = [["d", 86_400_000], ["h", 3_600_000], ["min", 60_000], ["s", 1000]];
-  const [unit, length] = units.find(([, length]) => ms >= length) ?? [];
-  return unit ? `${Math.floor(ms / length)} ${unit} ago` : "just now";
+  const [unit, length] = units.find(([, length]) => ms >= length) ?? units.at(-1);
+  return `${Math.max(Math.floor(ms / length), 1)} ${unit}`;
 }
+
+export const ago = (ms) => (ms >= 1000 ? `${lasting(ms)} ago` : "just now");
 
 export function money(amount, currency) {
   const digits = { minimumFractionDigits: 2, maximumFractionDigits: amount < 1 ? 4 : 2 };

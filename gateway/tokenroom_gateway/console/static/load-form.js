@@ -1,14 +1,14 @@
 // Runs the form that loads a model and pins it to a card.
 
-import { ask, Refusal } from "./api.js";
+import { ask } from "./api.js";
 import { confirmed, onSubmit, open } from "./dialogs.js";
 import { byId, el, onAction, show } from "./dom.js";
 import { dotted, listed } from "./format.js";
+import { atItsField, check, fillAfresh, given, sourceAndOptions } from "./model-form.js";
 import { give } from "./orders.js";
 
 const dialog = byId("load-dialog");
 const form = dialog.querySelector("form");
-const optional = form.querySelector("details");
 
 let boxes = [];
 let node = null;
@@ -17,15 +17,21 @@ let lastLoad = null;
 
 const boxIn = (list) => list.find((box) => box.node === node);
 const cardsOn = (box, gpu) => box.cards.filter((card) => card.model && card.gpu.split(",").includes(gpu));
+const namesOf = (cards) => [...new Set(cards.map((card) => card.model))];
 
 export const canRetry = (nonce) => lastLoad?.nonce === nonce;
 
-/** Returns the names that an order would take off the card. An attached engine keeps its other models. */
-function replacedBy({ gpu, model, source }, box) {
+/** Returns the cards that an order would end. Models without a pin always give way to it. */
+function replacedBy({ gpu, model, source, beside }, box) {
   const isAttached = box.places.some((place) => place.gpu === gpu && place.attached);
   const there = gpu ? gpu.split(",").flatMap((one) => cardsOn(box, one)) : box.cards.filter((card) => card.model);
-  const replaced = there.filter((card) => !isAttached || (card.source && (card.model === model || card.source === source)));
-  return [...new Set(replaced.map((card) => card.model))];
+  if (isAttached) return there.filter((card) => card.source && (card.model === model || card.source === source));
+  const pins = there.filter((card) => !card.givesWay);
+  const isShared = pins.some((card) => pins.some((other) => other.gpu === card.gpu && other.model !== card.model));
+  if (isShared && !beside && !pins.some((card) => card.model === model)) {
+    throw new Error(`${listed(namesOf(pins))} share this card. Tick “Share the card” to join them, or unload them first.`);
+  }
+  return there.filter((card) => card.givesWay || card.model === model || !(beside || isShared));
 }
 
 function choices(box) {
@@ -46,57 +52,20 @@ export function updateLoadForm(latest) {
   if (dialog.open && boxIn(boxes)?.takesOrders) show(form.elements.gpu, cardOptions(boxIn(boxes)));
 }
 
-/** Opens a fresh form with these values. No optional setting is ever filled in out of sight. */
 function openForm(target, values) {
   node = target;
   const box = boxIn(boxes);
-  form.reset();
   form.elements.gpu.replaceChildren(...cardOptions(box));
-  optional.open = false;
   values.gpu ??= box.cards.find((card) => !card.model)?.gpu;
-  for (const [name, value] of Object.entries(values).filter(([, value]) => value)) {
-    const field = form.elements[name];
-    if (field.type === "checkbox") field.checked = true;
-    else field.value = value;
-    optional.open ||= optional.contains(field);
-  }
+  fillAfresh(form, values);
   show(byId("load-title"), `Load a model on ${node}`);
   open(dialog);
 }
 
-function numbers(field) {
-  const pairs = field.value.replace(/\s*=\s*/g, "=").split(/[\s,]+/).filter(Boolean);
-  const entries = pairs.map((pair) => {
-    const [, name, value] = pair.match(/^([\w-]+)=(.+)$/) ?? [];
-    if (!Number.isFinite(Number(value))) throw new Refusal("should look like `temperature=0.6, top_k=20`.", "bad_request", field.name);
-    return [name.replaceAll("-", "_"), Number(value)];
-  });
-  return entries.length > 0 && Object.fromEntries(entries);
-}
-
-function given(values) {
-  const entries = Object.entries(values).filter(([, value]) => value);
-  return entries.length > 0 && Object.fromEntries(entries);
-}
-
 function orderOf(fields) {
-  const text = (name) => fields[name].value.trim();
-  for (const field of fields) {
-    if (field.required && !text(field.name)) throw new Refusal("is needed.", "bad_request", field.name);
-    if (field.type === "number" && !field.validity.valid) throw new Refusal("should be a whole number above 0.", "bad_request", field.name);
-  }
-  const options = given({
-    thinking: text("thinking"),
-    pooling: text("pooling"),
-    sampling: numbers(fields.sampling),
-    thinking_sampling: numbers(fields.thinking_sampling),
-    embedding: fields.embedding.checked,
-    optional_tools: fields.optional_tools.checked,
-    opens_thinking: fields.opens_thinking.checked,
-  });
-  const sizes = { ctx: Number(text("ctx")), slots: Number(text("slots")), allowSpill: fields.allowSpill.checked };
-  const others = given({ gpu: fields.gpu.value, draft: text("draft"), options, ...sizes });
-  return { node, action: "load", model: text("model"), source: text("source"), ...others };
+  check(fields);
+  const place = given({ gpu: fields.gpu.value, beside: fields.beside.checked });
+  return { node, action: "load", model: fields.model.value.trim(), ...place, ...sourceAndOptions(fields) };
 }
 
 /** Asks about what the card holds now, and again if that changes while the question is open. */
@@ -104,26 +73,18 @@ async function confirmReplacing(order) {
   const agreed = new Set();
   for (;;) {
     const box = boxIn((await ask("/console/state")).boxes);
-    const names = box ? replacedBy(order, box) : [];
+    const replaced = box ? replacedBy(order, box) : [];
+    const names = namesOf(replaced);
     if (names.every((name) => agreed.has(name))) return;
     const card = order.gpu ? `Card ${order.gpu} of ${node}` : node;
-    const consequence = `${card} finishes its requests, and then serves ${order.source} as ${order.model}, with this form's settings.`;
+    const consequence =
+      `${card} finishes its requests, and then serves ${order.source} as ${order.model}, with this form's settings.` +
+      (replaced.some((one) => one.fromLibrary) ? " The library keeps its models, but does not use a card that has a pin." : "");
     if (!(await confirmed(`Replace ${listed(names)}?`, consequence, "Replace"))) {
       throw new Error("Nothing was changed. Choose another card, or cancel.");
     }
     names.forEach((name) => agreed.add(name));
   }
-}
-
-/** Goes to the field that a refusal is about, and returns the refusal under that field's label. */
-function atItsField(error) {
-  const [name, setting] = (error.param ?? "").replace(/^options\./, "").split(".");
-  const field = name && form.elements.namedItem(name);
-  if (!field) return error;
-  optional.open ||= optional.contains(field);
-  field.focus();
-  const label = field.closest("label").firstChild.data.trim();
-  return new Error(`${label}${setting ? `: \`${setting}\`` : ""} ${error.message}`);
 }
 
 onSubmit(dialog, async (fields) => {
@@ -132,7 +93,7 @@ onSubmit(dialog, async (fields) => {
     await confirmReplacing(order);
     if (dialog.open) lastLoad = { nonce: await give(order), values }; // unless it was cancelled meanwhile
   } catch (error) {
-    throw atItsField(error);
+    throw atItsField(form, error);
   }
 });
 

@@ -42,10 +42,11 @@ function offer(action, plan) {
   });
 }
 
-offer("unload", ({ node, model, gpu, stopsLoad }) => [
+offer("unload", ({ node, model, gpu, stopsLoad, fromLibrary }) => [
   { model, gpu, stopLoad: "also" },
   `Unload ${model}?`,
   `It finishes its requests, and then leaves card ${gpu} of ${node}. Its files stay.` +
+    (fromLibrary === undefined ? "" : " It is in the library, so it returns on demand, or at once if copies of it are kept.") +
     (stopsLoad === undefined ? "" : " The download that was to replace it stops too."),
   "Unload",
 ]);

@@ -9,29 +9,36 @@ const isServing = (card) => card.state === "ready" || card.state === "degraded";
 const loadedCards = (boxes) => boxes.flatMap((box) => box.cards).filter((card) => card.model);
 const AILING = ["failed", "degraded", "cooling", "restarting"];
 const namesOf = (cards) => [...new Set(cards.map((card) => card.model))].sort();
+/** Models that share a card count as one. */
+const countCards = (boxes, test) => sum(boxes.map((box) => new Set(box.cards.filter((card) => card.model && test(card)).map((card) => card.gpu)).size));
 
 /** The models that have a colour. One that was unloaded keeps it while the chart shows its past. */
 export const modelsOf = (boxes) => namesOf(boxes.flatMap(chartedCards));
 
-export function verdict({ fault, linked, boxes }) {
+export function verdict({ fault, linked, boxes, library }) {
   if (fault) return heading("bad", linked ? "The cluster has no bridge" : "The room is out of reach", fault);
   if (!boxes.length) return heading("warn", "Waiting for a box", "The bridge is up, and no box has joined.");
   const cards = loadedCards(boxes);
   const serving = cards.filter(isServing);
   const served = namesOf(serving);
-  const unserved = namesOf(cards.filter((card) => card.state !== "unloading")).filter((name) => !served.includes(name));
+  // The library's models come and go. One is only missed if it can be loaded nowhere.
+  const onDemand = library.filter(({ state }) => state !== "loaded" && state !== "unavailable").map(({ model }) => model);
+  const expected = [...cards.filter((card) => card.state !== "unloading"), ...library.filter(({ state }) => state === "unavailable")];
+  const unserved = namesOf(expected).filter((name) => !served.includes(name) && !onDemand.includes(name));
+  const canAnswer = serving.length > 0 || onDemand.length > 0;
   const [lost, drained] = ["offline", "draining"].map((state) => boxes.filter((box) => box.state === state).length);
   const ailing = boxes.flatMap((box) => box.cards).filter((card) => AILING.includes(card.state) || (!card.model && card.fault));
   const words = [
     unserved.length > 0 && `No card serves ${listed(unserved)}.`,
-    serving.length > 0 && `Serving ${counted(served.length, "model")} on ${counted(serving.length, "card")}.`,
+    serving.length > 0 && `Serving ${counted(served.length, "model")} on ${counted(countCards(boxes, isServing), "card")}.`,
+    onDemand.length > 0 && `${counted(onDemand.length, "model loads", "models load")} on demand.`,
   ];
   const saying = (mood, title) => heading(mood, title, words.filter(Boolean).join(" ") || "No card is ready.");
-  if (lost) return saying(unserved.length || !serving.length ? "bad" : "warn", `${counted(lost, "box is", "boxes are")} offline`);
+  if (lost) return saying(unserved.length || !canAnswer ? "bad" : "warn", `${counted(lost, "box is", "boxes are")} offline`);
   if (ailing.length) return saying("warn", `${counted(ailing.length, "card needs", "cards need")} attention`);
   if (drained) return saying("warn", `${counted(drained, "box is", "boxes are")} drained`);
-  if (unserved.length) return saying("warn", `${counted(unserved.length, "model is", "models are")} not ready yet`);
-  return serving.length ? saying("good", "The cluster is healthy") : saying("warn", "Nothing to serve");
+  if (unserved.length) return saying("warn", `${counted(unserved.length, "model is", "models are")} not ready`);
+  return canAnswer ? saying("good", "The cluster is healthy") : saying("warn", "Nothing to serve");
 }
 
 function figure(label, value, remark) {
@@ -46,7 +53,7 @@ function figures({ boxes, overview }) {
   const ifKnown = (text) => (overview ? text : "");
   return el(
     "dl.figures",
-    figure("Cards ready", `${cards.filter(isServing).length} / ${cards.length}`, `${counted(online, "box", "boxes")} online`),
+    figure("Cards ready", `${countCards(boxes, isServing)} / ${countCards(boxes, () => true)}`, `${counted(online, "box", "boxes")} online`),
     figure("Running", whole(sum(cards.map((card) => card.running))), ifKnown(`${whole(waiting)} waiting`)),
     figure("Answered", ifKnown(compact(ok)) || "–", ifKnown(`${compact(sum(Object.values(failures)))} failed`)),
     figure("Failovers", ifKnown(compact(overview?.failovers ?? 0)) || "–", ifKnown("moved to another card")),
