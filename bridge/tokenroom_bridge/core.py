@@ -33,13 +33,7 @@ from tokenroom_protocol.work.base import Result
 
 _Reply = messages.ListModels | list[Action]
 """A reply that needs no job: a model list that is yet to be made, or a refusal."""
-_LIBRARY_EVENTS = (
-    Tick,
-    messages.CardsReply,
-    messages.LibraryCopy,
-    messages.ListModels,
-    messages.PeerLeft,
-)
+_LIBRARY_EVENTS = (Tick, messages.CardsReply, messages.LibraryCopy, messages.PeerLeft)
 
 
 class Bridge:
@@ -95,7 +89,8 @@ class Bridge:
             case LinkDown():
                 self._connected = False
         actions += self._follow_election()
-        concerns_library = isinstance(event, _LIBRARY_EVENTS)
+        is_wish = isinstance(event, messages.ListModels) and event.keep is not None
+        concerns_library = is_wish or isinstance(event, _LIBRARY_EVENTS)
         if concerns_library:
             actions += self._library.follow_boxes(now)
         if self.election.active and self._connected and self._adoption.is_complete(self._clock):
@@ -108,8 +103,10 @@ class Bridge:
         # After a restart of relay and bridge together, boxes may still be waiting to redial.
         expect_boxes = listened < self._limits.box_silence_s or library.documents.is_spreading
         actions = self._placer.place(now, expect_boxes=expect_boxes)
-        if library.documents.digest and (concerns_library or library.is_needed):
-            actions += library.step(now, expect_boxes=expect_boxes)
+        if library.documents.digest:
+            actions += library.answer_without_loading(now)
+            if concerns_library or library.cannot_wait:
+                actions += library.step(now, expect_boxes=expect_boxes)
         return actions
 
     def _take_message(self, message: messages.Message) -> list[Action]:  # noqa: C901 (one case each)

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from tests.support.simulated_library import FETCH_S, LOAD_S, LibraryBox, LibraryRoom, entry, signed
 from tests.support.simulated_room import BridgePeer, token_after
 from tokenroom import BoxOfflineError, ChatResult, ModelError, ModelUnavailableError
+from tokenroom_bridge.library import manager
+from tokenroom_bridge.library.planner import plan
 from tokenroom_protocol import messages
 from tokenroom_protocol.library import KeepLoaded
 
@@ -173,6 +175,23 @@ async def test_a_request_without_a_name_means_the_pin_and_else_the_only_entry():
     assert room.answer(None).model == "a"
     room.box("two", {"0": "pinned"})
     assert room.answer(None).model == "pinned"
+
+
+async def test_it_plans_at_once_for_a_new_wait_or_a_freed_card_but_not_for_each_request(
+    monkeypatch,
+):
+    room = LibraryRoom(entry("a"), entry("b"))
+    room.box("one", {"0": 10, "1": "pinned"})
+    room.answer("a")
+    plans = []
+    monkeypatch.setattr(manager, "plan", lambda *facts: plans.append(facts) or plan(*facts))
+    running, waiting = room.ask("a"), room.ask("b")
+    for model in ["pinned", "b"] * 10:
+        room.ask(model)
+    room.deliver_all()
+    assert len(plans) == 1
+    room.finish(running, waiting)
+    assert room.loads() == ["a", "b"]
 
 
 async def test_a_standby_takes_over_at_any_moment_of_a_load_without_loading_twice():

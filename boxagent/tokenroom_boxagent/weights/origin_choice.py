@@ -173,5 +173,6 @@ class OriginChoice:
             faults.append("No other box in the room has it.")
         return NobodyHasError(
             f"Cannot get {file.name} of {shorten(self._weights.source)!r}. {' '.join(faults)} "
-            "Start a box that has the file, or put it into this box's model folder."
+            "Start a box that has the file, or put it into this box's model folder. "
+            "If it has changed, add the model to the library again."
         )

@@ -113,6 +113,8 @@ class Obstacle(NamedTuple):
 class Plan:
     steps: list[Fetch | Load | Unload] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
+    awaited: list[tuple[str, PlaceFacts]] = field(default_factory=list)
+    """The residents that a load waits for, whether they are held or still have their turn."""
     refusals: dict[str, Obstacle] = field(default_factory=dict)
     """The models whose waiting requests cannot be served."""
     waits: dict[str, str] = field(default_factory=dict)

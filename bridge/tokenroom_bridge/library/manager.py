@@ -39,12 +39,17 @@ class LibraryManager:
         self._last_steps: dict[tuple[str, str | None], tuple[object, float]] = {}
         """By node and card: the last step, and when it was sent. Old ones are dropped."""
         self._held: set[Card] = set()
+        self._planned_for: set[str] = set()
+        """What `_lacking` gave at the last step."""
+        self._awaited: list[Card] = []
+        """The busy cards that those wait for."""
+        self._listing: list[ModelInfo] | None = None
         self._waits: dict[str, str] = {}
         self._reasons: dict[tuple[str, str, str], str] = {}
 
     def follow_boxes(self, now: float) -> list[Action]:
         """Take note of the boxes' reports. A standby does so too, to be ready for a takeover."""
-        documents, before = self.documents, self.documents.digest
+        documents, before, self._listing = self.documents, self.documents.digest, None
         live = [box for box in self._roster.boxes.values() if box.lost_at is None]
         actions = documents.follow(live, now, may_offer=self._dispatcher.active)
         if documents.digest != before:
@@ -62,7 +67,7 @@ class LibraryManager:
     def note_request(self, key: RequestKey, now: float) -> None:
         for job in self._jobs.by_key.get(key, ()):
             if job.takes_slot and (use := self._observer.uses.get(job.model)):
-                use.asked_at = now
+                use.asked_at, self._listing = now, None
                 if job.request.keep_alive_s is not None:
                     use.keep_alive_s = job.request.keep_alive_s
 
@@ -71,20 +76,23 @@ class LibraryManager:
             is_ready = any(card.ready for card in self._roster.model(wish.model).cards)
             is_over = is_ready or wish.seconds == 0
             use.wanted_until = now if is_over else now + self._limits.box_silence_s
-            use.asked_at = now
+            use.asked_at, self._listing = now, None
             if wish.seconds is not None:
                 use.keep_alive_s = wish.seconds
 
     @property
-    def is_needed(self) -> bool:
-        """Whether a request waits for a load, so that any ended answer may free a card for it."""
-        return bool(self._held) or any(map(self._roster.may_load, self._jobs.waiting))
+    def cannot_wait(self) -> bool:
+        """Whether to plan before the next tick. In a large room, each request is too often."""
+        is_new = not self._lacking() <= self._planned_for
+        return is_new or any(not card.load for card in self._awaited)
 
     def step(self, now: float, *, expect_boxes: bool) -> list[Action]:
         """Plan, and carry the plan out. With `expect_boxes`, no request is refused yet."""
         if not self._observer.entries:
             return []
-        actions = self._answer_without_loading(now)
+        actions: list[Action] = []
+        self._listing, self._awaited = None, []
+        self._planned_for = self._lacking()
         facts = self._observer.observe(self.documents.digest, now)
         # With some boxes' cards out of sight, a load could be planned twice, or refused in vain.
         if self._awaits_reports(now) or self.documents.is_spreading:
@@ -93,6 +101,8 @@ class LibraryManager:
         self._waits = planned.waits
         cards = (self._card(hold.place.node, hold.place.gpu, hold.model) for hold in planned.holds)
         self._hold({*filter(None, cards), *self._cards_leaving_in(planned)})
+        users = (self._card(place.node, place.gpu, model) for model, place in planned.awaited)
+        self._awaited = [card for card in users if card and card.load]
         self._reasons = {key: why for key, why in self._reasons.items() if self._card(*key)}
         since = now - self._limits.heartbeat_s
         self._last_steps = {key: last for key, last in self._last_steps.items() if last[1] > since}
@@ -122,6 +132,8 @@ class LibraryManager:
         models, observer = self._roster.listing(), self._observer
         if not observer.entries:
             return models
+        if self._listing is not None:
+            return self._listing
         survey = Survey(observer.observe(self.documents.digest, now), self._limits)
 
         def describe(info: ModelInfo) -> ModelInfo:
@@ -131,12 +143,13 @@ class LibraryManager:
                 info = listing.unloaded(observer.entries[name], observer.uses[name].last_report)
             return listing.with_state(info, model, survey, self._waits.get(name), self._reasons)
 
-        return list(map(describe, models))
+        self._listing = list(map(describe, models))
+        return self._listing
 
-    def _answer_without_loading(self, now: float) -> list[Action]:
+    def answer_without_loading(self, now: float) -> list[Action]:
         """End the requests that are not worth a load: token counts, and those sure to fail."""
         actions: list[Action] = []
-        for name in list(filter(self._roster.may_load, self._jobs.waiting)):
+        for name in sorted(self._lacking()):
             capabilities = self._observer.entries[name].traits.capabilities
             for job in self._jobs.waiting[name]:
                 kind, demand = job.request.kind, job.request.demand
@@ -150,6 +163,10 @@ class LibraryManager:
                     count = CountRequest.from_payload(job.request.work.fields | {"model": name})
                     actions += self._dispatcher.end(job, count.estimate(), now)
         return actions
+
+    def _lacking(self) -> set[str]:
+        """Return the library's models that have requests and no card."""
+        return set(filter(self._roster.may_load, self._jobs.waiting))
 
     def _awaits_reports(self, now: float) -> bool:
         for node, (step_id, sent_at) in list(self._unconfirmed.items()):

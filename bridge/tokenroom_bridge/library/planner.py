@@ -155,6 +155,7 @@ class _Planner:
             return
         if is_open and not option.is_protected:
             self.plan.holds += [Hold(victim.model, place) for victim in victims]
+        self.plan.awaited += [(victim.model, place) for victim in victims]
         users = ", ".join(repr(victim.model) for victim in victims) or "another load"
         self.plan.waits[name] = f"It waits for {users} on card {place.gpu} of {place.node!r}."
 
