@@ -165,6 +165,7 @@ async def test_a_slow_hash_and_a_transfer_show_progress_and_hold_nothing_up(
     await expect(row(page, "a")).to_be_visible()
     await page.goto(f"{cluster.gateway_url}/dashboard")
     await expect(page.locator(".operation")).to_contain_text("Fetching hf:org/repo")
+    await expect(page.locator(".stored")).to_have_count(0)  # nobody may remove it meanwhile
     hub.go.set()
     await expect(page.locator(".card .pill")).to_have_text("ready")
 

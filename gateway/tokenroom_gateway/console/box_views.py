@@ -103,10 +103,12 @@ def _stored(detail: BoxDetail) -> list[Json]:
     model's files. So a source that is also another row's name is left to `remove --source`.
     """
     names = {stored.model for stored in detail.stored if stored.model != stored.source}
+    arriving = {transfer.source for transfer in detail.transfers}
     return [
         stored.to_payload()
         | {"removable": stored.source.startswith("hf:") and stored.source not in names}
         for stored in detail.stored
+        if stored.source not in arriving
     ]
 
 

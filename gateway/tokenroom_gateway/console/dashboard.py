@@ -156,7 +156,7 @@ class Dashboard:
             "fault": view.fault,
             "linked": self.is_linked,
             "library": [
-                {"model": info.model, "state": info.state, "reason": info.reason}
+                {"model": info.model, "state": info.state}
                 for info in (view.listing.models if view.listing else ())
                 if info.state
             ],

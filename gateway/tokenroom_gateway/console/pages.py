@@ -50,7 +50,7 @@ def home(
         "home.html",
         health=health,
         error_parts=_COMMAND.split(health.error or ""),  # every second part is a command
-        ready_cards=ready,
+        ready_cards={(card.node, card.gpu) for card in ready},
         ready_boxes={card.node for card in ready},
         models=rows,
         on_demand=[row for row in rows if row.loads_on_demand],

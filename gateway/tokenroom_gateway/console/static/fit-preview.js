@@ -21,7 +21,7 @@ function cardRow(node, card, pins) {
     "li",
     el("div.grow", el("strong", node), el("span.muted", ` ${dotted(`card ${card.gpu}`, card.gpuName)}`)),
     pins.length ? el("span.pill.warn", "has a pin") : el(`span.pill.${mood}`, verdict),
-    figures && el("p", figures),
+    !card.reason && figures && el("p", figures),
     pins.length > 0 && el("p", `The library does not use this card while ${pins.join(", ")} is pinned there.`),
     card.reason && el("p", prose(card.reason)),
   );

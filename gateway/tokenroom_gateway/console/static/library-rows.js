@@ -12,13 +12,13 @@ function policyInWords({ copies, idleS }) {
   return idleS === undefined ? "It stays loaded until its card is needed." : `It is unloaded after ${counted(idleS, "idle second")}.`;
 }
 
-function reasons({ cards, reason, state, unloadInS }) {
+function reasons({ cards, reason, state, transfers, unloadInS }) {
   const onCard = ({ node, gpu, state, reason }) =>
     el("li", el("strong", `${node} · card ${gpu}`), state !== "ready" && ` (${state})`, " ", prose(reason ?? ""));
   return el(
     "ul.reasons",
     cards.map(onCard),
-    reason && el(state === "unavailable" ? "li.obstacle" : "li", prose(reason)),
+    reason && !(state === "fetching" && transfers.length) && el(state === "unavailable" ? "li.obstacle" : "li", prose(reason)),
     unloadInS !== undefined && el("li", `Without a request, it is unloaded in ${lasting(unloadInS * 1000)}.`),
   );
 }

@@ -30,6 +30,7 @@ export function verdict({ fault, linked, boxes, library }) {
   const ailing = boxes.flatMap((box) => box.cards).filter((card) => AILING.includes(card.state) || (!card.model && card.fault));
   const words = [
     unserved.length > 0 && `No card serves ${listed(unserved)}.`,
+    library.some(({ state }) => state === "unavailable") && "The models page says why.",
     serving.length > 0 && `Serving ${counted(served.length, "model")} on ${counted(countCards(boxes, isServing), "card")}.`,
     onDemand.length > 0 && `${counted(onDemand.length, "model loads", "models load")} on demand.`,
   ];
