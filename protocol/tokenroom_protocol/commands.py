@@ -255,6 +255,8 @@ class BoxDetail(CamelWire):
     cards: list[CardDetail] = []
     past_cards: list[CardDetail] = []
     """Cards that are gone, for as long as their samples show any tokens."""
+    starter: str | None = None
+    """The model that `up` has added by itself. It is no pin, so it gives way to a library."""
     engines: list[EngineDetail] = []
     build: BuildDetail | None = None
     """None until the box has a llama-server."""

@@ -1,5 +1,6 @@
 """The models page, and the other pages in a room with a library, in a real browser."""
 
+import shutil
 import threading
 from pathlib import Path
 
@@ -260,3 +261,27 @@ async def test_the_load_form_shares_a_card_and_names_only_what_it_would_replace(
     await page.keyboard.press("Escape")
     await load("e", beside=False)
     await expect(page.locator("#confirm-title")).to_have_text("Replace e?")
+
+
+@pytest.mark.slow
+async def test_after_up_a_found_model_is_added_and_answers_on_a_real_engine(
+    page, commands, real, tmp_path
+):
+    (folder := tmp_path / "nas").mkdir()
+    shutil.copy(real.model, folder / "Mine.gguf")
+    commands.environment |= {"TOKENROOM_CACHE": real.cache, "TOKENROOM_MODEL_PATHS": folder}
+    up = commands.start("up", "--port", 0, "--relay-port", 0, "--box-port", 0, TOKENROOM_THREADS=1)
+    await up.says("tokenroom is ready")
+    await page.goto(login_link(await up.url("gateway")))
+    await expect(button(page, "Log out")).to_be_visible()
+    await page.get_by_role("link", name="Models").click()
+    await expect(page.locator("#cards .tag")).to_have_text("starter")
+    await button(page, f"Add {folder / 'Mine.gguf'}").click()
+    form = page.locator("#add-dialog")
+    await button(form, "Check the fit").click()
+    await expect(form.locator("#fit .pill")).to_have_text("fits")  # the starter is no pin
+    await button(form, "Add").click()
+    await expect(row(page, "mine").locator(".pill")).to_have_text("unloaded")
+    await page.get_by_role("link", name="Home").click()
+    await page.locator("#model").select_option("mine")
+    await expect((await say(page, "Hello")).locator(".pill")).to_contain_text("card cpu")

@@ -134,6 +134,7 @@ class BoxController:
             devices=layout.cards + layout.unusable,
             build=self._builds.detail(),
             cards=[card.detail() for card in self._box.cards],
+            starter=starter.pin.model if (starter := self._loader.unsaved_starter) else None,
             past_cards=self._box.past_cards(),
             engines=[attachment.detail() for attachment in self._attachments],
             notices=list(self._box.notices),

@@ -123,7 +123,7 @@ def _card(report: CardReport, detail: BoxDetail, measured: CardLoad | None) -> J
         "gpuName": report.gpu_name,
         "model": report.model,
         "state": CardState.FAILED if left_out else state,
-        "givesWay": report.unpinned_mib is not None,
+        "givesWay": report.unpinned_mib is not None or report.model == detail.starter,
         "quant": report.identity and report.identity.quant,
         "ctx": report.ctx,
         "slots": report.slots,

@@ -23,7 +23,7 @@ export const chosenModel = () => conversation.model || suggested;
 export function offerModels(list) {
   [offered, suggested] = [statesIn(list), list.value];
   showChatState();
-  if (running) paint(turns.lastChild);
+  if (running && turns.lastChild) paint(turns.lastChild); // it says what the answer waits for
 }
 
 export function showChatState() {

@@ -21,17 +21,17 @@ const namesOf = (cards) => [...new Set(cards.map((card) => card.model))];
 
 export const canRetry = (nonce) => lastLoad?.nonce === nonce;
 
-/** Returns the cards that an order would end. Models without a pin always give way to it. */
+/** Returns the cards that an order would end. The library's models always give way to it. */
 function replacedBy({ gpu, model, source, beside }, box) {
   const isAttached = box.places.some((place) => place.gpu === gpu && place.attached);
   const there = gpu ? gpu.split(",").flatMap((one) => cardsOn(box, one)) : box.cards.filter((card) => card.model);
   if (isAttached) return there.filter((card) => card.source && (card.model === model || card.source === source));
-  const pins = there.filter((card) => !card.givesWay);
+  const pins = there.filter((card) => !card.fromLibrary);
   const isShared = pins.some((card) => pins.some((other) => other.gpu === card.gpu && other.model !== card.model));
   if (isShared && !beside && !pins.some((card) => card.model === model)) {
     throw new Error(`${listed(namesOf(pins))} share this card. Tick “Share the card” to join them, or unload them first.`);
   }
-  return there.filter((card) => card.givesWay || card.model === model || !(beside || isShared));
+  return there.filter((card) => card.fromLibrary || card.model === model || !(beside || isShared));
 }
 
 function choices(box) {
