@@ -73,6 +73,7 @@ async function say(text) {
   const request = (running = new AbortController());
   showChatState();
   follow(true);
+  save(); // a page that Back revives may read the conversation before this one's `pagehide`
 
   let frame = null;
   const repaint = () => {
