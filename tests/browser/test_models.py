@@ -47,6 +47,7 @@ def row(page, model):
     return page.get_by_role("listitem", name=model, exact=True)
 
 
+@pytest.mark.slow
 async def test_the_operator_previews_adds_keeps_and_drops_a_model_by_keyboard(cluster, page, home):
     await home.box("b", TWO_MODELS, ONE_MODEL)
     await open_as_operator(cluster, page)

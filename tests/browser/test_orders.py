@@ -125,6 +125,7 @@ async def test_the_form_explains_mistakes_and_asks_before_it_replaces(cluster, p
         await expect(form.locator("form")).not_to_have_attribute("aria-busy", "true")
 
 
+@pytest.mark.slow
 async def test_stop_and_unload_each_do_what_they_say_during_a_download(cluster, page, shop):
     box, hub = shop.box, shop.hub
     hub.alive.clear()  # so that the download hangs before its first byte

@@ -386,6 +386,7 @@ async def test_an_update_moves_one_card_at_a_time_and_loses_no_request(site):
 
 
 @pytest.mark.parametrize("fault", ["b.gguf", "hang"])
+@pytest.mark.slow
 async def test_an_update_that_does_not_answer_rolls_back_by_itself(site, fault):
     site.cluster.limit(engine_start_s=8 if fault == "hang" else 600)
     site.publish(programs())

@@ -95,6 +95,7 @@ async def test_a_stream_whose_last_box_dies_ends_with_a_typed_error(cluster):
 
 @pytest.mark.parametrize("plain", [False, True], ids=["our relay", "plain relay"])
 @pytest.mark.parametrize("slow", ["client", "bridge"])
+@pytest.mark.slow
 async def test_a_large_image_on_a_slow_line_gets_nobody_taken_for_dead(cluster, plain, slow):
     cluster.limit(box_silence_s=0.6, link_silence_s=1.2)
     await cluster.relay(plain=plain)

@@ -36,6 +36,7 @@ async def steadily(pieces):
 
 
 @pytest.mark.parametrize("pieces", [call_pieces, leaked_call_pieces])
+@pytest.mark.slow
 async def test_a_tool_call_may_take_longer_than_the_deadline_if_it_keeps_coming(cluster, pieces):
     cluster.limit(deadline_s=1.5)
     await cluster.start(props=CAN_CHAT)

@@ -254,6 +254,7 @@ async def test_a_client_that_leaves_stops_the_engine_and_the_decoder(cluster):
     assert len(engine.requests) == 2
 
 
+@pytest.mark.slow
 async def test_progress_renews_the_deadline_and_a_silent_engine_does_not_hang(cluster):
     cluster.limit(deadline_s=2, engine_silence_s=0.1)
     engine = await serve(cluster, await cluster.engine(ScriptedWhisper, delay_s=0.5))

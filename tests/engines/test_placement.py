@@ -2,10 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from tests.support.peers import user
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 async def test_follow_ups_hit_the_cache_and_long_prompts_share_a_pool(cluster, real):
     cluster.limit(box_silence_s=10, bridge_silence_s=10)  # the engines take both cores
     await cluster.start(boxes=0)

@@ -31,6 +31,7 @@ def notices(running, kind):
     return [notice.message for notice in running.box.notices if notice.kind == kind]
 
 
+@pytest.mark.slow
 async def test_pins_come_and_go_and_someone_elses_model_stays(cluster, shared):
     cluster.limit(engine_listen_s=8)
     await cluster.start(boxes=0)

@@ -141,6 +141,7 @@ def test_the_example_env_suits_compose_and_tokenroom_with_every_line_in_force(cl
     assert others == {"COMPOSE_PROFILES", "RELAY_ADDRESS", "GATEWAY_ADDRESS", "HF_TOKEN"}
 
 
+@pytest.mark.slow
 async def test_the_default_service_is_a_cluster_that_needs_a_key_to_leave_loopback(
     clone, network, commands, real
 ):
@@ -169,6 +170,7 @@ async def test_the_default_service_is_a_cluster_that_needs_a_key_to_leave_loopba
     assert await process.ends() == 0
 
 
+@pytest.mark.slow
 async def test_a_box_joins_a_hub_by_invitation_and_a_gateway_by_variables(
     clone, network, commands, real
 ):
@@ -215,6 +217,7 @@ def build_context(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_the_images_steps_install_every_extra_at_its_pinned_version(tmp_path):
     context, work = build_context(tmp_path / "context"), tmp_path / "src"
     work.mkdir()

@@ -8,6 +8,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.network import HOME_ADDRESS, HOMES, SERVER
 from tests.support.waiting import until
 
@@ -76,6 +78,7 @@ async def cut_off_the_writer(network, boxes, chat):
     return writer
 
 
+@pytest.mark.slow
 async def test_a_chat_outlasts_a_dead_box_and_a_cut_link(network, commands, real, tmp_path):
     reader = Reader(commands, network, tmp_path, real.cache)
     hub = reader.start(*reader.take("up", stays=True))

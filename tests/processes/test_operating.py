@@ -30,6 +30,7 @@ async def hub(commands, tmp_path):
     return hub
 
 
+@pytest.mark.slow
 async def test_load_swap_rollback_unload_remove_and_restart(commands, hub, real, tmp_path):
     models = tmp_path / "models"
     models.mkdir()
@@ -121,6 +122,7 @@ async def test_load_swap_rollback_unload_remove_and_restart(commands, hub, real,
     )
 
 
+@pytest.mark.slow
 async def test_invitations_and_the_relays_own_certificate(commands, hub, tmp_path):
     def join(pasted, home="friend"):
         return commands.run("join", stdin=pasted, TOKENROOM_HOME=tmp_path / home)

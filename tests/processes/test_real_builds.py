@@ -43,6 +43,7 @@ def run(commands):
     return run
 
 
+@pytest.mark.slow
 async def test_up_fetches_the_release_and_the_operator_updates_it(commands, publish, run):
     publish(TESTED_TAG)
     publish("b20000")

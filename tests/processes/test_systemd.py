@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.commands import TOKENROOM, is_alive
 from tests.support.network import SERVER
 from tests.support.waiting import until
@@ -36,6 +38,7 @@ def test_systemd_finds_no_fault_and_a_stop_has_time_to_drain(tmp_path, program_o
     assert stop_s > Limits().drain_s + Limits().engine_stop_s
 
 
+@pytest.mark.slow
 async def test_every_role_serves_and_ends_cleanly_on_sigterm(
     network, commands, with_engine, tmp_path
 ):

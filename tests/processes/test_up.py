@@ -99,6 +99,7 @@ def test_a_broken_model_file_is_one_clear_line(commands, with_engine, tmp_path, 
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 async def test_up_works_when_installed_elsewhere(
     commands, with_engine, program_on_path, tmp_path, source
 ):
