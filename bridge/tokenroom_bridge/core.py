@@ -114,7 +114,7 @@ class Bridge:
         match message:
             case messages.ClusterRequest():
                 actions = self.intake.take_request(message, now)
-                self._library.note_request(RequestKey(message.sender, message.request_id), now)
+                self._library.note_request(message, now)
                 return actions
             case messages.BoxResponse():
                 return self._take_response(message)

@@ -111,6 +111,11 @@ class JsonField:
             if (value := values.get(name)) is not None and value not in harmless:
                 self.left_out.add(name)
 
+    def present(self, *names: str) -> dict[str, "JsonField"]:
+        """Like `pick`, without the absent ones. Most requests set few of their many options."""
+        values = {} if self.value is None else self.mapping()
+        return {name: self[name] for name in names if name in values}
+
     def pick(self, *names: str) -> dict[str, "JsonField"]:
         return {name: self[name] for name in names}
 

@@ -22,7 +22,8 @@ def prepare(request: ChatRequest, card: Card, quirks: Quirks) -> ChatRequest:
     drops_tools |= quirks.no_tools and _may_drop_tools(request, card)
     messages = earlier_turns.reworded(request.messages, quirks, has_tools=not drops_tools)
     if drops_tools or not request.tools:
-        request = request.model_copy(update=_NO_TOOLS)
+        if any(getattr(request, name) is not None for name in _NO_TOOLS):
+            request = request.model_copy(update=_NO_TOOLS)
     elif quirks.complete_tools:
         request = request.model_copy(update={"tools": list(map(_complete, request.tools))})
     if request.tools and quirks.no_type_lists:

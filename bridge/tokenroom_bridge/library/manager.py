@@ -64,8 +64,10 @@ class LibraryManager:
             self._observer.observe(documents.digest, now)
         return actions
 
-    def note_request(self, key: RequestKey, now: float) -> None:
-        for job in self._jobs.by_key.get(key, ()):
+    def note_request(self, request: messages.ClusterRequest, now: float) -> None:
+        if not self._observer.entries:
+            return
+        for job in self._jobs.by_key.get(RequestKey(request.sender, request.request_id), ()):
             if job.takes_slot and (use := self._observer.uses.get(job.model)):
                 use.asked_at, self._listing = now, None
                 if job.request.keep_alive_s is not None:

@@ -26,6 +26,7 @@ def run_until_stopped(
         loop_factory = uvloop.new_event_loop
         _raise_open_file_limit()
     gc.freeze()  # what the imports created lives for ever, so the collector can skip it
+    gc.set_threshold(10_000)  # at the usual 700, it keeps walking over requests that still run
     try:
         with asyncio.Runner(loop_factory=loop_factory) as runner:
             runner.run(_run_with_signals(main, finish, finish_timeout_s))

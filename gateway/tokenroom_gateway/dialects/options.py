@@ -40,7 +40,7 @@ def engine_options(source: JsonField) -> EngineOptions | None:
 
 def sampling_fields(body: JsonField) -> Json:
     """Return the options that OpenAI's and llama.cpp's routes spell alike."""
-    return body.pick("model", "stream", "grammar", *SAMPLING) | {
+    return body.present("model", "stream", "grammar", *SAMPLING) | {
         "repeat_penalty": body["repetition_penalty"] or body["repeat_penalty"],
         "logit_bias": _logit_bias(body["logit_bias"]),
         "engine_options": engine_options(body),
@@ -82,7 +82,7 @@ def template_fields(body: JsonField, *switches: JsonField) -> Json:
     for wrapper in (body["options"], body["extra_body"]):
         if not template and isinstance(wrapper.value, dict):
             template = wrapper[name]
-    found = filter(None, [*switches, *(template[switch] for switch in _TEMPLATE_SWITCHES)])
+    found = filter(None, [*switches, *template.present(*_TEMPLATE_SWITCHES).values()])
     ranked = sorted(found, key=lambda switch: isinstance(switch.value, int))
     efforts = [effort for switch in ranked if (effort := _effort_in(switch))]
     effort = THINKING_OFF if THINKING_OFF in efforts else next(iter(efforts), None)

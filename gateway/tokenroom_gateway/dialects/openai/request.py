@@ -28,7 +28,7 @@ def read_request(body: JsonField) -> tuple[ChatRequest, ChatCompletionWriter]:
         extensions.shared_fields(body)
         | tools.fields()
         | _logprobs(body)
-        | options.template_fields(body, *(body[name] for name in _SWITCHES))
+        | options.template_fields(body, *body.present(*_SWITCHES).values())
         | {
             "messages": read_messages(body["messages"]),
             "max_tokens": extensions.max_tokens(body),
