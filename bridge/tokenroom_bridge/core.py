@@ -113,9 +113,7 @@ class Bridge:
         clock, now = self._clock, self._clock.now
         match message:
             case messages.ClusterRequest():
-                actions = self.intake.take_request(message, now)
-                self._library.note_request(message, now)
-                return actions
+                return self._take_request(message)
             case messages.BoxResponse():
                 return self._take_response(message)
             case messages.BoxProgress():
@@ -147,6 +145,16 @@ class Bridge:
                 self.intake.peer_left(message.address, clock)
                 return self._monitor.peer_left(message.address, clock)
         return []
+
+    def _take_request(self, request: messages.ClusterRequest) -> list[Action]:
+        actions = self.intake.take_request(request, self._clock.now)
+        self._library.note_request(request, self._clock.now)
+        # A standby responds only by repeating an answer that it finished while it was active.
+        if not self.election.active and any(
+            isinstance(action, messages.ClusterResponse) for action in actions
+        ):
+            actions.append(self._done(RequestKey(request.sender, request.request_id)))
+        return actions
 
     def _take_response(self, response: messages.BoxResponse) -> list[Action]:
         dispatcher, now = self._dispatcher, self._clock.now
@@ -217,6 +225,8 @@ class Bridge:
         actions = self._follow_election()
         if self.election.active:
             actions += self._standby.copies_for(sender, status.lacks)
+            if not status.active:
+                self._standby.drop_answered(status.done, self._clock.now)
         elif status.active and status.term == self.election.term:
             self._withheld.clear()
             lacks = self._standby.follow(status, self._clock.now)
@@ -229,10 +239,13 @@ class Bridge:
     def _tell_standbys(self, actions: list[Action]) -> list[Action]:
         """Return a heartbeat for each request that has ended, so that standbys drop their copy."""
         return [
-            self._heartbeat(a.request_id, done=[RequestKey(a.client, a.request_id).digest()])
+            self._done(RequestKey(a.client, a.request_id))
             for a in actions
             if isinstance(a, RequestEnded)
         ]
+
+    def _done(self, key: RequestKey) -> Action:
+        return self._heartbeat(key.request_id, done=[key.digest()])
 
     def _heartbeat(self, follows: str | None = None, **digests: Any) -> Action:
         status = BridgeStatus(active=self.election.active, term=self.election.term, **digests)

@@ -76,6 +76,6 @@ class BridgeStatus(CamelWire):
     holds: Digests | None = None
     """From the active bridge: all its jobs. From a standby: empty, to mark its reply to that."""
     done: Digests = []
-    """From the active bridge: the jobs that have just ended."""
+    """The jobs that have just ended. From a standby: those whose answers it has just repeated."""
     lacks: Digests = []
     """From a standby: the jobs in `holds` of which it has no copy."""

@@ -2,6 +2,7 @@
 
 from tokenroom_bridge.events import Action
 from tokenroom_bridge.jobs.job import Job
+from tokenroom_bridge.jobs.states import JobState
 from tokenroom_bridge.jobs.streamed_text import StreamedText
 from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_protocol.jobs import BridgeStatus
@@ -50,6 +51,12 @@ class Standby:
             jobs.end(job, now)
         self._missed_once = set(missed)
         return sorted(held - jobs.by_digest.keys())[:_COPIES_PER_HEARTBEAT]
+
+    def drop_answered(self, digests: list[str], now: float) -> None:
+        """On the active bridge: drop the orphaned jobs whose answers a standby has repeated."""
+        for key in filter(None, map(self._jobs.by_digest.get, digests)):
+            if (job := self._jobs.by_key[key][-1]).state is JobState.ORPHANED:
+                self._jobs.end(job, now)
 
     def copies_for(self, standby: str, lacks: list[str]) -> list[Action]:
         """On the active bridge: return the requests that a standby missed by starting later."""

@@ -34,13 +34,13 @@ class Intake:
         check_request_id(key.request_id, self._limits)
         if message.error:
             raise message.error
-        if seq is not None and (repeats := self._resume(key, seq, message)) is not None:
+        if seq is not None and (repeats := self._resume(key, seq, message, now)) is not None:
             return repeats
         job = self._new_job(key, message.work, now)
         job.client_takes_batches = message.takes_batches
         job.client_takes_progress = message.takes_progress
         actions = self._accept(job, now)
-        self._jobs.note_client_text(job, has_text=bool(seq))
+        self._note_client_text(job, now, has_text=bool(seq))
         return actions
 
     def take_copy(self, message: messages.RequestCopy, now: float) -> list[Action]:
@@ -77,7 +77,7 @@ class Intake:
         return [action for job in jobs for action in self._dispatcher.fail(job, error, now)]
 
     def _resume(
-        self, key: RequestKey, seq: int, message: messages.ClusterRequest
+        self, key: RequestKey, seq: int, message: messages.ClusterRequest, now: float
     ) -> list[Action] | None:
         """Return what the client lacks from `seq` on, or None if we do not know the request."""
         transcript = self._jobs.finished.get(key)
@@ -86,8 +86,7 @@ class Intake:
             transcript, job.client_takes_progress = job.text.transcript, message.takes_progress
             job.client_takes_batches = message.takes_batches
             if job.is_untried:
-                self._jobs.note_client_text(job, has_text=bool(seq))
-                job.not_before = 0
+                self._note_client_text(job, now, has_text=bool(seq))
         if transcript is None:
             return None
         client, request_id = key
@@ -97,6 +96,12 @@ class Intake:
         if outcome := transcript.outcome:
             repeats += [messages.ClusterResponse(request_id=request_id, to=client, outcome=outcome)]
         return repeats
+
+    def _note_client_text(self, job: Job, now: float, *, has_text: bool) -> None:
+        self._jobs.note_client_text(job, has_text=has_text)
+        # The bridge that sent the text may have finished the answer, and can then repeat it.
+        from_earlier_bridge = has_text and self._dispatcher.term > 1
+        job.not_before = now + self._limits.bridge_silence_s if from_earlier_bridge else 0
 
     def _new_job(self, key: RequestKey, work: RawWork, now: float) -> Job:
         if self.closed:

@@ -71,7 +71,8 @@ class Job:
     client_takes_batches: bool = False
     client_takes_progress: bool = False
     not_before: float = 0.0
-    """After a takeover, a stream waits until then for its client to say whether it has text."""
+    """After a takeover, a stream waits until then for its client to say whether it has text.
+    If it has, it waits once more, for the earlier bridge to repeat a finished answer."""
     pending_error: TokenroomError | None = None
     """On a standby: the error that ends the job if this bridge takes over."""
 
