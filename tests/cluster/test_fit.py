@@ -240,7 +240,9 @@ async def test_a_model_that_is_killed_while_read_into_ram_is_mapped(cluster, box
     await box_with()
     for source, mode in (("a.gguf", "none"), ("heavy.gguf", None)):
         await cluster.order("load", model="m", source=source)
-        assert (await cluster.launch_of("m"))["variables"].get("LLAMA_ARG_LOAD_MODE") == mode
+        launch = await cluster.launch_of("m")
+        assert launch["variables"].get("LLAMA_ARG_LOAD_MODE") == mode
+        assert ("--no-warmup" in launch["flags"]) == (mode == "none")
 
 
 async def test_fit_fetches_no_engine_for_a_box_that_only_shares_one(cluster, box_with):

@@ -93,6 +93,8 @@ class Launch:
         command += _flags({"--spec-draft-n-max": self.tuning.draft_tokens})
         command += _flags(_NGRAM_SIZES) if self.speculates else []
         command += ["--jinja", "--no-webui", "--host", "127.0.0.1", "--port", str(port)]
+        if self.fits_ram:  # the weights are read at once, and our own first request warms it up
+            command += ["--no-warmup"]
         if self.model.projector:
             command += ["--mmproj", str(self.model.projector)]
             command += [] if self.on_gpu else ["--no-mmproj-offload"]
