@@ -43,6 +43,7 @@ from tokenroom_protocol.overview import ModelListing
 from tokenroom_protocol.payloads import Raw, RawOutcome
 
 _POLL_S = 0.2
+_ASK_BRIDGE = messages.ListModels(to=Role.BRIDGES, with_overview=True)
 
 
 @dataclass(frozen=True)
@@ -79,33 +80,35 @@ class Operator:
         return other
 
     async def boxes(self) -> list[RemoteBox]:
-        """Return every box that answers within one heartbeat interval, with its details."""
+        """Return the boxes, with their details.
+
+        It listens for one heartbeat interval, and longer for a box that is known to be there:
+        the bridge lists it as online, or it has answered but its details are yet to come.
+        """
         found: dict[tuple[str, str], RemoteBox] = {}
-        started_at = time.monotonic()
-        with self._ask(messages.ListCards(), messages.ListCards(with_detail=True)) as replies:
-            while True:
-                # Details can take a while, so the quick answers tell us which boxes to wait for.
-                lacking = any(box.address and not box.status.detail for box in found.values())
-                timeout_s = self._limits.list_timeout_s if lacking else self._limits.heartbeat_s
-                reply = await _next(replies, started_at + timeout_s - time.monotonic())
-                if reply is None:
-                    return [found[key] for key in sorted(found)]
+        online: set[str] = set()
+        limits, started_at = self._limits, time.monotonic()
+        timeout_s = max(limits.bridge_silence_s, limits.heartbeat_s)  # for the first reply
+        questions = messages.ListCards(), messages.ListCards(with_detail=True), _ASK_BRIDGE
+        with self._ask(*questions) as replies:
+            while reply := await _next(replies, started_at + timeout_s - time.monotonic()):
                 if status := _status_in(reply):
                     box = RemoteBox(reply.sender if status.agent else None, status)
                     key = (status.node, box.address or "")
                     if status.detail or key not in found:
                         found[key] = box
+                elif (listing := _listing_in(reply)) and listing.overview:
+                    online = {load.node for load in listing.overview.boxes if load.online}
+                lacks_box = online - {node for node, _ in found}
+                lacks_detail = any(box.address and not box.status.detail for box in found.values())
+                timeout_s = (
+                    limits.list_timeout_s if lacks_box or lacks_detail else limits.heartbeat_s
+                )
+        return [found[key] for key in sorted(found)]
 
     async def bridge_listing(self) -> ModelListing | None:
         """Return the active bridge's models and overview, or None if no bridge answers soon."""
-        question = messages.ListModels(to=Role.BRIDGES, with_overview=True)
-        reply = await self.exchange(question, self._limits.bridge_silence_s)
-        if not isinstance(reply, messages.ModelsReply):
-            return None
-        try:
-            return reply.listing.read(ModelListing)
-        except BadRequestError:  # another program's bridge must not keep us from the boxes
-            return ModelListing(models=[])
+        return _listing_in(await self.exchange(_ASK_BRIDGE, self._limits.bridge_silence_s))
 
     async def exchange(self, question: Message, timeout_s: float | None = None) -> Message | None:
         """Send a message, and return its first reply, or None if none comes soon."""
@@ -251,6 +254,15 @@ async def _next(replies: asyncio.Queue[Message], timeout_s: float) -> Message | 
         async with asyncio.timeout(timeout_s):
             return await replies.get()
     return None
+
+
+def _listing_in(reply: Message | None) -> ModelListing | None:
+    if not isinstance(reply, messages.ModelsReply):
+        return None
+    try:
+        return reply.listing.read(ModelListing)
+    except BadRequestError:  # another program's bridge must not keep us from the boxes
+        return ModelListing(models=[])
 
 
 def _status_in(reply: Message | None) -> BoxStatus | None:
