@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
@@ -16,6 +17,7 @@ from tokenroom_gateway.keys import KeyStore
 ODD_KEY = "sé'same $HOME$&"
 
 
+@pytest.mark.slow
 async def test_keys_copying_and_the_theme_over_plain_http(cluster, page, program_on_path):
     program_on_path("curl")
     cluster.limit(**PATIENT)
@@ -61,6 +63,7 @@ async def test_keys_copying_and_the_theme_over_plain_http(cluster, page, program
     assert b'"Hello!"' in (await shell.communicate())[0]
 
 
+@pytest.mark.slow
 async def test_a_locked_page_names_a_dead_gateway_and_unlocks_when_keys_are_gone(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start()
@@ -113,6 +116,7 @@ TRY_TO_DRAIN = """async ([url, proof]) => {
 }"""
 
 
+@pytest.mark.slow
 async def test_another_sites_page_can_neither_give_orders_nor_ride_the_login(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start()

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.async_api import expect
 
 from tests.support.console import login_link
@@ -15,6 +16,7 @@ from tokenroom_protocol.commands import NoticeKind
 ODD = "<img src=x onerror=alert(1)>\"'`$x\r\n</option></code><script>alert(2)</script>"
 
 
+@pytest.mark.slow
 async def test_the_dashboard_watches_a_box_die_and_return_and_then_the_rest(cluster, page):
     await cluster.start(boxes=2)
     http = await cluster.gateway()
@@ -45,6 +47,7 @@ async def test_the_dashboard_watches_a_box_die_and_return_and_then_the_rest(clus
     await expect(page.locator("#age")).to_contain_text("Last updated")
 
 
+@pytest.mark.slow
 async def test_it_never_calls_a_drained_model_or_old_figures_healthy(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start()
@@ -72,6 +75,7 @@ async def test_it_never_calls_a_drained_model_or_old_figures_healthy(cluster, pa
     await expect(page.locator("#state")).to_contain_text("1 box is drained. No card serves other.")
 
 
+@pytest.mark.slow
 async def test_the_chart_keeps_the_past_and_a_phone_shows_every_figure(cluster, page):
     cluster.limit(**PATIENT, heartbeat_s=0.2)  # the chart then spans a minute
     await cluster.start(boxes=0)
@@ -105,6 +109,7 @@ async def test_the_chart_keeps_the_past_and_a_phone_shows_every_figure(cluster, 
     await expect(page.locator(".throughput polygon")).to_have_count(2)
 
 
+@pytest.mark.slow
 async def test_odd_names_stay_text_and_still_work(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start(boxes=0)

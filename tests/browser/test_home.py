@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from playwright.async_api import expect
 
 from tests.support.engine import chunk, ending
@@ -75,6 +76,7 @@ async def test_the_chat_streams_stops_reasons_fails_and_follows_a_failover(clust
     await expect(answer.locator(".pill")).to_contain_text(["b0 · card", "b1 · card"])
 
 
+@pytest.mark.slow
 async def test_an_answer_keeps_its_characters_and_loads_nothing(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start()
@@ -98,6 +100,7 @@ async def test_an_answer_keeps_its_characters_and_loads_nothing(cluster, page):
     assert await page.evaluate(MISFITS) == []
 
 
+@pytest.mark.slow
 async def test_the_conversation_survives_stops_typing_and_leaving(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start()
@@ -151,6 +154,7 @@ async def test_the_conversation_survives_stops_typing_and_leaving(cluster, page)
     await until(lambda: page.evaluate("document.querySelectorAll('.question').length === 4"))
 
 
+@pytest.mark.slow
 async def test_the_input_and_an_error_are_in_view_on_every_screen(cluster, page):
     cluster.limit(**PATIENT)
     await cluster.start()
@@ -172,6 +176,7 @@ async def test_the_input_and_an_error_are_in_view_on_every_screen(cluster, page)
     await expect(page.get_by_label("Message")).to_have_value(long)
 
 
+@pytest.mark.slow
 async def test_the_chosen_model_and_the_typing_outlast_a_restart_of_its_box(cluster, page):
     await cluster.start()
     box = await cluster.box("b1", models=["other"])

@@ -47,6 +47,7 @@ async def shop(cluster, page, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 async def test_the_operator_loads_drains_unloads_and_removes_by_keyboard(cluster, page, shop):
     form, box = shop.form, shop.box
     await shop.fill("m", "hf:org/repo", "Load a model on card cpu of b")

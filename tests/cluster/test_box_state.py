@@ -57,6 +57,7 @@ def up(cluster, settings):
     return start
 
 
+@pytest.mark.slow
 async def test_the_starter_outlives_a_restart_beside_a_pin_until_it_is_unloaded(cluster, up):
     assert await up(cpu_cards=2) == {STARTER_NAME: "cpu"}
     await cluster.order("load", model="a", source="a.gguf")
@@ -67,6 +68,7 @@ async def test_the_starter_outlives_a_restart_beside_a_pin_until_it_is_unloaded(
     assert await up() == {STARTER_NAME: "cpu"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ["cpu", "cpu1"])
 async def test_a_starter_that_was_replaced_or_unloaded_stays_away(cluster, up, card):
     await up(cpu_cards=2)

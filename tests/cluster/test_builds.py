@@ -134,6 +134,7 @@ async def test_a_cut_download_goes_on_where_it_stopped(site):
     assert [download.start for download in site.releases.downloads] == [0, 200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -221,6 +222,7 @@ async def test_an_old_driver_gets_vulkan_without_a_cuda_download(site, monkeypat
     assert "driver 535 is too old" in (await site.detail()).remarks[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cuda", "words"),
     [
@@ -247,6 +249,7 @@ async def test_a_box_falls_back_to_vulkan_and_says_so_once(
     assert await site.build_of() == f"{TESTED_TAG}-cuda-12"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_flag", [True, False], ids=["--model", "load"])
 async def test_the_last_fallback_is_the_cpu(site, with_gpu, by_flag):
     site.publish_for_nvidia(programs(CUDA, "crash"), programs(VULKAN, "crash"))
@@ -270,6 +273,7 @@ async def test_a_cuda_build_that_does_not_start_gives_way_before_its_runtime_is_
     assert len(site.releases.downloads) == 1
 
 
+@pytest.mark.slow
 async def test_a_models_own_fault_is_no_reason_to_fall_back(site, with_gpu):
     site.publish_for_nvidia(programs(CUDA, "b.gguf"), programs(VULKAN))
     await site.start()
@@ -281,6 +285,7 @@ async def test_a_models_own_fault_is_no_reason_to_fall_back(site, with_gpu):
     assert (site.fetched, site.told) == ([f"{TESTED_TAG}-cuda-12"], [])
 
 
+@pytest.mark.slow
 async def test_a_model_that_crashes_every_build_leaves_the_box_on_its_best(site, monkeypatch):
     async def install_conda(prefix, *_):
         llama_server.install_as_conda(prefix, fault="b.gguf")
@@ -294,6 +299,7 @@ async def test_a_model_that_crashes_every_build_leaves_the_box_on_its_best(site,
     assert await site.build_of() == f"{TESTED_TAG}-cpu"
 
 
+@pytest.mark.slow
 async def test_a_radeon_that_no_tool_knows_is_found_by_the_first_start(site, tmp_path):
     (device := tmp_path / "drm" / "renderD128" / "device").mkdir(parents=True)
     (device / "vendor").write_text("0x1002\n")
@@ -307,6 +313,7 @@ async def test_a_radeon_that_no_tool_knows_is_found_by_the_first_start(site, tmp
     assert (await site.cluster.operator())[1].status.detail.devices[0].name == "Radeon RX 7900 XTX"
 
 
+@pytest.mark.slow
 async def test_a_home_with_conda_forges_build_keeps_it_until_it_updates(site):
     llama_server.install_as_conda(site.cache / "llama.cpp")
     site.publish(programs())
@@ -354,6 +361,7 @@ async def test_an_update_waits_for_the_library_and_moves_its_models_too(site, tm
     assert len({given[given.index("--ctx-size") + 1] for given in flags}) == 1
 
 
+@pytest.mark.slow
 async def test_an_update_moves_one_card_at_a_time_and_loses_no_request(site):
     for tag in (TESTED_TAG, "b20000", "b20001"):
         site.publish(programs(), tag=tag)
@@ -420,6 +428,7 @@ async def test_an_update_never_trades_a_gpu_for_the_cpu(site, with_gpu):
     assert (await site.cluster.launch_of("a"))["pid"] == before["pid"]
 
 
+@pytest.mark.slow
 async def test_an_update_brings_up_a_pin_that_failed_on_the_old_build(site):
     site.publish(programs(fault="b.gguf"))
     site.publish(programs(), tag="b20000")
@@ -431,6 +440,7 @@ async def test_an_update_brings_up_a_pin_that_failed_on_the_old_build(site):
     assert await site.build_of("b") == "b20000-cpu"
 
 
+@pytest.mark.slow
 async def test_an_order_that_cannot_be_carried_out_says_why(site):
     site.publish(programs())
     await site.start("a")
@@ -479,6 +489,7 @@ async def test_an_older_box_is_not_sent_an_order_that_it_would_misread(site, ord
         await room.submit(older, Type.PROVISION_MODEL, order)
 
 
+@pytest.mark.slow
 async def test_a_damaged_record_costs_only_a_new_choice(site):
     site.publish(programs())
     await site.start("a")
@@ -489,6 +500,7 @@ async def test_a_damaged_record_costs_only_a_new_choice(site):
     assert record.read_text().startswith("version = 1\n")
 
 
+@pytest.mark.slow
 async def test_a_bad_model_on_a_named_gpu_leaves_the_gpu_to_the_next_model(site, with_gpu):
     site.publish_for_nvidia(programs(CUDA, "b.gguf"), programs(VULKAN, "b.gguf"))
     await site.start()
@@ -500,6 +512,7 @@ async def test_a_bad_model_on_a_named_gpu_leaves_the_gpu_to_the_next_model(site,
     assert await site.build_of() == f"{TESTED_TAG}-cuda-12"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_empty", [True, False])
 async def test_a_bad_model_does_not_undo_an_update(site, with_gpu, is_empty):
     for tag in (TESTED_TAG, "b20000"):

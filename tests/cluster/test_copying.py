@@ -145,6 +145,7 @@ async def test_one_wrong_block_costs_only_its_range(room, sent):
     assert sent["a"] == SIZE + 100_000
 
 
+@pytest.mark.slow
 async def test_a_lying_box_yields_no_file_and_an_honest_one_repairs_its_part(room, sent):
     _, weights, data = await with_model(room, "a")
     b = await holder(room, "b")
@@ -206,6 +207,7 @@ async def test_the_hub_replaces_a_lying_box(room, hub, sent):
     assert await (await holder(room, "b")).contents(weights) == [data]
 
 
+@pytest.mark.slow
 async def test_a_copy_builds_no_queue_on_a_slow_uplink_whose_box_goes_on_answering(room, sent):
     """The line's buffers alone would hold more than a second of the copy."""
     room.limit(copy_stall_s=10)

@@ -5,6 +5,8 @@ import base64
 import gzip
 import json
 
+import pytest
+
 from tests.support.dialects import (
     CHAT,
     DIALECTS,
@@ -133,6 +135,7 @@ async def test_system_turns_merge_and_bodies_browsers_and_keys_are_treated_alike
             assert ("Access-Control-Allow-Origin" in answer.headers) == (session is http)
 
 
+@pytest.mark.slow
 async def test_a_slowly_uploaded_6_mb_image_and_a_running_stream_both_arrive(cluster):
     http, engine = await serve(cluster)
     running = await http.post(CHAT.path, json=CHAT.body("one PAUSE two", stream=True))

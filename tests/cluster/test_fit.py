@@ -49,6 +49,7 @@ def flag(launch, name):
     return launch["flags"][launch["flags"].index(name) + 1]
 
 
+@pytest.mark.slow
 async def test_what_does_not_fit_is_refused_with_a_context_that_does(cluster, box_with):
     box = await box_with(2048, 4096)
     with pytest.raises(BadRequestError, match=r"pass --ctx 3328\. --allow-spill"):
@@ -68,6 +69,7 @@ async def test_without_a_context_a_model_gets_the_largest_that_fits(cluster, box
     assert "a context of 6144" in await cluster.order("load", model="a", source="a.gguf")
 
 
+@pytest.mark.slow
 async def test_a_spill_that_was_asked_for_is_told_with_its_share_and_outlasts_a_restart(
     cluster, box_with
 ):
@@ -173,6 +175,7 @@ async def test_experts_can_stay_in_ram(cluster, box_with):
     assert "--cpu-moe" in (await cluster.launch_of("m"))["flags"]
 
 
+@pytest.mark.slow
 async def test_tuning_options_become_flags_reload_the_engine_and_are_saved(cluster, box_with):
     box = await box_with(threads=3)
     await cluster.order("load", model="a", source="a.gguf")

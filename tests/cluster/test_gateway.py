@@ -303,6 +303,7 @@ async def test_a_client_that_leaves_frees_its_slot_whether_running_or_queued(clu
     await until(lambda: engine.running == 0)
 
 
+@pytest.mark.slow
 async def test_150_streams_ended_by_disconnect_and_deadline_leak_nothing(cluster):
     cluster.limit(deadline_s=3)
     await cluster.start()

@@ -57,6 +57,7 @@ async def test_a_name_loads_once_in_every_dialect_and_gives_way_to_the_next(clus
     assert "took the place of 'a'" in (await home.listed())["b"].cards[0].reason
 
 
+@pytest.mark.slow
 async def test_a_running_answer_outlasts_any_limit_while_a_stream_waits_with_keepalives(
     cluster, home
 ):
@@ -76,6 +77,7 @@ async def test_a_running_answer_outlasts_any_limit_while_a_stream_waits_with_kee
     assert models_on(box) == ["b"]
 
 
+@pytest.mark.slow
 async def test_a_chat_model_leaves_room_for_the_small_ones(cluster, home):
     box = await home.box("b", 5200)
     write_gguf(home.folder / "b" / "models" / "long.gguf", context_length=131072)
@@ -112,6 +114,7 @@ async def test_ollamas_clients_load_list_and_stop_models_but_no_pin(cluster, hom
         await client.generate("faulty")
 
 
+@pytest.mark.slow
 async def test_failures_reach_the_caller_and_leave_nothing_behind(cluster, home):
     box = await home.box()
     await home.add("faulty", "a")
@@ -234,8 +237,10 @@ async def test_a_command_waits_for_the_library_and_a_dropped_model_takes_no_more
 
 async def test_a_missing_file_is_used_as_soon_as_it_is_back(cluster, home):
     cluster.limit(search_s=0.05, load_retry_s=1000)
-    await home.box()
+    box = await home.box()
     await home.add("a")
+    # While the box still measures the model, the missing file would give another error.
+    await until(lambda: box.role.service._controller.residents.sizer._sizings)
     file = home.folder / "b" / "models" / "a.gguf"
     away = file.rename(home.folder / "away")
     with pytest.raises(ModelError, match=r"Cannot get a\.gguf"):

@@ -103,6 +103,7 @@ async def test_metrics_count_requests_and_keep_odd_names_as_text(cluster):
     assert found["cluster_up",] == 0 and found["requests_total", "m", "ok"] == 1
 
 
+@pytest.mark.slow
 async def test_listings_keep_odd_names_as_text_and_a_watch_outlives_the_relay(cluster, commands):
     await cluster.start(boxes=0)
     await odd_box(cluster)
@@ -175,6 +176,7 @@ def test_failures_do_not_flood_the_log(monkeypatch):
     assert lines[-1]["skipped_before"] == 98
 
 
+@pytest.mark.slow
 async def test_a_killed_box_is_exactly_one_alert_and_one_recovery(cluster, receiver):
     cluster.limit(alert_after_s=0.4, box_grace_s=10)
     await cluster.start()

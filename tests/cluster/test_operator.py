@@ -308,6 +308,7 @@ async def test_a_slow_card_is_reported_once_and_its_request_runs_on(cluster, mon
     await reading
 
 
+@pytest.mark.slow
 async def test_a_name_stands_only_for_the_files_that_last_served_under_it(cluster, yard, tmp_path):
     await cluster.own_box(**yard)
     kept, last = (write_gguf(tmp_path / f"models/org/{n}/default/{n}.gguf") for n in "ab")

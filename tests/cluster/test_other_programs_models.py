@@ -203,6 +203,7 @@ async def test_the_hubs_cache_serves_while_the_hub_does_not(cluster, user, start
         await cluster.order("load", model="m", source="hf:org/repo:Q4_0")
 
 
+@pytest.mark.slow
 async def test_status_points_to_the_list(cluster, user, start, commands):
     path = write_model(user / "nas/m.gguf")
     await start()

@@ -140,6 +140,7 @@ def pooling_and_batch_sizes(setup):
     return " ".join(command[command.index(flag) + 1] for flag in flags if flag in command)
 
 
+@pytest.mark.slow
 async def test_options_change_without_a_reload_and_outlast_a_restart(cluster, tmp_path):
     async def launch():
         return json.loads((await cluster.ask.chat("launch", model="a")).content)

@@ -54,6 +54,7 @@ async def test_a_users_own_file_stays_and_is_pointed_out(cluster, models):
     assert await rows(cluster) == {}
 
 
+@pytest.mark.slow
 async def test_a_users_files_and_links_in_a_downloads_folder_stay(cluster, models):
     await load_once(cluster, "m", SOURCE)
     folder = models / "org" / "repo" / "default"
@@ -92,6 +93,7 @@ async def test_bytes_that_a_hard_link_keeps_are_not_called_freed(cluster, models
     assert [path.name for path in sorted(models.rglob("*.gguf"))] == ["kept.gguf", "own.gguf"]
 
 
+@pytest.mark.slow
 async def test_the_confirmed_source_goes_and_an_ambiguous_word_is_refused(cluster, models):
     await load_once(cluster, "a", SOURCE)
     await load_once(cluster, SOURCE, f"{SOURCE}:Q8_0")
@@ -151,6 +153,7 @@ async def test_without_a_record_nothing_doubtful_is_deleted(cluster, models, fir
     assert names_in(folder) == {first, "mine-Q4_K_M.gguf"}
 
 
+@pytest.mark.slow
 async def test_a_damaged_record_stops_a_removal_but_not_a_load(cluster, models):
     await load_once(cluster, "m", SOURCE)
     (record := models / "org" / "repo" / "default" / RECORD_FILE).write_bytes(bytes(64))

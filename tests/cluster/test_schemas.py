@@ -71,6 +71,7 @@ async def start(cluster):
     return http, engine
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
 async def test_openais_strict_sdk_takes_every_answer(cluster):
     http, _ = await start(cluster)

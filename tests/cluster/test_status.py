@@ -6,6 +6,7 @@ import re
 from importlib.metadata import version
 
 import gguf
+import pytest
 
 from tests.support import llama_server
 from tests.support.gguf import write_gguf
@@ -14,6 +15,7 @@ from tokenroom_boxagent.files.quant_names import FILE_TYPES, quant_of
 from tokenroom_cli.actions import status
 
 
+@pytest.mark.slow
 async def test_status_names_lost_boxes_and_what_the_others_run(cluster, tmp_path, capsys):
     await cluster.start()
     write_gguf(tmp_path / "models" / "small-Q5_K_M.gguf")

@@ -63,6 +63,7 @@ def decoders():
     return list(filter(is_decoder, psutil.Process().children()))
 
 
+@pytest.mark.slow
 async def test_every_response_format_through_the_sdk(cluster):
     await serve(cluster)
     create = (await sdk_for(cluster)).transcriptions.create

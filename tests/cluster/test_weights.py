@@ -80,6 +80,7 @@ async def until_states(cluster, **states):
     await until(match)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [longer, mirrored])
 async def test_of_two_attached_models_the_first_keeps_the_name_also_under_a_new_bridge(
     cluster, model
@@ -159,6 +160,7 @@ async def test_a_box_refuses_to_continue_the_answer_of_another_model(cluster):
         await run_on(box, request, begun_by(ModelIdentity(layers=3)))
 
 
+@pytest.mark.slow
 async def test_a_second_embedding_model_is_refused_unless_it_replaces_the_only_one(
     cluster, managed
 ):
@@ -210,6 +212,7 @@ async def test_a_pin_on_a_shared_engine_is_refused_and_undone(cluster):
     assert studio.changes == ["+n", "-n"]
 
 
+@pytest.mark.slow
 async def test_a_saved_pin_and_a_flag_that_bring_another_model_are_left_out(
     cluster, managed, capsys
 ):
@@ -231,6 +234,7 @@ async def test_a_saved_pin_and_a_flag_that_bring_another_model_are_left_out(
     assert "`tokenroom unload e --node flag --gpu cpu" in printed
 
 
+@pytest.mark.slow
 async def test_load_and_status_warn_of_two_chat_models_under_one_name(cluster, managed, capsys):
     for node in "ab":
         await cluster.own_box(node, **managed)

@@ -104,6 +104,7 @@ async def test_load_knows_a_speech_model_by_its_content_and_needs_no_llama_serve
     assert (releases.requests, list(box.box.notices)) == ([], [])
 
 
+@pytest.mark.slow
 async def test_it_returns_after_a_crash_and_a_restart_and_ends_with_unload(cluster, start):
     box = await start()
     await load(cluster)
@@ -140,6 +141,7 @@ async def test_a_transcription_outlasts_an_engine_that_exits_between_its_calls(
     assert (result.text, result.attempts) == ("one two", 2)
 
 
+@pytest.mark.slow
 async def test_what_it_cannot_take_is_refused_and_the_old_model_serves_on(cluster, start, tmp_path):
     await start()
     await load(cluster)
@@ -169,6 +171,7 @@ async def test_a_model_with_a_short_decoder_is_not_asked_to_translate(cluster, s
         await cluster.ask.transcribe(SHORT, translate=True)
 
 
+@pytest.mark.slow
 async def test_a_chat_model_and_a_speech_model_take_each_others_card(cluster, start, tmp_path):
     write_gguf(tmp_path / "models" / "a.gguf")
     await start(llama_server=llama_server.install(tmp_path))
@@ -215,6 +218,7 @@ async def test_on_a_gpu_it_must_fit_and_sees_only_its_card(cluster, start, monke
     assert not {"--no-gpu", "--device"} & {*launch["flags"]}
 
 
+@pytest.mark.slow
 async def test_a_build_without_a_gpu_serves_on_the_cpu_beside_the_gpus_model(
     cluster, start, monkeypatch, tmp_path
 ):

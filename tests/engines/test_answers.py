@@ -268,6 +268,7 @@ async def test_a_count_is_exact_where_that_loads_nothing_and_else_an_estimate(se
     assert await card.count(TOO_LONG) == estimate
 
 
+@pytest.mark.slow
 async def test_the_real_llama_server_counts_what_it_then_reads(serve, llama_server):
     card = await serve(engine=llama_server)
     turns = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}]

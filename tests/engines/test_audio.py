@@ -53,6 +53,7 @@ async def serve(cluster):
     return engine
 
 
+@pytest.mark.slow
 async def test_corrupt_audio_is_refused_by_its_cause_and_the_card_serves_on(cluster, tmp_path):
     cluster.limit(audio_memory_bytes=500 << 20)
     engine = await serve(cluster)
@@ -111,6 +112,7 @@ print(repr(result.text), result.duration, result.usage.total_tokens)
 """
 
 
+@pytest.mark.slow
 @ON_LINUX
 def test_an_hour_of_silence_is_an_empty_text_under_a_memory_cap():
     done = subprocess.run([sys.executable, "-c", CAPPED], input=silence(3600), capture_output=True)

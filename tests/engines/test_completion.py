@@ -34,6 +34,7 @@ async def attach(cluster, server):
     return await cluster.gateway()
 
 
+@pytest.mark.slow
 async def test_every_real_engine_completes_with_logprobs_and_finds_an_overflow(cluster, server):
     await attach(cluster, server)
     async with cluster.ask.stream_completion(FRANCE, logprobs=True, top_logprobs=2, **GREEDY) as s:
@@ -52,6 +53,7 @@ async def test_every_real_engine_completes_with_logprobs_and_finds_an_overflow(c
     assert (listed.can("completion"), listed.can("infill")) == (True, False)
 
 
+@pytest.mark.slow
 async def test_token_ids_biases_and_grammars(cluster, llama_server):
     http, ask = await attach(cluster, llama_server), cluster.ask
     tokens = await ask.tokenize(FRANCE)
@@ -146,6 +148,7 @@ async def test_each_dialect_has_the_engine_build_the_same_prompt_around_the_gap(
     assert ("insert" in shown["capabilities"], ".Suffix" in shown["template"]) == (True, True)
 
 
+@pytest.mark.slow
 async def test_speculated_tokens_get_their_logprobs_too(cluster, coder):
     await attach(cluster, coder)
     begun, options = "one two three four five six seven", {"logprobs": True, **GREEDY}

@@ -19,6 +19,7 @@ async def box(cluster, real, tmp_path):
     return await cluster.own_box(model_dir=models, llama_server=real.llama_server, threads=1)
 
 
+@pytest.mark.slow
 async def test_a_remote_header_gives_the_same_estimate_as_the_file(cluster, box, real, monkeypatch):
     hub = await cluster.engine(ScriptedHub, files={"m-Q8_0.gguf": real.model.read_bytes()})
     hub.stand_in(monkeypatch)
@@ -52,6 +53,7 @@ async def test_a_load_that_fails_shows_its_first_cause(
         await cluster.order("load", model="m", source="novel.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafting", [{}, {"draft": "m.gguf"}], ids=["n-grams", "and a draft"])
 async def test_a_tuned_engine_speculates_and_its_log_holds_no_prompt(cluster, box, drafting):
     options = {"batch_size": 256, "ubatch_size": 128, "flash_attention": True}

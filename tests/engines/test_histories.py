@@ -65,6 +65,7 @@ def words_in(value):
     return set(re.findall(r"W\d", json.dumps(value)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "names"),
     [

@@ -92,6 +92,7 @@ async def test_a_client_cannot_bring_back_a_model_that_has_just_gone(cluster, sh
     assert shared.resident() == {}
 
 
+@pytest.mark.slow
 async def test_ollama_keeps_a_pins_context_and_respects_its_own_operators_pin(cluster, ollama):
     await cluster.start(boxes=0)
     box = await cluster.own_box(engines=[ollama.url])
@@ -293,6 +294,7 @@ async def test_attaching_ollama_sends_nothing_to_anothers_model(cluster, ollama)
     assert ollama.entries() == before  # any request would have moved `expires_at`
 
 
+@pytest.mark.slow
 async def test_another_program_may_take_over_a_pins_weights_on_ollama(cluster, ollama):
     ollama.unload("theirs")
     await cluster.start(boxes=0)

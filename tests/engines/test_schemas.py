@@ -75,6 +75,7 @@ async def test_the_real_llama_server_answers_in_any_schema(cluster, tool_server,
     assert (result.finish_reason, fault(HARD[name], result.content)) == ("stop", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES[:1] + CASES[2:])
 async def test_the_small_model_makes_a_forced_call_in_any_schema(cluster, tool_server, name):
     asked = await Asked.on(cluster, engine=tool_server)
@@ -118,6 +119,7 @@ async def test_the_real_grammar_holds_a_call_in_the_models_own_form(cluster, too
     assert (fault(schemas[function.name], function.arguments), card.failures) == (None, 0)
 
 
+@pytest.mark.slow
 async def test_a_real_completion_takes_any_schema_and_keeps_a_cut(cluster, tool_server):
     asked = await Asked.on(cluster, engine=tool_server)
 
@@ -223,6 +225,7 @@ async def test_an_invalid_schema_is_named_and_never_reaches_the_engine(cluster):
     assert asked.engine.requests == []
 
 
+@pytest.mark.slow
 async def test_a_hostile_pattern_is_stopped_and_holds_up_nobody(cluster):
     asked = await scripted(cluster, says(json.dumps("a" * 60 + "!")), says('"123"'))
     hostile = asyncio.create_task(asked.chat(response_format=form(string(pattern="^(a+)+$"))))
@@ -256,6 +259,7 @@ async def test_a_model_that_must_answer_in_json_can_still_call_a_tool(cluster, w
     assert asked.engine.requests[-1]["tool_choice"] == "none"
 
 
+@pytest.mark.slow
 async def test_the_real_llama_server_answers_in_json_after_any_assistants_turn(
     cluster, tool_server
 ):

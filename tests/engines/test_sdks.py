@@ -65,6 +65,7 @@ async def test_each_sdk_chats_and_streams(cluster, tool_server):
         await claude.messages.create(**message | {"messages": user("word " * 2 * CTX)})
 
 
+@pytest.mark.slow
 async def test_the_small_model_calls_a_tool_after_three_examples(cluster, tool_server):
     openai, *_ = await sdks_for(cluster, tool_server, "m")
     messages = []

@@ -46,6 +46,7 @@ def test_a_busy_port(commands, arguments):
     assert line.endswith(f"{arguments.split()[-1]}.")
 
 
+@pytest.mark.slow
 async def test_a_wrong_token(commands):
     url = await commands.start("relay", "--port", 0, RVS_TOKEN="right").url("relay")
     for arguments in ("bridge", "gateway --port 0", "box --port 0", "models", "chat hi"):

@@ -63,6 +63,7 @@ async def test_up_fetches_the_release_and_the_operator_updates_it(commands, publ
     assert "Paris" in await run(*PARIS)
 
 
+@pytest.mark.slow
 async def test_engine_fit_and_doctor_work_before_any_box_runs(publish, run, starter):
     publish(TESTED_TAG)
     assert re.search(r"cpu .* yes +2048 +8192 +0\.\d GB", await run("fit", starter, "--ctx", 2048))

@@ -85,6 +85,7 @@ def test_only_a_recorded_process_with_its_start_time_is_reaped(tmp_path):
             process.wait()
 
 
+@pytest.mark.slow
 async def test_a_frozen_engine_is_replaced_and_a_crash_is_told_from_a_kill(cluster, tmp_path):
     await cluster.start(boxes=0)
     settings = {"models": [f"m={write_gguf(tmp_path / 'm.gguf')}"]}

@@ -18,6 +18,7 @@ STORY = "Describe the city of Paris in detail."
 QUESTION = "What is the capital of France?"
 
 
+@pytest.mark.slow
 async def test_load_spreads_overflow_is_exact_and_a_killed_box_costs_no_answer(
     commands, with_engine, tmp_path
 ):

@@ -65,11 +65,13 @@ async def test_paris_comes_through_every_door_without_the_network(commands, with
     assert QUESTION not in up.output.partition("only a smoke test")[2]
 
 
+@pytest.mark.slow
 async def test_unloading_the_starter_names_no_flag_that_was_not_given(commands, with_engine):
     await commands.start("up", *FREE_PORTS).says("tokenroom is ready")
     assert "`up` brings it back" in commands.run("unload", "smollm2-135m").stdout
 
 
+@pytest.mark.slow
 async def test_a_killed_engine_is_restarted_and_a_killed_agent_leaves_none(commands, with_engine):
     up = commands.start("up", *FREE_PORTS)
     await up.says("tokenroom is ready")

@@ -75,6 +75,7 @@ def test_once_an_engine_serves_only_lines_that_cannot_hold_a_request_are_kept():
     ]
 
 
+@pytest.mark.slow
 def test_the_log_keeps_only_its_latest_lines():
     log = EngineLog()
     for number in range(5000):

@@ -1,5 +1,6 @@
 """The planner inside a real bridge core, among simulated boxes that check each step."""
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -298,6 +299,7 @@ EVENTS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=30, phases=[Phase.generate])
 @given(MODELS, BOXES, EVENTS)
 async def test_it_never_overfills_cuts_or_touches_a_pin_and_it_settles(models, boxes, events):

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -73,6 +74,7 @@ def any_state(draw):
     )
 
 
+@pytest.mark.slow
 @given(any_state())
 @settings(max_examples=400)
 def test_no_plan_harms_another_program_or_overfills_the_engine(state):
