@@ -105,7 +105,7 @@ async def test_a_tool_round_trip(cluster, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_errors_have_their_status_even_when_streaming(cluster, stream):
-    cluster.limit(deadline_s=1)
+    cluster.limit(deadline_s=3)  # longer than a new bridge waits for boxes with an unknown model
     await cluster.start()
     http, scripts = await cluster.gateway(), cluster.boxes[0].engine.scripts
     scripts["inside a 200"] = chunk(role="assistant") + event(OVERFLOW)
