@@ -109,6 +109,8 @@ async def test_a_program_for_the_release_gets_the_same_results(old, new, start_c
     for name, version in (("old", old), ("new", new)):
         await start_cluster(version, name)
         results = await version.run_program("use_api.py", TOKENROOM_HOME=tmp_path / name)
+        # In both versions, whichever of the two engines answers second gets its address as a name.
+        results = json.loads(re.sub(r"llamacpp@127\.0\.0\.1:\d+", "llamacpp", json.dumps(results)))
         seen[name] = {"results": results, "engine's requests": start_cluster.engine.requests}
         start_cluster.engine.requests = []
     assert seen["old"]["results"]["sync"]["chat"]["content"] == "every option"
