@@ -104,13 +104,24 @@ async def test_every_exported_class_keeps_its_methods_and_fields(old, new):
     assert losses(before, after) == []
 
 
+def with_cards_named_by_model(results):
+    """In both versions, the engine that answers first gets the plain name, so names can swap."""
+    models = {model["cards"][0]["gpu"]: model["model"] for model in results["sync"]["models"]}
+    plain, with_address = sorted(models)
+    assert plain == "llamacpp"
+    assert re.fullmatch(r"llamacpp@127\.0\.0\.1:\d+", with_address)
+    text = json.dumps(results)
+    for gpu, model in models.items():
+        text = text.replace(f'"gpu": "{gpu}"', f'"gpu": "the card of {model}"')
+    return json.loads(text)
+
+
 async def test_a_program_for_the_release_gets_the_same_results(old, new, start_cluster, tmp_path):
     seen = {}
     for name, version in (("old", old), ("new", new)):
         await start_cluster(version, name)
         results = await version.run_program("use_api.py", TOKENROOM_HOME=tmp_path / name)
-        # In both versions, whichever of the two engines answers second gets its address as a name.
-        results = json.loads(re.sub(r"llamacpp@127\.0\.0\.1:\d+", "llamacpp", json.dumps(results)))
+        results = with_cards_named_by_model(results)
         seen[name] = {"results": results, "engine's requests": start_cluster.engine.requests}
         start_cluster.engine.requests = []
     assert seen["old"]["results"]["sync"]["chat"]["content"] == "every option"
