@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
 from websockets import frames as websocket
@@ -14,6 +15,7 @@ from websockets.protocol import Protocol, State
 from tokenroom_common.inbox import FrameTooLargeError, Inbox
 from tokenroom_common.outbox import Outbox
 from tokenroom_protocol.frames import Frame
+from tokenroom_protocol.interfaces import LineSpeed
 from tokenroom_protocol.limits import PIECE_BYTES
 
 RELAY_HEADER = "X-Tokenroom-Relay"
@@ -28,6 +30,7 @@ SILENT_LOGGER = logging.Logger("tokenroom.websockets", logging.CRITICAL + 1)
 
 _CLOSE_TIMEOUT_S = 1
 _CONTROL_FRAME_BYTES = 131  # the largest ping, pong or close
+_TIMED_PINGS = 16
 _DATA_OPCODES = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
 
 
@@ -56,6 +59,11 @@ class Connection(asyncio.Protocol):
         self.received_at = 0.0
         """When bytes last arrived. A whole frame may take minutes."""
         self.is_mid_message = False
+        self.round_trip_s: float | None = None
+        """How long the last answered ping took."""
+        self._pings: deque[tuple[bytes, float]] = deque(maxlen=_TIMED_PINGS)
+        self._ping_count = 0
+        self._round_trips: deque[float] = deque(maxlen=_TIMED_PINGS)
         transport.set_protocol(self)
         # Unsent bytes belong in the outbox, where a heartbeat can pass them, not in buffers.
         transport.set_write_buffer_limits(PIECE_BYTES)
@@ -66,6 +74,10 @@ class Connection(asyncio.Protocol):
     @property
     def has_backlog(self) -> bool:
         return self._is_paused or self.outbox.size > 0
+
+    @property
+    def line_speed(self) -> LineSpeed:
+        return LineSpeed(min(self._round_trips, default=None))
 
     def listen(
         self, on_frame: Callable[[bytes], None], on_too_large: Callable[[str], None]
@@ -80,10 +92,13 @@ class Connection(asyncio.Protocol):
         return self.outbox.put(frame, data)
 
     def ping(self) -> None:
-        self._send_control(self._protocol.send_ping)
+        self._ping_count += 1
+        number = bytes([self._ping_count % 256])
+        self._pings.append((number, time.monotonic()))
+        self._send_control(self._protocol.send_ping, number)
 
     def pong(self) -> None:
-        self._send_control(self._protocol.send_pong)
+        self._send_control(self._protocol.send_pong, b"")
 
     def close(self, code: int, reason: str = "") -> None:
         """Send what the socket takes at once, then a close frame. Abort if that takes too long."""
@@ -132,6 +147,8 @@ class Connection(asyncio.Protocol):
             return
         for part in self._protocol.events_received():
             assert isinstance(part, websocket.Frame)
+            if part.opcode is Opcode.PONG:
+                self._time_ping(bytes(part.data))
             if part.opcode not in _DATA_OPCODES or self.closed.done():
                 continue
             self.is_mid_message = not part.fin
@@ -141,9 +158,14 @@ class Connection(asyncio.Protocol):
             except FrameTooLargeError as error:
                 self._on_too_large(str(error))
 
-    def _send_control(self, send: Callable[[bytes], None]) -> None:
+    def _time_ping(self, number: bytes) -> None:
+        if sent_at := dict(self._pings).get(number):
+            self.round_trip_s = self.received_at - sent_at
+            self._round_trips.append(self.round_trip_s)
+
+    def _send_control(self, send: Callable[[bytes], None], data: bytes) -> None:
         if self._protocol.state is State.OPEN:
-            send(b"")
+            send(data)
             self._flush_soon()
 
     def _flush_soon(self) -> None:

@@ -14,7 +14,7 @@ from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol import codec, frames
 from tokenroom_protocol.errors import TokenroomError, UnreachableError
 from tokenroom_protocol.frames import JunkFrameError, Role
-from tokenroom_protocol.interfaces import LinkDown, LinkEvent, LinkUp
+from tokenroom_protocol.interfaces import LineSpeed, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.messages import Message
 from tokenroom_protocol.text import printable
 
@@ -52,6 +52,10 @@ class WebSocketLink:
     @property
     def unsent_bytes(self) -> int:
         return self._connection.outbox.size if self._connection else 0
+
+    @property
+    def line_speed(self) -> LineSpeed:
+        return self._connection.line_speed if self._connection else LineSpeed()
 
     def send(self, message: Message) -> None:
         if (connection := self._connection) is None:

@@ -28,6 +28,16 @@ class LinkDown:
 LinkEvent = Message | LinkUp | LinkDown
 
 
+@dataclass(frozen=True, slots=True)
+class LineSpeed:
+    """What has been measured of the line to the relay. None means not measured yet."""
+
+    round_trip_s: float | None = None
+    """Without any time spent in queues."""
+    receive_bytes_per_s: float | None = None
+    """From the relay to this peer. Only large frames measure it."""
+
+
 class Link(Protocol):
     """A peer's connection to a room, over a WebSocket or in memory. It reconnects by itself."""
 
@@ -41,6 +51,9 @@ class Link(Protocol):
     @property
     def unsent_bytes(self) -> int:
         """How much is waiting to be sent."""
+
+    @property
+    def line_speed(self) -> LineSpeed: ...
 
     def send(self, message: Message) -> None:
         """Queue a message without waiting. It is dropped while the link is down.

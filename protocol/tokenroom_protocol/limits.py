@@ -35,6 +35,10 @@ class Limits(BaseModel):
     link_silence_s: Seconds = 15
     link_reply_s: Seconds = 3
     bridge_silence_s: Seconds = 3
+    peer_frames_per_s: Count = 2000
+    line_cache_bytes: Count = 64 * MIB
+    line_cache_s: Seconds = 3600
+    relay_cache_bytes: Count = 256 * MIB
 
     # Requests
     waiting_per_model: Count = 1024

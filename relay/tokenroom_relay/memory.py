@@ -9,7 +9,7 @@ from tokenroom_common.inbox import Inbox
 from tokenroom_common.outbox import Outbox
 from tokenroom_protocol import codec, frames
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role
-from tokenroom_protocol.interfaces import LinkDown, LinkEvent, LinkUp
+from tokenroom_protocol.interfaces import LineSpeed, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.messages import Message
 from tokenroom_relay.rooms import CloseCode, Peer, Room, Rooms
 
@@ -35,6 +35,10 @@ class MemoryLink:
     @property
     def unsent_bytes(self) -> int:
         return 0  # `send` hands each frame straight to the room
+
+    @property
+    def line_speed(self) -> LineSpeed:
+        return LineSpeed(round_trip_s=0)
 
     def send(self, message: Message) -> None:
         if self._membership is not None:
