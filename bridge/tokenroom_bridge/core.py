@@ -70,6 +70,7 @@ class Bridge:
         match event:
             # These two are the most frequent by far, and neither lets a waiting job start.
             case messages.BoxChunks():
+                self._monitor.take_sign_of_life(event, self._clock)
                 return actions + self._dispatcher.take_chunks(event, now)
             case messages.CardsReply() if self._monitor.take_unchanged_heartbeat(
                 event, self._clock
@@ -77,6 +78,7 @@ class Bridge:
                 return actions
             case messages.Message():
                 self.intake.heard_from(event.sender)
+                self._monitor.take_sign_of_life(event, self._clock)
                 try:
                     actions += self._take_message(event)
                 except TokenroomError as error:  # other malformed messages are ignored

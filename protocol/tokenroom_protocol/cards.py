@@ -75,6 +75,15 @@ class CardReport(CamelWire):
         return self.capabilities is None or bool({"embedding", "rerank"} & {*self.capabilities})
 
 
+class LineReport(CamelWire):
+    """Roughly how fast a box's line to the relay is. None means not measured yet."""
+
+    round_trip_ms: Natural | None = None
+    """Without any time spent in queues."""
+    receive_bytes_per_s: Natural | None = None
+    """From the relay to the box."""
+
+
 class AgentInfo(CamelWire):
     """What a box adds to its report if it runs tokenroom, and not only the base protocol."""
 
@@ -84,6 +93,7 @@ class AgentInfo(CamelWire):
     """Counts the agent's connections. When it changes, frames may have been lost."""
     term: Natural = 0
     """The highest term of a bridge that it has obeyed."""
+    line: LineReport | None = None
 
 
 class BoxReport(CamelWire):

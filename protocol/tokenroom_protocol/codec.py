@@ -46,8 +46,9 @@ def to_frame(message: m.Message) -> Frame:
     """Return the frame for a message."""
     if isinstance(message, m.Chunks):
         return _write_chunks(message)
-    if isinstance(message, m.PeerLeft):
-        return Frame(Type.PEER_LEFT, {"address": message.address}, message.to)
+    if isinstance(message, m.PeerLeft | m.PeerHeard):
+        notice = Type.PEER_LEFT if isinstance(message, m.PeerLeft) else Type.PEER_HEARD
+        return Frame(notice, {"address": message.address}, message.to)
     kind, payload = _write(message)
     follows = message.follows if isinstance(message, m.DropAttempt | m.BridgeHeartbeat) else None
     payload = payload | {"requestId": message.request_id}
@@ -116,6 +117,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
 
         case Type.PEER_LEFT:
             return m.PeerLeft(address=str(payload.get("address")))
+        case Type.PEER_HEARD:
+            return m.PeerHeard(address=str(payload.get("address")))
         case Type.PROVISION_MODEL | Type.UNLOAD_MODEL | Type.REMOVE_MODEL:
             kind, target = CommandType(frame.type), _read_target(payload)
             return m.OperatorCommand(type=kind, target=target, signed=Raw(payload))

@@ -35,6 +35,7 @@ class Type(StrEnum):
     CLUSTER_CANCEL = "llm_cluster_cancel"
     CHUNK = "llm_chunk"
     PEER_LEFT = "llm_peer_left"
+    PEER_HEARD = "llm_peer_heard"
 
 
 class Role(StrEnum):

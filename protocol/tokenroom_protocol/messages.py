@@ -288,3 +288,10 @@ class PeerLeft(Message):
     """Tells the bridges that a peer has disconnected."""
 
     address: str
+
+
+@dataclass(slots=True, kw_only=True)
+class PeerHeard(Message):
+    """Tells the bridges that bytes are arriving from a peer whose heartbeats may be held up."""
+
+    address: str

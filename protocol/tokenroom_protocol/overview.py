@@ -1,6 +1,6 @@
 """What the active bridge tells about the cluster: its models and, on request, its load."""
 
-from tokenroom_protocol.cards import CardReport, ModelInfo
+from tokenroom_protocol.cards import CardReport, LineReport, ModelInfo
 from tokenroom_protocol.wire import CamelWire, Natural
 
 MOST_GONE_BOXES = 32
@@ -21,6 +21,7 @@ class BoxLoad(CamelWire):
     online: bool
     """A lost box stays listed for as long as it may return."""
     cards: list[CardLoad] = []
+    line: LineReport | None = None
 
 
 class GoneBox(BoxLoad):

@@ -57,7 +57,7 @@ def test_a_frame_becomes_its_message_and_the_same_frame_again(kind, wire_type, t
 def test_every_message_class_has_a_form():
     classes = {c for c in vars(m).values() if isinstance(c, type) and issubclass(c, m.Message)}
     bases = {m.Message, m.Request, m.Chunks, m.Progress, m.Response}
-    assert classes - bases == {form[0] for form in FORMS} | {m.PeerLeft}
+    assert classes - bases == {form[0] for form in FORMS} | {m.PeerLeft, m.PeerHeard}
 
 
 def test_a_program_without_an_address_may_use_our_field_names():

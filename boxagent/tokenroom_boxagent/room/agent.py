@@ -9,11 +9,12 @@ import structlog
 
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.room.library_messages import LibraryMessages
+from tokenroom_boxagent.room.line_report import steady_report
 from tokenroom_boxagent.room.requests import RoomRequests
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.weights.store import WeightStore
 from tokenroom_protocol import cards, messages
-from tokenroom_protocol.cards import AgentInfo
+from tokenroom_protocol.cards import AgentInfo, LineReport
 from tokenroom_protocol.commands import BoxDetail, BoxStatus
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import Role
@@ -46,6 +47,7 @@ class Agent:
         """The request ids and senders of those who have asked for the box's details."""
         self._instance_id = cards.instance_id(self._box.node)
         self._connections = 0
+        self._line = LineReport()
         self._refused_at = -math.inf
 
     async def run(self) -> None:
@@ -135,7 +137,8 @@ class Agent:
         self, request_id: str = "", to: str | None = Role.BRIDGES, detail: BoxDetail | None = None
     ) -> None:
         """Describe the box. Without arguments, this is a heartbeat."""
-        agent = AgentInfo(connection=self._connections, term=self._requests.term)
+        self._line = steady_report(self._line, self._link.line_speed)
+        agent = AgentInfo(connection=self._connections, term=self._requests.term, line=self._line)
         report = self._box.report(agent, self._library.residents.report())
         status = Raw.of(BoxStatus(**dict(report), detail=detail))
         self._reply(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tokenroom_bridge.boxes.speed import CardSpeed
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardReport, CardState
 from tokenroom_protocol.identity import ModelIdentity
+from tokenroom_protocol.interfaces import LineSpeed
 from tokenroom_protocol.overview import BoxLoad, CardLoad
 from tokenroom_protocol.payloads import Raw
 
@@ -120,6 +121,8 @@ class Box:
     in_flight_bytes: int = 0
     cards: dict[tuple[str, str], Card] = field(default_factory=dict)
     """By `gpu` and model."""
+    line: LineSpeed = field(default_factory=LineSpeed)
+    """Its line to the relay, as it last reported it."""
 
     @property
     def legacy(self) -> bool:
@@ -151,4 +154,5 @@ class Box:
             )
             for card in self.cards.values()
         ]
-        return BoxLoad(node=self.report.node, online=self.lost_at is None, cards=cards)
+        line = self.report.agent.line if self.report.agent else None
+        return BoxLoad(node=self.report.node, online=self.lost_at is None, cards=cards, line=line)

@@ -11,6 +11,8 @@ from tokenroom_protocol import cards, errors
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardState, ModelInfo
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
+from tokenroom_protocol.interfaces import LineSpeed
+from tokenroom_protocol.overview import BoxLoad
 from tokenroom_protocol.work.kinds import WorkKind
 
 
@@ -43,8 +45,11 @@ class Roster:
     def __init__(self) -> None:
         self.boxes: dict[tuple[str, str], Box] = {}
         """Live boxes, and lost ones for as long as they may return."""
+        self.gone: dict[str, tuple[BoxLoad, float]] = {}
+        """By name: the boxes that were lost lately and have not returned, and since when."""
         self._live_boxes: dict[str, Box] = {}
         """By instance id."""
+        self._by_address: dict[str | None, Box] = {}
         self._models: dict[str, Model] = {}
         self._listing: list[ModelInfo] | None = None
         self._exclusive_models: dict[str, ModelIdentity] = {}
@@ -70,12 +75,24 @@ class Roster:
     def live_box(self, instance_id: str) -> Box | None:
         return self._live_boxes.get(instance_id)
 
+    def live_box_at(self, address: str | None) -> Box | None:
+        return self._by_address.get(address)
+
+    def lost_nodes(self, model: str) -> list[str]:
+        """Return the names of the boxes that were lost lately with this model, or with any."""
+        return [
+            node
+            for node, (load, _) in self.gone.items()
+            if any(model in ("", card.model) for card in load.cards)
+        ]
+
     def update(self, sender: str | None, report: BoxReport, listened: float) -> Box:
         box = self.find(sender, report) or Box(_address(sender, report), report, listened)
         was_live = box.key in self.boxes and box.lost_at is None
         is_same = was_live and _indexed_fields(box.report) == _indexed_fields(report)
         self.boxes[box.key] = box
         box.report, box.heard_at, box.lost_at, box.last_heartbeat = report, listened, None, None
+        box.line = _line_speed(report)
         earlier, box.cards = box.cards, {}
         for entry in report.models:
             key = (entry.gpu, entry.model)
@@ -142,6 +159,7 @@ class Roster:
         self._leave_out_clashing_cards()
         live = [box for box in self.boxes.values() if box.lost_at is None]
         self._live_boxes, self._listing = {box.report.instance_id: box for box in live}, None
+        self._by_address = {box.address: box for box in live if not box.legacy}
         models: dict[str, Model] = {}
         for card in self._all_cards():
             report, is_lost = card.report, card.box.lost_at is not None
@@ -198,6 +216,13 @@ def _indexed_fields(report: BoxReport) -> list[object]:
         )
         for card in report.models
     ]
+
+
+def _line_speed(report: BoxReport) -> LineSpeed:
+    if report.agent is None or (line := report.agent.line) is None:
+        return LineSpeed()
+    round_trip_s = None if line.round_trip_ms is None else line.round_trip_ms / 1000
+    return LineSpeed(round_trip_s, line.receive_bytes_per_s or None)
 
 
 def _address(sender: str | None, report: BoxReport) -> str:

@@ -1,6 +1,6 @@
 """Follows the boxes' heartbeats, and notices when a box joins, returns or is lost."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tokenroom_bridge.boxes.card import Box
 from tokenroom_bridge.boxes.roster import Roster
@@ -14,7 +14,7 @@ from tokenroom_protocol import cards, messages
 from tokenroom_protocol.cards import BoxReport
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, BoxLoad, GoneBox
+from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, GoneBox
 
 
 @dataclass
@@ -26,20 +26,24 @@ class BoxMonitor:
     _adoption: Adoption
     _limits: Limits
     _polled_at: float = 0.0
-    _gone: dict[str, tuple[BoxLoad, float]] = field(default_factory=dict)
 
     def recently_gone(self, clock: Clock) -> list[GoneBox]:
         """Return the lost boxes for the overview, also those that the roster has forgotten."""
         return [
             GoneBox(**dict(load), gone_ms=milliseconds(clock.listened - lost_at))
-            for load, lost_at in self._gone.values()
-            if clock.listened - lost_at < REMEMBER_GONE_S
+            for load, lost_at in self._roster.gone.values()
         ]
 
     def link_up(self, clock: Clock) -> list[Action]:
         for box in self._roster.boxes.values():
             box.heard_at = clock.listened  # after a relay's restart they need time to redial too
         return [_poll(Role.BOXES), _poll(Role.LEGACY)]
+
+    def take_sign_of_life(self, message: messages.Message, clock: Clock) -> None:
+        """Note that a message has come from a box, or that the relay is receiving one."""
+        address = message.address if isinstance(message, messages.PeerHeard) else message.sender
+        if box := self._roster.live_box_at(address):
+            box.heard_at = clock.listened
 
     def take_unchanged_heartbeat(self, message: messages.CardsReply, clock: Clock) -> bool:
         """Take a heartbeat if it says nothing new, and return whether it did so."""
@@ -64,7 +68,7 @@ class BoxMonitor:
         box = self._roster.update(message.sender, report, clock.listened)
         actions: list[Action] = []
         if was_away:
-            self._gone.pop(report.node, None)
+            self._roster.gone.pop(report.node, None)
             actions.append(LogEntry("box_online", {"node": report.node}))
         if is_active and (was_away or reconnected):
             actions += self._dispatcher.send_again(clock.now, box) + self._adoption.ask(box, clock)
@@ -85,6 +89,9 @@ class BoxMonitor:
             elif clock.listened - box.lost_at >= limits.box_grace_s:
                 self._roster.forget(box)
                 actions += self._retries.move_off_lost_boxes(clock.now)
+        for node, (_, lost_at) in list(self._roster.gone.items()):
+            if clock.listened - lost_at >= REMEMBER_GONE_S:
+                del self._roster.gone[node]
         # Boxes of the base protocol send no heartbeats, so they are polled.
         any_legacy = any(box.legacy for box in self._roster.boxes.values())
         interval_s = limits.heartbeat_s if any_legacy else limits.legacy_poll_s
@@ -95,9 +102,9 @@ class BoxMonitor:
 
     def _lose(self, box: Box, why: str, clock: Clock) -> list[Action]:
         self._roster.lose(box, clock.listened)
-        self._gone[box.report.node] = (box.describe(), clock.listened)
-        if len(self._gone) > MOST_GONE_BOXES:
-            del self._gone[next(iter(self._gone))]
+        self._roster.gone[box.report.node] = (box.describe(), clock.listened)
+        if len(self._roster.gone) > MOST_GONE_BOXES:
+            del self._roster.gone[next(iter(self._roster.gone))]
         self._adoption.box_lost(box, may_be_redialling=why == "disconnected")
         for card in box.report.models:
             for job in self._jobs.waiting.get(card.model, ()):
