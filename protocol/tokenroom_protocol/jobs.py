@@ -41,6 +41,8 @@ class JobInfo(CamelWire):
 
     reply_to: Name | None = None
     request_id: Text
+    requester: Text | None = None
+    """The client's caller, or empty if it names none. Lines share content only within one."""
     attempt: Natural
     deadline_ms: Natural
     """The time left until the deadline."""

@@ -72,6 +72,7 @@ def test_a_job_holds_what_another_bridge_would_need():
     assert rig.dispatches("r")[0].payload["job"] == {
         "replyTo": "client",
         "requestId": "r",
+        "requester": "",
         "attempt": 1,
         "firstSeq": 0,
         "deadlineMs": 590_000,

@@ -163,3 +163,21 @@ def test_a_client_that_resumes_an_adopted_job_gets_batches_again():
     batch = [{"requestId": "p-1-1", "seq": seq, "content": "x"} for seq in range(2)]
     (frame,) = standby.feed(Frame(Type.CHUNK, {"batch": batch}, "q", "a"))
     assert len(frame.payload["batch"]) == 2
+
+
+def test_an_adopted_job_keeps_its_requester():
+    standby = Pair().rigs[1]
+    standby.held = {"a": held_job(1, requester="alice")}
+    standby.kill("p")
+    assert standby.dispatches("r")[0].payload["job"]["requester"] == "alice"
+
+
+@pytest.mark.parametrize(("characters", "at_once"), [(10, False), (1000, True)])
+def test_the_next_dispatch_acknowledges_only_a_response_that_it_cannot_overtake(
+    characters, at_once
+):
+    rig = Rig()
+    rig.box("a")
+    (dispatch,) = rig.ask("r", batches=True)
+    rig.answer(dispatch, content="x" * characters)
+    assert [frame.follows for frame in rig.of(Type.RESPONSE)] == ["r"] * at_once

@@ -16,6 +16,7 @@ from tokenroom_protocol.cards import CardReport
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.jobs import JobInfo
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.payloads import RawWork
 
 
 @dataclass
@@ -66,7 +67,8 @@ class Adoption:
         if box is None or attempt_id in jobs.running:
             return []
         key = RequestKey(info.reply_to, info.request_id)
-        request = Request.of(key, held.work.read(), now, self._limits)
+        work = RawWork(held.work.fields | {"requester": info.requester})
+        request = Request.of(key, work.read(), now, self._limits)
         # Programs reuse ids, so only the same input makes it the same request.
         same = [j for j in jobs.by_key.get(key, []) if j.request.work.has_same_input(request.work)]
         job = next((j for j in same if j.is_untried or self._runs_older_attempt(j, info)), None)
@@ -78,7 +80,7 @@ class Adoption:
             jobs.requeue(job, now, ahead=True)
         model = request.work.model or "?"
         job.deadline = now + min(info.deadline_ms / 1000, self._limits.deadline_s)
-        job.attempts.count = info.attempt
+        job.attempts.count, job.attempts.excused = 1, max(info.attempt - 1, 0)
         job.text = StreamedText(key.request_id, info.first_seq, info.continues, info.written_by)
         job.update_needs(self._roster.model(model))
         card = box.cards.get((held.gpu, model)) or Card(box, CardReport(model=model, gpu=held.gpu))
@@ -91,4 +93,4 @@ class Adoption:
     def _runs_older_attempt(self, job: Job, info: JobInfo) -> bool:
         """Return whether we adopted an attempt from which the last bridge had already moved on."""
         is_adopted = job.attempt is not None and not self._dispatcher.is_ours(job.attempt.id)
-        return is_adopted and job.attempts.count < info.attempt
+        return is_adopted and job.attempts.total < info.attempt

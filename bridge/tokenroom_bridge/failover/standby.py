@@ -26,7 +26,8 @@ class Standby:
                 self._jobs.requeue(job, now, ahead=False)
             if job.text.next_seq:
                 self._jobs.note_client_text(job, has_text=True)
-            job.attempts.count, job.text = 0, StreamedText(job.request.key.request_id)
+            job.attempts.count = job.attempts.excused = 0
+            job.text = StreamedText(job.request.key.request_id)
 
     def take_over(self, now: float) -> None:
         """After a takeover, give the clients of streams time to say whether they have text."""

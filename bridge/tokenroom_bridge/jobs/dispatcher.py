@@ -13,13 +13,14 @@ from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_protocol import errors, features, messages
 from tokenroom_protocol.errors import ModelNotLoadedError, TokenroomError
 from tokenroom_protocol.jobs import Dispatch, JobInfo
-from tokenroom_protocol.limits import PIECE_BYTES, Limits
+from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.payloads import RawOutcome
 from tokenroom_protocol.work.base import Result
 from tokenroom_protocol.work.embed import EmbedResult
 
 _MOST_UNACKNOWLEDGED = 128  # their ids must fit into the envelope of a dispatch
-_SMALL_RESPONSE_BYTES = PIECE_BYTES // 2  # a dispatch could overtake a response sent in pieces
+_WHOLE_FRAME_BYTES = 1024
+_ENVELOPE_BYTES = 128  # of a response's frame, without the id and the addresses
 
 
 class Dispatcher:
@@ -59,7 +60,8 @@ class Dispatcher:
         info = JobInfo(
             reply_to=key.client,
             request_id=key.request_id,
-            attempt=job.attempts.count,
+            requester=job.request.requester.caller or "",
+            attempt=job.attempts.total,
             deadline_ms=milliseconds(job.deadline - now),
             chunk_deadline_ms=milliseconds(self._limits.deadline_s),
             first_seq=attempt.first_seq,
@@ -97,7 +99,7 @@ class Dispatcher:
             expected, client = job.text.transcript.next_seq, job.request.key.client
             if chunk.seq == expected:
                 job.deadline = now + self._limits.deadline_s
-                passed = job.text.add(chunk.delta, job.attempts.count, now)
+                passed = job.text.add(chunk.delta, job.attempts.total, now)
                 if job.client_takes_batches:
                     batches.setdefault(client, []).append(passed)
                 else:
@@ -167,13 +169,18 @@ class Dispatcher:
         in between repeats the response, which only clients that take batches know to ignore.
         """
         box, agent = attempt.card.box, attempt.card.box.report.agent
-        is_small = 0 < job.text.transcript.outcome_bytes < _SMALL_RESPONSE_BYTES
-        if job.client_takes_batches and is_small and agent and agent.version >= 2:
+        if job.client_takes_batches and self._left_whole(job) and agent and agent.version >= 2:
             _, attempt_ids = self._unacknowledged.setdefault(box, (now, []))
             if len(attempt_ids) < _MOST_UNACKNOWLEDGED:
                 attempt_ids.append(attempt.id)
                 return []
         return self.stop(attempt, follows=job.request.key.request_id)
+
+    def _left_whole(self, job: Job) -> bool:
+        """Return whether the job's response is so small that no later frame can overtake it."""
+        (client, request_id), size = job.request.key, job.text.transcript.outcome_bytes
+        names = f"{self._address}{client}{request_id}".encode()
+        return 0 < size <= _WHOLE_FRAME_BYTES - _ENVELOPE_BYTES - len(names)
 
     def stop(self, attempt: Attempt | None, follows: str | None = None) -> list[Action]:
         if attempt is None or attempt.card.box.legacy:

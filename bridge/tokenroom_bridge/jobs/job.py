@@ -42,6 +42,9 @@ class AttemptLog:
     """What a job's attempts have come to so far."""
 
     count: int = 0
+    """The attempts that count towards the limit."""
+    excused: int = 0
+    """Those that do not: an earlier bridge's, and those that we stopped though nothing failed."""
     tries: list[Try] = field(default_factory=list)
     failed_on: set[Card] = field(default_factory=set)
     crashes: int = 0
@@ -49,6 +52,13 @@ class AttemptLog:
     spare_last_card_until: float = 0.0
     lost_a_box: bool = False
     """Whether a box with its model went offline while it waited. That decides its error."""
+
+    @property
+    def total(self) -> int:
+        return self.count + self.excused
+
+    def excuse_last(self) -> None:
+        self.count, self.excused = self.count - 1, self.excused + 1
 
     def record(self, attempt: Attempt, outcome: str, now: float) -> None:
         node, gpu = attempt.card.box.report.node, attempt.card.report.gpu

@@ -22,7 +22,7 @@ def complete_result(job: Job, result: Result, now: float) -> Result:
         "model": job.model,
         "node": attempt.card.box.report.node,
         "gpu": result.gpu or attempt.card.report.gpu,
-        "attempts": job.attempts.count,
+        "attempts": job.attempts.total,
         "elapsed_ms": milliseconds(now - received_at),
         "queue_ms": max(began_ms - sum(failed.ms for failed in job.attempts.tries), 0),
         "first_token_ms": first_token_ms,
