@@ -20,8 +20,12 @@ TOKEN = "benchmark-room"
 TOKENROOM = [sys.executable, "-m", "tokenroom_cli"]
 
 
+def system_program(name):
+    return shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin")
+
+
 def nats_server():
-    return shutil.which("nats-server", path=os.environ["PATH"] + ":/usr/sbin")
+    return system_program("nats-server")
 
 
 class ChildProcess:
@@ -57,8 +61,13 @@ class ChildProcess:
     def output(self):
         return self._log.read_bytes()[self._from :].decode(errors="replace")
 
-    async def ready(self):
-        await until(lambda: re.search(self._ready, self.output), 60)
+    async def ready(self, seconds=60):
+        def is_ready():
+            found = re.search(self._ready, self.output)
+            assert found or self.process.poll() is None, f"{self.name} has ended: {self.output}"
+            return found
+
+        await until(is_ready, seconds)
 
     def connections(self):
         return psutil.Process(self.process.pid).net_connections()

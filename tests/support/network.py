@@ -21,6 +21,21 @@ table ip home {
 _CUT = "table ip cut { chain every { type filter hook forward priority -9; policy drop; }; }"
 
 
+@contextlib.contextmanager
+def namespace(ip, machine):
+    """Make an empty network namespace, yield its name, and remove it."""
+    name = _namespace_name(machine)
+    subprocess.run([ip, "netns", "add", name], check=True)
+    try:
+        yield name
+    finally:
+        subprocess.run([ip, "netns", "delete", name])
+
+
+def _namespace_name(machine):
+    return f"tr{os.getpid()}-{machine}"
+
+
 class Network:
     """Its machines are `server` and the HOMES."""
 
@@ -29,7 +44,7 @@ class Network:
 
     def inside(self, machine):
         """What to put before a command."""
-        return (self._ip, "netns", "exec", self._namespace(machine))
+        return (self._ip, "netns", "exec", _namespace_name(machine))
 
     def cut(self, home):
         """Packets vanish, as when a plug is pulled: neither side is told."""
@@ -51,9 +66,7 @@ class Network:
     def built(self):
         with contextlib.ExitStack() as made:
             for machine in ("server", *HOMES, *(f"{home}-router" for home in HOMES)):
-                name = self._namespace(machine)
-                subprocess.run([self._ip, "netns", "add", name], check=True)
-                made.callback(subprocess.run, [self._ip, "netns", "delete", name])
+                made.enter_context(namespace(self._ip, machine))
                 self._configure(machine, "link set lo up")
             self._configure("server", "link add net type bridge", *_up("net", SERVER))
             for number, home in enumerate(HOMES, 2):
@@ -64,8 +77,8 @@ class Network:
         router = f"{home}-router"
         self._configure(
             router,
-            f"link add wan type veth peer name {home} netns {self._namespace('server')}",
-            f"link add lan type veth peer name eth netns {self._namespace(home)}",
+            f"link add wan type veth peer name {home} netns {_namespace_name('server')}",
+            f"link add lan type veth peer name eth netns {_namespace_name(home)}",
             *_up("wan", public_address),
             *_up("lan", "192.168.250.1"),
         )
@@ -73,9 +86,6 @@ class Network:
         self._configure(home, *_up("eth", HOME_ADDRESS), "route add default via 192.168.250.1")
         self._run(router, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
         self._run(router, self._nft, "-f", "-", stdin=_NAT)
-
-    def _namespace(self, machine):
-        return f"tr{os.getpid()}-{machine}"
 
     def _configure(self, machine, *lines):
         self._run(machine, self._ip, "-batch", "-", stdin="\n".join(lines))

@@ -1,0 +1,1 @@
+"""Measures tokenroom beside nginx over shaped home lines."""
