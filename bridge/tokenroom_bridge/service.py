@@ -16,13 +16,14 @@ from tokenroom_protocol.payloads import RawOutcome
 
 log = structlog.get_logger()
 
-_TICKS_PER_HEARTBEAT = 4
+_TICKS_PER_TIMEOUT = 4
 
 
 class BridgeService:
     def __init__(self, link: Link, limits: Limits, policy: str = "least-in-flight") -> None:
         self._link = link
-        self._tick_s = limits.heartbeat_s / _TICKS_PER_HEARTBEAT
+        self._tick_s = limits.heartbeat_s / _TICKS_PER_TIMEOUT
+        self._busy_tick_s = min(self._tick_s, limits.box_suspect_s / _TICKS_PER_TIMEOUT)
         self._bridge = Bridge(link.address, limits, policy)
         self._request_log = RequestLog("bridge", limits)
 
@@ -32,7 +33,8 @@ class BridgeService:
             group.create_task(self._link.run(self._handle))
             while True:
                 self._handle(Tick(self._link.hearing))
-                await asyncio.sleep(self._tick_s)
+                is_busy = bool(self._bridge.jobs.running)
+                await asyncio.sleep(self._busy_tick_s if is_busy else self._tick_s)
 
     async def finish(self) -> None:
         """Before a planned stop, wait until the jobs have ended or a standby can adopt them."""

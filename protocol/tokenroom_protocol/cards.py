@@ -15,6 +15,9 @@ from tokenroom_protocol.work.kinds import kinds_for
 VERSION = 3
 OLDEST_VERSION = 1
 
+PROBE_ID = "probe"
+"""The request id with which a bridge asks a box only for a sign of life."""
+
 
 class CardState(StrEnum):
     LOADING = "loading"

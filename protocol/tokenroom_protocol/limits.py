@@ -29,7 +29,7 @@ class Limits(BaseModel):
 
     # Relay and links
     backlog_bytes: Count = 64 * MIB
-    write_stall_s: Seconds = 10
+    write_stall_s: Seconds = 20
     room_peers: Count = 4096
     relay_peers: Count = 16384
     link_silence_s: Seconds = 15
@@ -62,6 +62,7 @@ class Limits(BaseModel):
 
     # Boxes and engines
     heartbeat_s: Seconds = 1
+    box_suspect_s: Seconds = 0.5
     box_silence_s: Seconds = 4
     box_grace_s: Seconds = 10
     legacy_poll_s: Seconds = 5

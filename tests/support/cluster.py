@@ -32,6 +32,7 @@ from tokenroom_relay.service import RelayService
 TOKEN = "the-room-token"
 QUICK = {"heartbeat_s": 0.05, "box_silence_s": 1, "box_grace_s": 1, "legacy_poll_s": 0.1}
 QUICK["bridge_silence_s"] = 1
+QUICK["box_suspect_s"] = 60  # on a busy machine, jobs must not move before `box_silence_s`
 
 
 async def run_on(box, work, dispatch=None):

@@ -116,13 +116,13 @@ def test_a_killed_box_fails_over_at_once_and_its_late_answer_is_ignored():
 
 
 @pytest.mark.parametrize("silence_s", [2, 4])
-def test_a_silent_box_is_gone_after_the_limit(silence_s):
-    rig = rig_with("a", "b", box_silence_s=silence_s)
+def test_a_job_leaves_a_silent_box_at_the_latest_after_the_limit(silence_s):
+    rig = rig_with("a", "b", box_silence_s=silence_s, box_suspect_s=60)
     rig.ask("r")
     rig.freeze("a")
     rig.wait(silence_s - 0.25)
     assert len(rig.dispatches("r")) == 1
-    rig.wait(0.25)
+    rig.wait(0.5)  # one more tick shows that the other box lives
     assert rig.dispatches("r")[1].to == "b"
 
 

@@ -71,6 +71,8 @@ class Agent:
             case messages.ListJobs() if self._may_answer(event):
                 self._send_report()  # first, so that the bridge knows the cards of the jobs
                 self._requests.list_jobs(event)
+            case messages.ListCards(request_id=cards.PROBE_ID) if event.to == self._link.address:
+                self._send_report()  # a heartbeat is smaller than a reply, and passes other frames
             case messages.ListCards(with_detail=False) if self._may_answer(event):
                 self._send_report(event.request_id, event.sender)
             case messages.ListCards() if self._may_answer(event):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from tokenroom_bridge.boxes.speed import CardSpeed
+from tokenroom_common.delays import Delays
 from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardReport, CardState
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.interfaces import LineSpeed
@@ -76,14 +77,20 @@ class Card:
         return self.report.model_copy(update={"identity": self.identity, "state": state})
 
     def take_report(self, report: CardReport) -> None:
-        self.report, self.ready = report, report.state == CardState.READY and not self.held
+        self.report = report
+        self.update_ready()
         self.load = len(self.slot_uses) + (report.direct or 0)
         if report.state in (CardState.LOADING, CardState.RESTARTING, CardState.FAILED):
             self.cache_lost_at = self.started
             self.measured = None  # it may come back with another model
 
     def hold(self, held: bool) -> None:
-        self.held, self.ready = held, self.report.state == CardState.READY and not held
+        self.held = held
+        self.update_ready()
+
+    def update_ready(self) -> None:
+        may_get_jobs = not self.held and self.box.suspected_at is None
+        self.ready = may_get_jobs and self.report.state == CardState.READY
 
     def take_slot(self, use: SlotUse) -> None:
         self._count_load(use.started_at)
@@ -115,7 +122,18 @@ class Box:
     """Where its messages go: its own address, or `legacy` for a box of the base protocol."""
     report: BoxReport
     heard_at: float
+    probed_at: float | None = None
+    """When it was asked for the sign of life that it still owes."""
+    suspected_at: float | None = None
+    """Set while it is silent for longer than usual, or lost. It then gets no new jobs."""
     lost_at: float | None = None
+    """Set once it has disconnected, or has been silent for very long."""
+    may_be_redialling: bool = False
+    """Whether it has disconnected so lately that it is not yet declared offline."""
+    forget_at: float = math.inf
+    returns: int = 0
+    """How often it was heard again after a suspicion."""
+    delays: Delays = field(default_factory=Delays)
     last_heartbeat: Raw | None = None
     """Most heartbeats repeat the last one, and then need not be validated."""
     in_flight_bytes: int = 0
@@ -132,6 +150,16 @@ class Box:
     @property
     def key(self) -> tuple[str, str]:
         return self.address, self.report.instance_id
+
+    @property
+    def is_offline(self) -> bool:
+        return self.lost_at is not None and not self.may_be_redialling
+
+    def suspect(self, since: float | None) -> None:
+        """Begin a suspicion, or end it with None."""
+        self.suspected_at = since
+        for card in self.cards.values():
+            card.update_ready()
 
     def take_load(self, report: BoxReport) -> bool:
         """Take the report if only its direct load has changed, as it may 50 times a second."""

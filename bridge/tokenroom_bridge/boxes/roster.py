@@ -92,7 +92,7 @@ class Roster:
         is_same = was_live and _indexed_fields(box.report) == _indexed_fields(report)
         self.boxes[box.key] = box
         box.report, box.heard_at, box.lost_at, box.last_heartbeat = report, listened, None, None
-        box.line = _line_speed(report)
+        box.line, box.may_be_redialling = _line_speed(report), False
         earlier, box.cards = box.cards, {}
         for entry in report.models:
             key = (entry.gpu, entry.model)
