@@ -1,4 +1,4 @@
-"""Gives each error its HTTP status, which is the same in every dialect."""
+"""Gives each error its HTTP status and headers, which are the same in every dialect."""
 
 from tokenroom_protocol.errors import ModelError, TokenroomError
 
@@ -32,3 +32,11 @@ def status_of(error: TokenroomError) -> int:
     if isinstance(error, ModelError) and error.engine_status in (400, 422):
         return 400  # the engine blames the request, so an SDK should not try it again
     return _STATUS_BY_CODE.get(error.code, 502)
+
+
+def headers_of(error: TokenroomError) -> dict[str, str]:
+    """Return the headers that tell a client what to do about an error."""
+    status = status_of(error)
+    if status == 401:
+        return {"WWW-Authenticate": "Bearer"}
+    return {"Retry-After": "1"} if status == 429 or error.code == "overloaded" else {}

@@ -13,8 +13,9 @@ from tokenroom_protocol.limits import Limits
 
 
 class GatewayService:
-    def __init__(self, listener: socket.socket, limits: Limits) -> None:
+    def __init__(self, listener: socket.socket, limits: Limits, file_share: float) -> None:
         self._listener = listener
+        self._file_share = file_share
         self._limits = limits
         self._closing = asyncio.Event()
         self._closed = asyncio.Event()
@@ -23,7 +24,7 @@ class GatewayService:
         self, app: ASGIApp, room: RoomBackend, dashboard: Dashboard, monitor: Monitor
     ) -> None:
         """Serve until cancelled or finished, or until a part fails."""
-        serving = serve_http(app, self._listener, self._limits, self._closing)
+        serving = serve_http(app, self._listener, self._limits, self._closing, self._file_share)
         # They stop in this order: the aborted requests must still be counted, and their cancels
         # must still reach the room.
         parts = (serving, dashboard.run(), monitor.run(), room.stay_connected())

@@ -270,9 +270,9 @@ async def test_stalled_uploads_and_connections_are_bounded(cluster):
     await cluster.gateway()
     half = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode()
     stalled = [await raw_request(cluster, half) for _ in range(2)]
+    assert b"503" in await (await raw_request(cluster, half)).readline()
     for reader in stalled:
         assert b"408" in await reader.readline()
-    assert b"503" in await (await raw_request(cluster, half)).readline()
 
 
 async def test_a_long_silence_is_filled_with_real_events(cluster):

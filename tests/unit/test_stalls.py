@@ -19,7 +19,7 @@ def get(path):
 
 async def app(scope, receive, send):
     body = b"" if scope["path"] == "/empty" else BODY
-    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.start", "status": 200, "headers": []})
     is_stream = scope["path"] == "/stream"
     await send({"type": "http.response.body", "body": body, "more_body": is_stream})
     while is_stream and (await receive())["type"] != "http.disconnect":

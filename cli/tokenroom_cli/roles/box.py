@@ -74,7 +74,9 @@ class BoxRole:
 
     async def _serve_http(self, listener: socket.socket) -> None:
         app = build_app(self._settings, self.service.backend, listener, "box", needs_model=True)
-        await serve_http(app, listener, self._settings.limits, asyncio.Event())
+        # A request also takes a file for its engine. Under `up`, most files are the gateway's.
+        file_share = 0.1 if self._command == "up" else 0.5
+        await serve_http(app, listener, self._settings.limits, asyncio.Event(), file_share)
 
     def _operator_keys(self) -> list[str]:
         """Return the operators' public keys. A relay on this machine may create one at any time."""

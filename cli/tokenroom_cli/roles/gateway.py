@@ -17,13 +17,15 @@ from tokenroom_protocol.interfaces import Link
 class GatewayRole:
     """Binds the gateway's port at once, and wires its parts when it is given a room."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, beside_box: bool = False) -> None:
         self._settings = settings
         host, port = settings.gateway_host, settings.gateway_port
         self._listener = ports.bind_http(settings, host, port, "gateway", "--port")
         self.url = ports.local_url("http", self._listener)
         self._logins = Logins(settings.home, settings.limits)
-        self._service = GatewayService(self._listener, settings.limits)
+        # Beside a box, a request also takes a file for its engine, and the box has a port too.
+        file_share = 0.4 if beside_box else 1
+        self._service = GatewayService(self._listener, settings.limits, file_share)
         self.finish = self._service.finish
 
     async def run(

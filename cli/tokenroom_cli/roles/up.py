@@ -35,7 +35,7 @@ def run_cluster(settings: Settings, *, with_box: bool) -> None:
             f"This machine has joined a room, and `up` would start another. Run `{command_name()} "
             f"box` or `gateway` instead, or leave the room by deleting {joined}."
         )
-    gateway = GatewayRole(settings)
+    gateway = GatewayRole(settings, beside_box=with_box)
     box = BoxRole(settings, "up") if with_box else None
     relay = RelayRole(settings, "--relay-port")
 

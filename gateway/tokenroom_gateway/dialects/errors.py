@@ -4,12 +4,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenroom_gateway.caller import caller_of
-from tokenroom_gateway.http_errors import status_of
+from tokenroom_gateway.http_errors import headers_of, status_of
 from tokenroom_gateway.json_fields import Json
 from tokenroom_gateway.reply import json_response
 from tokenroom_protocol.errors import ContextExceededError, TokenroomError
 
-_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _OPENAI_PATHS = ("/v1/chat/", "/v1/completions", "/v1/embeddings", "/v1/responses")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _OPENAI_CODES = {
@@ -48,10 +47,11 @@ def error_response(request: Request, error: TokenroomError) -> Response:
         body = ollama_error(error, _overflow_wording(path))
     elif is_anthropic(request) and not path.startswith(_OPENAI_PATHS):
         body = {"type": "error", "error": anthropic_error(error)}
-        body["request_id"] = caller_of(request).request_id
+        if hasattr(request.state, "caller"):  # a full server refuses before there is one
+            body["request_id"] = caller_of(request).request_id
     else:
         body = {"error": openai_error(error, _prompt_field(path), _overflow_wording(path))}
-    return json_response(body, status, _HEADERS_BY_STATUS.get(status))
+    return json_response(body, status, headers_of(error))
 
 
 def _prompt_field(path: str) -> str:
