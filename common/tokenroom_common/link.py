@@ -1,15 +1,23 @@
-"""A peer's link to its room over a WebSocket. It reconnects whenever the connection is lost."""
+"""A peer's link to its room over a WebSocket. It reconnects whenever the connection is lost.
+
+A silent connection is kept until another is open, because the silence may be only a stall.
+"""
 
 import asyncio
+import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from tokenroom_common.backoff import Backoff
 from tokenroom_common.connection import RELAY_HEADER, Connection
+from tokenroom_common.delays import Delays
 from tokenroom_common.dial import Dialer, display_url
 from tokenroom_common.relay_check import unjoined_relays
+from tokenroom_common.relay_watch import RelayWatch
 from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol import codec, frames
 from tokenroom_protocol.errors import TokenroomError, UnreachableError
@@ -22,8 +30,17 @@ from tokenroom_protocol.text import printable
 log = logging.getLogger("tokenroom.link")
 
 _RELAY_CHECK_EVERY_S = 600
-_WATCH_STEPS = 6
 _SILENT = "silent for too long"
+_ROUND_TRIPS_TO_DIAL = 4
+_IN_USE_FOR_HEARTBEATS = 2.5  # a client that waits for an answer sends or hears something sooner
+
+
+class _Relay(NamedTuple):
+    """An open connection to a relay."""
+
+    url: str
+    connection: Connection
+    has_extensions: bool
 
 
 class WebSocketLink:
@@ -38,12 +55,18 @@ class WebSocketLink:
         self._dialer = Dialer(settings, self.address, role)
         self._connection: Connection | None = None
         self._silent_relay: str | None = None
-        self._has_extensions = self._reply_is_late = False
-        self._pinged_at = 0.0
+        self._has_extensions = False
+        self._delays = Delays()
+        self._watch = self._new_watch()
+        self._round_trip_s = 0.0
+        self._used_at = -math.inf
+        self._has_received = False
+        self._replacement: asyncio.Task[_Relay | None] | None = None
+        """Dials while the present connection is silent."""
 
     @property
     def hearing(self) -> bool:
-        if self._connection is None or self._reply_is_late:
+        if self._connection is None or self._watch.is_late:
             return False
         # Through a plain relay, one large frame holds up all the others.
         is_held_up = self._connection.is_mid_message or self._connection.outbox.fragmenting
@@ -62,8 +85,9 @@ class WebSocketLink:
             return
         frame = codec.to_frame(message)
         data = frames.encode(frame, self.address, self._limits)
-        if not connection.outbox.size:
-            self._ping_if_quiet(connection)
+        self._used_at = now = time.monotonic()
+        if self._watch.ping_is_due(now, connection.received_at):
+            connection.ping()  # it costs less in one write with a frame
         if not connection.send(frame, data):
             # Dropping one frame would garble an answer; after a reconnect all is sent again.
             connection.abort("too much is waiting to be sent")
@@ -78,6 +102,7 @@ class WebSocketLink:
             await self._stay_connected(handle)
         finally:
             checking.cancel()
+            self._drop_replacement()
 
     async def _check_relays(self) -> None:
         """Warn if the relays are not joined. It takes two checks: new relays have yet to meet."""
@@ -99,96 +124,150 @@ class WebSocketLink:
         while True:
             lasted_s = 0.0
             try:
-                url, connection, self._has_extensions = await self._dial_in_turn()
+                relay = await self._next_relay(was_admitted=was_admitted)
             except TokenroomError as error:
                 if not was_admitted and not isinstance(error, UnreachableError):
                     raise
                 reason = error.message
             else:
                 was_admitted, last_reason, since = True, "", time.monotonic()
+                url = display_url(relay.url)
                 log.info("relay_connected", extra={"relay": url})
-                cause = await self._use_connection(connection, handle)
+                cause = await self._use_connection(relay, handle)
                 reason = f"Lost the relay at {url}: {printable(cause)}."
                 lasted_s = time.monotonic() - since
-                self._silent_relay = url if cause.startswith(_SILENT) else None
+                self._silent_relay = relay.url if cause.startswith(_SILENT) else None
             if reason != last_reason:
                 log.warning("relay_unreachable", extra={"reason": reason})
                 handle(LinkDown(reason))
                 last_reason = reason
-            await asyncio.sleep(backoff.next_delay(lasted_s))
+            if self._replacement is None:
+                await asyncio.sleep(backoff.next_delay(lasted_s))
 
-    async def _dial_in_turn(self) -> tuple[str, Connection, bool]:
-        """Return the first relay that answers, the connection, and whether it has extensions."""
-        errors = []
+    async def _next_relay(self, *, was_admitted: bool) -> _Relay:
+        if self._replacement is not None:
+            replacement, self._replacement = await self._replacement, None
+            if replacement is not None:
+                return replacement
         # Dialling a frozen relay would take the whole timeout, so it goes last.
-        for url in sorted(self._urls, key=lambda url: display_url(url) == self._silent_relay):
+        urls = sorted(self._urls, key=lambda url: url == self._silent_relay)
+        if was_admitted and len(urls) > 1:  # another may be frozen without our knowing
+            with contextlib.suppress(TimeoutError):
+                return await self._dial_in_turn(urls, self._quick_dial_s)
+        return await self._dial_in_turn(urls)
+
+    @property
+    def _quick_dial_s(self) -> float:
+        """How long a dial may take if both the line and the relay work."""
+        return self._limits.link_reply_s / 2 + _ROUND_TRIPS_TO_DIAL * self._round_trip_s
+
+    async def _dial_in_turn(self, urls: list[str], timeout_s: float | None = None) -> _Relay:
+        """Return the first relay that admits us. If none does and one was slow: TimeoutError."""
+        errors = []
+        for url in urls:
             try:
-                connection, headers = await self._dialer.dial(url)
-                return display_url(url), connection, RELAY_HEADER in headers
+                async with asyncio.timeout(timeout_s):
+                    connection, headers = await self._dialer.dial(url)
+                return _Relay(url, connection, RELAY_HEADER in headers)
+            except TimeoutError:
+                pass
             except TokenroomError as error:
                 errors.append(error)
+        if len(errors) < len(urls):
+            raise TimeoutError
         if any(isinstance(error, UnreachableError) for error in errors):
             raise UnreachableError(" ".join(error.message for error in errors))
         raise errors[0]
 
-    async def _use_connection(
-        self, connection: Connection, handle: Callable[[LinkEvent], None]
-    ) -> str:
+    async def _use_connection(self, relay: _Relay, handle: Callable[[LinkEvent], None]) -> str:
         """Carry messages until the connection ends, and return why it did."""
-        self._connection, self._reply_is_late = connection, False
-        watching = asyncio.create_task(self._watch_for_silence(connection))
+        self._connection = connection = relay.connection
+        self._has_extensions, self._watch = relay.has_extensions, self._new_watch()
         try:
-            handle(LinkUp(self._has_extensions))
+            handle(LinkUp(relay.has_extensions))
             connection.listen(partial(self._receive, handle), on_too_large=connection.abort)
-            return await asyncio.shield(connection.closed)
+            await self._watch_until_closed(relay)
+            return connection.closed.result()
         except asyncio.CancelledError:
             await connection.finish()  # the last messages, such as cancels, should still arrive
             raise
         finally:
             self._connection = None
-            watching.cancel()
             connection.abort()
 
     def _receive(self, handle: Callable[[LinkEvent], None], data: bytes) -> None:
         try:
             frame = frames.decode(data, self._limits)
             if frame.to in (None, self.address, self._role):  # a plain relay broadcasts everything
+                self._has_received = True
                 handle(codec.to_message(frame))
         except JunkFrameError:
             pass
         except Exception:  # one frame's bug must not end the other requests
             log.exception("frame_failed")
 
-    def _ping_if_quiet(self, connection: Connection) -> None:
-        """Send the ping that is soon due. It costs the relay less in one write with a frame."""
-        now, quiet_since = time.monotonic(), max(connection.received_at, self._pinged_at)
-        if now - quiet_since > self._limits.link_reply_s / _WATCH_STEPS:
-            self._pinged_at = now
+    def _new_watch(self) -> RelayWatch:
+        # A bridge must know at once when it cannot hear, or it would blame the others.
+        quick = len(self._urls) > 1 or self._role is Role.BRIDGES
+        return RelayWatch(self._limits, self._delays, time.monotonic(), quick=quick)
+
+    async def _watch_until_closed(self, relay: _Relay) -> None:
+        """Ping the relay when it is quiet, and replace the connection if it stays silent."""
+        connection, watch = relay.connection, self._watch
+        parts_sent, suspected_at = connection.parts_sent, 0.0
+        while True:
+            awaited = filter(None, [connection.closed, self._replacement])
+            await asyncio.wait(awaited, timeout=watch.step_s, return_when=asyncio.FIRST_COMPLETED)
+            if connection.closed.done():
+                return
+            is_uploading = connection.parts_sent != parts_sent and connection.has_backlog
+            now, parts_sent = time.monotonic(), connection.parts_sent
+            self._step(connection, now, is_uploading=is_uploading)
+            suspected_at = now if watch.is_suspect else suspected_at
+            if self._replacement is not None and self._replacement.done():
+                connection.abort(f"{_SILENT} (limit link_reply_s)")
+            elif watch.is_dead:
+                self._drop_replacement()
+                connection.abort(f"{_SILENT} (limit link_silence_s)")
+            elif watch.is_suspect or watch.is_overdue:
+                self._replacement = self._replacement or asyncio.create_task(self._replace(relay))
+            # What has ended the silence may be the relay closing this connection for the new one.
+            elif now - suspected_at > 2 * (watch.step_s + self._round_trip_s):
+                self._drop_replacement()
+
+    def _step(self, connection: Connection, now: float, *, is_uploading: bool) -> None:
+        watch, received_at = self._watch, connection.received_at
+        self._round_trip_s = connection.line_speed.round_trip_s or self._round_trip_s
+        if self._has_received:
+            self._has_received, self._used_at = False, now
+        # Boxes and bridges ping with their heartbeats, but a client that waits sends nothing.
+        is_in_use = now - self._used_at < _IN_USE_FOR_HEARTBEATS * self._limits.heartbeat_s
+        may_be_waiting = is_in_use and self._role is Role.CLIENTS and len(self._urls) > 1
+        if watch.step(now, received_at, self._round_trip_s, is_uploading=is_uploading) or (
+            may_be_waiting and watch.ping_is_due(now, received_at)
+        ):
             connection.ping()
 
-    async def _watch_for_silence(self, connection: Connection) -> None:
-        """Abort the connection if the relay stays silent, even after a ping.
+    async def _replace(self, silent: _Relay) -> _Relay | None:
+        """Dial until a relay admits us. Return None once the silent connection has ended."""
+        watch, others = self._watch, [url for url in self._urls if url != silent.url]
+        backoff = Backoff(first_s=0.2, longest_s=2, healthy_s=math.inf)
+        line_works = True
+        while not silent.connection.closed.done():
+            try:
+                if watch.is_overdue:
+                    return await self._dial_in_turn([*others, silent.url])
+                if watch.is_suspect and others and line_works:
+                    return await self._dial_in_turn(others, self._quick_dial_s)
+                pause_s = watch.step_s
+            except TimeoutError:
+                line_works, pause_s = False, 0  # our own line stalls, so a move would gain nothing
+            except TokenroomError:
+                pause_s = backoff.next_delay(0)
+            await asyncio.wait([silent.connection.closed], timeout=pause_s)
+        return None
 
-        A link that is sending must hear from it within `link_reply_s`, an idle one within
-        `link_silence_s`.
-        """
-        limits = self._limits
-        step_s = min(limits.link_reply_s, limits.link_silence_s) / _WATCH_STEPS
-        silent_s, unanswered_s, pinged = 0.0, 0.0, False
-        received_at, parts_sent = connection.received_at, 0
-        while unanswered_s < limits.link_reply_s and silent_s < limits.link_silence_s:
-            await asyncio.sleep(step_s)
-            has_sent = connection.parts_sent != parts_sent
-            is_uploading = has_sent and connection.has_backlog
-            if is_uploading or connection.received_at != received_at:
-                silent_s, unanswered_s, pinged = 0.0, 0.0, False
-            else:
-                silent_s += step_s
-                unanswered_s += step_s if has_sent or unanswered_s else 0
-            received_at, parts_sent = connection.received_at, connection.parts_sent
-            self._reply_is_late = unanswered_s > limits.link_reply_s / 2
-            if not pinged and (unanswered_s or silent_s >= limits.link_silence_s * 2 / 3):
-                pinged = True
-                connection.ping()
-        limit = "link_silence_s" if silent_s >= limits.link_silence_s else "link_reply_s"
-        connection.abort(f"{_SILENT} (limit {limit})")
+    def _drop_replacement(self) -> None:
+        task, self._replacement = self._replacement, None
+        if task and not task.cancel() and not task.cancelled() and (relay := task.result()):
+            relay.connection.abort()

@@ -18,6 +18,7 @@ from typing import Any
 
 import structlog
 
+from tokenroom_common.delays import Delays
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB
 from tokenroom_relay.rooms import Rooms
@@ -27,7 +28,9 @@ log = structlog.get_logger()
 _BEAT_SUBJECT = "tokenroom.relays"
 _PIECE_BYTES = 512 * KIB
 _MORE, _FRAME, _CLAIM = b"m", b"f", b"c"
-_BEATS_PER_HEARTBEAT = 2
+_BEATS_PER_HEARTBEAT = 4
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.75, 2  # in heartbeats
+_WAIT_STEPS = 4
 
 
 @dataclass
@@ -59,6 +62,9 @@ class NatsMesh:
         self._broken.set()
         self._beats = itertools.count()
         self._client: Any = None
+        self._delays = Delays()
+        self._carried_bytes = self._carried_before = 0
+        """Sent and received so far, and up to the last ping."""
 
     def other_relay_ids(self) -> list[str]:
         return [name.decode() for name in self._others if re.fullmatch(rb"[\w-]{1,64}", name)]
@@ -141,6 +147,7 @@ class NatsMesh:
             while self._outbox:
                 room, kind, data = self._outbox.popleft()
                 self._outbox_bytes -= len(data)
+                self._carried_bytes += len(data)
                 if room not in self._subscriptions:
                     await self._subscribe(client, room)
                 for start in range(0, len(data), piece_bytes):
@@ -161,6 +168,7 @@ class NatsMesh:
         other = self._others.setdefault(sender, _OtherRelay(-1, time.monotonic()))
         data = other.partial.pop(key, bytearray())
         data += piece
+        self._carried_bytes += len(piece)
         if len(data) > self._limits.frame_bytes:
             return
         if mark == _MORE:
@@ -175,18 +183,41 @@ class NatsMesh:
         limits = self._limits
         while True:
             await client.publish(_BEAT_SUBJECT, b"%s %d" % (self._id, next(self._beats)))
-            await client.flush(timeout=2 * limits.heartbeat_s)  # a frozen server fails this
+            await self._ping(client)
             for room in [room for room in self._subscriptions if room not in self._rooms.by_key]:
                 await self._subscriptions.pop(room).unsubscribe()
             since = time.monotonic() - limits.resume_s
             self._others = {n: s for n, s in self._others.items() if s.heard_at > since}
             await asyncio.sleep(limits.heartbeat_s / _BEATS_PER_HEARTBEAT)
 
+    async def _ping(self, client: Any) -> None:
+        """Raise TimeoutError if the server is frozen. With a spare one, that is decided sooner."""
+        since, heartbeat_s = time.monotonic(), self._limits.heartbeat_s
+        most_s = _MOST_PATIENCE * heartbeat_s
+        least_s = _LEAST_PATIENCE * heartbeat_s if len(self._urls) > 1 else most_s
+        step_s = self._delays.patience_s(since, least_s, most_s) / _WAIT_STEPS
+        carried_before, steps = self._carried_before, 0
+        self._carried_before = self._carried_bytes
+        answer = asyncio.create_task(client.flush(timeout=most_s))
+        try:
+            # In steps, so that a pause of this process does not count against the server.
+            while not (await asyncio.wait([answer], timeout=step_s))[0]:
+                steps += 1
+                is_behind_large_frames = self._carried_bytes - carried_before >= _PIECE_BYTES
+                if steps >= _WAIT_STEPS and not is_behind_large_frames:
+                    raise TimeoutError
+            answer.result()
+        finally:
+            answer.cancel()
+        self._delays.add(time.monotonic() - since, since)
+
     async def _receive_beat(self, message: Any) -> None:
         sender, _, number = message.data.partition(b" ")
         if not number.isdigit():
             return
         other = self._others.setdefault(sender, _OtherRelay(-1, 0))
+        if int(number) <= other.beat:  # a server that was frozen has passed it on late
+            return
         missed = other.beat >= 0 and int(number) != other.beat + 1
         other.beat, other.heard_at = int(number), time.monotonic()
         if missed:

@@ -1,5 +1,7 @@
 """Relays joined through a real NATS server."""
 
+import contextlib
+import signal
 import subprocess
 
 import nats
@@ -15,13 +17,21 @@ from tokenroom_cli.roles.relay import RelayRole
 from tokenroom_common.relay_check import unjoined_relays
 
 
-@pytest.fixture
-def nats_url():
-    port = free_port()
+@contextlib.contextmanager
+def nats_node(port=None):
+    port = port or free_port()
     command = [nats_server() or missing("nats-server"), "-a", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-        yield f"nats://127.0.0.1:{port}"
-        server.kill()
+        try:
+            yield f"nats://127.0.0.1:{port}", server
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def nats_url():
+    with nats_node() as (url, _):
+        yield url
 
 
 async def relays(cluster, *joins):
@@ -73,3 +83,25 @@ async def test_peers_report_relays_that_are_not_joined(nats_url, cluster, caplog
     await cluster.client([first.url, alone.url])
     (report,) = await until(lambda: [r for r in caplog.records if r.message == "relays_not_joined"])
     assert f"{first.url} and {alone.url} are separate" in report.reason
+
+
+async def test_relays_meet_on_the_spare_when_their_nats_node_freezes(cluster):
+    with nats_node() as (first, node):
+        port = free_port()
+        roles = await relays(cluster, *[[first, f"nats://127.0.0.1:{port}"]] * 2)
+        await until(lambda: all(len(role.rooms.relay_ids()) == 2 for role in roles))
+        with nats_node(port):
+            peer = await Program.connect(f"{roles[0].url}/?token={TOKEN}&address=a")
+            places = [f"{role.url}/?token={TOKEN}" for role in roles]
+            sender, listener = [await Program.connect(place) for place in places]
+            for program in (peer, sender, listener):
+                cluster.exits.push_async_callback(program.close)
+            node.send_signal(signal.SIGSTOP)
+            await peer.socket.wait_closed()
+            assert peer.socket.close_code == 1012  # so that it sends again what was lost
+
+            async def heard():
+                await sender.send("llm_models", {"requestId": "hello"})
+                return listener.got("llm_models")
+
+            await until(heard)

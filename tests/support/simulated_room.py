@@ -196,7 +196,8 @@ class ClientPeer(Peer):
                     if request and (again := request.take_chunk(chunk)):
                         self.send(again)
             case messages.ClusterResponse() if event.request_id in self.open:
-                self.open[event.request_id].take_response(event.outcome)
+                if again := self.open[event.request_id].take_response(event.outcome):
+                    self.send(again)
 
 
 class SimulatedRoom:
