@@ -47,6 +47,8 @@ class Limits(BaseModel):
     deadline_s: Seconds = 600
     list_timeout_s: Seconds = 6
     choices: Count = 128
+    request_tools: Count = 4096
+    request_items: Count = 16384
     image_pixels: Count = 64_000_000
     schema_nodes: Count = 20_000
     batch_s: Annotated[float, Field(ge=0, le=1)] = 0.006
