@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenroom_bridge.boxes.roster import Roster
 from tokenroom_bridge.events import Action, Clock, Event, LogEntry, RequestEnded, Tick
+from tokenroom_bridge.failover import orphans
 from tokenroom_bridge.failover.adoption import Adoption
 from tokenroom_bridge.failover.box_monitor import BoxMonitor
 from tokenroom_bridge.failover.election import Election
@@ -33,6 +34,7 @@ from tokenroom_protocol.work.base import Result
 
 _Reply = messages.ListModels | list[Action]
 """A reply that needs no job: a model list that is yet to be made, or a refusal."""
+_TIMER_SLACK = 0.9  # a tick may come a little early
 _LIBRARY_EVENTS = (Tick, messages.CardsReply, messages.LibraryCopy, messages.PeerLeft)
 
 
@@ -56,17 +58,14 @@ class Bridge:
         self._connected = False
         self._clock = Clock(0, 0)
         self._ticked_at: float | None = None
-        self._heartbeat_at = 0.0
+        self._heartbeat_at = self._jobs_listed_at = 0.0
         self._withheld: deque[_Reply] = deque(maxlen=limits.room_peers)
         """Lists and refusals that a standby sends if the active bridge turns out to be dead."""
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        was_frozen = now - self._clock.now >= self._limits.bridge_silence_s
-        self._clock, actions = Clock(now, self._clock.listened), []
-        if was_frozen and self.election.peers:
-            self.election.step_down_after_freeze(self._clock.listened)
-            self._ticked_at = None
-            actions = self._follow_election()
+        actions = self._advance_clock(now)
+        if not self.election.active and isinstance(event, messages.Message):
+            self.election.hear_anyone(self._clock.listened)
         match event:
             # These two are the most frequent by far, and neither lets a waiting job start.
             case messages.BoxChunks():
@@ -95,16 +94,28 @@ class Bridge:
         concerns_library = is_wish or isinstance(event, _LIBRARY_EVENTS)
         if concerns_library:
             actions += self._library.follow_boxes(now)
-        if self.election.active and self._connected and self._adoption.is_complete(self._clock):
+        if self.election.active and self._connected and self._adoption.may_start_jobs(self._clock):
             actions += self._place(concerns_library=concerns_library)
         return actions + self._tell_standbys(actions) if self.election.peers else actions
+
+    def _advance_clock(self, now: float) -> list[Action]:
+        """Note the time of an event, and step down if we have stood still for too long."""
+        gap_s, self._clock = now - self._clock.now, Clock(now, self._clock.listened)
+        if not self.election.outlasts_patience(gap_s):
+            return []
+        self.election.step_down_after_freeze(self._clock.listened)
+        self._ticked_at = None
+        return self._follow_election()
 
     def _place(self, *, concerns_library: bool) -> list[Action]:
         """Start the jobs that can start, and have models loaded for those that have no card."""
         library, (now, listened) = self._library, self._clock
         # After a restart of relay and bridge together, boxes may still be waiting to redial.
-        expect_boxes = listened < self._limits.box_silence_s or library.documents.is_spreading
-        actions = self._placer.place(now, expect_boxes=expect_boxes)
+        is_new = listened < self._limits.box_silence_s
+        has_heard_all = not is_new and self._adoption.is_complete(self._clock)
+        expect_boxes = not has_heard_all or library.documents.is_spreading
+        actions = orphans.settle(self.jobs, self.roster, now)
+        actions += self._placer.place(now, expect_boxes=expect_boxes)
         if library.documents.digest:
             actions += library.answer_without_loading(now)
             if concerns_library or library.cannot_wait:
@@ -181,15 +192,24 @@ class Bridge:
         self._ticked_at, self._clock = now, Clock(now, listened)
         if listened >= heartbeat_s:
             self.roster.note_all_heard()
-        actions: list[Action] = []
-        if now - self._heartbeat_at >= heartbeat_s:
-            self._heartbeat_at, has_standby = now, self.election.active and self.election.peers
-            actions = [self._heartbeat(holds=list(self.jobs.by_digest) if has_standby else None)]
+        actions = self._heartbeat_if_due(now)
         actions += self._monitor.tick(self._clock) + self.intake.tick(self._clock)
         # Jobs inherited from another bridge have stale deadlines until the boxes have reported.
         if self.election.active and self._adoption.is_complete(self._clock):
             actions += self._library.expire(now) + self._dispatcher.expire(now)
         return actions
+
+    def _heartbeat_if_due(self, now: float) -> list[Action]:
+        """Beat once per `heartbeat_s` with the list of jobs, and in between for other bridges."""
+        election = self.election
+        if now - self._jobs_listed_at >= self._limits.heartbeat_s:
+            self._heartbeat_at = self._jobs_listed_at = now
+            has_standby = election.active and election.peers
+            return [self._heartbeat(holds=list(self.jobs.by_digest) if has_standby else None)]
+        if election.peers and now - self._heartbeat_at >= election.beat_s * _TIMER_SLACK:
+            self._heartbeat_at = now
+            return [self._heartbeat()]
+        return []
 
     def _link_up(self, event: LinkUp) -> list[Action]:
         self._connected, self._dispatcher.relay_passes_chunks = True, event.extensions
@@ -208,6 +228,7 @@ class Bridge:
             actions.append(LogEntry("bridge_standby"))
         if self._connected and election.take_over_if_due(self._clock.listened):
             dispatcher.active, dispatcher.term = True, election.term
+            self._adoption.begin_term()
             if election.term > 1:
                 self._standby.take_over(self._clock.now)
             actions += [LogEntry("bridge_active", {"term": election.term}), self._heartbeat()]
@@ -226,7 +247,7 @@ class Bridge:
         self.election.hear(sender, status, self._clock.listened)
         actions = self._follow_election()
         if self.election.active:
-            actions += self._standby.copies_for(sender, status.lacks)
+            actions += self._standby.copies_for(sender, status.lacks, self._clock.now)
             if not status.active:
                 self._standby.drop_answered(status.done, self._clock.now)
         elif status.active and status.term == self.election.term:
@@ -250,7 +271,11 @@ class Bridge:
         return self._heartbeat(key.request_id, done=[key.digest()])
 
     def _heartbeat(self, follows: str | None = None, **digests: Any) -> Action:
-        status = BridgeStatus(active=self.election.active, term=self.election.term, **digests)
+        election = self.election
+        patience_ms = milliseconds(election.patience_s(self._clock.listened))
+        status = BridgeStatus(
+            active=election.active, term=election.term, patience_ms=patience_ms, **digests
+        )
         return messages.BridgeHeartbeat(to=Role.BRIDGES, status=status, follows=follows)
 
     def _reply_or_withhold(self, asked: messages.Message, reply: _Reply) -> list[Action]:

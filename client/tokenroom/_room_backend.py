@@ -15,7 +15,7 @@ from tokenroom_protocol.errors import BadRequestError, TokenroomError, Unreachab
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.library import KeepLoaded
-from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.limits import PIECE_BYTES, Limits
 from tokenroom_protocol.overview import ModelListing, Overview
 from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 from tokenroom_protocol.work.count import CountRequest, CountResult
@@ -183,9 +183,26 @@ class RoomBackend:
         for question, _ in self._listings.values():
             self._link.send(question)
         for request in self._pending.values():
-            if request.sent and not request.outcome.done():
-                self._link.send(request.message())
+            if request.sent and request.resend_asked_at is None:
+                request.resend_asked_at = time.monotonic()
+        self._resend()
         self._send_unsent()
+
+    def _resend(self) -> None:
+        """Send the requests that a bridge has asked for, but none whose last copy may be unsent.
+
+        That copy will reach the new bridge too. A link that is never idle ends the wait in time.
+        """
+        is_uploading, overdue = self._is_uploading, time.monotonic() - self._limits.resume_s
+        for request in self._pending.values():
+            if (asked_at := request.resend_asked_at) is None or request.outcome.done():
+                continue
+            if not (is_uploading and request.may_be_uploading) or asked_at < overdue:
+                self._link.send(request.message())
+
+    @property
+    def _is_uploading(self) -> bool:
+        return self._link.unsent_bytes > PIECE_BYTES
 
     def _remove(self, request_id: str, request: PendingRequest) -> None:
         del self._pending[request_id]
@@ -205,7 +222,8 @@ class RoomBackend:
                     if request and (again := request.take_chunk(chunk)):
                         self._link.send(again)
             case messages.ClusterResponse() if request := self._unfinished(event.request_id):
-                request.take_response(event.outcome)
+                if again := request.take_response(event.outcome):
+                    self._link.send(again)
             case messages.ClusterProgress() if request := self._unfinished(event.request_id):
                 request.progress_at = time.monotonic()
             case messages.ModelsReply():
@@ -255,10 +273,12 @@ class RoomBackend:
                 asked_at = before
                 self._link.send(self._list_models())
             self._count_silence(before, heard=heard)
+            self._resend()
 
     def _count_silence(self, since: float, *, heard: bool) -> None:
         for request in self._pending.values():
-            if heard:
+            # Behind a large request, our question to the bridge may take many seconds.
+            if heard or (request.may_be_uploading and self._is_uploading):
                 request.bridge_silent_s = 0.0
             elif request.started_at <= since and (self.down or self._link.hearing):
                 request.bridge_silent_s += self._limits.heartbeat_s

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from tokenroom_protocol.frames import Payload
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.messages import Chunk
 from tokenroom_protocol.payloads import RawOutcome
@@ -32,11 +33,18 @@ class Transcript:
     def size(self) -> int:
         return len(self._lines) + self.outcome_bytes + _OVERHEAD_BYTES
 
-    def add(self, delta: Delta, attempt: int | None = None, checksum: int | None = None) -> Chunk:
+    def add(
+        self,
+        delta: Delta,
+        attempt: int | None = None,
+        checksum: int | None = None,
+        written_by: Payload | None = None,
+    ) -> Chunk:
         """Keep the delta, and return it as the next chunk."""
         row = (
             attempt,
             checksum,
+            written_by,
             delta.logprobs and [entry.to_payload() for entry in delta.logprobs],
             delta.content,
             delta.reasoning,
@@ -46,7 +54,7 @@ class Transcript:
         )
         self._lines += orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         self.next_seq += 1
-        return Chunk(self.request_id, self.next_seq - 1, delta, attempt, checksum)
+        return Chunk(self.request_id, self.next_seq - 1, delta, attempt, checksum, written_by)
 
     def finish(self, outcome: RawOutcome) -> None:
         self.outcome, self.outcome_bytes = outcome, outcome.size()
@@ -55,8 +63,8 @@ class Transcript:
         from_seq = max(from_seq, self.first_seq)
         rows = map(orjson.loads, self._lines.splitlines()[from_seq - self.first_seq :])
         return [
-            Chunk(self.request_id, seq, _delta(texts, logprobs), attempt, checksum)
-            for seq, (attempt, checksum, logprobs, *texts) in enumerate(rows, from_seq)
+            Chunk(self.request_id, seq, _delta(texts, logprobs), attempt, checksum, written_by)
+            for seq, (attempt, checksum, written_by, logprobs, *texts) in enumerate(rows, from_seq)
         ]
 
 

@@ -13,10 +13,10 @@ from tokenroom_protocol import weights_codec
 from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import ROLES, Frame, JunkFrameError, Payload, Role, Type, is_address
-from tokenroom_protocol.jobs import BridgeStatus, Dispatch, JobInfo
+from tokenroom_protocol.jobs import BridgeStatus, Dispatch, JobInfo, ReceivedText
 from tokenroom_protocol.library import KeepLoaded, SignedLibrary, Step
 from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
-from tokenroom_protocol.wire import CamelWire, Natural, Text
+from tokenroom_protocol.wire import CamelWire, Flag, Natural, Text
 from tokenroom_protocol.work.base import Delta
 
 _NO_TERM = -1  # lower than any bridge's, so no box obeys it
@@ -26,10 +26,15 @@ class _Resume(CamelWire):
     seq: Natural | None = Field(default=None, alias="resumeFrom")
 
 
+class _Received(CamelWire):
+    received: ReceivedText | None = None
+
+
 class _HeldJob(CamelWire):
     request: dict[str, Any]
     gpu: Text
     job: JobInfo
+    recalled: Flag | None = None
 
 
 def to_message(frame: Frame) -> m.Message:
@@ -85,7 +90,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
             if payload["held"] is None:
                 return m.EndOfJobs()
             held = _HeldJob.from_payload(payload["held"])
-            return m.HeldJob(work=RawWork(held.request), gpu=held.gpu, job=held.job)
+            work, recalled = RawWork(held.request), bool(held.recalled)
+            return m.HeldJob(work=work, gpu=held.gpu, job=held.job, recalled=recalled)
         case Type.RESPONSE:
             return m.BoxResponse(outcome=RawOutcome(payload))
 
@@ -108,6 +114,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
             return m.LibraryCopy(library=SignedLibrary.from_payload(payload["library"]))
         case Type.MODELS_REQUEST if "step" in payload and frame.to and frame.sender:
             return m.LibraryStep(step=Step.from_payload(payload["step"]))
+        case Type.MODELS_REQUEST if is_address(payload.get("recallFor")) and frame.sender:
+            return m.RecallJob(client=payload["recallFor"])
         case Type.MODELS_REQUEST if "term" in payload and frame.sender is not None:
             return m.ListJobs(term=_read_term(payload))
         case Type.MODELS_REQUEST:
@@ -127,7 +135,10 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
 def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case for each message)
     match message:
         case m.ClusterRequest():
-            return Type.CLUSTER_REQUEST, _write_request(message, requester=message.requester)
+            payload = _write_request(message, requester=message.requester)
+            if message.received:
+                payload["received"] = message.received.to_payload()
+            return Type.CLUSTER_REQUEST, payload
         case m.BoxRequest():
             payload = _write_request(message, targetInstance=message.target)
             return Type.REQUEST, payload | message.dispatch.to_payload()
@@ -152,7 +163,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
         case m.DropAttempt():
             return Type.RESPONSE, {"cancel": True, "term": message.term}
         case m.HeldJob():
-            held = _HeldJob(request=message.work.fields, gpu=message.gpu, job=message.job)
+            work, recalled = message.work.fields, message.recalled or None
+            held = _HeldJob(request=work, gpu=message.gpu, job=message.job, recalled=recalled)
             return Type.RESPONSE, {"held": held.to_payload()}
         case m.EndOfJobs():
             return Type.RESPONSE, {"held": None}
@@ -175,6 +187,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
             return Type.MODELS_REQUEST, {"step": message.step.to_payload()}
         case m.ListJobs():
             return Type.MODELS_REQUEST, {"term": message.term}
+        case m.RecallJob():
+            return Type.MODELS_REQUEST, {"recallFor": message.client}
         case m.ListCards():
             return Type.MODELS_REQUEST, {"detail": True} if message.with_detail else {}
         case m.CardsReply():
@@ -201,6 +215,8 @@ def _read_request(frame: Frame, request: m.Request) -> m.Request:
         request.resume_from = seq = payload.get("resumeFrom")
         if seq is not None and (type(seq) is not int or seq):  # 0 is usual, and plainly valid
             request.resume_from = _Resume.from_payload(payload).seq
+            if isinstance(request, m.ClusterRequest) and frame.sender is not None:
+                request.received = _Received.from_payload(payload).received
     except BadRequestError as error:
         request.error = error
     return request
@@ -222,7 +238,12 @@ def _read_chunks(payload: Payload) -> list[m.Chunk]:
     entries = [payload] if "requestId" in payload else payload.get("batch")
     return [
         m.Chunk(
-            request_id, seq, Delta.from_payload(entry), entry.get("attempt"), entry.get("after")
+            request_id,
+            seq,
+            Delta.from_payload(entry),
+            entry.get("attempt"),
+            entry.get("after"),
+            entry.get("writtenBy"),
         )
         for entry in (entries if isinstance(entries, list) else ())
         if isinstance(entry, dict)
@@ -238,6 +259,8 @@ def _write_chunks(message: m.Chunks) -> Frame:
         entry["requestId"], entry["seq"] = chunk.request_id, chunk.seq
         if chunk.checksum_before is not None:
             entry["attempt"], entry["after"] = chunk.attempt, chunk.checksum_before
+            if chunk.written_by:
+                entry["writtenBy"] = chunk.written_by
         entries.append(entry)
     kind = Type.CHUNK if isinstance(message, m.BoxChunks) else Type.CLUSTER_CHUNK
     payload = entries[0] if len(entries) == 1 else {"batch": entries}

@@ -1,8 +1,10 @@
 """What bridges and boxes tell each other about jobs, the requests that a bridge has accepted."""
 
 import zlib
+from functools import cached_property
 from typing import Annotated
 
+import orjson
 from pydantic import Field
 
 from tokenroom_protocol.identity import ModelIdentity
@@ -16,6 +18,24 @@ class Continuation(CamelWire):
     content: Text = ""
     reasoning: Text = ""
     logprobs: Annotated[list[TokenLogprob], Field(fail_fast=True)] | None = None
+
+
+class ReceivedText(Continuation):
+    """The part of a stream that its client has. With it, any bridge can have the rest written."""
+
+    chunks: Annotated[Natural, Field(gt=0)]
+    attempt: Natural = 1
+    """The attempt that wrote the last chunk."""
+    model: Name | None = None
+    written_by: ModelIdentity | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return len(orjson.dumps(self.to_payload()))
+
+
+def begins_with(whole: Delta | Continuation, start: Continuation) -> bool:
+    return whole.content.startswith(start.content) and whole.reasoning.startswith(start.reasoning)
 
 
 class TextChecksum:
@@ -75,6 +95,8 @@ class BridgeStatus(CamelWire):
 
     active: bool
     term: Natural
+    patience_ms: Natural | None = None
+    """How long it waits for a silent bridge. One that says so beats four times as often."""
     holds: Digests | None = None
     """From the active bridge: all its jobs. From a standby: empty, to mark its reply to that."""
     done: Digests = []

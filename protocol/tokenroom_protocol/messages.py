@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
-from tokenroom_protocol.jobs import NO_DISPATCH, BridgeStatus, Dispatch, JobInfo
+from tokenroom_protocol.frames import Payload
+from tokenroom_protocol.jobs import NO_DISPATCH, BridgeStatus, Dispatch, JobInfo, ReceivedText
 from tokenroom_protocol.library import KeepLoaded, SignedLibrary, Step
 from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
 from tokenroom_protocol.work.base import Delta
@@ -47,7 +48,9 @@ class Chunk:
     delta: Delta
     attempt: int | None = None
     checksum_before: int | None = None
-    """Of the text before it. Only the bridge sets this and `attempt`."""
+    """Of the text before it. Only the bridge sets this, `attempt` and `written_by`."""
+    written_by: Payload | None = None
+    """On an attempt's first chunk: the `ModelIdentity` of the text, for `ReceivedText`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -76,6 +79,8 @@ class Response(Message):
 class ClusterRequest(Request):
     requester: str | None = None
     """Set by the sender. A receiver finds it in the validated work."""
+    received: ReceivedText | None = None
+    """The chunks before `resume_from`, in case no bridge or box has them any more."""
 
 
 class ClusterChunks(Chunks):
@@ -177,6 +182,15 @@ class HeldJob(Message):
     work: RawWork
     gpu: str
     job: JobInfo
+    recalled: bool = False
+    """Whether it answers `RecallJob`. Its `work` then has no input."""
+
+
+@dataclass(slots=True, kw_only=True)
+class RecallJob(Message):
+    """Asks the boxes for a client's stream whose end an earlier bridge has acknowledged."""
+
+    client: str
 
 
 class EndOfJobs(Message):

@@ -14,7 +14,7 @@ from tokenroom_protocol.work.chat import ChatRequest
 
 class Pair:
     def __init__(self):
-        self.rigs = [Rig(settle=False, address=name, bridge_silence_s=2) for name in ("p", "q")]
+        self.rigs = [Rig(settle=False, address=name) for name in ("p", "q")]
         self.passed = [0, 0]
         for rig in self.rigs:
             rig.box("a")
@@ -40,10 +40,62 @@ def test_one_is_active_the_other_takes_over_in_time_and_the_old_one_yields():
     assert pair.active() == [True, False]
     pair.wait(0.75, joined=False)
     assert pair.active() == [True, False]
-    pair.wait(1.25, joined=False)
+    pair.wait(0.75, joined=False)
     assert pair.active() == [True, True]
     pair.wait(2)
     assert pair.active() == [False, True]
+
+
+def test_a_standby_gives_an_older_bridge_the_whole_time():
+    standby = Pair().rigs[1]
+    status = {"models": [], "bridge": {"active": True, "term": 1}}
+    standby.feed(Frame(Type.CLUSTER_MODELS, status, "bridges", "p"))
+    standby.wait(2.75)
+    assert not standby.bridge.election.active
+    standby.wait(0.25)
+    assert standby.bridge.election.active
+
+
+def test_a_standby_that_hears_nobody_at_all_blames_its_own_relay():
+    pair = Pair()
+    standby = pair.rigs[1]
+    standby.freeze("a")
+    standby.wait(10)
+    standby.box("a")
+    assert not standby.bridge.election.active
+    pair.wait(2)
+    assert (pair.active(), standby.bridge.election.term) == ([True, False], 1)
+
+
+def test_heartbeats_that_keep_coming_late_make_a_standby_more_patient_for_a_while():
+    pair = Pair()
+    for late_s in [1] * 3 + [1.5] * 3:
+        pair.wait(late_s, joined=False)
+        pair.wait(1)
+    assert pair.active() == [True, False]
+    pair.wait(45)
+    pair.wait(1.5, joined=False)
+    assert pair.active() == [True, True]
+
+
+def test_a_new_bridge_waits_longer_for_an_active_one_if_the_boxes_know_of_one():
+    first, later = Rig(settle=False), Rig(settle=False)
+    first.box("a")
+    later.box("a", agent={"term": 1})
+    for seconds, active in [(1.25, [True, False]), (0.25, [True, True])]:
+        first.wait(seconds)
+        later.wait(seconds)
+        assert [rig.bridge.election.active for rig in (first, later)] == active
+
+
+def test_a_large_request_is_not_copied_again_while_it_may_be_on_its_way():
+    pair = Pair()
+    active = pair.rigs[0]
+    active.ask("r", messages=user("x" * 300_000))
+    pair.wait(8)
+    assert len(active.of(Type.CLUSTER_REQUEST)) == 1
+    pair.wait(4)
+    assert len(active.of(Type.CLUSTER_REQUEST)) == 2
 
 
 def test_a_standby_says_nothing_and_forgets_what_was_answered():
@@ -91,7 +143,7 @@ async def test_a_reader_follows_one_run_when_two_bridges_stream_at_once():
     assert seen == ["It", " is", " so"]
 
 
-def test_a_new_active_bridge_starts_and_expires_nothing_that_a_quiet_box_may_hold():
+def test_a_new_active_bridge_expires_nothing_that_a_quiet_box_may_hold():
     pair = Pair()
     standby = pair.rigs[1]
     for rig in pair.rigs:
@@ -99,8 +151,8 @@ def test_a_new_active_bridge_starts_and_expires_nothing_that_a_quiet_box_may_hol
     standby.bridge.jobs.all()[0].deadline = standby.now
     standby.freeze("a")
     standby.kill("p")
-    standby.wait(3)
-    assert standby.of(Type.REQUEST) == standby.of(Type.CLUSTER_RESPONSE) == []
+    standby.wait(3.75)
+    assert standby.of(Type.CLUSTER_RESPONSE) == []
 
 
 def test_a_standby_is_ready_only_once_it_has_every_request():
@@ -123,16 +175,26 @@ def test_an_inherited_stream_starts_only_once_its_reader_says_that_it_has_nothin
     assert (len(standby.dispatches("begun")), len(standby.dispatches("fresh"))) == (0, 1)
 
 
-def test_a_takeover_waits_for_a_box_that_has_only_just_disconnected():
+def test_a_takeover_waits_a_heartbeat_for_a_box_that_has_only_just_disconnected():
     standby = Pair().rigs[1]
     standby.box("b")
     standby.ask("r")
     standby.kill("a")
     standby.kill("p")
-    standby.wait(1)
+    standby.wait(0.75)
     assert standby.of(Type.REQUEST) == []
-    standby.wait(3.25)
+    standby.wait(0.25)
     assert standby.dispatches("r")[0].to == "b"
+
+
+def test_a_box_that_has_listed_its_jobs_once_holds_nothing_up_when_it_reconnects():
+    rig = Rig()
+    rig.box("a")
+    rig.freeze("a")
+    report = {"instanceId": "llm@a", "node": "a", "models": [], "agent": {"connection": 2}}
+    rig.box("b")
+    rig.feed(Frame(Type.MODELS, report, "bridges", "a"))
+    assert [frame.to for frame in rig.ask("r")] == ["b"]
 
 
 def held_job(attempt, **job):

@@ -13,8 +13,10 @@ STATUS = {"active": True, "term": 1, "done": [], "lacks": []}
 STEP = {"id": "s", "term": 1, "digest": "d", "action": "fetch", "model": "m", "evict": []}
 SHA256 = "0" * 64
 RANGE = {"sha256": SHA256, "offset": 3, "length": 2, "hashOnly": True}
+TEXT = {"content": "It is", "reasoning": "", "chunks": 2, "attempt": 1, "writtenBy": {"layers": 2}}
 FORMS = [
     (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "batches": True}),
+    (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "received": TEXT}),
     (m.RequestCopy, Type.CLUSTER_REQUEST, "b", CHAT | {"copyFor": "c", "requester": ""}),
     (m.ClusterChunks, Type.CLUSTER_CHUNK, "b", CHUNK | {"attempt": 1, "after": 0}),
     (m.ClusterProgress, Type.CLUSTER_CHUNK, "b", {"progress": True}),
@@ -33,6 +35,7 @@ FORMS = [
     (m.EndOfJobs, Type.RESPONSE, "b", {"held": None}),
     (m.ListCards, Type.MODELS_REQUEST, None, {"detail": True}),
     (m.ListJobs, Type.MODELS_REQUEST, "boxes", {"term": 3}),
+    (m.RecallJob, Type.MODELS_REQUEST, "boxes", {"recallFor": "c"}),
     (m.AskLibrary, Type.MODELS_REQUEST, "b", {"library": None}),
     (m.LibraryCopy, Type.MODELS_REQUEST, "b", {"library": {"document": "{}", "signature": "s"}}),
     (m.LibraryStep, Type.MODELS_REQUEST, "b", {"step": STEP}),

@@ -1,4 +1,7 @@
-"""A bridge finishes an answer while its client is cut off, and then another bridge takes over."""
+"""A bridge finishes an answer while its client is cut off, and then another bridge takes over.
+
+No card can continue the text, and the box keeps no finished streams, like an older one.
+"""
 
 import pytest
 
@@ -19,7 +22,7 @@ async def takeover():
     """Return the room just after the takeover. The client has only the start of its answer."""
     room = SimulatedRoom(LIMITS, "least-in-flight")
     client, old, new = ClientPeer(room, "client"), BridgePeer(room, "a"), BridgePeer(room, "b")
-    box = BoxPeer(room, "box", "cellar", ctx=4000, slots=1, continues=["text"])
+    box = BoxPeer(room, "box", "cellar", ctx=4000, slots=1)
     room.wait(LIMITS.box_silence_s + 1)
     outcome = client.ask("hi", stream=True)
     room.wait(0.75)

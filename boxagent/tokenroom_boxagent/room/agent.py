@@ -73,6 +73,8 @@ class Agent:
                 self._requests.list_jobs(event)
             case messages.ListCards(request_id=cards.PROBE_ID) if event.to == self._link.address:
                 self._send_report()  # a heartbeat is smaller than a reply, and passes other frames
+            case messages.RecallJob():
+                self._requests.recall(event)
             case messages.ListCards(with_detail=False) if self._may_answer(event):
                 self._send_report(event.request_id, event.sender)
             case messages.ListCards() if self._may_answer(event):

@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from tokenroom_boxagent.room.finished_streams import FinishedStreams
 from tokenroom_boxagent.room.request_output import Batcher, Output
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.serving.run import Run
@@ -46,6 +47,7 @@ class RoomRequests:
         self._running: dict[_Key, dict[_Request, asyncio.Task[Result | TokenroomError]]] = {}
         self._finished = FinishedTranscripts(self._limits)
         self._unacknowledged: dict[_Key, _Request] = {}
+        self._streams = FinishedStreams(lambda name: bool(self._finished.get((_ANY_BRIDGE, name))))
 
     def take_request(self, message: messages.BoxRequest) -> None:
         """Start a request, or resume it if it is known."""
@@ -90,8 +92,13 @@ class RoomRequests:
                 self._batcher.send(held)
         self._batcher.send(messages.EndOfJobs(request_id=asked.request_id, to=asked.sender))
 
+    def recall(self, asked: messages.RecallJob) -> None:
+        if held := self._streams.find(asked):
+            self._batcher.send(held)
+
     def expire(self) -> None:
         self._finished.expire(time.monotonic())
+        self._streams.expire()
         kept = self._unacknowledged.items()
         self._unacknowledged = {key: request for key, request in kept if self._finished.get(key)}
 
@@ -108,8 +115,10 @@ class RoomRequests:
 
     def _drop(self, attempt_id: str) -> None:
         key = (_ANY_BRIDGE, attempt_id)
-        self._unacknowledged.pop(key, None)
-        self._finished.forget(key)
+        finished = self._unacknowledged.pop(key, None)
+        # A stream stays: other work can be done again, but half of an answer may not be continued.
+        if finished and not finished.run.has_sent_text:
+            self._finished.forget(key)
         for request, task in self._running.get(key, {}).items():
             request.dropped = True
             task.cancel()
@@ -118,7 +127,9 @@ class RoomRequests:
         """Send what the sender lacks. Return False if we do not hold the request."""
         transcript = self._finished.get(key)
         if requests := self._running.get(key):
-            output = next(reversed(requests)).output
+            if (request := next(reversed(requests))).dropped:
+                raise _stopped()
+            output = request.output
             output.redirect(message)
             transcript = output.transcript
         if transcript is not None:
@@ -156,6 +167,10 @@ class RoomRequests:
             del self._running[key]
         if request.dropped:
             self._log.ended(_client_id(request), "cancelled", model=model)
+            # A late message must not start it again: two runs' chunks would share one id.
+            dropped = Transcript(key[1])
+            dropped.finish(self._outcome(_stopped()))
+            self._finished.keep(key, dropped, time.monotonic())
             return
         stopping = BoxOfflineError(f"The box {self._node!r} is stopping.")
         ending = stopping if task.cancelled() else task.result()
@@ -167,9 +182,15 @@ class RoomRequests:
         self._finished.keep(key, request.output.transcript, time.monotonic())
         if request.run.dispatch.job:
             self._unacknowledged[key] = request
+            if isinstance(ending, Result) and request.run.has_sent_text:
+                self._streams.add(key[1], model, request.run.dispatch)
 
     def _outcome(self, ending: Result | TokenroomError) -> RawOutcome:
         return RawOutcome.of(ending, instanceId=cards.instance_id(self._node), node=self._node)
+
+
+def _stopped() -> BoxOfflineError:
+    return BoxOfflineError("A bridge has stopped this attempt.")
 
 
 def _client_id(request: _Request) -> str:

@@ -6,10 +6,11 @@ from tokenroom_bridge.jobs.states import JobState
 from tokenroom_bridge.jobs.streamed_text import StreamedText
 from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_protocol.jobs import BridgeStatus
-from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.limits import KIB, Limits
 from tokenroom_protocol.messages import RequestCopy
 
 _COPIES_PER_HEARTBEAT = 256
+_SLOW_LINE_BYTES_PER_S = 32 * KIB
 
 
 class Standby:
@@ -18,16 +19,19 @@ class Standby:
         self._limits = limits
         self._missed_once: set[Job] = set()
         """The copies that were not on the active bridge's last list of jobs."""
+        self._copies_due: dict[tuple[str, str], float] = {}
+        """By standby and digest: when a copy that we sent should have arrived on a slow line."""
 
     def step_down(self, now: float) -> None:
         """Keep only the requests. The boxes keep the output, for the bridge that is active now."""
         for job in self._jobs.all():
             if job.attempt is not None:
                 self._jobs.requeue(job, now, ahead=False)
-            if job.text.next_seq:
-                self._jobs.note_client_text(job, has_text=True)
-            job.attempts.count = job.attempts.excused = 0
-            job.text = StreamedText(job.request.key.request_id)
+            chunks, job.text = job.text.next_seq, StreamedText(job.request.key.request_id)
+            job.attempts.count, job.attempts.excused, job.attempts.tries = 0, 0, []
+            self._jobs.set_received(job, None)
+            if chunks:
+                self._jobs.note_client_chunks(job, chunks)
 
     def take_over(self, now: float) -> None:
         """After a takeover, give the clients of streams time to say whether they have text."""
@@ -35,6 +39,8 @@ class Standby:
         for job in self._jobs.all():
             if job.request.streams and job.request.key.client is not None:
                 job.not_before = now + self._limits.box_silence_s
+                # We have not seen its chunks, each of which renewed the deadline.
+                job.deadline = now + self._limits.deadline_s
 
     def follow(self, active: BridgeStatus, now: float) -> list[str]:
         """Drop the copies that the active bridge no longer holds. Return the digests we lack."""
@@ -56,18 +62,22 @@ class Standby:
     def drop_answered(self, digests: list[str], now: float) -> None:
         """On the active bridge: drop the orphaned jobs whose answers a standby has repeated."""
         for key in filter(None, map(self._jobs.by_digest.get, digests)):
-            if (job := self._jobs.by_key[key][-1]).state is JobState.ORPHANED:
+            job = self._jobs.by_key[key][-1]
+            if job.state is JobState.ORPHANED or (job.received and job.is_untried):
                 self._jobs.end(job, now)
 
-    def copies_for(self, standby: str, lacks: list[str]) -> list[Action]:
+    def copies_for(self, standby: str, lacks: list[str], now: float) -> list[Action]:
         """On the active bridge: return the requests that a standby missed by starting later."""
         copies: list[Action] = []
         size = 0
+        self._copies_due = {sent: due for sent, due in self._copies_due.items() if due > now}
         for key in filter(None, map(self._jobs.by_digest.get, lacks[:_COPIES_PER_HEARTBEAT])):
             job = self._jobs.by_key[key][0]
             request = job.request
-            if self._limits.window_admits(size, request.size):
+            is_on_its_way = (standby, request.digest) in self._copies_due
+            if not is_on_its_way and self._limits.window_admits(size, request.size):
                 size += request.size
+                self._copies_due[standby, request.digest] = now + size / _SLOW_LINE_BYTES_PER_S
                 copy = RequestCopy(
                     request_id=key.request_id,
                     to=standby,

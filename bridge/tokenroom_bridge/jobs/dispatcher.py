@@ -194,6 +194,9 @@ class Dispatcher:
         """Return whether this bridge began the attempt, in its present term."""
         return attempt_id.startswith(f"{self._address}-{self.term}-")
 
+    def is_adopted(self, job: Job) -> bool:
+        return job.attempt is not None and not self.is_ours(job.attempt.id)
+
     def expire(self, now: float) -> list[Action]:
         """End the jobs that are past their deadline, and send acknowledgements that are overdue."""
         self._jobs.finished.expire(now)

@@ -8,12 +8,16 @@ from tokenroom_bridge.jobs.dispatcher import Dispatcher
 from tokenroom_bridge.jobs.job import Job
 from tokenroom_bridge.jobs.quarantine import Quarantine
 from tokenroom_bridge.jobs.request import Request, RequestKey
+from tokenroom_bridge.jobs.streamed_text import Agreement
 from tokenroom_bridge.jobs.table import JobTable
+from tokenroom_common.transcript import Transcript
 from tokenroom_protocol import errors, messages
 from tokenroom_protocol.errors import OverloadedError, RequestCancelledError
 from tokenroom_protocol.frames import check_request_id
+from tokenroom_protocol.jobs import ReceivedText, begins_with
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.payloads import RawWork
+from tokenroom_protocol.work.base import Result
 
 
 @dataclass
@@ -36,12 +40,11 @@ class Intake:
             raise message.error
         if seq is not None and (repeats := self._resume(key, seq, message, now)) is not None:
             return repeats
-        job = self._new_job(key, message.work, now)
-        job.client_takes_batches = message.takes_batches
-        job.client_takes_progress = message.takes_progress
-        actions = self._accept(job, now)
-        self._note_client_text(job, now, has_text=bool(seq))
-        return actions
+        work, received = message.work, message.received
+        if received and not work.model:
+            work = RawWork(work.fields | {"model": received.model})
+        job = self._new_job(key, work, now)
+        return self._accept(job, now) + self._follow_client(job, message, now)
 
     def take_copy(self, message: messages.RequestCopy, now: float) -> list[Action]:
         """On a standby, accept a request that only the active bridge had."""
@@ -80,28 +83,56 @@ class Intake:
         self, key: RequestKey, seq: int, message: messages.ClusterRequest, now: float
     ) -> list[Action] | None:
         """Return what the client lacks from `seq` on, or None if we do not know the request."""
-        transcript = self._jobs.finished.get(key)
         if jobs := self._jobs.by_key.get(key):
-            job = jobs[-1]
-            transcript, job.client_takes_progress = job.text.transcript, message.takes_progress
-            job.client_takes_batches = message.takes_batches
-            if job.is_untried:
-                self._note_client_text(job, now, has_text=bool(seq))
-        if transcript is None:
+            actions = self._follow_client(jobs[-1], message, now)
+            return actions + _repeat(key, jobs[-1].text.transcript, seq)
+        transcript = self._jobs.finished.get(key)
+        if transcript is None or _is_another_answer(transcript, message):
             return None
-        client, request_id = key
-        repeats: list[Action] = [
-            messages.ClusterChunks(to=client, chunks=[chunk]) for chunk in transcript.chunks(seq)
-        ]
-        if outcome := transcript.outcome:
-            repeats += [messages.ClusterResponse(request_id=request_id, to=client, outcome=outcome)]
-        return repeats
+        return _repeat(key, transcript, seq)
 
-    def _note_client_text(self, job: Job, now: float, *, has_text: bool) -> None:
-        self._jobs.note_client_text(job, has_text=has_text)
-        # The bridge that sent the text may have finished the answer, and can then repeat it.
-        from_earlier_bridge = has_text and self._dispatcher.term > 1
-        job.not_before = now + self._limits.bridge_silence_s if from_earlier_bridge else 0
+    def _follow_client(
+        self, job: Job, message: messages.ClusterRequest, now: float
+    ) -> list[Action]:
+        """Take what a request says about its client, and about the chunks that it has."""
+        job.client_takes_batches = message.takes_batches
+        job.client_takes_progress = message.takes_progress
+        seq, received, actions = message.resume_from or 0, message.received, []
+        if received and self._may_continue(job, received):
+            actions = self._take_received(job, received, now)
+        if job.is_untried:
+            self._jobs.note_client_chunks(job, seq)
+            # An earlier bridge may have finished the answer, which can then be repeated.
+            from_earlier_bridge = seq and self._dispatcher.term > 1
+            job.not_before = now + self._limits.bridge_silence_s if from_earlier_bridge else 0
+        return actions
+
+    def _may_continue(self, job: Job, received: ReceivedText) -> bool:
+        limits = self._limits
+        # A frozen relay may deliver an older message late. A standby is told again at its takeover.
+        is_news = job.received is None or job.received.chunks <= received.chunks
+        is_wanted = self._dispatcher.active and job.request.streams and limits.attempts > 1
+        return (
+            is_news and is_wanted and self._jobs.held_bytes + received.size <= limits.waiting_bytes
+        )
+
+    def _take_received(self, job: Job, received: ReceivedText, now: float) -> list[Action]:
+        """Make the job go on from its client's text. Whatever we have, that cannot be undone."""
+        if (agreement := job.text.compare(received)) is Agreement.COVERS:
+            return []
+        self._jobs.set_received(job, received)
+        if (attempt := job.attempt) is None:
+            job.go_on_from_client()
+            if received.model and not job.model:
+                self._jobs.set_model(job, received.model)
+            return []
+        is_writer = self._dispatcher.is_adopted(job) and job.attempts.total >= received.attempt
+        if agreement is Agreement.LAGS and is_writer:
+            return []  # its box is about to repeat those chunks
+        job.attempts.excuse_last()
+        job.attempts.record(attempt, RequestCancelledError.code, now)
+        self._jobs.requeue(job, now, ahead=True)
+        return self._dispatcher.stop(attempt)
 
     def _new_job(self, key: RequestKey, work: RawWork, now: float) -> Job:
         if self.closed:
@@ -127,3 +158,21 @@ class Intake:
             actions = self._dispatcher.fail(evicted, full, now)
         self._jobs.add(job)
         return actions
+
+
+def _repeat(key: RequestKey, transcript: Transcript, seq: int) -> list[Action]:
+    client, request_id = key
+    repeats: list[Action] = [
+        messages.ClusterChunks(to=client, chunks=[chunk]) for chunk in transcript.chunks(seq)
+    ]
+    if outcome := transcript.outcome:
+        repeats += [messages.ClusterResponse(request_id=request_id, to=client, outcome=outcome)]
+    return repeats
+
+
+def _is_another_answer(finished: Transcript, message: messages.ClusterRequest) -> bool:
+    """Return whether a finished answer does not begin with the text that its client has."""
+    if message.received is None or finished.outcome is None:
+        return False
+    result = finished.outcome.read(message.work.kind.result)
+    return isinstance(result, Result) and not begins_with(result.as_delta(), message.received)

@@ -7,9 +7,9 @@ from tokenroom_bridge.boxes.roster import Model
 from tokenroom_bridge.jobs.needs import Needs
 from tokenroom_bridge.jobs.request import Request
 from tokenroom_bridge.jobs.states import TRANSITIONS, JobEvent, JobState
-from tokenroom_bridge.jobs.streamed_text import StreamedText
+from tokenroom_bridge.jobs.streamed_text import Agreement, StreamedText
 from tokenroom_protocol.errors import TokenroomError
-from tokenroom_protocol.jobs import Continuation
+from tokenroom_protocol.jobs import Continuation, ReceivedText
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import Try
 from tokenroom_protocol.work.generation import pool_demand
@@ -80,9 +80,11 @@ class Job:
     needs: Needs = field(default_factory=Needs)
     client_takes_batches: bool = False
     client_takes_progress: bool = False
+    received: ReceivedText | None = None
+    """What its client last said that it has, if that was not in `text` then."""
     not_before: float = 0.0
     """After a takeover, a stream waits until then for its client to say whether it has text.
-    If it has, it waits once more, for the earlier bridge to repeat a finished answer."""
+    If it has and no card can continue it, it waits once more, for a finished answer to be found."""
     pending_error: TokenroomError | None = None
     """On a standby: the error that ends the job if this bridge takes over."""
 
@@ -95,7 +97,8 @@ class Job:
 
     @property
     def is_untried(self) -> bool:
-        return self.attempt is None and not self.attempts.count
+        """Whether this bridge has neither started nor adopted it."""
+        return self.attempt is None and not self.attempts.count and not self.attempts.tries
 
     @property
     def takes_slot(self) -> bool:
@@ -104,6 +107,17 @@ class Job:
     def change(self, event: JobEvent) -> None:
         """Move to the next state. Only `JobTable` calls this, to keep its indexes right."""
         self.state = TRANSITIONS[self.state, event]
+
+    def go_on_from_client(self) -> None:
+        """Let the next attempt continue the client's text, unless ours has that already."""
+        if not (received := self.received) or self.text.compare(received) is Agreement.COVERS:
+            return
+        before = Continuation(
+            content=received.content, reasoning=received.reasoning, logprobs=received.logprobs
+        )
+        request_id = self.request.key.request_id
+        self.text = StreamedText(request_id, received.chunks, before, received.written_by)
+        self.attempts.excused += max(received.attempt - self.attempts.total, 0)
 
     def update_needs(self, model: Model) -> None:
         self.needs.update(self.request, model, self.text.next_seq)

@@ -7,7 +7,7 @@ class JobState(StrEnum):
     WAITING = auto()
     """It is in its model's queue. On a standby bridge it stays there."""
     ORPHANED = auto()
-    """Its client has text from another bridge, so it can only be adopted, never started."""
+    """Its client has text that this bridge lacks, so it can only be adopted, never started."""
     RUNNING = auto()
     """A box is working on it."""
     ENDED = auto()
@@ -20,9 +20,10 @@ class JobEvent(StrEnum):
     ADOPT = auto()
     """A box reports that it is running the job for an earlier bridge."""
     REQUEUE = auto()
-    """Its card has failed or refused it, or this bridge has become a standby."""
-    CLIENT_HAS_TEXT = auto()
-    CLIENT_HAS_NO_TEXT = auto()
+    """Its card has failed or refused it, its client has other text, or we have become a standby."""
+    LACK_CLIENT_TEXT = auto()
+    HAVE_CLIENT_TEXT = auto()
+    """Its client has no text yet, or has handed it over."""
     END = auto()
     """A result, an error, a cancel or its deadline has come."""
 
@@ -30,12 +31,12 @@ class JobEvent(StrEnum):
 TRANSITIONS = {
     (JobState.WAITING, JobEvent.DISPATCH): JobState.RUNNING,
     (JobState.WAITING, JobEvent.ADOPT): JobState.RUNNING,
-    (JobState.WAITING, JobEvent.CLIENT_HAS_TEXT): JobState.ORPHANED,
-    (JobState.WAITING, JobEvent.CLIENT_HAS_NO_TEXT): JobState.WAITING,
+    (JobState.WAITING, JobEvent.LACK_CLIENT_TEXT): JobState.ORPHANED,
+    (JobState.WAITING, JobEvent.HAVE_CLIENT_TEXT): JobState.WAITING,
     (JobState.WAITING, JobEvent.END): JobState.ENDED,
     (JobState.ORPHANED, JobEvent.ADOPT): JobState.RUNNING,
-    (JobState.ORPHANED, JobEvent.CLIENT_HAS_TEXT): JobState.ORPHANED,
-    (JobState.ORPHANED, JobEvent.CLIENT_HAS_NO_TEXT): JobState.WAITING,
+    (JobState.ORPHANED, JobEvent.LACK_CLIENT_TEXT): JobState.ORPHANED,
+    (JobState.ORPHANED, JobEvent.HAVE_CLIENT_TEXT): JobState.WAITING,
     (JobState.ORPHANED, JobEvent.END): JobState.ENDED,
     (JobState.RUNNING, JobEvent.REQUEUE): JobState.WAITING,
     (JobState.RUNNING, JobEvent.END): JobState.ENDED,

@@ -1,10 +1,23 @@
 """The part of a streamed answer that the client has been sent so far."""
 
+from enum import Enum, auto
+
 from tokenroom_common.transcript import Transcript
 from tokenroom_protocol.identity import ModelIdentity
-from tokenroom_protocol.jobs import Continuation, TextChecksum
+from tokenroom_protocol.jobs import Continuation, ReceivedText, TextChecksum, begins_with
 from tokenroom_protocol.messages import Chunk
 from tokenroom_protocol.work.base import Delta
+
+
+class Agreement(Enum):
+    """How the bridge's text of a stream compares with its client's."""
+
+    COVERS = auto()
+    """It has all that the client has, and can send the chunks that follow."""
+    LAGS = auto()
+    """It is only the start of the client's."""
+    DIFFERS = auto()
+    """The client could not use its chunks."""
 
 
 class StreamedText:
@@ -25,6 +38,7 @@ class StreamedText:
         self.has_reasoning = bool(self._before.reasoning)
         self._checksum = TextChecksum()
         self._checksum.add(self._before)
+        self._unsent_writer: ModelIdentity | None = None
 
     @property
     def next_seq(self) -> int:
@@ -32,7 +46,10 @@ class StreamedText:
 
     def add(self, delta: Delta, attempt: int, now: float) -> Chunk:
         """Keep a delta, and return the chunk to send to the client."""
-        chunk = self.transcript.add(delta, attempt, self._checksum.value)
+        writer, self._unsent_writer = self._unsent_writer, None
+        chunk = self.transcript.add(
+            delta, attempt, self._checksum.value, writer.to_payload() if writer else None
+        )
         self._checksum.add(delta)
         if delta.reasoning:
             self.has_reasoning = True
@@ -41,9 +58,19 @@ class StreamedText:
         return chunk
 
     def so_far(self) -> Continuation | None:
-        if not self.next_seq:
-            return None
-        deltas = [chunk.delta for chunk in self.transcript.chunks()]
+        return self._text_before(self.next_seq) if self.next_seq else None
+
+    def compare(self, received: ReceivedText) -> Agreement:
+        if received.chunks < self.transcript.first_seq:
+            return Agreement.DIFFERS
+        ours = self._text_before(received.chunks)
+        if received.chunks > self.next_seq:
+            return Agreement.LAGS if begins_with(received, ours) else Agreement.DIFFERS
+        is_same = (ours.content, ours.reasoning) == (received.content, received.reasoning)
+        return Agreement.COVERS if is_same else Agreement.DIFFERS
+
+    def _text_before(self, seq: int) -> Continuation:
+        deltas = [chunk.delta for chunk in self.transcript.chunks() if chunk.seq < seq]
         logprobs = [entry for delta in deltas for entry in delta.logprobs]
         return Continuation(
             content=self._before.content + "".join(delta.content for delta in deltas),
@@ -55,7 +82,7 @@ class StreamedText:
         """Record the model that is about to write."""
         earlier = self.written_by if self.next_seq else None
         both = earlier and identity and earlier.completed_by(identity)
-        self.written_by = both or earlier or identity
+        self.written_by = self._unsent_writer = both or earlier or identity
 
     def is_by_another_model(self, identity: ModelIdentity | None) -> bool:
         writer = self.written_by if self.next_seq else None

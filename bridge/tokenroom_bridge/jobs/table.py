@@ -8,6 +8,7 @@ from tokenroom_bridge.jobs.queue import Queue
 from tokenroom_bridge.jobs.request import Requester, RequestKey
 from tokenroom_bridge.jobs.states import JobEvent
 from tokenroom_common.transcript import FinishedTranscripts
+from tokenroom_protocol.jobs import ReceivedText
 from tokenroom_protocol.limits import Limits
 
 
@@ -23,6 +24,7 @@ class JobTable:
         """For each model, how many slots each requester has."""
         self.held_bytes = 0
         self.finished = FinishedTranscripts(limits)
+        self._new_orphans: dict[Job, None] = {}
 
     def all(self) -> list[Job]:
         return [job for jobs in self.by_key.values() for job in jobs]
@@ -40,11 +42,26 @@ class JobTable:
         job.model = model
         self._enqueue(job)
 
-    def note_client_text(self, job: Job, *, has_text: bool) -> None:
-        job.change(JobEvent.CLIENT_HAS_TEXT if has_text else JobEvent.CLIENT_HAS_NO_TEXT)
+    def note_client_chunks(self, job: Job, chunks: int) -> None:
+        """Note how many chunks of a job that is not running its client has from elsewhere."""
+        lacks_text = chunks > job.text.next_seq
+        job.change(JobEvent.LACK_CLIENT_TEXT if lacks_text else JobEvent.HAVE_CLIENT_TEXT)
+        if chunks:
+            self._new_orphans[job] = None
+
+    def pop_orphans(self) -> list[Job]:
+        """Return the jobs that have been found to have such chunks since the last call."""
+        orphans, self._new_orphans = self._new_orphans, {}
+        return list(orphans)
+
+    def set_received(self, job: Job, received: ReceivedText | None) -> None:
+        self.held_bytes -= job.received.size if job.received else 0
+        self.held_bytes += received.size if received else 0
+        job.received = received
 
     def start(self, job: Job, event: JobEvent, attempt: Attempt, cached_tokens: float = 0) -> None:
         job.change(event)
+        self._new_orphans.pop(job, None)
         self._dequeue(job)
         card, needs = attempt.card, job.needs
         job.attempt, job.model, job.not_before = attempt, card.report.model, 0
@@ -68,16 +85,19 @@ class JobTable:
     def requeue(self, job: Job, now: float, *, ahead: bool) -> None:
         job.change(JobEvent.REQUEUE)
         self._release(job, now)
+        job.go_on_from_client()  # an adopted attempt may end before it has repeated its chunks
         self._enqueue(job, ahead=ahead)
 
     def end(self, job: Job, now: float) -> None:
         job.change(JobEvent.END)
+        self._new_orphans.pop(job, None)
         if job.attempt is None:
             self._dequeue(job)
         else:
             self._release(job, now)
         key = job.request.key
         self.held_bytes -= job.request.size
+        self.set_received(job, None)
         self.by_key[key].remove(job)
         if not self.by_key[key]:
             del self.by_key[key]
