@@ -77,12 +77,7 @@ class Box(OnRelay, BoxPeer):
 
 
 class Client(OnRelay, ClientPeer):
-    def handle(self, event):
-        if isinstance(event, messages.ClusterResponse) and event.request_id in self.open:
-            if again := self.open[event.request_id].take_response(event.outcome):
-                self.send(again)
-        else:
-            super().handle(event)
+    pass
 
 
 class FaultyRoom(SimulatedRoom):

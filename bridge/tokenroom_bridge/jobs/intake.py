@@ -108,12 +108,13 @@ class Intake:
         return actions
 
     def _may_continue(self, job: Job, received: ReceivedText) -> bool:
-        limits = self._limits
-        # A frozen relay may deliver an older message late. A standby is told again at its takeover.
-        is_news = job.received is None or job.received.chunks <= received.chunks
-        is_wanted = self._dispatcher.active and job.request.streams and limits.attempts > 1
-        return (
-            is_news and is_wanted and self._jobs.held_bytes + received.size <= limits.waiting_bytes
+        """Return whether to go on from this text. A standby is told again when it takes over."""
+        if not (self._dispatcher.active and job.request.streams and self._limits.attempts > 1):
+            return False
+        # A frozen relay may deliver an older message late.
+        is_outdated = job.received is not None and received.chunks < job.received.chunks
+        return not is_outdated and self._jobs.held.has_room_for(
+            job.request.requester, received.size
         )
 
     def _take_received(self, job: Job, received: ReceivedText, now: float) -> list[Action]:
@@ -145,7 +146,7 @@ class Intake:
 
     def _accept(self, job: Job, now: float) -> list[Action]:
         limits, actions = self._limits, []
-        if self._jobs.held_bytes + job.request.size > limits.waiting_bytes:
+        if not self._jobs.held.has_room_for(job.request.requester, job.request.size):
             raise errors.overloaded("waiting_bytes", limits.waiting_bytes)
         self._quarantine.check(job, now)
         queue = self._jobs.waiting.get(job.model)

@@ -1,18 +1,38 @@
 """The jobs that wait for one model. Requesters take turns, so that none can starve the others."""
 
 import heapq
-from collections.abc import Iterator, Mapping
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from tokenroom_bridge.jobs.job import Job
 from tokenroom_bridge.jobs.request import Requester
 
+# A client names its callers itself. Without this bound, it could invent one for every request.
+_TURNS_PER_CLIENT = 64
+
+_Lane = OrderedDict[Job, None]  # a dict would get slow as its first entries are removed
+
+
+@dataclass(slots=True)
+class _Client:
+    """One client's part of a queue."""
+
+    jobs: int = 0
+    in_turn: dict[Requester, _Lane] = field(default_factory=dict)
+    parked: OrderedDict[Requester, _Lane] = field(default_factory=OrderedDict)
+    """Its further callers. They join the turns one by one, as the others are served."""
+
 
 class Queue:
     def __init__(self) -> None:
-        self._ahead: dict[Job, None] = {}
+        self._ahead = _Lane()
         """Jobs that skip the turns: those that are retried, and those that take no slot."""
-        self._lanes: dict[Requester, dict[Job, None]] = {}
+        self._lanes: dict[Requester, _Lane] = {}
+        self._turns: dict[Requester, None] = {}
         """The requester that was served longest ago comes first."""
+        self._clients: dict[str | None, _Client] = {}
         self._size = 0
 
     def __len__(self) -> int:
@@ -27,7 +47,17 @@ class Queue:
 
     def add(self, job: Job, *, ahead: bool) -> None:
         self._size += 1
-        (self._ahead if ahead else self._lanes.setdefault(job.request.requester, {}))[job] = None
+        if ahead:
+            self._ahead[job] = None
+            return
+        requester = job.request.requester
+        if (client := self._clients.get(requester.client)) is None:
+            client = self._clients[requester.client] = _Client()
+        client.jobs += 1
+        if requester not in self._lanes:
+            self._lanes[requester] = client.parked[requester] = _Lane()
+            self._fill_turns(client)
+        self._lanes[requester][job] = None
 
     def remove(self, job: Job) -> None:
         self._size -= 1
@@ -35,31 +65,64 @@ class Queue:
             del self._ahead[job]
             return
         requester = job.request.requester
-        del self._lanes[requester][job]
-        if not self._lanes[requester]:
+        client, lane = self._clients[requester.client], self._lanes[requester]
+        del lane[job]
+        client.jobs -= 1
+        if not client.jobs:
+            del self._clients[requester.client]
+        if not lane:
             del self._lanes[requester]
+            if client.parked.pop(requester, None) is None:
+                del client.in_turn[requester], self._turns[requester]
+                self._fill_turns(client)
 
     def move_to_back(self, requester: Requester) -> None:
-        if requester in self._lanes:
-            self._lanes[requester] = self._lanes.pop(requester)
+        if requester in self._turns:
+            client = self._clients[requester.client]
+            del self._turns[requester]
+            client.parked[requester] = client.in_turn.pop(requester)
+            self._fill_turns(client)
+
+    def _fill_turns(self, client: _Client) -> None:
+        if client.parked and len(client.in_turn) < _TURNS_PER_CLIENT:
+            requester, lane = client.parked.popitem(last=False)
+            client.in_turn[requester], self._turns[requester] = lane, None
 
     def in_turn(self, running: Mapping[Requester, int]) -> Iterator[Job]:
         """Yield the jobs, first of those with the fewest running. A yielded job may be removed."""
-        yield from reversed(list(self._ahead))
-        turns = [(running.get(who, 0), rank, who) for rank, who in enumerate(self._lanes)]
-        heapq.heapify(turns)
+        if self._ahead:
+            yield from _each_once(self._ahead, reversed)
         rest: dict[Requester, Iterator[Job]] = {}
-        while turns:
-            share, rank, who = heapq.heappop(turns)
-            if who not in rest:
-                rest[who] = iter(list(self._lanes[who]))
-            if job := next(rest[who], None):
-                yield job
-                heapq.heappush(turns, (share + 1, rank, who))
+        requesters = list(self._turns)
+        while requesters:
+            turns = [(running.get(who, 0), rank, who) for rank, who in enumerate(requesters)]
+            heapq.heapify(turns)
+            while turns:
+                share, rank, who = heapq.heappop(turns)
+                if who not in rest:
+                    rest[who] = _each_once(self._lanes[who], iter)
+                if job := next(rest[who], None):
+                    yield job
+                    heapq.heappush(turns, (share + 1, rank, who))
+            parked = (who for who in self._lanes if who not in rest)
+            requesters = list(itertools.islice(parked, len(rest)))
 
     def job_to_evict_for(self, requester: Requester) -> Job | None:
-        """Return the newest job of the requester with the most, if that has more than its share."""
-        longest = max(self._lanes.values(), key=len, default={})
-        if len(longest) <= len(self._lanes.get(requester, ())) + 1:
-            return None
-        return next(reversed(longest))
+        """Return the newest job of whoever has more than their share: a client, else a caller."""
+        own = self._clients.get(requester.client) or _Client()
+        largest = max(self._clients.values(), key=lambda client: client.jobs, default=own)
+        is_other_client = largest.jobs > own.jobs + 1
+        client = largest if is_other_client else own
+        newest_parked = itertools.islice(reversed(client.parked.values()), 1)
+        longest = max([*newest_parked, *client.in_turn.values()], key=len, default=_Lane())
+        if is_other_client or len(longest) > len(self._lanes.get(requester, ())) + 1:
+            return next(reversed(longest))
+        return None
+
+
+def _each_once(lane: _Lane, order: Callable[[_Lane], Iterable[Job]]) -> Iterator[Job]:
+    """Yield a lane's jobs, which may be removed meanwhile. It copies only about as many as used."""
+    seen: set[Job] = set()
+    while jobs := [j for j in itertools.islice(order(lane), 2 * len(seen) + 1) if j not in seen]:
+        seen.update(jobs)
+        yield from jobs

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tokenroom_bridge.boxes.card import SlotUse
+from tokenroom_bridge.jobs.held_bytes import HeldBytes
 from tokenroom_bridge.jobs.job import Attempt, Job
 from tokenroom_bridge.jobs.queue import Queue
 from tokenroom_bridge.jobs.request import Requester, RequestKey
@@ -22,16 +23,20 @@ class JobTable:
         """By model. Orphaned jobs are here too."""
         self.slots_used: dict[str, Counter[Requester]] = {}
         """For each model, how many slots each requester has."""
-        self.held_bytes = 0
+        self.held = HeldBytes(limits.waiting_bytes)
         self.finished = FinishedTranscripts(limits)
         self._new_orphans: dict[Job, None] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return self.held.total
 
     def all(self) -> list[Job]:
         return [job for jobs in self.by_key.values() for job in jobs]
 
     def add(self, job: Job) -> None:
         key = job.request.key
-        self.held_bytes += job.request.size
+        self.held.add(job.request.requester, job.request.size)
         self.by_digest[job.request.digest] = key
         self.finished.forget(key)
         self.by_key.setdefault(key, []).append(job)
@@ -55,9 +60,8 @@ class JobTable:
         return list(orphans)
 
     def set_received(self, job: Job, received: ReceivedText | None) -> None:
-        self.held_bytes -= job.received.size if job.received else 0
-        self.held_bytes += received.size if received else 0
-        job.received = received
+        size_before, job.received = job.received.size if job.received else 0, received
+        self.held.add(job.request.requester, (received.size if received else 0) - size_before)
 
     def start(self, job: Job, event: JobEvent, attempt: Attempt, cached_tokens: float = 0) -> None:
         job.change(event)
@@ -96,8 +100,9 @@ class JobTable:
         else:
             self._release(job, now)
         key = job.request.key
-        self.held_bytes -= job.request.size
-        self.set_received(job, None)
+        if job.received:
+            self.set_received(job, None)
+        self.held.add(job.request.requester, -job.request.size)
         self.by_key[key].remove(job)
         if not self.by_key[key]:
             del self.by_key[key]
