@@ -12,9 +12,9 @@ from pathlib import Path
 import platformdirs
 import uvloop
 
-from benchmarks.compare import cost, kinds, placement, report, scale
+from benchmarks.compare import cost, kinds, latency, placement, report, scale
 
-PARTS = ["cost", "kinds", "placement", "scale"]
+PARTS = ["latency", "cost", "kinds", "placement", "scale"]
 
 
 async def measure(options):
@@ -24,6 +24,8 @@ async def measure(options):
         figures.setdefault(part, {})[name] = row
         print(f"{name}: {json.dumps(row)}", file=sys.stderr)
 
+    for run in range(latency.RUNS) if "latency" in options.only else ():
+        keep("latency", f"Run {run + 1}", await latency.measure(options.peers, seconds))
     if "cost" in options.only:
         for name, row in (await cost.measure(options.peers, seconds)).items():
             keep("cost", name, row)

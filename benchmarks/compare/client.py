@@ -1,5 +1,7 @@
 """An OpenAI client that checks every answer."""
 
+import asyncio
+import itertools
 import time
 from dataclasses import dataclass
 
@@ -7,6 +9,9 @@ import aiohttp
 import orjson
 
 from benchmarks.compare.scripted_card import answer_to, text_of
+
+SHORT_TOKENS = 8
+_numbers = itertools.count()
 
 
 class WrongAnswerError(Exception):
@@ -63,3 +68,19 @@ class CheckingClient:
         if not whole or text != "".join(answer_to(messages, tokens)):
             raise WrongAnswerError(f"{data[:300]}")
         return Answer(text, seconds)
+
+
+def question():
+    return [{"role": "user", "content": f"Question {next(_numbers)}: what is the time?"}]
+
+
+async def keep_asking(client, users, seconds):
+    """Let each user ask one short question after another, and return the answers."""
+
+    async def user():
+        while time.monotonic() < end:
+            answers.append(await client.ask(question(), SHORT_TOKENS))
+
+    answers, end = [], time.monotonic() + seconds
+    await asyncio.gather(*(user() for _ in range(users)))
+    return answers

@@ -1,34 +1,16 @@
 """Measures the latency, CPU time and memory that each proxy adds to requests and tokens."""
 
 import asyncio
-import contextlib
-import itertools
-import statistics
-import time
 from collections import Counter, defaultdict
 
+from benchmarks.compare import latency
+from benchmarks.compare.client import SHORT_TOKENS, keep_asking, question
 from benchmarks.compare.scripted_card import Spec
-from benchmarks.compare.subjects import running
+from benchmarks.compare.subjects import ALONE, all_running
 
-SUBJECTS = ["engine alone", "nginx", "sglang-router", "LiteLLM", "tokenroom", "tokenroom up"]
+SUBJECTS = [ALONE, "nginx", "sglang-router", "LiteLLM", "tokenroom", "tokenroom up"]
 CLIENTS = 64
-SHORT_TOKENS = 8
 STREAM_TOKENS = 300
-_numbers = itertools.count()
-
-
-def question():
-    return [{"role": "user", "content": f"Question {next(_numbers)}: what is the time?"}]
-
-
-async def keep_asking(subject, clients, seconds):
-    async def user():
-        while time.monotonic() < end:
-            times.append((await subject.client.ask(question(), SHORT_TOKENS)).seconds)
-
-    times, end = [], time.monotonic() + seconds
-    await asyncio.gather(*(user() for _ in range(clients)))
-    return times
 
 
 async def stream_together(subject, tokens):
@@ -40,12 +22,6 @@ async def cpu_during(subject, work):
     before = subject.cpu_s()
     outcome = await work
     return {name: s - before[name] for name, s in subject.cpu_s().items()}, outcome
-
-
-@contextlib.asynccontextmanager
-async def all_running(spec, peers):
-    async with contextlib.AsyncExitStack() as stack:
-        yield {n: await stack.enter_async_context(running(n, [spec], peers)) for n in SUBJECTS}
 
 
 async def take_turns(subjects, rounds, work):
@@ -68,15 +44,18 @@ async def measure(peers, seconds):
             row |= {what: sum(parts.values()), f"{what}_by_process": parts}
             row["memory_mb"] = max(row.get("memory_mb", 0), subjects[name].memory_mb())
 
-    async with all_running(Spec(), peers) as subjects:
-        await take_turns(subjects, 1, lambda subject: keep_asking(subject, 8, seconds / 10))
-        cpu, times = await take_turns(subjects, 20, lambda s: keep_asking(s, 1, seconds / 40))
-        note("lone_request_ms", cpu, times, 1e3)
-        for name, row in rows.items():
-            row["latency_ms"] = 1e3 * statistics.median(times[name])
-        cpu, times = await take_turns(subjects, 4, lambda s: keep_asking(s, CLIENTS, seconds / 4))
-        note("request_ms", cpu, times, 1e3)
-    async with all_running(Spec(write_per_s=50), peers) as subjects:
+    def asking(users, turn_s):
+        return lambda subject: keep_asking(subject.client, users, turn_s)
+
+    async with all_running(SUBJECTS, Spec(), peers) as subjects:
+        await take_turns(subjects, 1, asking(8, seconds / 10))
+        for name, added_ms in (await latency.alternate(subjects, 2 * seconds)).items():
+            rows[name]["added_ms"] = added_ms
+        cpu, answers = await take_turns(subjects, 10, asking(1, seconds / 40))
+        note("lone_request_ms", cpu, answers, 1e3)
+        cpu, answers = await take_turns(subjects, 4, asking(CLIENTS, seconds / 4))
+        note("request_ms", cpu, answers, 1e3)
+    async with all_running(SUBJECTS, Spec(write_per_s=50), peers) as subjects:
         await take_turns(subjects, 1, lambda subject: stream_together(subject, SHORT_TOKENS))
         cpu, streams = await take_turns(subjects, 2, lambda s: stream_together(s, STREAM_TOKENS))
         note("token_us", cpu, streams, 1e6 / STREAM_TOKENS)

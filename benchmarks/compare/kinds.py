@@ -1,23 +1,19 @@
 """Measures the latency that tokenroom adds to a completion, beside that of a chat."""
 
-import contextlib
 import statistics
 import time
 from collections import defaultdict
 
-from benchmarks.compare.cost import SHORT_TOKENS, question
+from benchmarks.compare.client import SHORT_TOKENS, question
 from benchmarks.compare.scripted_card import Spec
-from benchmarks.compare.subjects import running
+from benchmarks.compare.subjects import ALONE, all_running
 
 
 async def measure(peers, seconds):
     """Return the added milliseconds by kind. The kinds alternate, request by request."""
     times = defaultdict(list)
-    async with contextlib.AsyncExitStack() as stack:
-        alone, ours = [
-            await stack.enter_async_context(running(name, [Spec()], peers))
-            for name in ("engine alone", "tokenroom")
-        ]
+    async with all_running([ALONE, "tokenroom"], Spec(), peers) as subjects:
+        alone, ours = subjects.values()
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             for subject in (alone, ours):

@@ -1,6 +1,9 @@
 """Formats the measurements as tables, as ratios against their targets, and as a plot."""
 
+import statistics
+
 from benchmarks.compare import placement, scale
+from benchmarks.compare.subjects import ALONE
 
 MAIN_MIX = next(iter(placement.MIXES))
 # Two runs of one policy differ by about this much.
@@ -17,25 +20,42 @@ def figure(value):
 
 
 def costs(figures):
-    alone_ms = figures["cost"]["engine alone"]["latency_ms"]
     return {
         name: {
-            "Added latency, ms": row["latency_ms"] - alone_ms,
+            "Added latency, ms": row["added_ms"],
             "CPU per request, ms": row["request_ms"],
             "CPU per token, µs": row["token_us"],
             "Memory, MB": row["memory_mb"],
         }
         for name, row in figures["cost"].items()
-        if name != "engine alone"
+        if name != ALONE
     }
+
+
+def latency_ratios(figures):
+    return [run["tokenroom"] / run["LiteLLM"] for run in figures["latency"].values()]
+
+
+def latency_table(figures):
+    runs = figures["latency"].values()
+    rows = {f"{name}, ms": [run[name] for run in runs] for name in ("LiteLLM", "tokenroom")}
+    cells = [[name, *spread(values, figure)] for name, values in rows.items()]
+    cells.append(["tokenroom / LiteLLM", *spread(latency_ratios(figures), "{:.3f}".format)])
+    return table(["Added latency", f"Median of {len(runs)} runs", "Range"], cells)
+
+
+def spread(values, show):
+    return [show(statistics.median(values)), f"{show(min(values))} to {show(max(values))}"]
 
 
 def targets(figures):
     """Yield each target's name, its measured ratio and its upper limit."""
+    if "latency" in figures:
+        ratio = statistics.median(latency_ratios(figures))
+        yield "Added latency: tokenroom / LiteLLM", ratio, 1 / 5
     if "cost" in figures:
         rows = costs(figures)
         for name, what, most in [
-            ("tokenroom", "Added latency, ms", 1 / 5),
             ("tokenroom", "CPU per request, ms", 1 / 8),
             ("tokenroom", "CPU per token, µs", 1 / 5),
             ("tokenroom up", "CPU per token, µs", 1 / 8),
@@ -58,7 +78,7 @@ def targets(figures):
 
 
 def as_text(figures):
-    parts = []
+    parts = [latency_table(figures)] if "latency" in figures else []
     if "cost" in figures:
         rows = costs(figures)
         cells = [[name, *map(figure, row.values())] for name, row in rows.items()]

@@ -20,6 +20,7 @@ from benchmarks.process_cluster import TOKENROOM, ChildProcess
 from tests.support.ports import free_ports
 from tests.support.waiting import until
 
+ALONE = "engine alone"
 PACKAGES = {"litellm": "litellm[proxy]==1.108.22", "sglang": "sglang-router==0.3.2"}
 
 NGINX = """
@@ -107,10 +108,16 @@ async def running(name, specs, peers):
         with started([cards]):
             await cards.ready()
             with started(children):
-                url = urls[0] if name == "engine alone" else f"http://127.0.0.1:{port}"
+                url = urls[0] if name == ALONE else f"http://127.0.0.1:{port}"
                 async with CheckingClient(url, key) as client:
                     await until(lambda: _serves(name, client, len(specs)), 180)
                     yield Subject(client, children)
+
+
+@contextlib.asynccontextmanager
+async def all_running(names, spec, peers):
+    async with contextlib.AsyncExitStack() as stack:
+        yield {n: await stack.enter_async_context(running(n, [spec], peers)) for n in names}
 
 
 async def _serves(name, client, cards):

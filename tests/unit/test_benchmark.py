@@ -1,12 +1,16 @@
 """The benchmarks notice a wrong answer, unequal work and a missed target."""
 
 import contextlib
+import itertools
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
 
+from benchmarks.compare import latency
+from benchmarks.compare import report as compare_report
 from benchmarks.compare.client import CheckingClient, WrongAnswerError
 from benchmarks.compare.scripted_card import Card, Spec, answer_to
 from benchmarks.ollama import report
@@ -35,6 +39,30 @@ async def test_an_answer_must_be_whole(stream, lost):
     ):
         with pytest.raises(WrongAnswerError) if lost else contextlib.nullcontext():
             assert WORD.decode() in (await caller.ask(user("hi"), 3, stream)).text
+
+
+async def test_latency_is_measured_request_by_request_in_changing_order(monkeypatch):
+    asked = []
+
+    def subject(name, seconds):
+        async def ask(*_):
+            asked.append(name)
+            return SimpleNamespace(seconds=seconds)
+
+        return SimpleNamespace(client=SimpleNamespace(ask=ask))
+
+    monkeypatch.setattr(latency, "time", SimpleNamespace(monotonic=lambda: len(asked)))
+    subjects = dict(zip(latency.SUBJECTS, map(subject, "abc", (1, 11, 3)), strict=True))
+    assert await latency.alternate(subjects, 150) == {"LiteLLM": 10_000, "tokenroom": 2000}
+    rounds = {tuple(asked[start : start + 3]) for start in range(0, len(asked), 3)}
+    assert rounds == set(itertools.permutations("abc"))
+
+
+def test_added_latency_is_judged_by_the_median_run():
+    runs = {ms: {"LiteLLM": 100, "tokenroom": ms} for ms in (8, 33, 21, 22, 10)}
+    text = compare_report.as_text({"latency": runs})
+    assert "| tokenroom / LiteLLM | 0.210 | 0.080 to 0.330 |" in text
+    assert "| Added latency: tokenroom / LiteLLM | 0.210 | 0.2 | **missed** |" in text
 
 
 PROSE = " ".join(f"word{number}" for number in range(60))

@@ -1,0 +1,37 @@
+"""Measures the latency that tokenroom adds to a lone request, beside LiteLLM's, in several runs."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+
+from benchmarks.compare.client import SHORT_TOKENS, keep_asking, question
+from benchmarks.compare.scripted_card import Spec
+from benchmarks.compare.subjects import ALONE, all_running
+
+SUBJECTS = [ALONE, "LiteLLM", "tokenroom"]
+RUNS = 5
+
+
+async def alternate(subjects, seconds):
+    """Return the median milliseconds that each subject adds to those of the engine alone.
+
+    The subjects take turns request by request, so all meet the same drift in the CPU's speed. A
+    proxy may go on working after its answer, so the order changes from round to round.
+    """
+    times, end = defaultdict(list), time.monotonic() + seconds
+    order, mixer = list(subjects), random.Random(0)
+    while not times or time.monotonic() < end:
+        mixer.shuffle(order)
+        for name in order:
+            times[name].append((await subjects[name].client.ask(question(), SHORT_TOKENS)).seconds)
+    medians = {name: 1e3 * statistics.median(times[name]) for name in subjects}
+    return {name: ms - medians[ALONE] for name, ms in medians.items() if name != ALONE}
+
+
+async def measure(peers, seconds):
+    """Return one run's added milliseconds by subject. Each run starts its own processes."""
+    async with all_running(SUBJECTS, Spec(), peers) as subjects:
+        for subject in subjects.values():
+            await keep_asking(subject.client, 8, seconds / 10)
+        return await alternate(subjects, seconds)
