@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
+from tokenroom_common.open_files import OTHER_FILES, open_file_limit
 from tokenroom_protocol import errors
 from tokenroom_protocol.cards import LOADED_STATES, CardState
 from tokenroom_protocol.errors import (
@@ -28,6 +29,7 @@ class Admission:
         self._held = Counter[tuple[str, bool]]()
         """The requests that run or wait, by model and by whether they take a slot."""
         self._held_bytes = 0
+        self._most_files = open_file_limit()
 
     def models_meant(self, kind: WorkKind, model: str | None) -> list[str]:
         """Return the box's models that a request could mean. It can be served if there is one."""
@@ -45,6 +47,9 @@ class Admission:
         slots = sum(card.engine_model.slots for card in self._box.cards if card.model == names[0])
         if self._held[key] >= slots + limits.waiting_per_model:
             raise errors.overloaded("waiting_per_model", limits.waiting_per_model)
+        # Each request takes a file for its engine. The other half are for HTTP clients.
+        if self._most_files and self._held.total() >= max((self._most_files - OTHER_FILES) // 2, 1):
+            raise errors.overloaded("`ulimit -n`", self._most_files)
         if self._held_bytes + size > limits.waiting_bytes:
             raise errors.overloaded("waiting_bytes", limits.waiting_bytes)
         self._held[key] += 1
