@@ -3,7 +3,7 @@
 import hmac
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -36,18 +36,18 @@ class Access:
         return self.api_key is not None or self.keys.in_use
 
     def check_site(self, headers: Headers) -> None:
-        """Refuse foreign hosts and origins on a keyless server, or any web page could use it."""
-        if self.needs_key:
-            return
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        """Refuse foreign hosts and origins. Without keys, any web page could use the server."""
+        host = headers.get("host", "localhost")
         name = _host_name(host)
         if self.hosts is not None and not is_loopback(name) and name not in self.hosts:
             raise ForbiddenError(
                 f"This server has no API key, so it does not answer as {shorten(name)!r}. "
                 "Set WRAPPER_API_KEY, or add the name to TOKENROOM_ALLOWED_HOSTS."
             )
-        own = (f"http://{host}", f"https://{host}")
-        if origin not in (None, *own) and not self.allowed_origins.fullmatch(origin or ""):
+        if "origin" not in headers:
+            return
+        origin, own = headers["origin"], (f"http://{host}", f"https://{host}")
+        if origin not in own and not self.allowed_origins.fullmatch(origin):
             raise ForbiddenError(
                 f"This server has no API key, so pages from {shorten(origin)!r} may not use it. "
                 "Add the origin to TOKENROOM_ALLOWED_ORIGINS."
@@ -90,6 +90,7 @@ def scheme_of(request: Request) -> str:
     return "https" if any(hint and hint.startswith("https") for hint in hints) else "http"
 
 
+@lru_cache(maxsize=16)
 def _host_name(host: str) -> str:
     try:
         return urlsplit(f"//{host}").hostname or host

@@ -27,7 +27,14 @@ from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 
 _PATHS_WITHOUT_KEY = ("/", "/health", "/dashboard", "/library")
-_OUR_HEADERS = ("X-Aria-Node", "X-Aria-Gpu", "X-Request-Id", "X-Tokenroom-Left-Out", "Retry-After")
+_OUR_HEADERS = (
+    "X-Aria-Node",
+    "X-Aria-Gpu",
+    "X-Request-Id",
+    "X-Tokenroom-Left-Out",
+    "Retry-After",
+    "X-Should-Retry",
+)
 
 
 def create_app(
@@ -79,11 +86,12 @@ class _AccessMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path, answer = Request(scope), scope["path"], self.app
-        caller = request.state.caller = Caller(self.state, request)
+        caller = scope.setdefault("state", {})["caller"] = Caller(self.state, request)
         try:
-            self.access.check_site(request.headers)
+            if not self.access.needs_key:
+                self.access.check_site(request.headers)
             # The console's routes each decide whom they admit.
-            if path not in _PATHS_WITHOUT_KEY and not path.startswith(PREFIX):
+            elif path not in _PATHS_WITHOUT_KEY and not path.startswith(PREFIX):
                 caller.key = self.console.authenticate(request)  # by API key, or by login
         except TokenroomError as error:
             caller.record_refusal(error)

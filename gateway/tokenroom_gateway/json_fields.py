@@ -33,7 +33,10 @@ class JsonField:
         """What the answer goes without. All fields that come from one body share it."""
 
     def __getitem__(self, name: str) -> "JsonField":
-        value = None if self.value is None else self.mapping().get(name)
+        if isinstance(self.value, dict):
+            value = self.value.get(name)
+        elif (value := self.value) is not None:
+            raise self.invalid("should be an object")
         return JsonField(value, f"{self.path}.{name}" if self.path else name, self.left_out)
 
     def __bool__(self) -> bool:
@@ -99,17 +102,18 @@ class JsonField:
 
     def refuse(self, fields: Unsupported, advice: str = "Leave it out.") -> None:
         """Raise if this object sets one of these fields to a value that is not harmless."""
-        values = {} if self.value is None else self.mapping()
-        for name, harmless in fields.items():
-            if (value := values.get(name)) is not None and value not in harmless:
-                raise self[name].unsupported(advice)
+        if names := self._harmful(fields):
+            raise self[names[0]].unsupported(advice)
 
     def leave_out(self, fields: Unsupported) -> None:
         """Like `refuse`, for fields without which the answer is still of use."""
-        values = {} if self.value is None else self.mapping()
-        for name, harmless in fields.items():
-            if (value := values.get(name)) is not None and value not in harmless:
-                self.left_out.add(name)
+        for name in self._harmful(fields):
+            self.left_out.add(name)
+
+    def _harmful(self, fields: Unsupported) -> list[str]:
+        if self.value is None or self.mapping().keys().isdisjoint(fields.keys()):
+            return []
+        return [name for name in fields if self.value.get(name) not in (None, *fields[name])]
 
     def present(self, *names: str) -> dict[str, "JsonField"]:
         """Like `pick`, without the absent ones. Most requests set few of their many options."""

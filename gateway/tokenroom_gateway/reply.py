@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -100,12 +100,13 @@ async def run_work(request: Request, work: Work[AnyResult]) -> AnyResult:
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
     """Return the work's result, but cancel it if the client leaves."""
-    working = asyncio.create_task(work)
-    watching = asyncio.create_task(_cancel_on_disconnect(request.receive, working))
+    task = asyncio.current_task()
+    assert task is not None
+    watching = asyncio.create_task(_cancel_on_disconnect(request.receive, task))
     try:
-        return await working
+        return await work
     except asyncio.CancelledError:
-        if watching.done():
+        if watching.done() and not task.uncancel():  # no one else has cancelled the task
             raise RequestCancelledError("The client left.") from None
         raise
     finally:
@@ -201,7 +202,12 @@ def json_response(body: object, status: int = 200, headers: Json | None = None) 
 def card_headers(source: Answered) -> dict[str, str]:
     """Return the headers that name the box and the card that answered."""
     names = {"x-aria-node": source.node, "x-aria-gpu": source.gpu}
-    return {header: quote(name, safe=_HEADER_SAFE) for header, name in names.items() if name}
+    return {header: _quoted(name) for header, name in names.items() if name}
+
+
+@lru_cache(maxsize=256)
+def _quoted(name: str) -> str:
+    return quote(name, safe=_HEADER_SAFE)
 
 
 def add_headers(send: Send, headers: Mapping[str, str]) -> Send:

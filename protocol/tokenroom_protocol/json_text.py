@@ -29,7 +29,11 @@ def parse(data: bytes) -> Any:
 
 def check_depth(value: Any, data: bytes, most: int) -> None:
     """Refuse a value, parsed from `data`, whose arrays and objects nest deeper than `most`."""
-    if _count(data, b"{", most) + _count(data, b"[", most) <= most:
+    if len(data) < _LONG_BYTES:
+        openers = data.count(b"{") + data.count(b"[")
+    else:
+        openers = _count(data, b"{", most) + _count(data, b"[", most)
+    if openers <= most:
         return
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(most):
@@ -46,8 +50,6 @@ def check_depth(value: Any, data: bytes, most: int) -> None:
 
 def _count(data: bytes, char: bytes, most: int) -> int:
     """Count a character, at least until there are more than `most`."""
-    if len(data) < _LONG_BYTES:
-        return data.count(char)
     count, position = 0, 0
     # In long text such as base64, `find` skips ahead 30 times as fast as `count`.
     while count <= most and (position := data.find(char, position) + 1):

@@ -50,7 +50,10 @@ class RawWork:
 
     @property
     def kind(self) -> WorkKind:
-        return next((kind for kind in KINDS if self.fields.get(kind.field) is not None), CHAT)
+        for kind in KINDS:
+            if self.fields.get(kind.field) is not None:
+                return kind
+        return CHAT
 
     @property
     def model(self) -> str | None:

@@ -31,7 +31,13 @@ def test_an_event_stream_reads_the_same_wherever_it_is_cut(events, newline, star
     assert [data.decode() for data in read] == ["\n".join(event) for event in events]
 
 
-@pytest.mark.parametrize("endless", [b"x" * 2000, b"data: x\n" * 1000])
+def test_a_byte_order_mark_counts_only_at_the_start():
+    parser = EventParser(1000)
+    assert parser.feed(b"data: a\n\ndata: b\n\n") == [b"a", b"b"]
+    assert parser.feed("\ufeffdata: c\n\n".encode()) == []
+
+
+@pytest.mark.parametrize("endless", [b"x" * 2000, b"data: x\n" * 1000, b"data: %2000b\n\n" % b"x"])
 def test_an_endless_event_is_refused(endless):
     with pytest.raises(ModelError, match="frame_bytes"):
         EventParser(1000).feed(endless)

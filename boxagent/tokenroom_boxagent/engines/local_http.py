@@ -128,12 +128,17 @@ class LocalClient:
 
     def __init__(self, url: str, limits: Limits) -> None:
         self._url = urlsplit(url)
+        self._prefix = quote(self._url.path, safe="/%:@")
+        self._host = f"Host: {self._url.netloc.rpartition('@')[2]}"
         self._limits = limits
         self._idle: dict[_Connection, asyncio.TimerHandle] = {}
 
     def encode(self, path: str, json: bytes, headers: dict[str, str]) -> bytes:
-        lines = [f"POST {quote(self._url.path, safe='/%:@')}{path} HTTP/1.1"]
-        lines += [f"Host: {self._url.netloc.rpartition('@')[2]}", "Content-Type: application/json"]
+        lines = [
+            f"POST {self._prefix}{path} HTTP/1.1",
+            self._host,
+            "Content-Type: application/json",
+        ]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         return "\r\n".join([*lines, f"Content-Length: {len(json)}", "", ""]).encode() + json
 

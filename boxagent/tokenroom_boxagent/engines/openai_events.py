@@ -20,6 +20,8 @@ def add_chat_event(answer: PartialAnswer, request: Generation[Any], data: bytes)
         return True
     choice = at(event, "choices", 0)
     delta = at(choice, "delta") or at(choice, "message")
+    if not delta and not request.logprobs:
+        return _add_ending(answer, event)
     content = (
         text(delta, "content")
         or "".join(text(part, "text") for part in items(delta, "content"))

@@ -1,11 +1,8 @@
 """Parses streams of server-sent events, by the WHATWG standard, and streams of lines."""
 
 import codecs
-import re
 
 from tokenroom_protocol.errors import ModelError
-
-_ONE_EVENT = re.compile(rb"data: ([^\r\n]{0,4096})\n\n")  # what nearly every read brings
 
 
 class LineSplitter:
@@ -19,7 +16,11 @@ class LineSplitter:
 
     @property
     def is_between_lines(self) -> bool:
-        return not (self._rest or self._after_cr or self._at_start)
+        return not (self._rest or self._after_cr)
+
+    def note_skipped_lines(self) -> None:
+        """Note that whole lines of the stream were read elsewhere."""
+        self._at_start = False
 
     def feed(self, data: bytes) -> list[bytes]:
         if not data:
@@ -46,8 +47,9 @@ class EventParser:
 
     def feed(self, data: bytes) -> list[bytes]:
         is_between_events = not self._data and self._lines.is_between_lines
-        if is_between_events and (event := _ONE_EVENT.fullmatch(data)):
-            return [event[1]]
+        if is_between_events and len(data) <= self._most_bytes and (events := _plain_events(data)):
+            self._lines.note_skipped_lines()
+            return events
         events = []
         for line in self._lines.feed(data):
             name, _, value = line.partition(b":")
@@ -58,6 +60,14 @@ class EventParser:
                 self._data += value.removeprefix(b" ") + b"\n"
                 _check_size(len(self._data), self._most_bytes)
         return events
+
+
+def _plain_events(data: bytes) -> list[bytes]:
+    """Return the events if all are whole and one `data: ` line each, as in nearly every read."""
+    if not data.startswith(b"data: ") or not data.endswith(b"\n\n") or b"\r" in data:
+        return []
+    events = data[6:-2].split(b"\n\ndata: ")
+    return events if data.count(b"\n") == 2 * len(events) else []
 
 
 def _check_size(size: int, most_bytes: int) -> None:

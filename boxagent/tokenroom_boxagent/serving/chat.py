@@ -81,7 +81,7 @@ async def _reword_until_accepted(
     limit = await generation.output_limit(card, prepared, partial(count_exactly, card, prepared))
     for tries_left in reversed(range(_MOST_REWORDINGS + 1)):
         try:
-            limited = prepared.model_copy(update={"max_tokens": limit})
+            limited = generation.with_limit(prepared, limit)
             answer = await _generate_in_pool(run, ask, limited)
             break
         except OutputLimitError as error:

@@ -59,7 +59,7 @@ async def _complete(run: Run[CompletionResult], request: CompletionRequest) -> C
     limit = await generation.output_limit(run.card, request, count)
     # Engines refuse a limit of 0, or write a token anyway. So we ask for one, and drop it.
     only_reads = limit == 0 and not request.echo
-    request = request.model_copy(update={"max_tokens": 1 if only_reads else limit})
+    request = generation.with_limit(request, 1 if only_reads else limit)
 
     async def generate() -> PartialText:
         send = (lambda _: None) if only_reads else run.send

@@ -20,6 +20,7 @@ from tokenroom_protocol.work.generation import (
 )
 
 Output = TypeVar("Output", bound=PartialText)
+_Request = TypeVar("_Request", bound=Generation[Any])
 CountPrompt = Callable[[], Awaitable[int | None]]
 """Returns the engine's count of the prompt, or None if it cannot give one."""
 
@@ -42,6 +43,11 @@ async def output_limit(card: Card, request: Generation[Any], count: CountPrompt)
     # An estimate may be too high, and must not cut an answer short.
     room = ctx - (await count() or estimate // 2)
     return min(limit, room if room > 0 else ctx)  # whether it overflows is for the engine to say
+
+
+def with_limit(request: _Request, max_tokens: int | None) -> _Request:
+    is_same = max_tokens == request.max_tokens
+    return request if is_same else request.model_copy(update={"max_tokens": max_tokens})
 
 
 async def in_pool(

@@ -30,7 +30,7 @@ _thread = ThreadPoolExecutor(1, "tokenroom-pictures")  # one unpacked picture at
 
 async def readable(request: ChatRequest, card: Card) -> ChatRequest:
     """Return the request with each picture as an upright PNG or JPEG, or raise BadRequestError."""
-    if card.engine_model.lacks("vision") or not any(turn.images for turn in request.messages):
+    if card.engine_model.lacks("vision") or not request.has_images:
         return request
     most = card.limits.image_pixels
     # An engine that does not describe its models may well read more than we can.

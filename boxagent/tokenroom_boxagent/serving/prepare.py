@@ -64,7 +64,7 @@ def check_capabilities(request: ChatRequest, card: Card) -> None:
     offers_tools = request.tools and request.tool_choice != "none"
     if offers_tools and card.engine_model.lacks("tools") and not _may_drop_tools(request, card):
         raise unsupported(card.model, ["tools"])
-    if card.engine_model.lacks("vision") and any(turn.images for turn in request.messages):
+    if card.engine_model.lacks("vision") and request.has_images:
         raise unsupported(card.model, ["vision"])
 
 

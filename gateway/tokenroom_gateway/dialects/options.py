@@ -12,6 +12,7 @@ SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop"),
     *("presence_penalty", "frequency_penalty", "repeat_penalty"),
 )
+_ENGINE_OPTIONS = frozenset(EngineOptions.model_fields)
 _BANNED = -100
 THINKING_OFF = "none"
 THINKING_ON = "medium"
@@ -33,7 +34,7 @@ def chat_request(fields: Mapping[str, object]) -> ChatRequest:
 
 def engine_options(source: JsonField) -> EngineOptions | None:
     """Return llama.cpp's other samplers, from the object that has them among its fields."""
-    names = EngineOptions.model_fields.keys() & (source.mapping() if source else ())
+    names = _ENGINE_OPTIONS.intersection(source.mapping() if source else ())
     chosen = validate(EngineOptions, source.pick(*names)) if names else None
     return chosen if chosen and chosen.model_fields_set else None
 
@@ -77,6 +78,8 @@ def template_fields(body: JsonField, *switches: JsonField) -> Json:
     An "off" in any spelling wins, then a level, then an "on".
     """
     name = "chat_template_kwargs"
+    if not switches and not body.present(name, "options", "extra_body"):
+        return {}
     template = body[name]
     # Ollama's clients can send only `options`, and some others pass an SDK's wrapper on as it is.
     for wrapper in (body["options"], body["extra_body"]):

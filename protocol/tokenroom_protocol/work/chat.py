@@ -135,7 +135,7 @@ class ChatResult(CompletionResult):
     """A whole answer."""
 
     reasoning: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field(default_factory=list)  # `[]` would be deep-copied
 
     def as_delta(self) -> Delta:
         return Delta(self.content, self.reasoning or "", logprobs=tuple(self.logprobs or ()))
@@ -180,10 +180,14 @@ class ChatRequest(Generation[ChatResult]):
     def forces_call(self) -> bool:
         return bool(self.tools) and self.tool_choice not in (None, "auto", "none")
 
+    @property
+    def has_images(self) -> bool:
+        return any(not isinstance(turn.content, str) and turn.images for turn in self.messages)
+
     def demand(self) -> Demand:
         tokens = estimate_tokens(self)
         tools = ["tools"] if self.tools and self.tool_choice != "none" else []
-        vision = ["vision"] if any(turn.images for turn in self.messages) else []
+        vision = ["vision"] if self.has_images else []
         continues = _JSON if self.wants_json else _TEXT
         # An engine would match a grammar from its start again, in the middle of the answer.
         needed = None if self.grammar else continues
@@ -200,12 +204,17 @@ class ChatRequest(Generation[ChatResult]):
 
 def estimate_tokens(request: ChatRequest) -> int:
     """Estimate the size of a prompt that no engine has counted."""
-    size = sum(len(orjson.dumps(tool.to_payload())) for tool in request.tools or ())
-    tokens = _TOKENS_PER_TURN * len(request.messages)
+    size, tokens = 0, _TOKENS_PER_TURN * len(request.messages)
+    for tool in request.tools or ():
+        size += len(orjson.dumps(tool.to_payload()))
     for turn in request.messages:
-        tokens += _TOKENS_PER_IMAGE * len(turn.images)
-        calls = [call.function.name + call.function.arguments for call in turn.tool_calls or ()]
-        size += sum(len(text.encode()) for text in turn.texts + calls)
+        if isinstance(content := turn.content, str):
+            size += len(content.encode())
+        else:
+            size += len("".join(turn.texts).encode())
+            tokens += _TOKENS_PER_IMAGE * len(turn.images)
+        for call in turn.tool_calls or ():
+            size += len((call.function.name + call.function.arguments).encode())
     return tokens + size // BYTES_PER_TOKEN
 
 

@@ -94,6 +94,8 @@ class Generation(Work[AnyCompletion]):
 
     @property
     def features(self) -> frozenset[str]:
+        if not (self.logprobs or self.logit_bias or self.grammar or self.engine_options):
+            return frozenset()
         used = [name for name in ("logprobs", "logit_bias", "grammar") if getattr(self, name)]
         return frozenset(used).union(self.engine_options.switches if self.engine_options else ())
 
