@@ -1,11 +1,13 @@
 """Runs a redundant cluster as separate processes on loopback, with scripted engines."""
 
+import asyncio
 import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -61,13 +63,12 @@ class ChildProcess:
     def output(self):
         return self._log.read_bytes()[self._from :].decode(errors="replace")
 
-    async def ready(self, seconds=60):
-        def is_ready():
-            found = re.search(self._ready, self.output)
-            assert found or self.process.poll() is None, f"{self.name} has ended: {self.output}"
-            return found
-
-        await until(is_ready, seconds)
+    async def ready(self, seconds=180):
+        deadline = time.monotonic() + seconds
+        while not re.search(self._ready, self.output):
+            assert self.process.poll() is None, f"{self.name} has ended: {self.output}"
+            assert time.monotonic() < deadline, f"{self.name} is not ready: {self.output}"
+            await asyncio.sleep(0.02)
 
     def connections(self):
         return psutil.Process(self.process.pid).net_connections()
@@ -82,13 +83,16 @@ class ProcessCluster:
     """Two NATS nodes, two relays, two bridges, some boxes with their engines, and a gateway."""
 
     def __init__(self, folder, boxes=3, **environment):
-        nats, routes, relays, engines, (gateway,) = _split(free_ports(7 + boxes), 2, 2, 2, boxes, 1)
+        self.ports = free_ports(7 + boxes)
+        nats, routes, relays, engines, (gateway,) = _split(self.ports, 2, 2, 2, boxes, 1)
+        self._relay_ports = relays
         self.urls = [f"ws://127.0.0.1:{port}" for port in relays]
         self.gateway_url = f"http://127.0.0.1:{gateway}"
         nats_urls = [f"nats://127.0.0.1:{port}" for port in nats]
 
         def child(name, command, ready, turn=0):
-            urls = ",".join(self.urls[turn % 2 :] + self.urls[: turn % 2])
+            ports = self.relay_ports_for(name)
+            urls = ",".join(f"ws://127.0.0.1:{ports[(turn + n) % 2]}" for n in range(2))
             return ChildProcess(folder, name, command, ready, RVS_URL=urls, **environment)
 
         def nats_node(n):
@@ -103,15 +107,17 @@ class ProcessCluster:
             return child(f"relay{n}", command, "nats_connected")
 
         def box(n):
-            engine = ["--engine", f"http://127.0.0.1:{engines[n]}"]
-            command = [*TOKENROOM, "box", "--node", f"box{n}", "--port", 0, *engine]
-            return child(f"box{n}", command, "card_ready", n)
+            flags = ["--node", f"box{n}", "--port", 0, "--engine", f"http://127.0.0.1:{engines[n]}"]
+            return child(f"box{n}", [*self.command_for(f"box{n}"), "box", *flags], "card_ready", n)
 
-        script = [sys.executable, "-m", "benchmarks.scripted_engine"]
+        def engine(n):
+            script = [sys.executable, "-m", "benchmarks.scripted_engine"]
+            return child(f"engine{n}", [*script, engines[n], *self.models_of(f"box{n}")], "Running")
+
         self.children = {
             "nats": [nats_node(n) for n in range(2)],
             "relay": [relay(n) for n in range(2)],
-            "engine": [child(f"engine{n}", [*script, p], "Running") for n, p in enumerate(engines)],
+            "engine": [engine(n) for n in range(boxes)],
             "bridge": [
                 child(f"bridge{n}", [*TOKENROOM, "bridge"], "relay_conn", n) for n in range(2)
             ],
@@ -120,6 +126,16 @@ class ProcessCluster:
                 child("gateway", [*TOKENROOM, "gateway", "--port", gateway], "relay_conn", 1)
             ],
         }
+
+    def relay_ports_for(self, name):
+        """Return the ports at which this part dials the two relays."""
+        return self._relay_ports
+
+    def command_for(self, box):
+        return TOKENROOM
+
+    def models_of(self, box):
+        return MODELS
 
     @contextlib.asynccontextmanager
     async def running(self):
@@ -137,12 +153,14 @@ class ProcessCluster:
                 child.stop()
 
     async def is_healthy(self):
+        await asyncio.sleep(0.05)  # asking without a pause would slow the recovery
         with contextlib.suppress(TokenroomError):
             ready = sum(model.available for model in await self.client.models())
             overview = await self.client._room().overview()
             # A bridge that knows of no standby refuses requests while it stops, and rightly so.
             has_spare = overview.standbys == 1 and len(self.active_bridges()) == 1
-            return ready == len(MODELS) * len(self.children["box"]) and has_spare
+            cards = sum(len(self.models_of(box.name)) for box in self.children["box"])
+            return ready == cards and has_spare
 
     def in_use(self, part):
         """Return the part's processes that carry traffic. A fault in a spare proves nothing."""

@@ -1,6 +1,6 @@
 """A scripted llama-server whose answers can be checked exactly.
 
-python -m benchmarks.scripted_engine PORT
+python -m benchmarks.scripted_engine PORT [MODEL ...]
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import secrets
 import sys
 import zlib
 
+import orjson
 from aiohttp import web
 
 from tests.support.whisper import hear
@@ -25,6 +26,20 @@ def words_for(prompt, text):
     return [f" {mark}{name}.{number}" for number in range(int(count or 1))]
 
 
+def prompt_of(messages):
+    """Return a chat's "NAME COUNT", the first line of its question.
+
+    Where a chat has more than that line, the name ends in a checksum of every message and picture.
+    """
+    content = messages[-1]["content"]
+    prompt = (content if isinstance(content, str) else content[0]["text"]).partition("\n")[0]
+    if len(messages) == 1 and content == prompt:
+        return prompt
+    turns = [(message["role"], message["content"]) for message in messages]
+    name, _, count = prompt.partition(" ")
+    return f"{name}-{zlib.crc32(orjson.dumps(turns, option=orjson.OPT_SORT_KEYS)):x} {count}"
+
+
 def event(**fields):
     return f"data: {json.dumps(fields)}\n\n".encode()
 
@@ -38,8 +53,8 @@ async def chat(request):
     if body["model"] == "t":
         raise web.HTTPNotImplemented
     messages = body["messages"]
-    begun = messages[1]["content"] if len(messages) > 1 else ""
-    return await write(request, messages[0]["content"], begun, lambda w: {"delta": {"content": w}})
+    begun = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+    return await write(request, prompt_of(messages), begun, lambda w: {"delta": {"content": w}})
 
 
 async def complete(request):
@@ -87,11 +102,12 @@ async def render(request):
 
 
 async def models(_):
-    return web.json_response({"data": [{"id": name, "owned_by": "llamacpp"} for name in MODELS]})
+    names = sys.argv[2:] or MODELS
+    return web.json_response({"data": [{"id": name, "owned_by": "llamacpp"} for name in names]})
 
 
 if __name__ == "__main__":
-    app = web.Application()
+    app = web.Application(client_max_size=2**24)
     app.add_routes([web.post("/v1/chat/completions", chat), web.post("/apply-template", render)])
     app.add_routes([web.post("/v1/completions", complete), web.post("/v1/rerank", rerank)])
     app.add_routes(

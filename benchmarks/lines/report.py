@@ -29,7 +29,7 @@ _MOST_OF_NGINX = [
     ("token_bytes", "Bytes for a streamed token", 0.6),
     ("picture_s", "A 3 MB picture", 1.15),
 ]
-_SOAK_COLUMNS = ["requests", "failed", "boxes lost", "suspicions", "failovers", "reconnects"]
+_SOAK_COLUMNS = ["requests", "failed", "boxes lost", "answers moved", "reconnects"]
 
 
 def summary(row, samples):

@@ -33,8 +33,7 @@ _RELAY, _NGINX, _ENGINE_TLS, _HUB_ENGINE, _GATEWAY, _FIRST_ENGINE = 8444, 443, 8
 _PORTS = {OURS: (_RELAY,), NGINX: (_NGINX, _ENGINE_TLS), PLAIN: (_HUB_ENGINE,)}
 _EVENTS = {
     "boxes lost": r"box_offline",
-    "suspicions": r"box_suspect",
-    "failovers": r"\] failover",
+    "answers moved": r"\] failover",  # where nothing fails, only a wrong suspicion moves one
     "reconnects": r"relay_connected",
 }
 _QUIET_BYTES_PER_S = 10_000
@@ -154,6 +153,7 @@ class Site:
     def _child_processes(self):
         folder, pem = self._folder, self._folder / "tls.pem"
         room = {"RVS_URL": f"wss://{_HUB}:{_RELAY}", "RVS_CA_FILE": str(folder / "ca.pem")}
+        room["TOKENROOM_LIMIT_FAILURE_LOGS_PER_MINUTE"] = "10000"  # so that all can be counted
         engine = [sys.executable, "-m", f"{__package__}.engine"]
         engines = [f"127.0.0.1:{_FIRST_ENGINE + n}" for n in range(BOXES)]
         relay = ["relay", "--host", _HUB, "--port", _RELAY, "--tls-cert", pem, "--tls-key", pem]

@@ -1,0 +1,1 @@
+"""Disturbs a cluster of real processes under load, and checks every answer."""
