@@ -7,12 +7,15 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import cast
 
 from websockets import frames as websocket
 from websockets.frames import CloseCode, Opcode
 from websockets.protocol import Protocol, State
 
 from tokenroom_common.inbox import FrameTooLargeError, Inbox
+from tokenroom_common.line.sender import Sender
+from tokenroom_common.line.wire import EncodingError
 from tokenroom_common.outbox import Outbox
 from tokenroom_protocol.frames import Frame
 from tokenroom_protocol.interfaces import LineSpeed
@@ -24,6 +27,9 @@ RELAY_IDS_HEADER = "X-Tokenroom-Family"
 """In the upgrade response: the relay's random id, then those of the relays joined to it."""
 PIECES_HEADER = "X-Tokenroom-Pieces"
 """In the upgrade request: this peer takes large frames in pieces."""
+COMPACT_HEADER = "X-Tokenroom-Compact"
+"""Agrees on the compact encoding. The request has a random name for the peer's cache, and the
+response says whether the relay's end of that cache is `known` or `new`."""
 
 SILENT_LOGGER = logging.Logger("tokenroom.websockets", logging.CRITICAL + 1)
 """For websockets, which would log the token in the URL, and at debug level the prompts."""
@@ -31,6 +37,7 @@ SILENT_LOGGER = logging.Logger("tokenroom.websockets", logging.CRITICAL + 1)
 _CLOSE_TIMEOUT_S = 1
 _CONTROL_FRAME_BYTES = 131  # the largest ping, pong or close
 _TIMED_PINGS = 16
+_PARTS_PER_TURN = 64  # of the event loop, so that one busy connection cannot hold up the others
 _DATA_OPCODES = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
 
 
@@ -42,7 +49,11 @@ class Connection(asyncio.Protocol):
     """
 
     def __init__(
-        self, transport: asyncio.Transport, protocol: Protocol, outbox: Outbox, inbox: Inbox
+        self,
+        transport: asyncio.Transport,
+        protocol: Protocol,
+        outbox: Outbox | Sender,
+        inbox: Inbox,
     ) -> None:
         self._transport = transport
         self._protocol = protocol
@@ -51,6 +62,12 @@ class Connection(asyncio.Protocol):
         self._on_frame: Callable[[bytes], None] | None = None
         self._on_too_large: Callable[[str], None] = self.abort
         self._is_paused = self._flush_is_due = self._closes_when_sent = False
+        self._unread: deque[websocket.Frame] = deque()
+        self._reads_again: asyncio.Handle | None = None
+        """Set while reading is paused."""
+        self._is_broken = False
+        self.on_partial_frame: Callable[[], None] | None = None
+        """Called when bytes have arrived that leave a frame incomplete."""
         self.outbox = outbox
         self.closed: asyncio.Future[str] = self._loop.create_future()
         """Its result says why the connection ended."""
@@ -77,7 +94,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def line_speed(self) -> LineSpeed:
-        return LineSpeed(min(self._round_trips, default=None))
+        return LineSpeed(min(self._round_trips, default=None), self._inbox.bytes_per_s)
 
     def listen(
         self, on_frame: Callable[[bytes], None], on_too_large: Callable[[str], None]
@@ -90,6 +107,12 @@ class Connection(asyncio.Protocol):
         """Queue a frame, encoded as `data`. Return False if the outbox is full."""
         self._flush_soon()
         return self.outbox.put(frame, data)
+
+    def pause_reading(self, seconds: float) -> None:
+        """Hand over no frame for this long. TCP then makes the other end wait."""
+        if self._reads_again is None and not self._transport.is_closing():
+            self._transport.pause_reading()
+            self._reads_again = self._loop.call_later(seconds, self._read_again)
 
     def ping(self) -> None:
         self._ping_count += 1
@@ -128,6 +151,8 @@ class Connection(asyncio.Protocol):
         self._protocol.receive_data(data)
         self._write()  # websockets answers pings and close frames by itself
         self._deliver()
+        if self.on_partial_frame and (self.is_mid_message or self._inbox.is_mid_frame):
+            self.on_partial_frame()
 
     def pause_writing(self) -> None:
         self._is_paused = True
@@ -137,26 +162,48 @@ class Connection(asyncio.Protocol):
         self._flush_soon()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._deliver(to_the_end=True)  # a program may send a burst and leave at once
         self._protocol.receive_eof()
         close = self._protocol.close_exc.rcvd or self._protocol.close_exc.sent
         if not self.closed.done():
             self.closed.set_result((close and close.reason) or "the connection closed")
 
-    def _deliver(self) -> None:
+    def _deliver(self, *, to_the_end: bool = False) -> None:
         if self._on_frame is None:
             return
-        for part in self._protocol.events_received():
-            assert isinstance(part, websocket.Frame)
-            if part.opcode is Opcode.PONG:
-                self._time_ping(bytes(part.data))
-            if part.opcode not in _DATA_OPCODES or self.closed.done():
-                continue
-            self.is_mid_message = not part.fin
-            try:
-                if data := self._inbox.add(part.opcode, bytes(part.data), part.fin):
-                    self._on_frame(data)
-            except FrameTooLargeError as error:
-                self._on_too_large(str(error))
+        self._unread.extend(cast(list[websocket.Frame], self._protocol.events_received()))
+        parts = 0
+        while self._unread and (to_the_end or self._reads_again is None):
+            self._take_part(self._unread.popleft(), self._on_frame)
+            if (parts := parts + 1) == _PARTS_PER_TURN and self._unread:
+                self.pause_reading(0)
+        if self.outbox.has_output:  # an acknowledgement is due, or has made room
+            self._flush_soon()
+
+    def _take_part(self, part: websocket.Frame, on_frame: Callable[[bytes], None]) -> None:
+        if part.opcode is Opcode.PONG:
+            self._time_ping(bytes(part.data))
+            self._inbox.expire()  # even an idle peer gets a pong every few seconds
+        if part.opcode not in _DATA_OPCODES or self.closed.done() or self._is_broken:
+            return
+        self.is_mid_message = not part.fin
+        try:
+            data = self._inbox.add(part.opcode, bytes(part.data), part.fin)
+        except FrameTooLargeError as error:
+            self._is_broken = True
+            self._on_too_large(str(error))
+        except EncodingError as error:
+            self._is_broken = True
+            self.close(CloseCode.PROTOCOL_ERROR, str(error))
+        else:
+            if data:
+                on_frame(data)
+
+    def _read_again(self) -> None:
+        self._reads_again = None
+        self._deliver()
+        if self._reads_again is None and not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _time_ping(self, number: bytes) -> None:
         if sent_at := dict(self._pings).get(number):
@@ -179,8 +226,8 @@ class Connection(asyncio.Protocol):
         protocol, outbox, unwritten_bytes = self._protocol, self.outbox, 0
         if protocol.state is not State.OPEN:
             return
-        while outbox.size and not self._is_paused:
-            opcode, data, ends_message = outbox.pop()
+        while not self._is_paused and (part := outbox.pop()):
+            opcode, data, ends_message = part
             if opcode is Opcode.TEXT:
                 protocol.send_text(data, ends_message)
             elif opcode is Opcode.BINARY:

@@ -7,7 +7,9 @@ takes over the socket.
 import asyncio
 import hashlib
 import io
+import secrets
 import ssl
+from collections.abc import Callable
 from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any, cast
@@ -19,18 +21,28 @@ from websockets.datastructures import Headers
 from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
 from websockets.protocol import State
 
-from tokenroom_common.connection import PIECES_HEADER, RELAY_HEADER, SILENT_LOGGER, Connection
+from tokenroom_common.connection import (
+    COMPACT_HEADER,
+    PIECES_HEADER,
+    RELAY_HEADER,
+    SILENT_LOGGER,
+    Connection,
+)
 from tokenroom_common.hostnames import is_local
 from tokenroom_common.inbox import Inbox
+from tokenroom_common.line.cache import BlockCache
+from tokenroom_common.line.receiver import Receiver
+from tokenroom_common.line.sender import Sender
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_common.outbox import Outbox
 from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol.errors import ForbiddenError, SetupError, TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Role
-from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import printable, shorten
 
 _WRONG_NAME_CODES = (62, 64)  # OpenSSL's: made out to another host name, or IP address
+
+_MakeEnds = Callable[[Headers], tuple[Outbox | Sender, Inbox]]
 
 
 def display_url(url: str) -> str:
@@ -64,9 +76,9 @@ def _pinned_context(fingerprint: str) -> ssl.SSLContext:
 class _ClientHandshake(ClientConnection):
     """Gives websockets the relay's HTTP response, and a `Connection` every byte after it."""
 
-    def __init__(self, limits: Limits, protocol: ClientProtocol, **options: Any) -> None:
+    def __init__(self, make_ends: _MakeEnds, protocol: ClientProtocol, **options: Any) -> None:
         super().__init__(protocol, **options)
-        self._room_limits, self._client_protocol = limits, protocol
+        self._make_ends, self._client_protocol = make_ends, protocol
         self._socket: asyncio.Transport | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -83,17 +95,19 @@ class _ClientHandshake(ClientConnection):
             super().data_received(line)
             if self.state is State.OPEN:
                 assert self._socket is not None and self.response is not None
-                limits, pieces = self._room_limits, RELAY_HEADER in self.response.headers
-                outbox = Outbox(limits.outbox_bytes, pieces=pieces)
-                inbox = Inbox(limits, pieces=pieces)
+                outbox, inbox = self._make_ends(self.response.headers)
                 self.opened = Connection(self._socket, self._client_protocol, outbox, inbox)
                 self.opened.data_received(stream.read())
 
 
 class Dialer:
+    """Opens one peer's connections. They share a cache, so a reconnect resends little."""
+
     def __init__(self, settings: RoomSettings, address: str, role: Role) -> None:
         self._settings = settings
         self._query = {"token": settings.token, "address": address, "role": role}
+        self._cache = BlockCache(settings.limits)
+        self._headers = {PIECES_HEADER: "1", COMPACT_HEADER: secrets.token_hex(16)}
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -112,19 +126,30 @@ class Dialer:
                 parts._replace(path=parts.path or "/", query=query, fragment="").geturl(),
                 ssl=None if parts.scheme == "ws" else _pinned_context(pin) if pin else self._tls,
                 proxy=None if is_local(parts.hostname or "") else True,
-                additional_headers={PIECES_HEADER: "1"},
+                additional_headers=self._headers,
                 user_agent_header="tokenroom",
                 compression=None,
                 max_size=limits.frame_bytes,
                 open_timeout=limits.list_timeout_s,
                 ping_interval=None,  # its keepalive takes a peer that is busy sending for dead
                 logger=SILENT_LOGGER,
-                create_connection=cast(Any, partial(_ClientHandshake, limits)),
+                create_connection=cast(Any, partial(_ClientHandshake, self._make_ends)),
             )
         except (OSError, WebSocketException, ImportError, ValueError) as error:
             raise self._explain(error, display_url(url)) from None
         assert isinstance(handshake, _ClientHandshake) and handshake.response is not None
         return handshake.opened, handshake.response.headers
+
+    def _make_ends(self, response: Headers) -> tuple[Outbox | Sender, Inbox]:
+        """Return an outbox and an inbox for the best encoding that the relay speaks."""
+        limits = self._settings.limits
+        if COMPACT_HEADER not in response:
+            pieces = RELAY_HEADER in response
+            return Outbox(limits.outbox_bytes, pieces=pieces), Inbox(limits, pieces=pieces)
+        if "known" not in response.get_all(COMPACT_HEADER):
+            self._cache.shrink_to(0)
+        sender = Sender(limits.outbox_bytes, self._cache, self._query["address"])
+        return sender, Receiver(limits, self._cache, sender)
 
     def _explain(self, error: Exception, url: str) -> TokenroomError:
         if isinstance(error, _WrongCertificateError):

@@ -34,6 +34,10 @@ class Outbox:
         self.fragmenting = b""
         """The frame that is leaving in fragments, if any."""
 
+    @property
+    def has_output(self) -> bool:
+        return self.size > 0
+
     def put(self, frame: Frame, data: bytes) -> bool:
         """Queue a frame, encoded as `data`. Return False if it does not fit."""
         if self.size + len(data) > self._capacity:
@@ -46,8 +50,10 @@ class Outbox:
             self._ordinary.append((request_id, data))
         return True
 
-    def pop(self) -> Part:
-        """Remove and return the next part to send. The outbox must not be empty."""
+    def pop(self) -> Part | None:
+        """Remove and return the next part to send, if there is one."""
+        if not self.size:
+            return None
         if self.fragmenting:
             return self._pop_fragment()
         data = self._heartbeats.popleft() if self._heartbeats else self._pop_ordinary()

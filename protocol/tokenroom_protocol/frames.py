@@ -14,6 +14,9 @@ from tokenroom_protocol.limits import Limits
 
 Payload = dict[str, Any]
 
+WHOLE_FRAME_BYTES = 1024
+"""An encoded frame up to this size travels whole, so no later frame of its line overtakes it."""
+
 
 class Type(StrEnum):
     """The frame types. Some carry several kinds of message, which `codec.py` tells apart."""
@@ -70,6 +73,18 @@ class Frame:
     @property
     def is_heartbeat(self) -> bool:
         return self.type is Type.MODELS and self.to == Role.BRIDGES
+
+    @property
+    def is_request(self) -> bool:
+        return self.type is Type.CLUSTER_REQUEST or self.type is Type.REQUEST
+
+    @property
+    def is_chunks(self) -> bool:
+        return self.type is Type.CHUNK or self.type is Type.CLUSTER_CHUNK
+
+    @property
+    def is_weights(self) -> bool:
+        return self.type is Type.RESPONSE and "weights" in self.payload
 
 
 class JunkFrameError(ValueError):

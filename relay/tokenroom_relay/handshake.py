@@ -8,16 +8,19 @@ from http import HTTPStatus
 from typing import cast
 from urllib.parse import unquote, unquote_plus
 
-from websockets.http11 import Request
+from websockets.http11 import Request, Response
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
 from tokenroom_common import connection
 from tokenroom_common.connection import Connection
 from tokenroom_common.inbox import Inbox
+from tokenroom_common.line.receiver import Receiver
+from tokenroom_common.line.sender import Sender
 from tokenroom_common.outbox import Outbox
 from tokenroom_protocol.errors import BadRequestError, ForbiddenError, OverloadedError
 from tokenroom_protocol.frames import ROLES, Role, is_address
+from tokenroom_relay.caches import LineCaches
 from tokenroom_relay.rooms import Rooms
 
 _STATUS = {
@@ -42,10 +45,12 @@ class Handshake(asyncio.Protocol):
     def __init__(
         self,
         rooms: Rooms,
+        caches: LineCaches,
         pending: set[asyncio.Transport],
         on_open: Callable[[Connection, JoinRequest], None],
     ) -> None:
         self._rooms = rooms
+        self._caches = caches
         self._pending = pending
         self._on_open = on_open
         self._protocol = ServerProtocol(
@@ -71,23 +76,38 @@ class Handshake(asyncio.Protocol):
         connection.write_output(self._protocol, self._transport)
 
     def _respond(self, request: Request, first_frames: bytes) -> None:
-        protocol, limits = self._protocol, self._rooms.limits
+        protocol = self._protocol
         try:
             join = _read_request(request, self._rooms)
             self._rooms.check_admission(join.token, join.address)
-            response = protocol.accept(request)
         except (BadRequestError, ForbiddenError, OverloadedError) as error:
-            response = protocol.reject(_STATUS[type(error)], error.message + "\n")
-        response.headers[connection.RELAY_HEADER] = "1"
-        response.headers[connection.RELAY_IDS_HEADER] = " ".join(self._rooms.relay_ids())
-        protocol.send_response(response)
+            self._send(protocol.reject(_STATUS[type(error)], error.message + "\n"))
+            return
+        response = protocol.accept(request)
+        outbox, inbox = self._agree_on_encoding(request, response, join)
+        self._send(response)
         if protocol.state is State.OPEN:
             self._stop_waiting()
-            pieces = connection.PIECES_HEADER in request.headers
-            outbox = Outbox(limits.backlog_bytes, pieces=pieces)
-            opened = Connection(self._transport, protocol, outbox, Inbox(limits, pieces=pieces))
+            opened = Connection(self._transport, protocol, outbox, inbox)
             opened.data_received(first_frames)
             self._on_open(opened, join)
+
+    def _agree_on_encoding(
+        self, request: Request, response: Response, join: JoinRequest
+    ) -> tuple[Outbox | Sender, Inbox]:
+        limits = self._rooms.limits
+        if not (names := request.headers.get_all(connection.COMPACT_HEADER)):
+            pieces = connection.PIECES_HEADER in request.headers
+            return Outbox(limits.backlog_bytes, pieces=pieces), Inbox(limits, pieces=pieces)
+        cache = self._caches.get(join.token, names[0])
+        response.headers[connection.COMPACT_HEADER] = "known" if cache.size else "new"
+        sender = Sender(limits.backlog_bytes, cache, None)
+        return sender, Receiver(limits, cache, sender)
+
+    def _send(self, response: Response) -> None:
+        response.headers[connection.RELAY_HEADER] = "1"
+        response.headers[connection.RELAY_IDS_HEADER] = " ".join(self._rooms.relay_ids())
+        self._protocol.send_response(response)
 
     def _stop_waiting(self) -> None:
         self._timeout.cancel()

@@ -67,9 +67,9 @@ class MemoryLink:
             while self._membership is not None:
                 await self._has_input.wait()
                 self._has_input.clear()
-                while outbox.size:
+                while part := outbox.pop():
                     try:
-                        if data := inbox.add(*outbox.pop()):
+                        if data := inbox.add(*part):
                             handle(codec.to_message(frames.decode(data, limits)))
                     except JunkFrameError:
                         pass

@@ -11,10 +11,12 @@ from tokenroom_protocol import codec, frames
 from tokenroom_protocol.errors import ForbiddenError, OverloadedError
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError, Type
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.messages import BoxResponse, ClusterResponse, Message, PeerLeft
+from tokenroom_protocol.messages import BoxResponse, ClusterResponse, Message, PeerHeard, PeerLeft
 from tokenroom_protocol.payloads import RawOutcome
 
 _RESPONSE_TO = {Type.CLUSTER_REQUEST: ClusterResponse, Type.REQUEST: BoxResponse}
+_RELAYS_OWN = (Type.PEER_LEFT, Type.PEER_HEARD)
+"""The types that no peer may send."""
 _ADDRESSES_PER_PEER = 64
 
 
@@ -95,7 +97,7 @@ class Room:
             return
         except JunkFrameError:
             return
-        if frame.type is not Type.PEER_LEFT:  # only the relay may send this type
+        if frame.type not in _RELAYS_OWN:
             self.route(peer, frame, data)
 
     def route(self, peer: Peer, frame: Frame, data: bytes) -> None:
@@ -113,6 +115,11 @@ class Room:
             # A peer that has moved here from that relay has not left the room.
             if not (isinstance(notice, PeerLeft) and self.has_address(notice.address)):
                 self._deliver(frame, data, list(self._recipients(frame.to)))
+
+    def report_life(self, peer: Peer) -> None:
+        """Tell the bridges that bytes are arriving from a peer."""
+        if peer.address is not None and peer in self.peers:
+            self._tell_bridges(PeerHeard(address=peer.address, to=Role.BRIDGES))
 
     def give_up(self, address: str) -> None:
         """Forget an address that a peer of another relay has claimed."""
@@ -156,9 +163,10 @@ class Room:
 
     def _release(self, address: str) -> None:
         self._by_address.pop(address).addresses.remove(address)
-        if not self.announces_departures:
-            return
-        notice = PeerLeft(address=address, to=Role.BRIDGES)
+        if self.announces_departures:
+            self._tell_bridges(PeerLeft(address=address, to=Role.BRIDGES))
+
+    def _tell_bridges(self, notice: Message) -> None:
         data = self._send(notice, list(self._by_role[Role.BRIDGES]))
         if self._mesh is not None:
             self._mesh.forward(self._key, data)

@@ -3,17 +3,23 @@
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import Sequence
 from functools import partial
 
 import structlog
 
 from tokenroom_common.connection import Connection
+from tokenroom_protocol.frames import Role
+from tokenroom_relay.caches import LineCaches
 from tokenroom_relay.handshake import Handshake, JoinRequest
 from tokenroom_relay.mesh import NatsMesh
 from tokenroom_relay.rooms import CloseCode, Peer, Rooms
+from tokenroom_relay.throttle import Throttle
 
 log = structlog.get_logger()
+
+_LIFE_REPORTS_PER_HEARTBEAT = 4
 
 
 class RelayService:
@@ -28,6 +34,7 @@ class RelayService:
         self._listener = listener
         self._tls = tls
         self._mesh = rooms.mesh = NatsMesh(rooms, nats_urls) if nats_urls else None
+        self._caches = LineCaches(rooms.limits)
         self._handshakes: set[asyncio.Transport] = set()
         self._sessions: dict[Connection, _Session] = {}
         self._is_stopping = False
@@ -42,7 +49,7 @@ class RelayService:
     async def _serve(self) -> None:
         limits = self._rooms.limits
         server = await asyncio.get_running_loop().create_server(
-            partial(Handshake, self._rooms, self._handshakes, self._add),
+            partial(Handshake, self._rooms, self._caches, self._handshakes, self._add),
             sock=self._listener,
             backlog=1024,
             ssl=self._tls,
@@ -52,6 +59,7 @@ class RelayService:
         try:
             while True:  # one timer for all, so that a thousand idle peers cost next to nothing
                 await asyncio.sleep(step_s)
+                self._caches.expire(time.monotonic())
                 for session in self._sessions.values():
                     session.check_progress(step_s)
         finally:
@@ -85,7 +93,13 @@ class _Session:
         self._room = room = rooms.join(join.token, peer)
         connection.closed.add_done_callback(lambda _: rooms.leave(join.token, peer))
         on_too_large = partial(room.drop, peer, CloseCode.TOO_LARGE)
-        connection.listen(partial(room.receive, peer), on_too_large)
+        self._throttle = Throttle(rooms.limits)
+        # A box or a bridge speaks for many requesters, so slowing it would slow them all.
+        self._is_throttled = join.role in (Role.CLIENTS, Role.LEGACY)
+        self._heard_at = 0.0
+        if join.role is Role.BOXES:
+            connection.on_partial_frame = self._report_life
+        connection.listen(self._receive, on_too_large)
 
     def check_progress(self, step_s: float) -> None:
         """Drop a peer that has stopped reading, and keep an idle one alive. Call every `step_s`."""
@@ -100,6 +114,21 @@ class _Session:
         elif self._idle_s >= self._limits.link_silence_s / 2 - step_s / 2:
             self._idle_s = 0.0
             connection.pong()  # it keeps NATs and proxies open, and asks for no reply
+
+    def _receive(self, data: bytes) -> None:
+        self._heard_at = self._connection.received_at
+        self._room.receive(self._peer, data)
+        if self._is_throttled and (
+            wait_s := self._throttle.wait_after(len(data), time.monotonic())
+        ):
+            self._connection.pause_reading(wait_s)
+
+    def _report_life(self) -> None:
+        """Tell the bridges that a box is uploading. Its heartbeats may be stuck behind that."""
+        now = self._connection.received_at
+        if now - self._heard_at >= self._limits.heartbeat_s / _LIFE_REPORTS_PER_HEARTBEAT:
+            self._heard_at = now
+            self._room.report_life(self._peer)
 
     def _close(self, code: CloseCode, reason: str) -> None:
         log.warning("peer_dropped", address=self._peer.address, reason=reason)

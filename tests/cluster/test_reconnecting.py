@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.peers import user
 from tests.support.ports import free_port
+from tests.support.simulated_line import picture
 from tests.support.waiting import stop, until
 from tokenroom import BoxOfflineError
 
@@ -104,7 +105,7 @@ async def test_a_large_image_on_a_slow_line_gets_nobody_taken_for_dead(cluster, 
     box = await cluster.box("b", settings={"rvs_url": [cluster.url]})
     cluster.ask = await cluster.client(line.url if slow == "client" else None)
     await cluster.serving(1)
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 6_000_000}}
+    image = picture(4_500_000)
     running = asyncio.create_task(cluster.ask.chat("one PAUSE two"))
     await until(lambda: box.engine.paused)
     uploading = asyncio.create_task(cluster.ask.chat(user([image])))

@@ -1,0 +1,81 @@
+"""Writes and reads heartbeats as what has changed since the sender's last one.
+
+A message is the JSON array `[slot, type, from, payload]` at first. Later it is `[slot]`, or
+`[slot, changes]`, where each change is `[path, value]`.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from tokenroom_common.line.slots import ReceiverSlots, SenderSlots
+from tokenroom_common.line.wire import EncodingError, Kind
+from tokenroom_protocol.frames import Frame, Payload, Role, Type
+
+HEARTBEAT_TYPES = (Type.MODELS, Type.CLUSTER_MODELS)
+"""Sent to all bridges, these are the heartbeats of a box and of a bridge."""
+_KIND = bytes([Kind.HEARTBEAT])
+_MOST_CHANGES = 64
+
+_Path = tuple[str | int, ...]
+
+
+class HeartbeatWriter:
+    def __init__(self, senders: int) -> None:
+        self._last = SenderSlots[Payload](senders)
+
+    def write(self, frame: Frame, sender: str | None, size: int) -> bytes:
+        """Return the message for a heartbeat whose frame has `size` bytes."""
+        payload = frame.payload
+        slot, last = self._last.replace((frame.type, sender), payload)
+        if last is not None and last.keys() == payload.keys():
+            changes = list(islice(_changes((), last, payload), _MOST_CHANGES + 1))
+            body = orjson.dumps((slot, changes) if changes else (slot,))
+            if len(changes) <= _MOST_CHANGES and len(body) < size:
+                return _KIND + body
+        return _KIND + orjson.dumps((slot, frame.type, sender, payload))
+
+
+class HeartbeatReader:
+    def __init__(self, senders: int) -> None:
+        self._last = ReceiverSlots[Frame](senders)
+
+    def read(self, body: Any) -> Frame:
+        match body:
+            case [int(slot)]:
+                pass
+            case [int(slot), list(changes)]:
+                _apply(self._last[slot].payload, changes)
+            case [int(slot), kind, str() | None as sender, dict(payload)] if (
+                kind in HEARTBEAT_TYPES
+            ):
+                self._last[slot] = Frame(Type(kind), payload, Role.BRIDGES, sender)
+            case _:
+                raise EncodingError("a heartbeat is malformed")
+        return self._last[slot]
+
+
+def _changes(path: _Path, old: Any, new: Any) -> Iterator[tuple[_Path, Any]]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for key, value in new.items():
+            yield from _changes((*path, key), old[key], value)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, value in enumerate(new):
+            yield from _changes((*path, index), old[index], value)
+    else:
+        yield path, new
+
+
+def _apply(payload: Payload, changes: list[Any]) -> None:
+    try:
+        for (*steps, last), value in changes:
+            parent: Any = payload
+            for step in steps:
+                parent = parent[step]
+            parent[last] = value
+    except (LookupError, TypeError, ValueError):
+        raise EncodingError("a change does not fit the last heartbeat") from None
