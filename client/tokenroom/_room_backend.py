@@ -296,6 +296,10 @@ class RoomBackend:
     def _unreachable(self) -> UnreachableError:
         if self.down:
             return UnreachableError(self.down.reason)
+        if not self._link.hearing:
+            return UnreachableError(
+                "The relay does not answer. Check that it runs, and this machine's connection."
+            )
         return UnreachableError(
             "No bridge answers in this room. Start one with `tokenroom bridge`, "
             "and check that it has the same RVS_TOKEN."

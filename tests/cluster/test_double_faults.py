@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.peers import user
 from tests.support.waiting import stop, until
+from tokenroom import UnreachableError
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.link import WebSocketLink
 from tokenroom_protocol import messages
@@ -91,6 +92,16 @@ class UploadingLink:
         self.handle = handle
         handle(LinkUp(extensions=True))
         await asyncio.Event().wait()
+
+
+async def test_a_client_blames_a_silent_relay_and_not_the_bridge(cluster):
+    link = UploadingLink()
+    link.hearing = False
+    backend = RoomBackend(link, Limits(list_timeout_s=0.01))
+    cluster.run(backend.stay_connected())
+    await backend.tried.wait()
+    with pytest.raises(UnreachableError, match="The relay does not answer"):
+        await backend.models()
 
 
 async def test_a_client_neither_gives_up_nor_piles_up_copies_during_a_long_upload(cluster):

@@ -187,6 +187,17 @@ def test_a_takeover_waits_a_heartbeat_for_a_box_that_has_only_just_disconnected(
     assert standby.dispatches("r")[0].to == "b"
 
 
+def test_a_takeover_does_not_wait_for_a_box_that_is_silent_already():
+    pair = Pair()
+    standby = pair.rigs[1]
+    standby.box("b")
+    standby.freeze("a")
+    pair.wait(2)
+    standby.ask("r")
+    standby.kill("p")
+    assert [frame.to for frame in standby.dispatches("r")] == ["b"]
+
+
 def test_a_box_that_has_listed_its_jobs_once_holds_nothing_up_when_it_reconnects():
     rig = Rig()
     rig.box("a")

@@ -77,6 +77,18 @@ def test_text_that_the_bridge_has_is_only_a_resume():
     assert [frame.payload["content"] for frame in resume(rig, "It")] == [" is"]
 
 
+def test_a_stream_that_waits_for_its_next_card_is_not_taken_for_another_bridges():
+    rig = Rig()
+    rig.box("a", **CAN)
+    rig.chunk(*rig.ask("r", stream=True), 0, "It")
+    rig.box("b", slots=1, **CAN)
+    rig.kill("a")
+    rig.answer(rig.dispatches("r")[-1], errorCode="overloaded")
+    rig.ask("r", stream=True, resumeFrom=1)
+    rig.wait(1)
+    assert (len(rig.dispatches("r")), rig.responses("r")) == (3, [])
+
+
 @pytest.mark.parametrize("words", [["No"], ["It", " is", " so"]], ids=["other", "more"])
 def test_a_run_that_the_client_cannot_follow_is_replaced_at_no_cost(words):
     rig = rig_with("a", attempts=2)

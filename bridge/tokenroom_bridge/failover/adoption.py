@@ -40,7 +40,10 @@ class Adoption:
 
     def may_start_jobs(self, clock: Clock) -> bool:
         """Return whether jobs have waited long enough. Running one twice costs only work."""
-        return not self._unanswered or clock.listened - self._asked_at >= self._limits.heartbeat_s
+        if not self._unanswered or clock.listened - self._asked_at >= self._limits.heartbeat_s:
+            return True
+        boxes = map(self._roster.live_box_at, self._unanswered)
+        return all(box is not None and box.suspected_at is not None for box in boxes)
 
     def begin_term(self) -> None:
         self._answered.clear()
