@@ -19,7 +19,7 @@ STREAM_TOKENS = 200
 IDLE_S = 10
 # On a line that stalls, every turn meets its first stall this late: in the midst of a picture,
 # and after the small request, which would otherwise measure only the stall.
-_FIRST_STALL_S = 7
+_FIRST_STALL_S = 8
 
 
 def _samples():
@@ -84,7 +84,7 @@ async def tokens(site, texts):
 
 async def picture(site, texts):
     samples, is_slow = _samples(), site.line.up_mbit < 5
-    for number in range(2 if is_slow else 5):
+    for number in range(2 if is_slow else 3):
         question = picture_question(PICTURE_BYTES)
         small = [texts.question(SMALL_BYTES) for _ in range(3)]
         with_plain = not is_slow or (number == 0 and site.line.stall_s)
