@@ -24,6 +24,7 @@ from tokenroom_protocol import errors, features, frames
 from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import TokenroomError
 from tokenroom_protocol.interfaces import Backend
+from tokenroom_protocol.item_counts import check_item_counts
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
@@ -216,7 +217,9 @@ def caller_of(request: Request) -> Caller:
 async def read_body(request: Request) -> JsonField:
     """Return the request's body, which must be a JSON object within the limits."""
     caller = caller_of(request)
-    return JsonField(await caller.app.bodies.read_json(request), left_out=caller.left_out)
+    body = await caller.app.bodies.read_json(request)
+    check_item_counts(body, caller.app.limits)
+    return JsonField(body, left_out=caller.left_out)
 
 
 def _requester_of(request: Request) -> str:

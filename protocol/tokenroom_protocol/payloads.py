@@ -12,6 +12,7 @@ import orjson
 from tokenroom_protocol import json_text
 from tokenroom_protocol.errors import BadRequestError, ModelError, TokenroomError
 from tokenroom_protocol.frames import Payload
+from tokenroom_protocol.item_counts import check_item_counts
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.wire import Wire
 from tokenroom_protocol.work.base import Work
@@ -87,6 +88,8 @@ class RawWork:
                 f"The request has {size} bytes but only {limits.payload_bytes} fit "
                 "(limit frame_bytes, less envelope_bytes). Send less at once."
             )
+        if size > 2 * min(limits.request_tools, limits.request_items):  # each takes two bytes
+            check_item_counts(self.fields, limits)
         # The frame around it adds one level.
         json_text.check_depth([self.fields], data + b"[", limits.json_depth)
         return size + _BOOKKEEPING_BYTES

@@ -38,7 +38,8 @@ async def _rerank(request: Request) -> Response:
 
 
 def _read_request(body: JsonField, documents: JsonField) -> RerankRequest:
-    rank_fields = [name.text() for name in body["rank_fields"]]
+    names = dict.fromkeys(name.text() for name in body["rank_fields"])
+    rank_fields = {name: place for place, name in enumerate(names)}
     texts = [_text_of(document, rank_fields) for document in documents]
     if limit := body["max_tokens_per_doc"]:
         if limit.integer() < 1:
@@ -54,13 +55,14 @@ def _read_request(body: JsonField, documents: JsonField) -> RerankRequest:
     return validate(RerankRequest, fields)
 
 
-def _text_of(document: JsonField, rank_fields: list[str]) -> str:
+def _text_of(document: JsonField, rank_fields: dict[str, int]) -> str:
     """Return what is to be scored: a string, an object's `text`, or the fields that are named."""
     if not isinstance(document.value, dict):
         return document.text()
-    if rank_fields in ([], ["text"]):
+    if rank_fields in ({}, {"text": 0}):
         return document["text"].text()
-    named = {name: document[name].value for name in rank_fields if document[name]}
+    names = sorted(filter(rank_fields.__contains__, document.value), key=rank_fields.__getitem__)
+    named = {name: document[name].value for name in names if document[name]}
     return "\n".join(
         f"{name}: {value if isinstance(value, str) else to_json(value).decode()}"
         for name, value in named.items()

@@ -77,8 +77,9 @@ class _History:
             self.effort = message["output_config"]["effort"] or self.effort
             if message["clear_at"].value != "next_user_message" or number > last_user:
                 self._read_turn(role, message["content"])
-        for edit in body["context_management"]["edits"]:
-            self._apply_context_edit(edit)
+        kept = map(_thinking_turns_kept_by, body["context_management"]["edits"])
+        if counts := [count for count in kept if count is not None]:
+            self.conversation.drop_reasoning(min(counts))
 
     def _read_turn(self, role: str, content: JsonField) -> None:
         conversation, parts, blocks = self.conversation, list[Part](), _blocks(content)
@@ -143,13 +144,15 @@ class _History:
                 reason = "a document must be text; PDFs and files cannot be served"
                 yield Unreadable("document", source.invalid(reason))
 
-    def _apply_context_edit(self, edit: JsonField) -> None:
-        if not edit["type"].text().startswith("clear_thinking"):
-            edit.left_out.add(edit["type"].text())
-            return
-        keep = edit["keep"]
-        if keep.value != "all" and keep["type"].value != "all":
-            self.conversation.drop_reasoning(max(keep["value"].integer(1), 0))
+
+def _thinking_turns_kept_by(edit: JsonField) -> int | None:
+    """Return how many turns keep their reasoning after a context edit. None means all."""
+    if not edit["type"].text().startswith("clear_thinking"):
+        edit.left_out.add(edit["type"].text())
+        return None
+    keep = edit["keep"]
+    keeps_all = keep.value == "all" or keep["type"].value == "all"
+    return None if keeps_all else max(keep["value"].integer(1), 0)
 
 
 def _blocks(content: JsonField) -> list[JsonField]:

@@ -4,6 +4,7 @@ import orjson
 
 from tokenroom_gateway.dialects.tools import ToolSet, paragraphs
 from tokenroom_gateway.json_fields import Json, JsonField
+from tokenroom_protocol.work.chat import Function
 
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -12,6 +13,8 @@ class MessageTools(ToolSet):
     def __init__(self, tools: JsonField) -> None:
         super().__init__()
         self._declared: dict[str, JsonField] = {}
+        self._removed: dict[str, Function] = {}
+        """Kept, since a history may add and remove one large tool any number of times."""
         # Without Anthropic's own search, nothing would ever load a deferred tool.
         loads_all = any(tool["type"].text("").startswith("tool_search_tool") for tool in tools)
         for tool in tools:
@@ -19,7 +22,9 @@ class MessageTools(ToolSet):
 
     def load(self, name: JsonField) -> None:
         """Put a declared tool into the prompt. A deferred one waits until something names it."""
-        if name.text() not in self.functions and (tool := self._declared.get(name.text())):
+        if removed := self._removed.pop(name.text(), None):
+            self.functions[removed.name] = removed
+        elif name.text() not in self.functions and (tool := self._declared.get(name.text())):
             examples = tool["input_examples"].value
             notes = [
                 tool["description"].text(""),
@@ -34,8 +39,8 @@ class MessageTools(ToolSet):
             self._declare(tool["definition"], load=True)
         elif block["type"].value == "tool_addition":
             self.load(tool["name"])
-        else:
-            self.functions.pop(tool["name"].text(), None)
+        elif function := self.functions.pop(tool["name"].text(), None):
+            self._removed[function.name] = function
 
     def fields_for(self, choice: JsonField) -> Json:
         if choice and choice["type"].one_of(*_MODES, "tool") == "tool":
@@ -54,6 +59,7 @@ class MessageTools(ToolSet):
             self.leave_out(tool)
             return
         self._declared[tool["name"].name()] = tool
-        self.functions.pop(tool["name"].text(), None)  # a later definition wins
+        for earlier in (self.functions, self._removed):  # a later definition wins
+            earlier.pop(tool["name"].text(), None)
         if load:
             self.load(tool["name"])

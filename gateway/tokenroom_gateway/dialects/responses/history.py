@@ -10,6 +10,7 @@ from tokenroom_gateway.dialects.responses.request import input_items
 from tokenroom_gateway.http_errors import HttpError
 from tokenroom_gateway.json_fields import Json, JsonField
 from tokenroom_gateway.response_store import Item
+from tokenroom_protocol.item_counts import check_item_counts
 from tokenroom_protocol.text import shorten
 
 _WHY_FORGOTTEN = (
@@ -42,6 +43,8 @@ class History:
                 self._add_stored(found, field)
             else:
                 raise not_found("Item", field["id"].text(), "input", _SEND_ALL)
+        if any(self._stored):
+            check_item_counts({"input": [item.value for item in self.items]}, caller.app.limits)
 
     def save(self, response: Json) -> bool:
         """Store a finished response with its conversation. Return whether there was room."""
