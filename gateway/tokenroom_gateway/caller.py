@@ -111,6 +111,10 @@ class Caller:
             if features.lacking(error):
                 raise await self._with_alternatives(error) from None
             raise
+        except errors.ModelUnavailableError as error:
+            if self.limited_key:  # the bridge names all of the room's models
+                raise error.naming_only(self._may_use) from None
+            raise
 
     async def _with_alternatives(self, error: TokenroomError) -> TokenroomError:
         try:

@@ -1,6 +1,6 @@
 """Gives each error its HTTP status and headers, which are the same in every dialect."""
 
-from tokenroom_protocol.errors import ModelError, TokenroomError
+from tokenroom_protocol.errors import ModelError, ModelUnavailableError, TokenroomError
 
 _STATUS_BY_CODE = {
     "bad_request": 400,
@@ -39,4 +39,7 @@ def headers_of(error: TokenroomError) -> dict[str, str]:
     status = status_of(error)
     if status == 401:
         return {"WWW-Authenticate": "Bearer"}
+    if isinstance(error, ModelUnavailableError) and error.lost_boxes:
+        # OpenAI's and Anthropic's SDKs retry a 404 only with this header.
+        return {"X-Should-Retry": "true", "Retry-After": "5"}
     return {"Retry-After": "1"} if status == 429 or error.code == "overloaded" else {}

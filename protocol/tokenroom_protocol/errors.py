@@ -1,6 +1,6 @@
 """One exception class per error code, and their form on the wire."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from tokenroom_protocol.text import shorten
@@ -53,6 +53,21 @@ class ModelUnavailableError(TokenroomError):
     @property
     def available(self) -> list[str]:
         return self._names("available")
+
+    @property
+    def lost_boxes(self) -> list[str]:
+        """The boxes that had the model and were lost lately. If there are any, a retry may help."""
+        return self._names("lostBoxes")
+
+    def naming_only(self, may_name: Callable[[str], bool]) -> "ModelUnavailableError":
+        """Return this error without the loaded models that its reader must not learn of."""
+        names = list(filter(may_name, self.available))
+        if names == self.available:
+            return self
+        allowed = _loaded(names) if names else "No model that you may use is loaded."
+        cause, has_list, _ = self.message.partition(" Loaded: ")
+        message = f"{cause} {allowed}" if has_list else cause
+        return ModelUnavailableError(message, self.details | {"available": names})
 
 
 class BadRequestError(TokenroomError):
@@ -160,15 +175,26 @@ class SetupError(TokenroomError):
     code = "setup"
 
 
-def model_unavailable(model: str | None, loaded: Iterable[str]) -> ModelUnavailableError:
-    names = sorted(loaded)
-    cause = f"No card has the model {model!r}." if model else "No model was named."
-    fix = (
-        f"Loaded: {shorten(', '.join(names), 1000)}."
-        if names
-        else "No model is loaded: start a box with `tokenroom box`."
-    )
-    return ModelUnavailableError(f"{cause} {fix}", {"available": names})
+def model_unavailable(
+    model: str | None, loaded: Iterable[str], lost_boxes: Sequence[str] = ()
+) -> ModelUnavailableError:
+    names, lost = sorted(loaded), sorted(lost_boxes)
+    sentences = [f"No card has the model {model!r}." if model else "No model was named."]
+    if lost:
+        boxes = f"The {'boxes' if len(lost) > 1 else 'box'} {shorten(', '.join(map(repr, lost)))}"
+        sentences.append(
+            f"{boxes} had {'it' if model else 'one'} and went offline. "
+            "Retry soon, or check that `tokenroom box` runs there and reaches the relay."
+        )
+    if names or not lost:
+        none = "No model is loaded: start a box with `tokenroom box`."
+        sentences.append(_loaded(names) if names else none)
+    details = {"available": names} | ({"lostBoxes": lost} if lost else {})
+    return ModelUnavailableError(" ".join(sentences), details)
+
+
+def _loaded(names: list[str]) -> str:
+    return f"Loaded: {shorten(', '.join(names), 1000)}."
 
 
 def model_required(loaded: Iterable[str]) -> BadRequestError:

@@ -10,6 +10,8 @@ from tokenroom_bridge.jobs.job import Job
 from tokenroom_bridge.jobs.states import JobState
 from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_bridge.placement import capacity, eligibility
+from tokenroom_bridge.placement.line_contents import LineContents
+from tokenroom_bridge.placement.line_delay import LineDelay
 from tokenroom_bridge.placement.policies import LeastInFlight, Policy
 from tokenroom_bridge.placement.prefix_cache import PrefixCache
 from tokenroom_protocol import errors
@@ -31,6 +33,10 @@ class Placer:
     _policy: type[Policy]
     _limits: Limits
     _prefix_cache: PrefixCache = field(default_factory=PrefixCache)
+    _line_contents: LineContents = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._line_contents = LineContents(self._limits)
 
     def place(self, now: float, *, expect_boxes: bool) -> list[Action]:
         """Place what can be placed. With `expect_boxes`, a job without a card keeps waiting."""
@@ -40,6 +46,8 @@ class Placer:
                 try:
                     default = self._roster.default_model(job.request.kind, job.request.features)
                     self._jobs.set_model(job, default)
+                except errors.ModelUnavailableError:
+                    actions += self._dispatcher.fail(job, self._unavailable(""), now)
                 except TokenroomError as error:
                     actions += self._dispatcher.fail(job, error, now)
         for name in list(self._jobs.waiting):
@@ -95,7 +103,7 @@ class Placer:
         """Return the policy's choice, and the actions that start the job if that card has room."""
         prefixes, now = job.request.prefixes, policy.now
         cached = self._prefix_cache.shares(prefixes) if len(model.cards) > 1 else {}
-        card = policy.choose(job, cards, cached)
+        card = policy.choose(job, cards, cached, LineDelay(job, self._line_contents, now))
         if card and not capacity.has_room(card, job, self._limits):
             return card, []
         if not (card := card or capacity.card_to_queue_at(job, cards, now, self._limits)):
@@ -104,6 +112,8 @@ class Placer:
             card.last_used = model.stats.started = model.stats.started + 1
         actions = self._dispatcher.start(job, card, cached.get(card, 0), now)
         self._prefix_cache.note(card, prefixes)
+        if len(model.cards) > 1:
+            self._line_contents.note(job.request, card.box, now)
         return card, actions
 
     def _no_card_error(self, job: Job, model: Model) -> TokenroomError:
@@ -118,4 +128,8 @@ class Placer:
             return BoxOfflineError(f"No card with {job.model!r} that suits this request is online.")
         if job.attempts.lost_a_box or job.attempts.count:
             return BoxOfflineError(f"The last card with {job.model!r} went offline.")
-        return errors.model_unavailable(job.model, [m.model for m in self._roster.listing()])
+        return self._unavailable(job.model)
+
+    def _unavailable(self, name: str) -> TokenroomError:
+        loaded = [info.model for info in self._roster.listing()]
+        return errors.model_unavailable(name, loaded, self._roster.lost_nodes(name))

@@ -29,21 +29,28 @@ class PrefixCache:
 
     def note(self, card: Card, prefixes: Prefixes) -> None:
         """Record that a card reads a prompt."""
-        for index, (prefix, _) in enumerate(prefixes):
-            # A follow-up shares the end. Other prompts get the points at powers of two.
-            if index >= len(prefixes) - 3 or not index & (index - 1):
-                readers = self._readers.pop(prefix, {})
-                readers.pop(card, None)
-                readers[card] = card.started
-                if len(readers) > _CARDS_PER_PREFIX:
-                    del readers[next(iter(readers))]
-                self._readers[prefix] = readers
+        for prefix in worth_noting(prefixes):
+            readers = self._readers.pop(prefix, {})
+            readers.pop(card, None)
+            readers[card] = card.started
+            if len(readers) > _CARDS_PER_PREFIX:
+                del readers[next(iter(readers))]
+            self._readers[prefix] = readers
         while len(self) > _MOST_PREFIXES or self._oldest_is_stale():
             self._readers.popitem(last=False)
 
     def _oldest_is_stale(self) -> bool:
         readers = next(iter(self._readers.values()), None)
         return readers is not None and not any(map(_still_has, readers, readers.values()))
+
+
+def worth_noting(prefixes: Prefixes) -> list[int]:
+    """Return some of the hashes: the last, which a follow-up shares, and those at powers of two."""
+    return [
+        prefix
+        for index, (prefix, _) in enumerate(prefixes)
+        if index >= len(prefixes) - 3 or not index & (index - 1)
+    ]
 
 
 def _still_has(card: Card, read_at: int) -> bool:
