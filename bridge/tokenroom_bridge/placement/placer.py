@@ -1,5 +1,7 @@
 """Goes through the waiting jobs: starts those that can start, and ends those that never will."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenroom_bridge.boxes.card import Card
@@ -22,6 +24,9 @@ from tokenroom_protocol.limits import Limits
 # Once this many jobs are skipped, the rest take any free card, or cards would stay idle.
 _MOST_WAITING_BY_CHOICE = 32
 _MOST_SKIPPED = 48  # bounds the work for one event
+# A pass goes past more jobs than this only now and then, or a flood would cost a pass per request.
+_SHORT_PASS_JOBS = 64
+_PAUSE_PER_JOB_S = 0.0002
 _UPGRADE_ADVICE = "A box that holds it runs an older release. Upgrade tokenroom there."
 
 
@@ -34,6 +39,8 @@ class Placer:
     _limits: Limits
     _prefix_cache: PrefixCache = field(default_factory=PrefixCache)
     _line_contents: LineContents = field(init=False)
+    _long_pass_at: dict[str, float] = field(default_factory=dict)
+    """By model: when its queue was last gone through to its end."""
 
     def __post_init__(self) -> None:
         self._line_contents = LineContents(self._limits)
@@ -64,7 +71,7 @@ class Placer:
         policy, skipped = self._policy(now, self._limits), 0
         reserved: set[Card] = set()  # for earlier jobs that need more room
         blocked: set[object] = set()  # the needs whose cards are all busy
-        for job in self._jobs.waiting[name].in_turn(self._jobs.slots_used.get(name, {})):
+        for job in self._in_turn(name, model, now):
             if job.pending_error:
                 actions += self._dispatcher.fail(job, job.pending_error, now)
                 continue
@@ -96,6 +103,25 @@ class Placer:
                 LeastInFlight(now, self._limits) if skipped == _MOST_WAITING_BY_CHOICE else policy
             )
         return actions
+
+    def _in_turn(self, name: str, model: Model, now: float) -> Iterator[Job]:
+        """Yield a model's waiting jobs. Soon after a long pass, only the first and the newest."""
+        queue, passed = self._jobs.waiting[name], 0
+        for job in queue.in_turn(self._jobs.slots_used.get(name, {})):
+            length = len(queue)
+            yield job
+            if len(queue) < length or (passed := passed + 1) != _SHORT_PASS_JOBS:
+                continue
+            last = self._long_pass_at.get(name, -math.inf)
+            is_recent = now - last < length * _PAUSE_PER_JOB_S
+            if is_recent and all(card.freed_at < last for card in model.cards):
+                newest = next(reversed(self._jobs.by_key.values()))[-1]
+                if newest.attempt is None and newest.model == name:
+                    yield newest
+                return
+            waiting = self._jobs.waiting
+            self._long_pass_at = {m: at for m, at in self._long_pass_at.items() if m in waiting}
+            self._long_pass_at[name] = now
 
     def _try_to_start(
         self, job: Job, model: Model, cards: list[Card], policy: Policy
