@@ -41,7 +41,7 @@ def check_depth(value: Any, data: bytes, most: int) -> None:
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
+            if type(child) is not str and isinstance(child, (dict, list))  # the first is quicker
         ]
         if not level:
             return

@@ -1,6 +1,8 @@
 """Decodes one picture with Pillow, and writes it as a PNG or JPEG if it is in another format."""
 
 import base64
+import binascii
+import contextlib
 import io
 import struct
 import urllib.parse
@@ -27,7 +29,7 @@ def convert(url: str, most_pixels: int) -> tuple[int, str]:
 
     The message of a ValueError completes a sentence that starts "The picture".
     """
-    data = _decode(url)
+    data, encoded = _decode(url)
     too_large = f"unpacks to more than {most_pixels} pixels (limit image_pixels). Scale it down."
     try:
         if _webp_pixels(data) > most_pixels:
@@ -38,7 +40,7 @@ def convert(url: str, most_pixels: int) -> tuple[int, str]:
         ) as image:
             if (pixels := image.width * image.height) > most_pixels:
                 raise TooLargeError(too_large)
-            kind, data = _readable(image, data)
+            kind, readable = _readable(image, data)
     except TooLargeError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -51,16 +53,21 @@ def convert(url: str, most_pixels: int) -> tuple[int, str]:
         raise TooLargeError("is too large for this box's memory. Scale it down.") from None
     except Exception as error:  # Pillow's readers raise all kinds for a damaged file
         raise UnreadableError(f"is damaged ({error}). Send the whole file again.") from None
-    return pixels, f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    if readable is not data or encoded is None:
+        encoded = base64.b64encode(readable).decode()
+    return pixels, f"data:image/{kind};base64,{encoded}"
 
 
-def _decode(url: str) -> bytes:
+def _decode(url: str) -> tuple[bytes, str | None]:
+    """Return the file in a URL, and the URL's base64 if that is in the form that engines read."""
     header, _, text = url.partition(",")
-    data = urllib.parse.unquote_to_bytes(text)
     if "base64" not in header.lower():
-        return data
+        return urllib.parse.unquote_to_bytes(text), None
+    with contextlib.suppress(ValueError):
+        data = binascii.a2b_base64(text, strict_mode=True)
+        return data, text if len(text) == (len(data) + 2) // 3 * 4 else None  # no spare padding
     try:
-        return base64.urlsafe_b64decode(data + b"==")  # which also takes the usual alphabet
+        return base64.urlsafe_b64decode(urllib.parse.unquote_to_bytes(text) + b"=="), None
     except ValueError:
         raise ValueError("is not valid base64. Send the whole file again.") from None
 

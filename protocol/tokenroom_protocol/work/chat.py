@@ -198,7 +198,10 @@ class ChatRequest(Generation[ChatResult]):
             tools = orjson.dumps([tool.to_payload() for tool in self.tools]).decode()
             yield PromptPart(tools, is_preamble=True)
         for turn in self.messages:
-            text = "".join([*turn.texts, *map(repr, turn.tool_calls or ())])
+            calls = [
+                f"{c.id} {c.function.name}({c.function.arguments})" for c in turn.tool_calls or ()
+            ]
+            text = "".join(turn.texts + calls)
             yield PromptPart(text, (turn.role, *turn.images), is_preamble=turn.role == "system")
 
 
