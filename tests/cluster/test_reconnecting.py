@@ -85,6 +85,22 @@ async def test_a_frozen_box_is_failed_over_from_and_stopped_when_it_returns(clus
     await cluster.serving(2)
 
 
+async def test_probes_alone_move_a_stream_off_a_frozen_box(cluster):
+    cluster.limit(box_suspect_s=0.2, box_silence_s=900, box_grace_s=900)
+    await cluster.relay()
+    await cluster.bridge()
+    cluster.limit(heartbeat_s=600)  # so the other box is heard only if it answers a probe
+    boxes = [await cluster.box(name, continues=["content"]) for name in "ab"]
+    cluster.ask = await cluster.client()
+    await cluster.serving(2)
+    async with cluster.ask.stream("one PAUSE two") as stream:
+        await anext(stream)
+        frozen, other = sorted(boxes, key=lambda box: not box.engine.requests)
+        frozen.line.open.clear()
+        other.engine.go.set()
+        assert (await stream.result()).content == "one two"
+
+
 async def test_a_stream_whose_last_box_dies_ends_with_a_typed_error(cluster):
     await cluster.start()
     async with cluster.ask.stream("one PAUSE two") as stream:
