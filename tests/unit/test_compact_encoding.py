@@ -2,6 +2,7 @@
 
 import base64
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -72,6 +73,29 @@ def test_a_request_costs_the_same_whether_or_not_another_requester_has_sent_its_
     line = SimulatedLine(**DSL)
     line.cost_of(first)
     assert line.cost_of(second) == pytest.approx(alone, abs=100)  # the timestamps differ
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (request("1", *TURNS), request("2", *TURNS)),
+        (dispatch("1", None, *TURNS, requester=""), dispatch("2", None, *TURNS, requester="")),
+        (dispatch("1", None, *TURNS, requestId="a"), dispatch("2", None, *TURNS, requestId="a")),
+        (
+            replace(request("1", *TURNS), sender="ann"),
+            replace(request("2", *TURNS, copyFor="ann"), sender="bob"),
+        ),
+    ],
+    ids=["no address", "jobs without one", "an older bridge's jobs", "a stray copyFor"],
+)
+def test_the_relay_shares_no_content_between_programs(first, second):
+    line, costs = SimulatedLine(**DSL), []
+    for frame in (first, second):
+        before = line.relay.bytes_sent
+        line.relay.send(frame)
+        line.run()
+        costs.append(line.relay.bytes_sent - before)
+    assert costs[1] == pytest.approx(costs[0], rel=0.02)
 
 
 def test_a_box_hands_a_job_back_to_a_new_bridge_without_uploading_it():
@@ -187,6 +211,16 @@ def test_a_cancel_ends_the_upload_of_its_request():
     assert [frame.type for frame in line.relay.arrived] == [Type.CLUSTER_CANCEL]
     assert line.peer.bytes_sent < 250_000
     assert (line.peer.sender.size, line.relay.receiver.is_mid_frame) == (0, False)
+
+
+def test_a_cancel_spares_a_request_with_the_same_id_for_another_recipient():
+    line = SimulatedLine(**DSL)
+    for box in ("first", "second"):
+        line.peer.send(replace(dispatch("a", "g", [picture(100_000)]), to=box, sender=None))
+    line.peer.send(Frame(Type.RESPONSE, {"requestId": "a", "cancel": True}, "first"))
+    line.run()
+    arrived = [(frame.type, frame.to) for frame in line.relay.arrived]
+    assert arrived == [(Type.REQUEST, "second"), (Type.RESPONSE, "first")]
 
 
 def test_the_relay_delivers_a_cancelled_request_since_its_sender_awaits_a_response():

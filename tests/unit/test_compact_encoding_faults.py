@@ -15,6 +15,7 @@ from tokenroom_common.line import wire
 from tokenroom_common.line.blocks import digest_of
 from tokenroom_common.line.wire import EncodingError, Flag, Kind, Record
 from tokenroom_common.line.zstd import zstd
+from tokenroom_protocol import frames
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role, Type
 from tokenroom_protocol.limits import MIB, Limits
 
@@ -26,7 +27,7 @@ WHOLE = Flag.FIRST | Flag.LAST
 
 contents = st.lists(st.sampled_from(CONTENTS), min_size=1, max_size=3)
 json_values = st.recursive(
-    st.none() | st.integers(2, 5) | st.text(max_size=2),
+    st.sampled_from([None, 0, 0.0, -0.0, False, 1, 1.0, True, 2**64 - 1]) | st.text(max_size=2),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner),
     max_leaves=8,
 )
@@ -39,8 +40,19 @@ def piece(*records, size=1000, number=0, place=0, flags=WHOLE):
 
 
 def receive(*messages, limits=None):
-    receiver = SimulatedLine(limits=limits or Limits()).relay.receiver
-    return [receiver.add(Opcode.BINARY, message, True) for message in messages]
+    relay, results = SimulatedLine(limits=limits or Limits()).relay, []
+    for message in messages:
+        results.append(relay.receiver.add(Opcode.BINARY, message, True))
+        relay.sender.pop()  # its request for missing blocks, if it has one
+    return results
+
+
+def forward(line, data):
+    """Passes on a frame as another program wrote it, and checks that it arrives unchanged."""
+    frame = frames.decode(data, line.relay.limits)
+    assert line.relay.sender.put(frame, data)
+    line.run()
+    assert repr(line.peer.arrived.pop()) == repr(frame)  # `==` takes True for 1
 
 
 def pieces_of(line, frame):
@@ -188,6 +200,18 @@ def test_open_transfers_are_bounded(size, most):
         receive(*openings)
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [wire.NUMBERED.pack(Kind.ABORT, 0), piece((Record.TEXT, b"a"), place=1, flags=Flag.LAST)],
+    ids=["aborted", "completed"],
+)
+def test_requests_for_missing_blocks_cannot_pile_up_for_a_peer_that_does_not_read(ending):
+    receiver = SimulatedLine().relay.receiver
+    receiver.add(Opcode.BINARY, piece((Record.REFERENCE, digest_of(b"a", SCOPE)), size=1), True)
+    with pytest.raises(EncodingError, match="before its missing blocks were asked for"):
+        receiver.add(Opcode.BINARY, ending, True)
+
+
 def test_a_sender_keeps_within_the_receivers_bound_on_open_transfers():
     line = SimulatedLine(round_trip_s=0.01)
     for number in range(wire.OPEN_TRANSFERS + 50):
@@ -226,7 +250,29 @@ def test_any_heartbeats_arrive_unchanged(heartbeats):
     for sender, payload in heartbeats:
         line.relay.send(Frame(Type.MODELS, payload, Role.BRIDGES, sender))
     line.run()
-    assert [(frame.sender, frame.payload) for frame in line.peer.arrived] == heartbeats
+    assert repr([(frame.sender, frame.payload) for frame in line.peer.arrived]) == repr(heartbeats)
+
+
+def test_a_heartbeats_value_may_change_to_an_equal_one_of_another_type():
+    line = SimulatedLine()
+    for value in (b"1", b"true", b"1.0", b"[0]", b"[false]", b'"\\ud83d"', b"9" * 30):
+        forward(line, b'{"type":"llm_models","to":"bridges","payload":{"a":%s}}' % value)
+
+
+def test_a_heartbeat_is_compared_with_what_was_sent_and_not_with_its_later_state():
+    line, payload = SimulatedLine(), {"models": []}
+    for model in "ab":
+        payload["models"].append(model)
+        line.cost_of(Frame(Type.MODELS, payload, Role.BRIDGES))
+
+
+@pytest.mark.parametrize("kind", [b"llm_models", b"llm_chunk"])
+@pytest.mark.parametrize(("count", "frame_bytes"), [(6000, MIB), (6000, 70_000), (1500, 20_000)])
+def test_a_frame_that_grows_when_it_is_encoded_again_arrives(kind, count, frame_bytes):
+    limits = Limits(frame_bytes=frame_bytes, envelope_bytes=2000, request_id_bytes=1000)
+    payload = b'{"requestId":"r","seq":0,"numbers":[%s]}' % b",".join([b"1e15"] * count)
+    data = b'{"type":"%s","to":"bridges","payload":%s}' % (kind, payload)
+    forward(SimulatedLine(limits=limits), data)
 
 
 chunks = st.fixed_dictionaries(
@@ -238,7 +284,7 @@ chunks = st.fixed_dictionaries(
         "after": st.integers(0, 2**32) | st.none(),
     },
 )
-chunk_payloads = chunks | st.fixed_dictionaries({"batch": st.lists(chunks, min_size=2, max_size=4)})
+chunk_payloads = chunks | st.fixed_dictionaries({"batch": st.lists(chunks, max_size=4)})
 frames_of_streams = st.builds(
     Frame, st.just(Type.CLUSTER_CHUNK), chunk_payloads, st.sampled_from([None, "g"]), st.just("b")
 ) | st.builds(Frame, st.just(Type.RESPONSE), st.just({"requestId": "a"}), st.none(), st.just("b"))

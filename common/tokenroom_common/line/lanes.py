@@ -17,6 +17,8 @@ class Lane(NamedTuple):
 
 
 class Queued(NamedTuple):
+    """A frame that waits to be sent, with its encoding."""
+
     frame: Frame
     data: bytes
     lane: Lane
@@ -43,6 +45,7 @@ class Lanes:
         """Frames that say that a peer has no more to send, and the lanes that they wait for."""
 
     def add(self, queued: Queued) -> None:
+        # A small batch holds the tokens of many requests, so it waits in no lane.
         is_batch = queued.frame.is_chunks and not queued.lane.request_id and not queued.is_large
         if self._waiting and (lanes := self._lanes_ended_by(queued)):
             self._last_words.append((queued, lanes))
@@ -67,13 +70,19 @@ class Lanes:
                 self.ready.append(queued)
         self._last_words = [(queued, lanes) for queued, lanes in self._last_words if lanes]
 
-    def take_requests(self, lane: Lane) -> list[Queued]:
-        """Remove and return the requests that wait in a lane."""
-        behind = self._waiting[lane]
-        self._waiting[lane] = deque(queued for queued in behind if not queued.frame.is_request)
-        return [queued for queued in behind if queued.frame.is_request]
+    def take_requests(self, lane: Lane, to: str | None) -> list[Queued]:
+        """Remove and return the requests for one recipient that wait in a lane."""
+        behind, taken = self._waiting[lane], []
+        self._waiting[lane] = kept = deque[Queued]()
+        for queued in behind:
+            if queued.frame.is_request and queued.frame.to == to:
+                taken.append(queued)
+            else:
+                kept.append(queued)
+        return taken
 
     def _lanes_ended_by(self, queued: Queued) -> set[Lane]:
+        """If the frame says that a peer has no more to send, return that peer's busy lanes."""
         frame = queued.frame
         if queued.is_large:
             return set()

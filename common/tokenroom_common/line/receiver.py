@@ -30,7 +30,9 @@ class Receiver(Inbox):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         super().__init__(limits, pieces=True)
-        self._limits = limits
+        # A frame can grow when it is encoded again. Only the relay must then hold it to
+        # `frame_bytes`: at a peer, another program's frame would break the connection.
+        self._short_limits = limits if sender.is_relay else Limits()
         self._cache = cache
         self._sender = sender
         self._clock = clock
@@ -56,10 +58,10 @@ class Receiver(Inbox):
         match message[0] if message else None:
             case Kind.CHUNKS:
                 frame = self._chunk_reader.read(_body(message))
-                return frames.encode(frame, frame.sender, self._limits)
+                return frames.encode(frame, frame.sender, self._short_limits)
             case Kind.HEARTBEAT:
                 frame = self._heartbeat_reader.read(_body(message))
-                data = frames.encode(frame, frame.sender, self._limits)
+                data = frames.encode(frame, frame.sender, self._short_limits)
                 if len(data) > wire.HEARTBEAT_BYTES:
                     raise EncodingError("a heartbeat has grown past its limit")
                 return data
@@ -76,7 +78,7 @@ class Receiver(Inbox):
             case Kind.RATE:
                 self.bytes_per_s = number or None
             case Kind.ABORT if number in self._open:
-                del self._open[number]
+                self._close_transfer(number)
             case _:
                 raise EncodingError("a message is of an unknown kind or transfer")
         return None
@@ -96,10 +98,16 @@ class Receiver(Inbox):
         if missing := unpacker.ask_for_missing():
             self._sender.ask_for(number, missing)
             return None
-        return self._open.pop(number).frame()
+        return self._close_transfer(number).frame()
+
+    def _close_transfer(self, number: int) -> Unpacker:
+        # Otherwise our requests would pile up without limit for a peer that does not read them.
+        if self._sender.has_yet_to_ask(number):
+            raise EncodingError("a transfer ends before its missing blocks were asked for")
+        return self._open.pop(number)
 
     def _open_transfer(self, number: int, size: int, scope: bytes) -> None:
-        most = self._limits.frame_bytes
+        most = self._frame_bytes
         if size > most:
             raise FrameTooLargeError(most)
         open_bytes = size + sum(unpacker.size for unpacker in self._open.values())

@@ -8,7 +8,7 @@ import hashlib
 from typing import NamedTuple
 
 from tokenroom_common.line.wire import NO_SCOPE
-from tokenroom_protocol.frames import Frame, Type
+from tokenroom_protocol.frames import ROLES, Frame, Type
 from tokenroom_protocol.limits import KIB
 
 _RESUMABLE_BYTES = 256 * KIB
@@ -24,11 +24,13 @@ class Origin(NamedTuple):
 
 
 def origin_of(frame: Frame, sender: str, size: int) -> Origin:
+    """Return whose content a frame of `size` bytes carries."""
     payload = frame.payload
     held = payload.get("held") if frame.type is Type.RESPONSE else None
     job = held.get("job") if isinstance(held, dict) else payload.get("job")
     if frame.type is Type.CLUSTER_REQUEST:
-        return _shared(payload.get("copyFor", sender), payload.get("requester"))
+        is_copy = "copyFor" in payload and frame.to is not None and frame.to not in ROLES
+        return _shared(payload["copyFor"] if is_copy else sender, payload.get("requester"))
     if isinstance(job, dict) and (frame.type is Type.REQUEST or held):
         if "requester" in job:
             return _shared(job.get("replyTo"), job["requester"])
@@ -51,5 +53,8 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _scope(*names: str) -> bytes:
-    return hashlib.blake2b(ascii(names).encode(), digest_size=len(NO_SCOPE)).digest()
+def _scope(kind: str, client: str, *names: str) -> bytes:
+    if not client:  # programs that give no address cannot be told apart
+        return NO_SCOPE
+    name = ascii((kind, client, *names))
+    return hashlib.blake2b(name.encode(), digest_size=len(NO_SCOPE)).digest()

@@ -42,8 +42,9 @@ class Sender:
         self._capacity = capacity
         self._address = address
         self._clock = clock
-        self._notices: deque[bytes] = deque()
-        """The encoding's own messages, other than pieces."""
+        self._rate_notices: deque[bytes] = deque()
+        self._missing: dict[int, list[bytes]] = {}
+        """For transfers of the other end, by number: the blocks that we have yet to ask for."""
         self._heartbeats: deque[Queued] = deque()
         self._others: deque[Queued] = deque()
         self._lanes = Lanes()
@@ -58,7 +59,7 @@ class Sender:
     @property
     def has_output(self) -> bool:
         """Whether `pop` may have something."""
-        return bool(self.size or self._notices or self._owes_acknowledgement)
+        return bool(self.size or self._missing or self._rate_notices or self._owes_acknowledgement)
 
     def put(self, frame: Frame, data: bytes) -> bool:
         """Queue a frame, encoded as `data`. Return False if it does not fit."""
@@ -71,8 +72,11 @@ class Sender:
 
     def pop(self) -> Part | None:
         """Remove and return the next message, or None if there is none that may leave now."""
-        if self._notices:
-            return Opcode.BINARY, self._notices.popleft(), True
+        if self._missing:
+            number, digests = self._missing.popitem()
+            return Opcode.BINARY, wire.NUMBERED.pack(Kind.MISSING, number) + b"".join(digests), True
+        if self._rate_notices:
+            return Opcode.BINARY, self._rate_notices.popleft(), True
         if self._owes_acknowledgement:
             self._pieces_acknowledged = self._pieces_received
             return Opcode.BINARY, wire.NUMBERED.pack(Kind.ACK, self._pieces_received), True
@@ -87,7 +91,11 @@ class Sender:
 
     def ask_for(self, number: int, digests: list[bytes]) -> None:
         """Ask the other end for the blocks that one of its frames still lacks."""
-        self._notices.append(wire.NUMBERED.pack(Kind.MISSING, number) + b"".join(digests))
+        self._missing[number] = digests
+
+    def has_yet_to_ask(self, number: int) -> bool:
+        """Whether the request for a transfer's missing blocks is still queued."""
+        return number in self._missing
 
     def take_missing(self, number: int, digests: list[bytes]) -> None:
         self._transfers.take_missing(number, digests)
@@ -97,7 +105,8 @@ class Sender:
         rate = self._transfers.window.bytes_per_s
         if self.is_relay and rate and not 1 / _RATE_CHANGE < self._told_rate / rate < _RATE_CHANGE:
             self._told_rate = rate
-            self._notices.append(wire.NUMBERED.pack(Kind.RATE, min(int(rate), wire.NUMBERS - 1)))
+            notice = wire.NUMBERED.pack(Kind.RATE, min(int(rate), wire.NUMBERS - 1))
+            self._rate_notices.append(notice)
 
     @property
     def _owes_acknowledgement(self) -> bool:
@@ -133,8 +142,7 @@ class Sender:
         elif frame.type in _RESPONSES:
             self._chunk_writer.end_stream(frame.request_id)
         elif frame.to == Role.BRIDGES and frame.type in HEARTBEAT_TYPES:
-            fits = len(data) <= wire.HEARTBEAT_BYTES // 2  # the receiver encodes it anew
-            short = self._heartbeat_writer.write(frame, sender, len(data)) if fits else None
+            short = self._heartbeat_writer.write(frame, sender)
         return (Opcode.BINARY, short, True) if short else (Opcode.TEXT, data, True)
 
     def _transfer_done(self, transfer: Transfer) -> None:
@@ -148,13 +156,14 @@ class Sender:
         frame = queued.frame
         # Another program's cancel must bring a response, so its request has to arrive.
         is_own_cancel = frame.type is Type.CLUSTER_CANCEL and not self.is_relay
-        is_drop = frame.type is Type.RESPONSE and "cancel" in frame.payload
-        if not (is_own_cancel or (is_drop and frame.follows is None)):
+        is_box_cancel = frame.type is Type.RESPONSE and "cancel" in frame.payload
+        if not (is_own_cancel or (is_box_cancel and frame.follows is None)):
             return None
         transfer = self._transfers.sending_in(queued.lane)
         if transfer is None or not transfer.frame.is_request or transfer.frame.to != frame.to:
             return None
-        self.size -= sum(len(request.data) for request in self._lanes.take_requests(queued.lane))
+        repeats = self._lanes.take_requests(queued.lane, frame.to)
+        self.size -= sum(len(request.data) for request in repeats)
         self._transfers.abandon(transfer)
         if transfer.packer is None:
             return None

@@ -56,9 +56,10 @@ class ChunkWriter:
     def write(self, frame: Frame, sender: str | None) -> bytes | None:
         """Return the message for a frame of chunks, or None if it has an unusual form."""
         payload = frame.payload
-        chunks = payload["batch"] if len(payload) == 1 and "batch" in payload else [payload]
-        if type(chunks) is not list or not chunks:
-            return None
+        is_batch = len(payload) == 1 and "batch" in payload
+        chunks = payload["batch"] if is_batch else [payload]
+        if is_batch and (type(chunks) is not list or len(chunks) <= 1):
+            return None  # the reader would unwrap a batch of one
         streams = [stream for chunk in chunks if (stream := _Stream.after(chunk))]
         if len(streams) < len(chunks):
             return None

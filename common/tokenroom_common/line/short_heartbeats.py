@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from tokenroom_common.line.slots import ReceiverSlots, SenderSlots
-from tokenroom_common.line.wire import EncodingError, Kind
+from tokenroom_common.line.wire import HEARTBEAT_BYTES, EncodingError, Kind
 from tokenroom_protocol.frames import Frame, Payload, Role, Type
 
 HEARTBEAT_TYPES = (Type.MODELS, Type.CLUSTER_MODELS)
@@ -24,18 +24,24 @@ _Path = tuple[str | int, ...]
 
 class HeartbeatWriter:
     def __init__(self, senders: int) -> None:
-        self._last = SenderSlots[Payload](senders)
+        self._last = SenderSlots[bytes](senders)
+        """Each sender's last payload, as JSON."""
 
-    def write(self, frame: Frame, sender: str | None, size: int) -> bytes:
-        """Return the message for a heartbeat whose frame has `size` bytes."""
-        payload = frame.payload
-        slot, last = self._last.replace((frame.type, sender), payload)
-        if last is not None and last.keys() == payload.keys():
-            changes = list(islice(_changes((), last, payload), _MOST_CHANGES + 1))
-            body = orjson.dumps((slot, changes) if changes else (slot,))
-            if len(changes) <= _MOST_CHANGES and len(body) < size:
-                return _KIND + body
-        return _KIND + orjson.dumps((slot, frame.type, sender, payload))
+    def write(self, frame: Frame, sender: str | None) -> bytes | None:
+        """Return the message for a heartbeat, or None if it is too large for this form."""
+        # The frame's own size is no guide: another program's 1e15 becomes 18 digits here.
+        encoded = orjson.dumps(frame.payload)
+        if len(encoded) > HEARTBEAT_BYTES // 2:  # the rest is room for the envelope
+            return None
+        slot, last = self._last.replace((frame.type, sender), encoded)
+        if last == encoded:
+            return _KIND + orjson.dumps((slot,))
+        whole = orjson.dumps((slot, frame.type, sender, frame.payload))
+        if last is not None and list(old := orjson.loads(last)) == list(frame.payload):
+            changes = list(islice(_changes((), old, frame.payload), _MOST_CHANGES + 1))
+            if len(changes) <= _MOST_CHANGES:
+                return _KIND + min(orjson.dumps((slot, changes)), whole, key=len)
+        return _KIND + whole
 
 
 class HeartbeatReader:
@@ -58,9 +64,10 @@ class HeartbeatReader:
 
 
 def _changes(path: _Path, old: Any, new: Any) -> Iterator[tuple[_Path, Any]]:
-    if old == new:
+    """Yield each value that differs, with the keys and indexes that lead to it."""
+    if orjson.dumps(old) == orjson.dumps(new):  # `==` would take true for 1
         return
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+    if isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new):
         for key, value in new.items():
             yield from _changes((*path, key), old[key], value)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):

@@ -33,6 +33,8 @@ class _Owner:
 
 
 class Turns:
+    """An owner is the requester whose frames they are. A transfer opens with its first turn."""
+
     def __init__(self) -> None:
         self._owners: dict[str, _Owner] = {}
         self._open: set[Transfer] = set()
