@@ -116,3 +116,15 @@ def test_a_request_deep_in_a_long_queue_still_finds_the_card_that_suits_it():
     rig.box("c", slots=1, capabilities=["chat"])
     rig.wait(0.25)
     assert rig.of(Type.REQUEST)[-1].to == "c"
+
+
+def test_a_flooding_caller_makes_room_even_while_it_waits_for_a_turn():
+    rig = Rig(waiting_per_model=200)
+    rig.box("a", slots=1)
+    for n in range(70):
+        rig.ask(f"early{n}", requester=f"early{n}")
+    for n in range(200):
+        rig.ask(f"f{n}", requester="flooder")
+    for n in range(3):
+        rig.ask(f"late{n}", requester=f"late{n}")
+    assert not any(rig.responses(f"late{n}") for n in range(3))

@@ -24,6 +24,13 @@ class _Client:
     parked: OrderedDict[Requester, _Lane] = field(default_factory=OrderedDict)
     """Its further callers. They join the turns one by one, as the others are served."""
 
+    def longest_lane(self) -> _Lane:
+        """Return the lane with the most jobs. Among equals, the newest parked one comes first."""
+        lanes = itertools.chain(reversed(self.parked.values()), self.in_turn.values())
+        if self.jobs == len(self.parked) + len(self.in_turn):  # one job each, so none is longer
+            return next(lanes, _Lane())
+        return max(lanes, key=len)
+
 
 class Queue:
     def __init__(self) -> None:
@@ -113,8 +120,7 @@ class Queue:
         largest = max(self._clients.values(), key=lambda client: client.jobs, default=own)
         is_other_client = largest.jobs > own.jobs + 1
         client = largest if is_other_client else own
-        newest_parked = itertools.islice(reversed(client.parked.values()), 1)
-        longest = max([*newest_parked, *client.in_turn.values()], key=len, default=_Lane())
+        longest = client.longest_lane()
         if is_other_client or len(longest) > len(self._lanes.get(requester, ())) + 1:
             return next(reversed(longest))
         return None
