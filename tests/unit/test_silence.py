@@ -221,3 +221,12 @@ def test_a_rebooted_box_gets_its_name_back_before_its_former_self_is_lost():
     assert "already called" in homes.join("again", node="a")[0].payload["refusal"]
     homes.stall("a", 1.25)
     assert homes.bridge.roster.live_box("llm@a").address == "again"
+
+
+def test_a_box_that_has_restarted_is_not_declared_offline_after_its_return():
+    homes = Homes("a")
+    homes.kill("a")
+    del homes.reports["a"]
+    homes.join("again", node="a")
+    homes.run(20)
+    assert homes.log[-2:] == ["box_disconnected", "box_online"]

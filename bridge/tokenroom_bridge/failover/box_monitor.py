@@ -122,7 +122,8 @@ class BoxMonitor:
         has_stayed_away = listened >= min(box.lost_at + self._limits.box_silence_s, box.forget_at)
         if box.may_be_redialling and has_stayed_away:
             box.may_be_redialling = False
-            actions.append(_offline(box, "disconnected"))
+            if self._roster.live_box(box.report.instance_id) is None:  # or it has restarted
+                actions.append(_offline(box, "disconnected"))
             actions += self._retries.move_off_lost_boxes(clock.now)
         if listened >= box.forget_at:
             self._roster.forget(box)
