@@ -12,6 +12,7 @@ from tokenroom_bridge.jobs.states import JobEvent
 from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_protocol import errors, features, messages
 from tokenroom_protocol.errors import ModelNotLoadedError, TokenroomError
+from tokenroom_protocol.frames import WHOLE_FRAME_BYTES
 from tokenroom_protocol.jobs import Dispatch, JobInfo
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.payloads import RawOutcome
@@ -19,7 +20,6 @@ from tokenroom_protocol.work.base import Result
 from tokenroom_protocol.work.embed import EmbedResult
 
 _MOST_UNACKNOWLEDGED = 128  # their ids must fit into the envelope of a dispatch
-_WHOLE_FRAME_BYTES = 1024
 _ENVELOPE_BYTES = 128  # of a response's frame, without the id and the addresses
 
 
@@ -180,7 +180,7 @@ class Dispatcher:
         """Return whether the job's response is so small that no later frame can overtake it."""
         (client, request_id), size = job.request.key, job.text.transcript.outcome_bytes
         names = f"{self._address}{client}{request_id}".encode()
-        return 0 < size <= _WHOLE_FRAME_BYTES - _ENVELOPE_BYTES - len(names)
+        return 0 < size <= WHOLE_FRAME_BYTES - _ENVELOPE_BYTES - len(names)
 
     def stop(self, attempt: Attempt | None, follows: str | None = None) -> list[Action]:
         if attempt is None or attempt.card.box.legacy:
