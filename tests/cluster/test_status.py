@@ -13,6 +13,7 @@ from tests.support.gguf import write_gguf
 from tests.support.waiting import until
 from tokenroom_boxagent.files.quant_names import FILE_TYPES, quant_of
 from tokenroom_cli.actions import status
+from tokenroom_protocol.commands import BoxStatus
 
 
 @pytest.mark.slow
@@ -51,6 +52,21 @@ async def test_status_names_lost_boxes_and_what_the_others_run(cluster, tmp_path
         return json.loads(await printed(as_json=True))["missing"] == []
 
     await until(is_back)
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ({"roundTripMs": 80, "receiveBytesPerS": 190_000}, ["80 ms round trip, 1.52 Mbit/s"]),
+        ({"roundTripMs": 0}, ["<1 ms round trip"]),
+        ({}, []),
+        (None, []),  # an earlier release
+    ],
+)
+def test_status_shows_what_has_been_measured_of_a_line(line, shown):
+    report = {"instanceId": "llm@b", "node": "b", "models": [], "agent": {"line": line}}
+    text = str(status._Status([BoxStatus.from_payload(report)]))
+    assert re.findall(r"^Line to b: (.*)", text, re.MULTILINE) == shown
 
 
 def test_a_quant_is_read_from_the_name_and_else_from_the_header():

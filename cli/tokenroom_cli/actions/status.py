@@ -17,7 +17,7 @@ from tokenroom._operator import Operator, RemoteBox, connect_operator
 from tokenroom_cli.actions import library
 from tokenroom_cli.output.terminal import command_name, print_json, table_lines
 from tokenroom_cli.settings import Settings
-from tokenroom_protocol.cards import CardReport, instance_id
+from tokenroom_protocol.cards import CardReport, LineReport, instance_id
 from tokenroom_protocol.commands import BoxDetail, BoxStatus, BuildDetail, Device, Notice
 from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, UnreachableError
 from tokenroom_protocol.identity import UNKNOWN
@@ -92,7 +92,7 @@ class _Status:
             lines += ["", *table_lines(_SOFTWARE_HEADER, software)]
         if self.library:
             lines += ["", *library.lines_for(self.library)]
-        lines += ["", *self._bridge_lines()]
+        lines += ["", *self._bridge_lines(), *self._line_speeds()]
         remarks = [box.remark() for box in self.missing]
         remarks += [
             f"{b.node}: {line}" for b in self.boxes if b.detail for line in _remarks(b.detail)
@@ -109,6 +109,10 @@ class _Status:
         if not rows:
             return "No box finds a model of another program. TOKENROOM_MODEL_PATHS adds folders."
         return "\n".join(map(printable, table_lines(["NODE", "FOUND IN", "SIZE", "SOURCE"], rows)))
+
+    def _line_speeds(self) -> list[str]:
+        speeds = {box.node: _line_text(box.agent.line) for box in self.boxes if box.agent}
+        return [f"Line to {node}: {speed}" for node, speed in speeds.items() if speed]
 
     def _bridge_lines(self) -> list[str]:
         if not self.has_bridge:
@@ -242,6 +246,16 @@ def _software_rows(box: BoxStatus) -> list[list[str | None]]:
     cards = sorted(box.models, key=lambda card: (card.gpu, card.model))
     rows = [[box.node, release, *cells(card)] for card in cards]
     return rows or [[box.node, release, build, None, None, None, None]]
+
+
+def _line_text(line: LineReport | None) -> str:
+    """Return what has been measured of a box's line. Only large requests measure its rate."""
+    figures = []
+    if line and line.round_trip_ms is not None:
+        figures.append(f"{line.round_trip_ms or '<1'} ms round trip")
+    if line and line.receive_bytes_per_s:
+        figures.append(f"{round(line.receive_bytes_per_s * 8 / 1e6, 2):g} Mbit/s")
+    return ", ".join(figures)
 
 
 def _build_text(build: BuildDetail | None) -> str | None:
