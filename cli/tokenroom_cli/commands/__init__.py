@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from tokenroom_cli.commands import client, engine, keys, library, machine, operator, start
+from tokenroom_cli.commands import client, engine, keys, library, machine, operator, service, start
 from tokenroom_cli.output.terminal import tell
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.text import printable
@@ -26,6 +26,7 @@ for group in (start, client, operator, machine):
 app.add_typer(library.app, name="library")
 app.add_typer(keys.app, name="keys")
 app.add_typer(engine.app, name="engine")
+app.add_typer(service.app, name="service")
 
 
 def _show_version(wanted: bool) -> None:

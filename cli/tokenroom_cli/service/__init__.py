@@ -1,0 +1,1 @@
+"""Installs a role as a service of systemd or launchd, for `tokenroom service`."""
