@@ -94,7 +94,8 @@ class Connection(asyncio.Protocol):
 
     @property
     def line_speed(self) -> LineSpeed:
-        return LineSpeed(min(self._round_trips, default=None), self._inbox.bytes_per_s)
+        round_trip_s = min(self._round_trips, default=None)
+        return LineSpeed(round_trip_s, self._inbox.bytes_per_s, not isinstance(self.outbox, Sender))
 
     def listen(
         self, on_frame: Callable[[bytes], None], on_too_large: Callable[[str], None]

@@ -184,6 +184,8 @@ class WebSocketLink:
         self._connection = connection = relay.connection
         self._has_extensions, self._watch = relay.has_extensions, self._new_watch()
         try:
+            if self._role is Role.BOXES:  # placement needs its round trip
+                connection.ping()
             handle(LinkUp(relay.has_extensions))
             connection.listen(partial(self._receive, handle), on_too_large=connection.abort)
             await self._watch_until_closed(relay)

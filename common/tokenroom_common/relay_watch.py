@@ -12,6 +12,8 @@ _REDIAL_AFTER = 3  # TCP's backoff turns a stall of 4 s into one of 9
 _IDLE_PING_AFTER = 2 / 3
 _REDIAL_AT_THE_LATEST = 4 / 5
 
+_TIME_EVERY_S = 30
+
 
 class RelayWatch:
     """Does no I/O. Its owner calls `step` every `step_s`, and pings when it is told to.
@@ -25,7 +27,7 @@ class RelayWatch:
         self.step_s = min(reply_s * (_QUICK_STEP if quick else _STEP), limits.link_silence_s / 6)
         self._ping_after_s = reply_s * (_QUICK_PING_AFTER if quick else _PING_AFTER)
         self._limits, self._delays = limits, delays
-        self._stepped_at = self._received_at = now
+        self._stepped_at = self._received_at = self._timed_at = now
         self._pinged_at: float | None = None
         self._silent_s = self._unanswered_s = 0.0
         self._patience_s = self._redial_after_s = reply_s
@@ -52,9 +54,11 @@ class RelayWatch:
     def ping_is_due(self, now: float, received_at: float) -> bool:
         """Return whether a link that is in use should ping now. If so, the ping is noted."""
         self._take_received(now, received_at)
-        is_due = self._pinged_at is None and now - self._received_at >= self._ping_after_s
+        is_quiet = now - self._received_at >= self._ping_after_s
+        # A line that is never quiet needs its round trip measured too.
+        is_due = self._pinged_at is None and (is_quiet or now - self._timed_at >= _TIME_EVERY_S)
         if is_due:
-            self._pinged_at = now
+            self._pinged_at = self._timed_at = now
         return is_due
 
     def step(

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tokenroom_protocol.identity import ModelIdentity
 from tokenroom_protocol.library import LibraryReport
-from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Name, Natural
+from tokenroom_protocol.wire import NAME_CHARS, CamelWire, Flag, Name, Natural
 from tokenroom_protocol.work.kinds import kinds_for
 
 # The version of what our roles say to each other, and the oldest one that this release speaks.
@@ -85,6 +85,8 @@ class LineReport(CamelWire):
     """Without any time spent in queues."""
     receive_bytes_per_s: Natural | None = None
     """From the relay to the box."""
+    whole_frames: Flag | None = None
+    """Set if the relay lacks the compact encoding."""
 
 
 class AgentInfo(CamelWire):

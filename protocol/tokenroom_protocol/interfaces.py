@@ -36,6 +36,8 @@ class LineSpeed:
     """Without any time spent in queues."""
     receive_bytes_per_s: float | None = None
     """From the relay to this peer. Only large frames measure it."""
+    whole_frames: bool = False
+    """Whether the relay lacks the compact encoding."""
 
 
 class Link(Protocol):

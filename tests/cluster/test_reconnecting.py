@@ -7,6 +7,7 @@ from tests.support.ports import free_port
 from tests.support.simulated_line import picture
 from tests.support.waiting import stop, until
 from tokenroom import BoxOfflineError
+from tokenroom_protocol.cards import PROBE_ID
 
 
 async def test_roles_start_in_any_order(cluster):
@@ -85,20 +86,22 @@ async def test_a_frozen_box_is_failed_over_from_and_stopped_when_it_returns(clus
     await cluster.serving(2)
 
 
-async def test_probes_alone_move_a_stream_off_a_frozen_box(cluster):
-    cluster.limit(box_suspect_s=0.2, box_silence_s=900, box_grace_s=900)
-    await cluster.relay()
-    await cluster.bridge()
-    cluster.limit(heartbeat_s=600)  # so the other box is heard only if it answers a probe
-    boxes = [await cluster.box(name, continues=["content"]) for name in "ab"]
-    cluster.ask = await cluster.client()
-    await cluster.serving(2)
-    async with cluster.ask.stream("one PAUSE two") as stream:
-        await anext(stream)
-        frozen, other = sorted(boxes, key=lambda box: not box.engine.requests)
-        frozen.line.open.clear()
-        other.engine.go.set()
-        assert (await stream.result()).content == "one two"
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_probe_brings_a_heartbeat_that_describes_the_line(cluster, plain):
+    await cluster.relay(plain=plain)
+    bridge = await cluster.program("&address=probing&role=bridges")
+    cluster.limit(heartbeat_s=600, box_silence_s=900, link_reply_s=900, link_silence_s=900)
+    await cluster.box("a")
+    await bridge.expect("llm_models")
+    address = bridge.frames[0]["from"]
+
+    async def measured_line():
+        count = len(bridge.got("llm_models"))
+        await bridge.send("llm_models_request", {"requestId": PROBE_ID}, to=address)
+        line = (await bridge.expect("llm_models", count=count + 1))["agent"]["line"]
+        return "roundTripMs" in line and line
+
+    assert (await until(measured_line)).get("wholeFrames", False) is plain
 
 
 async def test_a_stream_whose_last_box_dies_ends_with_a_typed_error(cluster):

@@ -116,11 +116,14 @@ def test_a_follow_up_goes_to_the_line_that_carried_it_though_the_engine_forgot(
         assert room.serve(opening) == holder
 
 
-@pytest.mark.parametrize("loss", [None, "other caller", "time", "other content", "restart"])
+@pytest.mark.parametrize(
+    "loss", [None, "other caller", "time", "other content", "restart", "plain relay"]
+)
 def test_a_line_holds_content_only_for_its_requester_and_within_its_limits(policy, loss):
     limits = {"line_cache_s": 100, "line_cache_bytes": 5_000_000}
     quicker = DSL | {"receiveBytesPerS": 400_000}
-    room = Room(policy, {"holder": DSL, "quicker": quicker}, **limits)
+    holder = DSL | {"wholeFrames": loss == "plain relay"}
+    room = Room(policy, {"holder": holder, "quicker": quicker}, **limits)
     room.serve_on("holder", picture(), requester="me")
     if loss == "time":
         room.rig.now += 100

@@ -16,6 +16,7 @@ def steady_report(last: LineReport, speed: LineSpeed) -> LineReport:
     return LineReport(
         round_trip_ms=_steady(last.round_trip_ms, round_trip_ms, _NOISE_MS),
         receive_bytes_per_s=_steady(last.receive_bytes_per_s, speed.receive_bytes_per_s, 0),
+        whole_frames=speed.whole_frames or None,
     )
 
 

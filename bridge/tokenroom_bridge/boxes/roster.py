@@ -222,7 +222,7 @@ def _line_speed(report: BoxReport) -> LineSpeed:
     if report.agent is None or (line := report.agent.line) is None:
         return LineSpeed()
     round_trip_s = None if line.round_trip_ms is None else line.round_trip_ms / 1000
-    return LineSpeed(round_trip_s, line.receive_bytes_per_s or None)
+    return LineSpeed(round_trip_s, line.receive_bytes_per_s or None, bool(line.whole_frames))
 
 
 def _address(sender: str | None, report: BoxReport) -> str:

@@ -97,7 +97,7 @@ class LineContents:
 
 def _sends_only_news(box: Box) -> bool:
     """Return whether its line compresses and remembers. An earlier release reports no line."""
-    return box.line.round_trip_s is not None
+    return box.line.round_trip_s is not None and not box.line.whole_frames
 
 
 def _pictures(request: Request) -> list[str]:

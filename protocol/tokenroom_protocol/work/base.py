@@ -148,7 +148,7 @@ class Work(Wire, Generic[AnyResult]):
     keep_alive_s: Number | None = Field(default=None, alias="keepAliveS")
     """For how long a library model stays loaded after it. Below 0: until its card is needed."""
     requester: Name | None = Field(default=None, exclude=True)
-    """On whose behalf a gateway asks. The bridge lets requesters take turns. Boxes never see it."""
+    """On whose behalf a gateway asks. Requesters take turns, and share no cached content."""
     trace_id: Name | None = Field(default=None, exclude=True)
     """The unique `requestId` to send it under, so that all roles log it by the same id."""
 
