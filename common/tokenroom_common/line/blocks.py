@@ -13,7 +13,7 @@ from tokenroom_protocol.limits import KIB
 _BEFORE_BASE64 = (re.compile(rb";base64,"), re.compile(rb'"transcribe": ?"'))
 """What precedes a picture and a recording. One pattern for both would search far more slowly."""
 _LEAST_BASE64_BYTES = KIB
-_BASE64_BLOCK_BYTES = 12 * KIB  # as bytes, it takes 70 ms at 1 Mbit/s
+_BASE64_BLOCK_BYTES = 6 * KIB  # as bytes, it takes 37 ms at 1 Mbit/s
 _PADDED_BYTES = 4
 
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from tokenroom_protocol.limits import KIB, MIB
 
 _FIRST_BYTES = 32 * KIB
-_LEAST_BYTES = 20 * KIB  # three small pieces, so that even the slowest line never runs dry
+_LEAST_BYTES = 12 * KIB  # a few small pieces, so that even the slowest line never runs dry
 _MOST_BYTES = 16 * MIB
-_PIECE_BYTES = (8 * KIB, 64 * KIB)
-_LEAST_QUEUE_S = 0.03
+_PIECE_BYTES = (4 * KIB, 64 * KIB)
+_LEAST_QUEUE_S = 0.015
 _MEASURE_EVERY_S = 10
 _MOST_GROWTH = 4  # of the base delay in one step, since a stall may have spoiled the measurement
 _RATE_WEIGHT = 0.25
@@ -41,7 +41,7 @@ class SendWindow:
     def piece_bytes(self) -> int:
         """How large the next piece should be. Small ones share better; large ones cost less."""
         least, most = _PIECE_BYTES
-        return min(max(int(self._size) // 4, least), most)
+        return min(max(int(self._size) // 8, least), most)
 
     def is_open(self, now: float) -> bool:
         if self._is_base_stale(now) and self._pieces:
