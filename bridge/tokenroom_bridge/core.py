@@ -138,9 +138,7 @@ class Bridge:
                     self._library.note_wish(message.keep, now)
                 return self._reply_or_withhold(message, message)
             case messages.CardsReply():
-                report = message.report.read(BoxReport)
-                self.election.hear_of_term(report.agent.term if report.agent else 0, clock.listened)
-                return self._follow_election() + self._monitor.take_report(message, report, clock)
+                return self._take_report(message)
             case messages.HeldJob() if self.election.active:
                 return self._adoption.take_held_job(message, now)
             case messages.EndOfJobs() if self.election.active:
@@ -159,6 +157,16 @@ class Bridge:
                 return self._monitor.peer_left(message.address, clock)
         return []
 
+    def _take_report(self, message: messages.CardsReply) -> list[Action]:
+        report, election = message.report.read(BoxReport), self.election
+        if report.agent and not election.hear_of_box(
+            report.agent, message.member, self._clock.listened
+        ):
+            reason = "This box has obeyed a bridge that the active one does not know. Restart it."
+            refusal = messages.RefuseBox(to=message.sender, reason=reason, resets_term=True)
+            return [refusal] if election.active and message.sender else []
+        return self._follow_election() + self._monitor.take_report(message, report, self._clock)
+
     def _take_request(self, request: messages.ClusterRequest) -> list[Action]:
         actions = self.intake.take_request(request, self._clock.now)
         self._library.note_request(request, self._clock.now)
@@ -171,7 +179,7 @@ class Bridge:
 
     def _take_response(self, response: messages.BoxResponse) -> list[Action]:
         dispatcher, now = self._dispatcher, self._clock.now
-        job = self.jobs.running.get(response.request_id)
+        job = self.jobs.answered_by(response, response.request_id)
         if job is None or (attempt := job.attempt) is None:
             if dispatcher.active and response.sender and dispatcher.is_ours(response.request_id):
                 return [dispatcher.drop(response.request_id, response.sender)]  # we have moved on

@@ -15,6 +15,7 @@ from tokenroom_common.settings import (
     Host,
     Integer,
     Port,
+    PublicKey,
     RoomSettings,
     SingleLine,
     UserPath,
@@ -90,23 +91,16 @@ def _release_list(value: object) -> str:
     return url
 
 
-def _public_key(key: str) -> str:
-    if not re.fullmatch("[A-Za-z0-9_-]{43}", key):
-        raise ValueError("should be a key of 43 characters, as `tokenroom join` saves it")
-    return key
-
-
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Positive = Annotated[Integer, Field(gt=0, lt=2**31)]
 TableAsEntries = BeforeValidator(lambda value: table_as_entries(value))
 NamedSource = Annotated[SingleLine, AfterValidator(_named_source)]
 PriceEntry = Annotated[SingleLine, AfterValidator(_price)]
 NatsUrl = Annotated[SingleLine, AfterValidator(_nats_url)]
-PublicKey = Annotated[str, AfterValidator(_public_key)]
 
 
 class Settings(RoomSettings):
-    """The settings of all roles, in groups: general, relay, bridge, box, HTTP and monitoring."""
+    """The settings of all roles, in groups: general, relay, forwarder, bridge, box, HTTP, usage."""
 
     refuses_unknown_names: ClassVar[bool] = True
 
@@ -121,6 +115,10 @@ class Settings(RoomSettings):
     relay_open: bool = False
     tls_cert: UserPath | None = None
     tls_key: UserPath | None = None
+    via: str | None = Field(default=None, repr=False)
+
+    forward_host: Host = "0.0.0.0"
+    forward_port: Port = RELAY_PORT
 
     policy: Annotated[Literal["least-in-flight", "earliest-finish"], Lowercase] = "least-in-flight"
 

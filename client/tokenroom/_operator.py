@@ -31,6 +31,7 @@ from tokenroom_protocol.commands import (
 from tokenroom_protocol.errors import (
     BadRequestError,
     BoxOfflineError,
+    ForbiddenError,
     TokenroomError,
     UnreachableError,
 )
@@ -92,7 +93,9 @@ class Operator:
         questions = messages.ListCards(), messages.ListCards(with_detail=True), _ASK_BRIDGE
         with self._ask(*questions) as replies:
             while reply := await _next(replies, started_at + timeout_s - time.monotonic()):
-                if status := _status_in(reply):
+                if isinstance(reply, messages.BoxResponse) and reply.sender is None:
+                    _raise_if_forbidden(reply)  # by the relay, for an ask-only member
+                elif status := _status_in(reply):
                     box = RemoteBox(reply.sender if status.agent else None, status)
                     key = (status.node, box.address or "")
                     if status.detail or key not in found:
@@ -254,6 +257,11 @@ async def _next(replies: asyncio.Queue[Message], timeout_s: float) -> Message | 
         async with asyncio.timeout(timeout_s):
             return await replies.get()
     return None
+
+
+def _raise_if_forbidden(reply: messages.BoxResponse) -> None:
+    if isinstance(outcome := reply.outcome.read(Receipt), ForbiddenError):
+        raise outcome
 
 
 def _listing_in(reply: Message | None) -> ModelListing | None:

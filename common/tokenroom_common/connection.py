@@ -30,6 +30,10 @@ PIECES_HEADER = "X-Tokenroom-Pieces"
 COMPACT_HEADER = "X-Tokenroom-Compact"
 """Agrees on the compact encoding. The request has a random name for the peer's cache, and the
 response says whether the relay's end of that cache is `known` or `new`."""
+INVITATION_HEADER = "X-Tokenroom-Invitation"
+"""In the upgrade request: an invitation's secret, to be traded for that request's token."""
+HUB_HEADER = "X-Tokenroom-Hub"
+"""In the upgrade request: proves that this peer shares its home folder with a relay."""
 
 SILENT_LOGGER = logging.Logger("tokenroom.websockets", logging.CRITICAL + 1)
 """For websockets, which would log the token in the URL, and at debug level the prompts."""

@@ -5,14 +5,13 @@ takes over the socket.
 """
 
 import asyncio
-import hashlib
 import io
 import secrets
 import ssl
 from collections.abc import Callable
 from functools import cached_property, partial
 from http import HTTPStatus
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -21,8 +20,11 @@ from websockets.datastructures import Headers
 from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
 from websockets.protocol import State
 
+from tokenroom_common import hub_key, ways
 from tokenroom_common.connection import (
     COMPACT_HEADER,
+    HUB_HEADER,
+    INVITATION_HEADER,
     PIECES_HEADER,
     RELAY_HEADER,
     SILENT_LOGGER,
@@ -35,9 +37,11 @@ from tokenroom_common.line.receiver import Receiver
 from tokenroom_common.line.sender import Sender
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_common.outbox import Outbox
+from tokenroom_common.pinning import WrongCertificateError, pinned_context
 from tokenroom_common.settings import RoomSettings
 from tokenroom_protocol.errors import ForbiddenError, SetupError, TokenroomError, UnreachableError
 from tokenroom_protocol.frames import Role
+from tokenroom_protocol.members import UNKNOWN_TOKEN
 from tokenroom_protocol.text import printable, shorten
 
 _WRONG_NAME_CODES = (62, 64)  # OpenSSL's: made out to another host name, or IP address
@@ -45,32 +49,19 @@ _WRONG_NAME_CODES = (62, 64)  # OpenSSL's: made out to another host name, or IP 
 _MakeEnds = Callable[[Headers], tuple[Outbox | Sender, Inbox]]
 
 
+class OpenRelay(NamedTuple):
+    """An open connection to a relay."""
+
+    url: str
+    connection: Connection
+    has_extensions: bool
+
+
 def display_url(url: str) -> str:
     """Return the URL without its query and user name, which may hold a token."""
     parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-
-
-class _WrongCertificateError(ssl.SSLError):
-    pass
-
-
-def _pinned_context(fingerprint: str) -> ssl.SSLContext:
-    """Return a TLS context that accepts only the certificate with this SHA-256 fingerprint.
-
-    The check is part of the TLS handshake, so the token is never sent to another server.
-    """
-
-    class PinnedSSLObject(ssl.SSLObject):
-        def do_handshake(self) -> None:
-            super().do_handshake()
-            if hashlib.sha256(self.getpeercert(binary_form=True) or b"").hexdigest() != fingerprint:
-                raise _WrongCertificateError
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.sslobject_class = PinnedSSLObject
-    return context
+    path = "" if ways.is_far(url) else parts.path.rstrip("/")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
 
 
 class _ClientHandshake(ClientConnection):
@@ -113,7 +104,7 @@ class Dialer:
     def _tls(self) -> ssl.SSLContext:
         return self._settings.tls_context()
 
-    async def dial(self, url: str) -> tuple[Connection, Headers]:
+    async def dial(self, url: str, invitation: str | None = None) -> tuple[Connection, Headers]:
         """Return a new connection, and the headers of the relay's response.
 
         Raises UnreachableError if trying again may help, and another TokenroomError if not.
@@ -121,12 +112,15 @@ class Dialer:
         parts, limits = urlsplit(url), self._settings.limits
         query = urlencode(dict(parse_qsl(parts.query)) | self._query, quote_via=quote)
         pin = parts.fragment.removeprefix("sha256=").lower()
+        # Read each time, because the relay may start after us.
+        proof = hub_key.proof(self._settings.home, self._query["token"])
+        extra = {HUB_HEADER: proof, INVITATION_HEADER: invitation}
         try:
             handshake = await connect(
                 parts._replace(path=parts.path or "/", query=query, fragment="").geturl(),
-                ssl=None if parts.scheme == "ws" else _pinned_context(pin) if pin else self._tls,
+                ssl=None if parts.scheme == "ws" else pinned_context(pin) if pin else self._tls,
                 proxy=None if is_local(parts.hostname or "") else True,
-                additional_headers=self._headers,
+                additional_headers=self._headers | {n: v for n, v in extra.items() if v},
                 user_agent_header="tokenroom",
                 compression=None,
                 max_size=limits.frame_bytes,
@@ -136,9 +130,36 @@ class Dialer:
                 create_connection=cast(Any, partial(_ClientHandshake, self._make_ends)),
             )
         except (OSError, WebSocketException, ImportError, ValueError) as error:
-            raise self._explain(error, display_url(url)) from None
+            explain = self._explain_far if ways.is_far(url) else self._explain
+            raise explain(error, display_url(url)) from None
         assert isinstance(handshake, _ClientHandshake) and handshake.response is not None
         return handshake.opened, handshake.response.headers
+
+    async def dial_in_turn(
+        self, urls: list[str], timeout_s: float | None = None, invitation: str | None = None
+    ) -> OpenRelay:
+        """Return the first relay that admits us. If none does and one took `timeout_s`, raise
+        TimeoutError."""
+        likely, unlikely = await ways.sort_by_reach(urls)
+        errors = []
+        for url in [*likely, *unlikely]:
+            short_s = self._settings.limits.link_reply_s / 2 if url in unlikely else None
+            try:
+                async with asyncio.timeout(timeout_s or short_s):
+                    connection, headers = await self.dial(url, invitation)
+                return OpenRelay(url, connection, RELAY_HEADER in headers)
+            except TimeoutError:
+                if timeout_s is None:
+                    errors.append(self._explain(TimeoutError(), display_url(url)))
+            except TokenroomError as error:
+                if isinstance(error, ForbiddenError) and any(map(ways.is_far, urls)):
+                    raise  # both ways lead to one hub
+                errors.append(error)
+        if len(errors) < len(urls):
+            raise TimeoutError
+        if any(isinstance(error, UnreachableError) for error in errors):
+            raise UnreachableError(" ".join(error.message for error in errors))
+        raise errors[0]
 
     def _make_ends(self, response: Headers) -> tuple[Outbox | Sender, Inbox]:
         """Return an outbox and an inbox for the best encoding that the relay speaks."""
@@ -151,8 +172,24 @@ class Dialer:
         sender = Sender(limits.outbox_bytes, self._cache, self._query["address"])
         return sender, Receiver(limits, self._cache, sender)
 
+    def _explain_far(self, error: Exception, url: str) -> TokenroomError:
+        """Say which hop is broken. A forwarder that has no hub accepts, and then closes."""
+        if isinstance(error, WrongCertificateError):
+            return SetupError(
+                f"The forwarder at {url} does not lead to the hub's certificate, so it was sent "
+                "nothing. If the hub has a new one, join again with a new invitation."
+            )
+        if isinstance(error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError):
+            return UnreachableError(
+                f"The forwarder at {url} answers, but passes nothing on to a hub. Check that the "
+                "hub runs and has internet; `tokenroom doctor` there says more."
+            )
+        if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+            return UnreachableError(f"Cannot reach the forwarder at {url}: {plain_reason(error)}.")
+        return self._explain(error, url)
+
     def _explain(self, error: Exception, url: str) -> TokenroomError:
-        if isinstance(error, _WrongCertificateError):
+        if isinstance(error, WrongCertificateError):
             return SetupError(
                 f"The relay at {url} does not have the certificate that was pinned. "
                 "If it has a new one, join again with a new invitation."
@@ -167,9 +204,12 @@ class Dialer:
             )
         if isinstance(error, InvalidStatus):
             status = error.response.status_code
-            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                return ForbiddenError(f"The relay at {url} refused the token. Check RVS_TOKEN.")
             body = bytes(error.response.body).decode(errors="replace").strip()
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                if RELAY_HEADER in error.response.headers and body not in ("", UNKNOWN_TOKEN):
+                    why = printable(shorten(body, 300))
+                    return ForbiddenError(f"The relay at {url} refused us. {why}")
+                return ForbiddenError(f"The relay at {url} refused the token. Check RVS_TOKEN.")
             reason = f"HTTP {status} {shorten(body, 120)}".strip()
         elif isinstance(error, ssl.SSLError) or (
             url.startswith("wss") and type(error) is ConnectionResetError

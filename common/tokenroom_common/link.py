@@ -10,16 +10,16 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
+from tokenroom_common import ways
 from tokenroom_common.backoff import Backoff
-from tokenroom_common.connection import RELAY_HEADER, Connection
+from tokenroom_common.connection import Connection
 from tokenroom_common.delays import Delays
-from tokenroom_common.dial import Dialer, display_url
+from tokenroom_common.dial import Dialer, OpenRelay, display_url
 from tokenroom_common.relay_check import unjoined_relays
 from tokenroom_common.relay_watch import RelayWatch
 from tokenroom_common.settings import RoomSettings
-from tokenroom_protocol import codec, frames
+from tokenroom_protocol import codec, frames, members
 from tokenroom_protocol.errors import TokenroomError, UnreachableError
 from tokenroom_protocol.frames import JunkFrameError, Role
 from tokenroom_protocol.interfaces import LineSpeed, LinkDown, LinkEvent, LinkUp
@@ -31,23 +31,16 @@ log = logging.getLogger("tokenroom.link")
 
 _RELAY_CHECK_EVERY_S = 600
 _SILENT = "silent for too long"
+_MOVED_NEAR = "the near way works again"
 _ROUND_TRIPS_TO_DIAL = 4
 _IN_USE_FOR_HEARTBEATS = 2.5  # a client that waits for an answer sends or hears something sooner
-
-
-class _Relay(NamedTuple):
-    """An open connection to a relay."""
-
-    url: str
-    connection: Connection
-    has_extensions: bool
 
 
 class WebSocketLink:
     """Implements `Link`, through the first of the configured relays that answers."""
 
     def __init__(self, settings: RoomSettings, role: Role) -> None:
-        self.address = frames.new_id(role)
+        self.address = members.new_address(role, settings.token)
         self._role = role
         self._settings = settings
         self._urls = settings.relay_urls
@@ -61,8 +54,8 @@ class WebSocketLink:
         self._round_trip_s = 0.0
         self._used_at = -math.inf
         self._has_received = False
-        self._replacement: asyncio.Task[_Relay | None] | None = None
-        """Dials while the present connection is silent."""
+        self._replacement: asyncio.Future[OpenRelay | None] | None = None
+        """The next connection. It is dialled while the present one is silent, or far."""
 
     @property
     def hearing(self) -> bool:
@@ -107,7 +100,8 @@ class WebSocketLink:
     async def _check_relays(self) -> None:
         """Warn if the relays are not joined. It takes two checks: new relays have yet to meet."""
         faults = 0
-        while len(self._urls) > 1 and faults < 2:
+        is_one_hub = len(self._urls) == 1 or any(map(ways.is_far, self._urls))
+        while not is_one_hub and faults < 2:
             await asyncio.sleep(2 * self._limits.heartbeat_s)
             if fault := await unjoined_relays(self._settings):
                 faults += 1
@@ -132,8 +126,10 @@ class WebSocketLink:
             else:
                 was_admitted, last_reason, since = True, "", time.monotonic()
                 url = display_url(relay.url)
-                log.info("relay_connected", extra={"relay": url})
+                log.info("relay_connected", extra={"relay": url, **self._way(relay.url)})
                 cause = await self._use_connection(relay, handle)
+                if cause == _MOVED_NEAR:
+                    continue
                 reason = f"Lost the relay at {url}: {printable(cause)}."
                 lasted_s = time.monotonic() - since
                 self._silent_relay = relay.url if cause.startswith(_SILENT) else None
@@ -144,7 +140,12 @@ class WebSocketLink:
             if self._replacement is None:
                 await asyncio.sleep(backoff.next_delay(lasted_s))
 
-    async def _next_relay(self, *, was_admitted: bool) -> _Relay:
+    def _way(self, url: str) -> dict[str, str]:
+        if not any(map(ways.is_far, self._urls)):
+            return {}
+        return {"way": "far" if ways.is_far(url) else "near"}
+
+    async def _next_relay(self, *, was_admitted: bool) -> OpenRelay:
         if self._replacement is not None:
             replacement, self._replacement = await self._replacement, None
             if replacement is not None:
@@ -153,36 +154,21 @@ class WebSocketLink:
         urls = sorted(self._urls, key=lambda url: url == self._silent_relay)
         if was_admitted and len(urls) > 1:  # another may be frozen without our knowing
             with contextlib.suppress(TimeoutError):
-                return await self._dial_in_turn(urls, self._quick_dial_s)
-        return await self._dial_in_turn(urls)
+                return await self._dialer.dial_in_turn(urls, self._quick_dial_s)
+        return await self._dialer.dial_in_turn(urls)
 
     @property
     def _quick_dial_s(self) -> float:
         """How long a dial may take if both the line and the relay work."""
         return self._limits.link_reply_s / 2 + _ROUND_TRIPS_TO_DIAL * self._round_trip_s
 
-    async def _dial_in_turn(self, urls: list[str], timeout_s: float | None = None) -> _Relay:
-        """Return the first relay that admits us. If none does and one was slow: TimeoutError."""
-        errors = []
-        for url in urls:
-            try:
-                async with asyncio.timeout(timeout_s):
-                    connection, headers = await self._dialer.dial(url)
-                return _Relay(url, connection, RELAY_HEADER in headers)
-            except TimeoutError:
-                pass
-            except TokenroomError as error:
-                errors.append(error)
-        if len(errors) < len(urls):
-            raise TimeoutError
-        if any(isinstance(error, UnreachableError) for error in errors):
-            raise UnreachableError(" ".join(error.message for error in errors))
-        raise errors[0]
-
-    async def _use_connection(self, relay: _Relay, handle: Callable[[LinkEvent], None]) -> str:
+    async def _use_connection(self, relay: OpenRelay, handle: Callable[[LinkEvent], None]) -> str:
         """Carry messages until the connection ends, and return why it did."""
         self._connection = connection = relay.connection
         self._has_extensions, self._watch = relay.has_extensions, self._new_watch()
+        returning = (
+            asyncio.create_task(self._return_near(relay)) if ways.is_far(relay.url) else None
+        )
         try:
             if self._role is Role.BOXES:  # placement needs its round trip
                 connection.ping()
@@ -196,6 +182,24 @@ class WebSocketLink:
         finally:
             self._connection = None
             connection.abort()
+            if returning is not None:
+                returning.cancel()
+
+    async def _return_near(self, far: OpenRelay) -> None:
+        """Leave the forwarder as soon as the hub answers on the LAN."""
+        near = [url for url in self._urls if not ways.is_far(url)]
+        while near:
+            await asyncio.sleep(self._limits.near_retry_s)
+            answering = await ways.those_that_answer(near)
+            if not answering or self._replacement is not None:
+                continue
+            with contextlib.suppress(TimeoutError, TokenroomError):  # another LAN, another machine
+                relay = await self._dialer.dial_in_turn(answering, self._quick_dial_s)
+                self._drop_replacement()
+                self._replacement = asyncio.Future()
+                self._replacement.set_result(relay)
+                far.connection.abort(_MOVED_NEAR)
+                return
 
     def _receive(self, handle: Callable[[LinkEvent], None], data: bytes) -> None:
         try:
@@ -213,7 +217,7 @@ class WebSocketLink:
         quick = len(self._urls) > 1 or self._role is Role.BRIDGES
         return RelayWatch(self._limits, self._delays, time.monotonic(), quick=quick)
 
-    async def _watch_until_closed(self, relay: _Relay) -> None:
+    async def _watch_until_closed(self, relay: OpenRelay) -> None:
         """Ping the relay when it is quiet, and replace the connection if it stays silent."""
         connection, watch = relay.connection, self._watch
         parts_sent, suspected_at = connection.parts_sent, 0.0
@@ -250,7 +254,7 @@ class WebSocketLink:
         ):
             connection.ping()
 
-    async def _replace(self, silent: _Relay) -> _Relay | None:
+    async def _replace(self, silent: OpenRelay) -> OpenRelay | None:
         """Dial until a relay admits us. Return None once the silent connection has ended."""
         watch, others = self._watch, [url for url in self._urls if url != silent.url]
         backoff = Backoff(first_s=0.2, longest_s=2, healthy_s=math.inf)
@@ -258,9 +262,9 @@ class WebSocketLink:
         while not silent.connection.closed.done():
             try:
                 if watch.is_overdue:
-                    return await self._dial_in_turn([*others, silent.url])
+                    return await self._dialer.dial_in_turn([*others, silent.url])
                 if watch.is_suspect and others and line_works:
-                    return await self._dial_in_turn(others, self._quick_dial_s)
+                    return await self._dialer.dial_in_turn(others, self._quick_dial_s)
                 pause_s = watch.step_s
             except TimeoutError:
                 line_works, pause_s = False, 0  # our own line stalls, so a move would gain nothing

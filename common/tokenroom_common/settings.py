@@ -87,12 +87,19 @@ def _host(host: str) -> str:
     return host.strip("[]")
 
 
+def _public_key(key: str) -> str:
+    if not re.fullmatch("[A-Za-z0-9_-]{43}", key):
+        raise ValueError("should be a key of 43 characters, as `tokenroom join` saves it")
+    return key
+
+
 CommaSeparated = BeforeValidator(_split)
 SingleLine = Annotated[str, Field(min_length=1), AfterValidator(_one_line)]
 Host = Annotated[SingleLine, AfterValidator(_host)]
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 RelayUrl = Annotated[SingleLine, AfterValidator(_relay_url)]
+PublicKey = Annotated[str, AfterValidator(_public_key)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 

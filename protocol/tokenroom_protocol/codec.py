@@ -44,6 +44,7 @@ def to_message(frame: Frame) -> m.Message:
     except BadRequestError as error:
         raise JunkFrameError(error.message) from None
     message.request_id, message.to, message.sender = frame.request_id, frame.to, frame.sender
+    message.member = frame.member
     return message
 
 
@@ -71,7 +72,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
 
         case Type.CLUSTER_REQUEST if "copyFor" in payload and frame.to not in (None, *ROLES):
             client = payload["copyFor"] if is_address(payload["copyFor"]) else None
-            return m.RequestCopy(client=client, work=RawWork(payload))
+            member = payload["forMember"] if is_address(payload.get("forMember")) else None
+            return m.RequestCopy(client=client, work=RawWork(payload), for_member=member)
         case Type.CLUSTER_REQUEST:
             return _read_request(frame, m.ClusterRequest(work=RawWork(payload)))
         case Type.REQUEST:
@@ -107,7 +109,7 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
             return m.ModelsReply(listing=Raw(payload))
 
         case Type.MODELS_REQUEST if isinstance(payload.get("refusal"), str) and frame.to:
-            return m.RefuseBox(reason=payload["refusal"])
+            return m.RefuseBox(reason=payload["refusal"], resets_term="resetTerm" in payload)
         case Type.MODELS_REQUEST if "library" in payload and frame.to and frame.sender:
             if payload["library"] is None:
                 return m.AskLibrary()
@@ -123,6 +125,10 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
         case Type.MODELS:
             return m.CardsReply(instance_id=str(payload.get("instanceId")), report=Raw(payload))
 
+        case Type.MEMBERS if "ok" in payload:
+            return m.MembersReply(outcome=RawOutcome(payload))
+        case Type.MEMBERS:
+            return m.AskMembers(change=Raw(payload["change"]) if "change" in payload else None)
         case Type.PEER_LEFT:
             return m.PeerLeft(address=str(payload.get("address")))
         case Type.PEER_HEARD:
@@ -144,6 +150,7 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
             return Type.REQUEST, payload | message.dispatch.to_payload()
         case m.RequestCopy():
             origin = {"copyFor": message.client or "", "requester": message.requester or ""}
+            origin |= {"forMember": message.for_member} if message.for_member else {}
             return Type.CLUSTER_REQUEST, message.work.fields | origin
         case m.ClusterCancel():
             return Type.CLUSTER_CANCEL, {}
@@ -178,7 +185,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
             return Type.CLUSTER_MODELS, {"models": [], "bridge": message.status.to_payload()}
 
         case m.RefuseBox():
-            return Type.MODELS_REQUEST, {"refusal": message.reason}
+            reset = {"resetTerm": True} if message.resets_term else {}
+            return Type.MODELS_REQUEST, {"refusal": message.reason, **reset}
         case m.AskLibrary():
             return Type.MODELS_REQUEST, {"library": None}
         case m.LibraryCopy():
@@ -194,6 +202,10 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
         case m.CardsReply():
             return Type.MODELS, message.report.fields
 
+        case m.AskMembers():
+            return Type.MEMBERS, {"change": message.change.fields} if message.change else {}
+        case m.MembersReply():
+            return Type.MEMBERS, message.outcome.fields
         case m.OperatorCommand():
             return Type(message.type), message.signed.fields | {"targetInstance": message.target}
     if isinstance(message, m.WeightsMessage):

@@ -39,6 +39,7 @@ class Type(StrEnum):
     CHUNK = "llm_chunk"
     PEER_LEFT = "llm_peer_left"
     PEER_HEARD = "llm_peer_heard"
+    MEMBERS = "llm_members"
 
 
 class Role(StrEnum):
@@ -63,6 +64,8 @@ class Frame:
     sender: str | None = None
     follows: str | None = None
     """The id of a request whose frames this one must not overtake. It is not sent."""
+    member: str | None = None
+    """The name of the member who sent it. Only the relay can set it."""
 
     @property
     def request_id(self) -> str:
@@ -126,6 +129,8 @@ def encode(frame: Frame, sender: str | None, limits: Limits) -> bytes:
         envelope["from"] = sender
     if frame.to is not None:
         envelope["to"] = frame.to
+    if frame.member is not None:
+        envelope["fromMember"] = frame.member
     data = orjson.dumps(envelope)
     if len(data) > limits.frame_bytes:
         raise BadRequestError(f"The frame is too large (limit frame_bytes: {limits.frame_bytes}).")
@@ -150,6 +155,10 @@ def decode(data: bytes, limits: Limits) -> Frame:
     if sender is not None and (not is_address(sender) or sender in ROLES):
         raise JunkFrameError("`from` is not one peer's address")
     frame = Frame(_TYPES[name], payload, to, sender)
+    if (member := envelope.get("fromMember")) is not None:
+        if not is_address(member):
+            raise JunkFrameError("`fromMember` is not a name")
+        frame.member = member
     try:
         json_text.check_depth(envelope, data, limits.json_depth)
     except BadRequestError as refusal:

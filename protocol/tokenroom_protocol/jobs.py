@@ -63,6 +63,8 @@ class JobInfo(CamelWire):
     request_id: Text
     requester: Text | None = None
     """The client's caller, or empty if it names none. Lines share content only within one."""
+    member: Name | None = None
+    """The member who asked."""
     attempt: Natural
     deadline_ms: Natural
     """The time left until the deadline."""

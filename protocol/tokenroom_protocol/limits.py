@@ -40,6 +40,14 @@ class Limits(BaseModel):
     line_cache_s: Seconds = 3600
     relay_cache_bytes: Count = 256 * MIB
 
+    # Members and the forwarder
+    invitation_s: Seconds = 24 * 3600
+    member_changes: Count = 4096
+    members_save_s: Seconds = 30
+    near_retry_s: Seconds = 10
+    forward_connections: Count = 4096
+    forward_idle_s: Seconds = 60
+
     # Requests
     waiting_per_model: Count = 1024
     waiting_bytes: Count = 512 * MIB

@@ -22,6 +22,8 @@ class Message:
     """A peer's address or a `Role`. None sends it to the whole room."""
     sender: str | None = None
     """The link fills it in. Programs of the base protocol have no address."""
+    member: str | None = None
+    """Who sent it, as the relay vouches. None for a peer with the shared token."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -166,6 +168,8 @@ class RefuseBox(Message):
     """Tells a box why the bridge will not use it."""
 
     reason: str
+    resets_term: bool = False
+    """Whether the box need only forget its term, which is higher than any that the bridge knows."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -234,6 +238,7 @@ class RequestCopy(Message):
     """The address that the request came from."""
     work: RawWork
     requester: str | None = None
+    for_member: str | None = None
 
 
 # Between boxes, to copy weights
@@ -295,6 +300,18 @@ class OperatorCommand(Message):
     target: str | None
     signed: Raw
     """A `SignedCommand`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class AskMembers(Message):
+    """Asks the relay itself for the room's members, perhaps after a change."""
+
+    change: Raw | None = None
+    """A `SignedChange`."""
+
+
+class MembersReply(Response):
+    """Its result is a `MemberListing`."""
 
 
 @dataclass(slots=True, kw_only=True)

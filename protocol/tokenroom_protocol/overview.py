@@ -46,6 +46,7 @@ class Finished(CamelWire):
     kind: str
     """The name of its kind of work."""
     outcome: str
+    member: str | None = None
     age_ms: Natural = 0
     elapsed_ms: Natural
     queue_ms: Natural | None = None

@@ -7,11 +7,13 @@ import structlog
 
 from tokenroom_common.inbox import Inbox
 from tokenroom_common.outbox import Outbox
-from tokenroom_protocol import codec, frames
+from tokenroom_protocol import codec, frames, members
 from tokenroom_protocol.frames import Frame, JunkFrameError, Role
 from tokenroom_protocol.interfaces import LineSpeed, LinkDown, LinkEvent, LinkUp
 from tokenroom_protocol.messages import Message
-from tokenroom_relay.rooms import CloseCode, Peer, Room, Rooms
+from tokenroom_relay.peer import CloseCode, Identity, Peer
+from tokenroom_relay.room import Room
+from tokenroom_relay.rooms import Rooms, room_key
 
 log = structlog.get_logger()
 
@@ -20,9 +22,9 @@ _REJOIN_PAUSE_S = 0.1
 
 class MemoryLink:
     def __init__(self, rooms: Rooms, token: str, role: Role) -> None:
-        self.address = frames.new_id(role)
+        self.address = members.new_address(role, token)
         self._rooms = rooms
-        self._token = token
+        self._identity = Identity(room_key(token), is_hub=True)
         self._role = role
         self._membership: tuple[Room, Peer] | None = None
         self._has_input = asyncio.Event()
@@ -60,8 +62,8 @@ class MemoryLink:
             self._has_input.set()
             return outbox.put(frame, data)
 
-        peer = Peer(queue, self._on_dropped, self.address, self._role)
-        self._membership = (self._rooms.join(self._token, peer), peer)
+        peer = Peer(queue, self._on_dropped, self._identity, self.address, self._role)
+        self._membership = (self._rooms.join(peer), peer)
         try:
             handle(LinkUp(extensions=True))
             while self._membership is not None:
@@ -77,7 +79,7 @@ class MemoryLink:
                         log.exception("frame_failed")
         finally:
             self._membership = None
-            self._rooms.leave(self._token, peer)
+            self._rooms.leave(peer)
 
     def _on_dropped(self, _: CloseCode, reason: str) -> None:
         self._membership = None

@@ -21,13 +21,17 @@ import structlog
 from tokenroom_common.delays import Delays
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import KIB
+from tokenroom_relay.members.address_owners import SHARED
+from tokenroom_relay.room import Room
 from tokenroom_relay.rooms import Rooms
 
 log = structlog.get_logger()
 
 _BEAT_SUBJECT = "tokenroom.relays"
 _PIECE_BYTES = 512 * KIB
-_MORE, _FRAME, _CLAIM = b"m", b"f", b"c"
+_MORE, _FRAME, _CLAIM, _MEMBERS_CLAIM, _DISPUTE = b"m", b"f", b"c", b"o", b"d"
+_MEMBER_LISTS = b"members"
+"""Takes the place of a room's key: all relays listen to it, also those without peers."""
 _BEATS_PER_HEARTBEAT = 4
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.75, 2  # in heartbeats
 _WAIT_STEPS = 4
@@ -66,15 +70,29 @@ class NatsMesh:
         self._carried_bytes = self._carried_before = 0
         """Sent and received so far, and up to the last ping."""
 
+    @property
+    def is_connected(self) -> bool:
+        return not self._broken.is_set()
+
     def other_relay_ids(self) -> list[str]:
         return [name.decode() for name in self._others if re.fullmatch(rb"[\w-]{1,64}", name)]
 
     def forward(self, room: bytes, data: bytes) -> None:
         self._queue(room, _FRAME, data)
 
-    def claim(self, room: bytes, address: str | None) -> None:
+    def claim(self, room: bytes, address: str | None, owner: str = SHARED) -> None:
         """Subscribe to a room, and tell the other relays that this address is connected here."""
-        self._queue(room, _CLAIM, (address or "").encode())
+        if address and owner != SHARED:
+            self._queue(room, _MEMBERS_CLAIM, f"{owner} {address}".encode())
+        else:
+            self._queue(room, _CLAIM, (address or "").encode())
+
+    def dispute(self, room: bytes, address: str, owner: str) -> None:
+        """Tell the other relays that an address is not the owner's who has just claimed it."""
+        self._queue(room, _DISPUTE, f"{owner} {address}".encode())
+
+    def share_members(self, data: bytes) -> None:
+        self._queue(_MEMBER_LISTS, _FRAME, data)
 
     def _queue(self, room: bytes, kind: bytes, data: bytes) -> None:
         if not self._broken.is_set():
@@ -126,6 +144,7 @@ class NatsMesh:
         self._outbox_bytes, self._subscriptions = 0, {}
         self._broken.clear()
         await client.subscribe(_BEAT_SUBJECT, cb=self._receive_beat)
+        await self._subscribe(client, _MEMBER_LISTS)
         log.info("nats_connected")
         next(self._beats)  # the gap tells the others that we were away
         self._rooms.resynchronise()
@@ -173,18 +192,17 @@ class NatsMesh:
             return
         if mark == _MORE:
             other.partial[key] = data
+        elif key == _MEMBER_LISTS:
+            self._rooms.on_members_shared(sender.decode(errors="replace"), bytes(data))
         elif room := self._rooms.by_key.get(key):
-            if mark == _CLAIM:
-                room.give_up(data.decode(errors="replace"))
-            else:
-                room.deliver_forwarded(bytes(data))
+            _take_for_room(room, mark, bytes(data))
 
     async def _send_beats(self, client: Any) -> None:
         limits = self._limits
         while True:
             await client.publish(_BEAT_SUBJECT, b"%s %d" % (self._id, next(self._beats)))
             await self._ping(client)
-            for room in [room for room in self._subscriptions if room not in self._rooms.by_key]:
+            for room in self._subscriptions.keys() - {*self._rooms.by_key, _MEMBER_LISTS}:
                 await self._subscriptions.pop(room).unsubscribe()
             since = time.monotonic() - limits.resume_s
             self._others = {n: s for n, s in self._others.items() if s.heard_at > since}
@@ -223,6 +241,16 @@ class NatsMesh:
         if missed:
             other.partial.clear()
             self._rooms.resynchronise()
+
+
+def _take_for_room(room: Room, mark: bytes, data: bytes) -> None:
+    if mark == _FRAME:
+        room.deliver_forwarded(data)
+    elif mark == _CLAIM and data:
+        room.take_claim(data.decode(errors="replace"), SHARED)
+    elif mark in (_MEMBERS_CLAIM, _DISPUTE):
+        owner, _, address = data.decode(errors="replace").partition(" ")
+        (room.take_claim if mark == _MEMBERS_CLAIM else room.take_dispute)(address, owner)
 
 
 def _subject(room: bytes) -> str:

@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import Sequence
 from functools import partial
+from weakref import WeakValueDictionary
 
 import structlog
 
@@ -13,8 +14,10 @@ from tokenroom_common.connection import Connection
 from tokenroom_protocol.frames import Role
 from tokenroom_relay.caches import LineCaches
 from tokenroom_relay.handshake import Handshake, JoinRequest
+from tokenroom_relay.members.service import MemberService
 from tokenroom_relay.mesh import NatsMesh
-from tokenroom_relay.rooms import CloseCode, Peer, Rooms
+from tokenroom_relay.peer import CloseCode, Peer
+from tokenroom_relay.rooms import Rooms
 from tokenroom_relay.throttle import Throttle
 
 log = structlog.get_logger()
@@ -29,7 +32,9 @@ class RelayService:
         listener: socket.socket,
         tls: ssl.SSLContext | None = None,
         nats_urls: Sequence[str] = (),
+        members: MemberService | None = None,
     ) -> None:
+        self._members = members
         self._rooms = rooms
         self._listener = listener
         self._tls = tls
@@ -38,18 +43,34 @@ class RelayService:
         self._handshakes: set[asyncio.Transport] = set()
         self._sessions: dict[Connection, _Session] = {}
         self._is_stopping = False
+        self._throttles = WeakValueDictionary[str, Throttle]()
+        """By member, so that more connections gain a member nothing."""
+        self._handshake = partial(
+            Handshake, rooms, self._caches, self._handshakes, self._add, members
+        )
 
     async def run(self) -> None:
         """Serve until cancelled."""
         async with asyncio.TaskGroup() as group:
             if self._mesh is not None:
                 group.create_task(self._mesh.run())
+            if self._members is not None:
+                group.create_task(self._members.run())
             await self._serve()
+
+    async def accept(self, tls: ssl.SSLContext, connection: socket.socket, host: str) -> None:
+        """Take a connection that has come through a forwarder, from `host`."""
+        await asyncio.get_running_loop().connect_accepted_socket(
+            partial(self._handshake, host),
+            connection,
+            ssl=tls,
+            ssl_handshake_timeout=self._rooms.limits.list_timeout_s,
+        )
 
     async def _serve(self) -> None:
         limits = self._rooms.limits
         server = await asyncio.get_running_loop().create_server(
-            partial(Handshake, self._rooms, self._caches, self._handshakes, self._add),
+            self._handshake,
             sock=self._listener,
             backlog=1024,
             ssl=self._tls,
@@ -77,23 +98,29 @@ class RelayService:
         if self._is_stopping:  # it was still in the TLS handshake when the relay stopped
             connection.close(CloseCode.GOING_AWAY)
             return
-        self._sessions[connection] = _Session(connection, join, self._rooms)
+        throttle = Throttle(self._rooms.limits)
+        if member := join.identity.member:
+            throttle = self._throttles.setdefault(member.id, throttle)
+        self._sessions[connection] = _Session(connection, join, self._rooms, throttle)
         connection.closed.add_done_callback(lambda _: self._sessions.pop(connection))
 
 
 class _Session:
     """Keeps one peer in its room for as long as its connection lasts."""
 
-    def __init__(self, connection: Connection, join: JoinRequest, rooms: Rooms) -> None:
+    def __init__(
+        self, connection: Connection, join: JoinRequest, rooms: Rooms, throttle: Throttle
+    ) -> None:
         self._connection = connection
         self._limits = rooms.limits
         self._parts_sent, self._had_backlog = 0, False
         self._stalled_s = self._idle_s = 0.0
-        self._peer = peer = Peer(connection.send, self._close, join.address, join.role)
-        self._room = room = rooms.join(join.token, peer)
-        connection.closed.add_done_callback(lambda _: rooms.leave(join.token, peer))
+        peer = Peer(connection.send, self._close, join.identity, join.address, join.role, join.host)
+        self._peer = peer
+        self._room = room = rooms.join(peer)
+        connection.closed.add_done_callback(lambda _: rooms.leave(peer))
         on_too_large = partial(room.drop, peer, CloseCode.TOO_LARGE)
-        self._throttle = Throttle(rooms.limits)
+        self._throttle = throttle
         # A box or a bridge speaks for many requesters, so slowing it would slow them all.
         self._is_throttled = join.role in (Role.CLIENTS, Role.LEGACY)
         self._heard_at = 0.0

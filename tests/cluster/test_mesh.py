@@ -1,31 +1,17 @@
 """Relays joined through a real NATS server."""
 
-import contextlib
 import signal
-import subprocess
 
 import nats
 import pytest
 
-from benchmarks.process_cluster import nats_server
-from tests.conftest import missing
 from tests.support.cluster import TOKEN
+from tests.support.nats import nats_node
 from tests.support.peers import Program
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from tokenroom_cli.roles.relay import RelayRole
 from tokenroom_common.relay_check import unjoined_relays
-
-
-@contextlib.contextmanager
-def nats_node(port=None):
-    port = port or free_port()
-    command = [nats_server() or missing("nats-server"), "-a", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-        try:
-            yield f"nats://127.0.0.1:{port}", server
-        finally:
-            server.kill()
 
 
 @pytest.fixture

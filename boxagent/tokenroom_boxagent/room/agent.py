@@ -81,6 +81,10 @@ class Agent:
                 if len(event.request_id) <= self._limits.request_id_bytes:
                     with contextlib.suppress(asyncio.QueueFull):
                         self._want_details.put_nowait((event.request_id, event.sender))
+            case messages.RefuseBox(resets_term=True) if event.to == self._link.address:
+                self._requests.term = 0
+                self._connections += 1  # so that the bridge sends again what we have ignored
+                self._send_report()
             case messages.RefuseBox() if event.to == self._link.address:
                 if not self._is_refused:
                     log.warning("box_refused", reason=shorten(event.reason, 1000))

@@ -122,6 +122,7 @@ class Box:
     """Where its messages go: its own address, or `legacy` for a box of the base protocol."""
     report: BoxReport
     heard_at: float
+    member: str | None = None
     probed_at: float | None = None
     """When it was asked for the sign of life that it still owes."""
     suspected_at: float | None = None

@@ -97,7 +97,7 @@ class Adoption:
         same, request = jobs.by_key.get(key, []), None
         if not held.recalled:
             work = RawWork(held.work.fields | {"requester": info.requester})
-            request = Request.of(key, work.read(), now, self._limits)
+            request = Request.of(key, work.read(), now, self._limits, info.member)
             # Programs reuse ids, so only the same input makes it the same request.
             same = [job for job in same if job.request.work.has_same_input(request.work)]
         text = StreamedText(key.request_id, info.first_seq, info.continues, info.written_by)

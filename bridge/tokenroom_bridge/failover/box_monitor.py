@@ -78,6 +78,7 @@ class BoxMonitor:
         if box is not None:
             self._silence.end(box, clock.listened, reconnected=reconnected)
         box = self._roster.update(message.sender, report, clock.listened)
+        box.member = message.member
         if was_away:
             self._roster.gone.pop(report.node, None)
             actions.append(LogEntry("box_online", {"node": report.node}))

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from tokenroom_common.delays import Delays
+from tokenroom_protocol.cards import AgentInfo
 from tokenroom_protocol.jobs import BridgeStatus
 from tokenroom_protocol.limits import Limits
 
 _MOST_PEERS = 64
+_HIGHEST_MEMBER_TERM = 2**32  # so that a higher one is always left
 _BEATS_PER_HEARTBEAT = 4
 
 
@@ -40,6 +42,7 @@ class Election:
         self._not_before = limits.heartbeat_s  # time for boxes and other bridges to speak
         self._is_new = True
         self._delays = Delays()
+        self._believed_members: set[str] = set()
         self._last_given_up: dict[str, _Peer] = {}
 
     @property
@@ -70,6 +73,20 @@ class Election:
             is_overdue = listened - peer.heard_at >= self._timeout_s(peer, listened) / 3
             if is_overdue and peer.others_heard_at is None:
                 peer.others_heard_at = listened
+
+    def hear_of_box(self, agent: AgentInfo, member: str | None, listened: float) -> bool:
+        """Take the term that a box has obeyed. Return False if we do not believe it.
+
+        A member's box could unseat bridge after bridge. So it is believed only by a bridge that is
+        just starting, and once if it is too old to forget its term when told to.
+        """
+        if member is not None and agent.term > self.term:
+            is_excused = agent.version < 3 and member not in self._believed_members
+            if agent.term > _HIGHEST_MEMBER_TERM or not (self._is_new or is_excused):
+                return False
+            self._believed_members.add(member)
+        self.hear_of_term(agent.term, listened)
+        return True
 
     def hear_of_term(self, term: int, listened: float) -> None:
         if term > self.term:

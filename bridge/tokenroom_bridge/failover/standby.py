@@ -84,6 +84,7 @@ class Standby:
                     client=key.client,
                     work=request.work.with_options(job.model or None, stream=request.streams),
                     requester=request.requester.caller,
+                    for_member=request.requester.member,
                 )
                 copies.append(copy)
         return copies

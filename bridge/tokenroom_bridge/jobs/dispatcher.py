@@ -61,6 +61,7 @@ class Dispatcher:
             reply_to=key.client,
             request_id=key.request_id,
             requester=job.request.requester.caller or "",
+            member=job.request.requester.member,
             attempt=job.attempts.total,
             deadline_ms=milliseconds(job.deadline - now),
             chunk_deadline_ms=milliseconds(self._limits.deadline_s),
@@ -93,7 +94,7 @@ class Dispatcher:
         actions: list[Action] = []
         batches: dict[str | None, list[messages.Chunk]] = {}
         for chunk in message.chunks:
-            job = self._jobs.running.get(chunk.request_id)
+            job = self._jobs.answered_by(message, chunk.request_id)
             if job is None or job.attempt is None or not job.attempt.streamed:
                 continue
             expected, client = job.text.transcript.next_seq, job.request.key.client
@@ -111,7 +112,7 @@ class Dispatcher:
         return actions
 
     def take_progress(self, message: messages.BoxProgress, now: float) -> list[Action]:
-        if job := self._jobs.running.get(message.request_id):
+        if job := self._jobs.answered_by(message, message.request_id):
             job.deadline = now + self._limits.deadline_s
             if job.client_takes_progress:
                 client, request_id = job.request.key

@@ -13,19 +13,19 @@ class HeldBytes:
     def __init__(self, limit: int) -> None:
         self.total = 0
         self._limit = limit
-        self._by_sender = Counter[Requester | str | None]()
-        """By requester, and by client."""
+        self._by_sender = Counter[Requester]()
+        """By requester, and by member or client."""
 
     def has_room_for(self, requester: Requester, size: int) -> bool:
         free, held = self._limit - self.total - size, self._by_sender
         return (
-            held[requester.client] <= _CLIENT_FACTOR * free
+            held[requester.party] <= _CLIENT_FACTOR * free
             and held[requester] <= _CALLER_FACTOR * free
         )
 
     def add(self, requester: Requester, size: int) -> None:
         """Count so many more bytes, or fewer if `size` is negative."""
         self.total += size
-        for sender in (requester, requester.client):
+        for sender in (requester, requester.party):
             if held := self._by_sender.pop(sender, 0) + size:
                 self._by_sender[sender] = held

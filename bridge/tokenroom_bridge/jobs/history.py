@@ -28,6 +28,7 @@ class History:
             "model": job.model[:_NAME_CHARS],
             "kind": job.request.kind.name,
             "outcome": code,
+            "member": job.request.requester.member,
             "elapsed_ms": milliseconds(now - job.request.received_at),
             "tries": job.attempts.tries,
         }

@@ -43,7 +43,7 @@ class Intake:
         work, received = message.work, message.received
         if received and not work.model:
             work = RawWork(work.fields | {"model": received.model})
-        job = self._new_job(key, work, now)
+        job = self._new_job(key, work, message.member, now)
         return self._accept(job, now) + self._follow_client(job, message, now)
 
     def take_copy(self, message: messages.RequestCopy, now: float) -> list[Action]:
@@ -52,7 +52,7 @@ class Intake:
         if self._dispatcher.active or key in self._jobs.by_key:
             return []
         check_request_id(key.request_id, self._limits)
-        return self._accept(self._new_job(key, message.work, now), now)
+        return self._accept(self._new_job(key, message.work, message.for_member, now), now)
 
     def take_cancel(self, message: messages.ClusterCancel, now: float) -> list[Action]:
         jobs = self._jobs.by_key.get(RequestKey(message.sender, message.request_id), [])
@@ -135,11 +135,11 @@ class Intake:
         self._jobs.requeue(job, now, ahead=True)
         return self._dispatcher.stop(attempt)
 
-    def _new_job(self, key: RequestKey, work: RawWork, now: float) -> Job:
+    def _new_job(self, key: RequestKey, work: RawWork, member: str | None, now: float) -> Job:
         if self.closed:
             raise OverloadedError("The bridge is stopping. Retry soon.")
         work.size(self._limits)  # refuses a huge request before the slower validation
-        job = Job.of(Request.of(key, work.read(), now, self._limits), self._limits)
+        job = Job.of(Request.of(key, work.read(), now, self._limits, member), self._limits)
         if not job.model and self._dispatcher.active and self._roster.has_models:
             job.model = self._roster.default_model(job.request.kind, job.request.features)
         return job

@@ -16,9 +16,10 @@ _Lane = OrderedDict[Job, None]  # a dict would get slow as its first entries are
 
 
 @dataclass(slots=True)
-class _Client:
-    """One client's part of a queue."""
+class _Party:
+    """One member's or client's part of a queue."""
 
+    most_turns: int = _TURNS_PER_CLIENT
     jobs: int = 0
     in_turn: dict[Requester, _Lane] = field(default_factory=dict)
     parked: OrderedDict[Requester, _Lane] = field(default_factory=OrderedDict)
@@ -39,7 +40,7 @@ class Queue:
         self._lanes: dict[Requester, _Lane] = {}
         self._turns: dict[Requester, None] = {}
         """The requester that was served longest ago comes first."""
-        self._clients: dict[str | None, _Client] = {}
+        self._parties: dict[Requester, _Party] = {}
         self._size = 0
 
     def __len__(self) -> int:
@@ -58,12 +59,12 @@ class Queue:
             self._ahead[job] = None
             return
         requester = job.request.requester
-        if (client := self._clients.get(requester.client)) is None:
-            client = self._clients[requester.client] = _Client()
-        client.jobs += 1
+        if (party := self._parties.get(requester.party)) is None:
+            party = self._parties[requester.party] = _Party(1) if requester.member else _Party()
+        party.jobs += 1
         if requester not in self._lanes:
-            self._lanes[requester] = client.parked[requester] = _Lane()
-            self._fill_turns(client)
+            self._lanes[requester] = party.parked[requester] = _Lane()
+            self._fill_turns(party)
         self._lanes[requester][job] = None
 
     def remove(self, job: Job) -> None:
@@ -72,28 +73,28 @@ class Queue:
             del self._ahead[job]
             return
         requester = job.request.requester
-        client, lane = self._clients[requester.client], self._lanes[requester]
+        party, lane = self._parties[requester.party], self._lanes[requester]
         del lane[job]
-        client.jobs -= 1
-        if not client.jobs:
-            del self._clients[requester.client]
+        party.jobs -= 1
+        if not party.jobs:
+            del self._parties[requester.party]
         if not lane:
             del self._lanes[requester]
-            if client.parked.pop(requester, None) is None:
-                del client.in_turn[requester], self._turns[requester]
-                self._fill_turns(client)
+            if party.parked.pop(requester, None) is None:
+                del party.in_turn[requester], self._turns[requester]
+                self._fill_turns(party)
 
     def move_to_back(self, requester: Requester) -> None:
         if requester in self._turns:
-            client = self._clients[requester.client]
+            party = self._parties[requester.party]
             del self._turns[requester]
-            client.parked[requester] = client.in_turn.pop(requester)
-            self._fill_turns(client)
+            party.parked[requester] = party.in_turn.pop(requester)
+            self._fill_turns(party)
 
-    def _fill_turns(self, client: _Client) -> None:
-        if client.parked and len(client.in_turn) < _TURNS_PER_CLIENT:
-            requester, lane = client.parked.popitem(last=False)
-            client.in_turn[requester], self._turns[requester] = lane, None
+    def _fill_turns(self, party: _Party) -> None:
+        if party.parked and len(party.in_turn) < party.most_turns:
+            requester, lane = party.parked.popitem(last=False)
+            party.in_turn[requester], self._turns[requester] = lane, None
 
     def in_turn(self, running: Mapping[Requester, int]) -> Iterator[Job]:
         """Yield the jobs, first of those with the fewest running. A yielded job may be removed."""
@@ -102,7 +103,7 @@ class Queue:
         rest: dict[Requester, Iterator[Job]] = {}
         requesters = list(self._turns)
         while requesters:
-            turns = [(running.get(who, 0), rank, who) for rank, who in enumerate(requesters)]
+            turns = [(running.get(who.share, 0), rank, who) for rank, who in enumerate(requesters)]
             heapq.heapify(turns)
             while turns:
                 share, rank, who = heapq.heappop(turns)
@@ -115,13 +116,13 @@ class Queue:
             requesters = list(itertools.islice(parked, len(rest)))
 
     def job_to_evict_for(self, requester: Requester) -> Job | None:
-        """Return the newest job of whoever has more than their share: a client, else a caller."""
-        own = self._clients.get(requester.client) or _Client()
-        largest = max(self._clients.values(), key=lambda client: client.jobs, default=own)
-        is_other_client = largest.jobs > own.jobs + 1
-        client = largest if is_other_client else own
-        longest = client.longest_lane()
-        if is_other_client or len(longest) > len(self._lanes.get(requester, ())) + 1:
+        """Return the newest job of whoever has more than their share: a party, else a caller."""
+        own = self._parties.get(requester.party) or _Party()
+        largest = max(self._parties.values(), key=lambda party: party.jobs, default=own)
+        is_other_party = largest.jobs > own.jobs + 1
+        party = largest if is_other_party else own
+        longest = party.longest_lane()
+        if is_other_party or len(longest) > len(self._lanes.get(requester, ())) + 1:
             return next(reversed(longest))
         return None
 

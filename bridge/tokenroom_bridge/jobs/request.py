@@ -33,6 +33,17 @@ class Requester(NamedTuple):
 
     client: str | None
     caller: str | None
+    member: str | None = None
+
+    @property
+    def party(self) -> "Requester":
+        """Who answers for it: its member, or else its client."""
+        return Requester(None, None, self.member) if self.member else Requester(self.client, "")
+
+    @property
+    def share(self) -> "Requester":
+        """Whose slots it uses. All of a member's clients and callers have one share."""
+        return self.party if self.member else self
 
 
 class Request(NamedTuple):
@@ -53,12 +64,14 @@ class Request(NamedTuple):
     keep_alive_s: float | None
 
     @classmethod
-    def of(cls, key: RequestKey, work: Work[Any], now: float, limits: Limits) -> "Request":
+    def of(
+        cls, key: RequestKey, work: Work[Any], now: float, limits: Limits, member: str | None = None
+    ) -> "Request":
         raw = RawWork.of(work)
         return cls(
             key,
             key.digest(),
-            Requester(key.client, work.requester),
+            Requester(key.client, work.requester, member),
             raw,
             size=raw.size(limits),
             kind=kind_of(work),

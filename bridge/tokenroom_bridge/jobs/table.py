@@ -11,6 +11,7 @@ from tokenroom_bridge.jobs.states import JobEvent
 from tokenroom_common.transcript import FinishedTranscripts
 from tokenroom_protocol.jobs import ReceivedText
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.messages import Message
 
 
 class JobTable:
@@ -33,6 +34,13 @@ class JobTable:
 
     def all(self) -> list[Job]:
         return [job for jobs in self.by_key.values() for job in jobs]
+
+    def answered_by(self, message: Message, attempt_id: str) -> Job | None:
+        """Return an attempt's job, unless the message is from a member whose box is another."""
+        job = self.running.get(attempt_id)
+        if message.member is None or job is None or job.attempt is None:
+            return job
+        return job if job.attempt.card.box.member == message.member else None
 
     def add(self, job: Job) -> None:
         key = job.request.key
@@ -121,9 +129,9 @@ class JobTable:
     def _count_slot(self, job: Job, change: int) -> None:
         requester = job.request.requester
         used = self.slots_used.get(job.model) or self.slots_used.setdefault(job.model, Counter())
-        used[requester] += change
-        if not used[requester]:
-            del used[requester]
+        used[share := requester.share] += change
+        if not used[share]:
+            del used[share]
         if not used:
             del self.slots_used[job.model]
         if queue := self.waiting.get(job.model):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tokenroom import Client, ForbiddenError, TokenroomError
+from tokenroom import TokenroomError
 from tokenroom_boxagent.attached.connect import connect
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines.detect import find_local_engines
@@ -10,51 +10,26 @@ from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.hardware.monitor import Hardware
 from tokenroom_cli.actions.local_box import LocalBox
+from tokenroom_cli.actions.room_checks import check_room
 from tokenroom_cli.actions.status import memory_text
+from tokenroom_cli.output.checks import Report
 from tokenroom_cli.output.terminal import command_name, print_json
 from tokenroom_cli.settings import Settings
-from tokenroom_common.dial import display_url
-from tokenroom_common.relay_check import unjoined_relays
-from tokenroom_common.signing import OperatorKey
-from tokenroom_protocol.text import printable
-
-
-class _Report:
-    """Collects the checks, and prints each one at once unless it is quiet."""
-
-    def __init__(self, *, quiet: bool) -> None:
-        self.checks: list[dict[str, str]] = []
-        self._quiet = quiet
-        self._section = ""
-
-    def section(self, title: str) -> None:
-        self._section = title.lower()
-        if not self._quiet:
-            print(title)
-
-    def add(self, result: str, subject: str, text: str) -> None:
-        check = {"section": self._section, "result": result.lower(), "subject": subject}
-        self.checks.append(check | {"text": text})
-        if not self._quiet:
-            print(printable(f"  {result:<5}  {subject:<12}  {text}"), flush=True)
-
-    def fault(self, subject: str, text: str) -> None:
-        self.add("FAULT", subject, text)
 
 
 def run_checks(settings: Settings, *, as_json: bool) -> bool:
     """Print every check, each fault with its fix. Return whether all are healthy."""
-    report = _Report(quiet=as_json)
+    report = Report(quiet=as_json)
     asyncio.run(_check_machine(settings, report))
     report.section("Room")
-    _check_room(settings, report)
+    check_room(settings, report)
     healthy = all(check["result"] != "fault" for check in report.checks)
     if as_json:
         print_json({"healthy": healthy, "checks": report.checks})
     return healthy
 
 
-async def _check_machine(settings: Settings, report: _Report) -> None:
+async def _check_machine(settings: Settings, report: Report) -> None:
     machine = LocalBox(settings)
     await machine.builds.open()
     hardware, layout = machine.monitor.latest, machine.layout
@@ -75,7 +50,7 @@ async def _check_machine(settings: Settings, report: _Report) -> None:
     await _check_attached_engines(settings, hardware, report)
 
 
-async def _check_llama_server(machine: LocalBox, report: _Report) -> None:
+async def _check_llama_server(machine: LocalBox, report: Report) -> None:
     builds = machine.builds
     try:
         await builds.own_build()
@@ -92,7 +67,7 @@ async def _check_llama_server(machine: LocalBox, report: _Report) -> None:
         report.add("note", "llama-server", remark)
 
 
-async def _check_attached_engines(settings: Settings, hardware: Hardware, report: _Report) -> None:
+async def _check_attached_engines(settings: Settings, hardware: Hardware, report: Report) -> None:
     attached = set()
     for text in settings.engines:
         try:
@@ -110,43 +85,3 @@ async def _check_attached_engines(settings: Settings, hardware: Hardware, report
     best = ENGINE_KINDS[hardware.recommended_engine].title
     default = "" if best == "llama.cpp" else " The managed llama.cpp works too, with no set-up."
     report.add("note", "recommended", f"{best}.{default}")
-
-
-def _check_room(settings: Settings, report: _Report) -> None:
-    try:
-        token = settings.token
-    except TokenroomError as error:
-        report.fault("token", error.message)
-        return
-    bridge_checked = False
-    for url in settings.relay_urls:
-        try:
-            client = Client(url, token, ca_file=settings.rvs_ca_file, limits=settings.limits)
-        except ForbiddenError as error:
-            report.add("ok", "relay", display_url(url))
-            report.fault("token", error.message)
-        except TokenroomError as error:
-            fix = " Start it, open its port, or correct RVS_URL."
-            report.fault("relay", error.message + (fix if error.code == "unreachable" else ""))
-        else:
-            with client:
-                report.add("ok", "relay", display_url(url))
-                report.add("ok", "token", "The relay admits it.")
-                if not bridge_checked:
-                    bridge_checked = True
-                    _check_bridge(client, report)
-    if len(settings.relay_urls) > 1 and (fault := asyncio.run(unjoined_relays(settings))):
-        report.fault("relays", fault)
-    if OperatorKey.load(settings.home):
-        report.add("ok", "operator", "This machine holds an operator's key.")
-    elif not settings.operator_keys and not settings.trust_room:
-        report.add("note", "operator", "A box here takes no orders without a key. See `invite`.")
-
-
-def _check_bridge(client: Client, report: _Report) -> None:
-    try:
-        names = ", ".join(model.model for model in client.models())
-    except TokenroomError as error:
-        report.fault("bridge", error.message)
-    else:
-        report.add("ok", "bridge", f"It lists {names}." if names else "It has no model yet.")

@@ -1,122 +1,104 @@
-"""Writes and reads invitations, for `tokenroom invite` and `tokenroom join`.
+"""Prints invitations, for `tokenroom invite`."""
 
-An invitation is one line with everything that a machine needs to enter the room.
-"""
-
-import getpass
-import json
+import asyncio
 import re
-from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from tokenroom import Client, UnreachableError
+from tokenroom._members import Members
+from tokenroom._operator import connect_operator
+from tokenroom_cli.actions.members import span_text, warn_of_unconfirmed_relays
 from tokenroom_cli.home import hosted_room
-from tokenroom_cli.output.terminal import at_terminal, command_name, read_input, tell
-from tokenroom_cli.settings import PublicKey, Settings
-from tokenroom_common import setting_sources, signing, storage
+from tokenroom_cli.output.terminal import command_name, tell
+from tokenroom_cli.settings import Settings
+from tokenroom_common import ways
 from tokenroom_common.dial import display_url
 from tokenroom_common.hostnames import is_local, is_loopback
-from tokenroom_common.settings import RelayUrl, RoomSettings, SingleLine
-from tokenroom_common.signing import OperatorKey
+from tokenroom_common.invitation_line import InvitationLine, urls_for_others
 from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.members import TOKEN_PREFIX, Rights
+from tokenroom_relay.members.list_file import ListFile
+from tokenroom_relay.members.member_list import room_id
+from tokenroom_relay.rooms import room_key
 
-_PREFIX = "tokenroom1:"
-_MAX_BYTES = 64 * 1024
-
-
-class _Invitation(BaseModel):
-    urls: list[RelayUrl]
-    token: SingleLine
-    keys: list[PublicKey]
-    operator: PublicKey | None = None
-    """The operator's private key, which has the same form as a public one."""
+_HOW = "On the other machine, run `tokenroom join` and paste that line."
 
 
-def invite(settings: Settings, addresses: list[str], *, as_operator: bool) -> None:
+def invite_with_shared_token(settings: Settings, addresses: list[str], *, operator: bool) -> None:
+    by_name = f"Invite by name: {command_name()} invite NAME"
+    if settings.token.startswith(TOKEN_PREFIX):
+        raise SetupError(f"This machine's token is its own, and not to be passed on. {by_name}")
+    if not ListFile(settings.home, room_id(room_key(settings.token))).load().shared_token_works:
+        raise SetupError(f"This room's shared token was ended. {by_name}")
+    line = _line(settings, addresses, operator=operator)
+    print(line.text)
+    rights = " and the right to load and remove models" if operator else ""
+    tell(f"\n{_HOW} It holds the room's token{rights}.")
+    _tell_where(line.urls, is_chosen=bool(addresses))
+
+
+def invite_member(
+    settings: Settings, name: str, rights: Rights, addresses: list[str], *, operator: bool
+) -> None:
+    line, valid_s = _line(settings, addresses, operator=operator), settings.limits.invitation_s
+
+    async def register() -> None:
+        async with connect_operator(settings) as room:
+            secret, listing = await Members(room).invite(name, rights, valid_s)
+        fields = {"token": None, "secret": secret, "ask_only": rights is Rights.ASK or None}
+        print(line.model_copy(update=fields).text)
+        warn_of_unconfirmed_relays(listing)
+
+    asyncio.run(register())
+    tell(f"\n{_HOW} It works once, within {span_text(valid_s)}.")
+    if operator:
+        tell("It also holds the operator's key, which never expires and cannot be revoked.")
+    _tell_where(line.urls, is_chosen=bool(addresses))
+
+
+def _line(settings: Settings, addresses: list[str], *, operator: bool) -> InvitationLine:
     token, key = settings.token, hosted_room.operator_key(settings)
-    if as_operator and key is None:
+    if operator and key is None:
         raise SetupError("This machine has no operator's key. Invite from one that has.")
-    hosted = hosted_room.read_room(settings.home)
-    urls = [url.replace(f"?{urlsplit(url).query}", "") for url in settings.relay_urls]
-    if hosted.get("rvs_url") == urls:
-        urls = hosted.get("public_urls") or urls
+    urls = urls_for_others(settings)
+    if addresses:
+        far = [url for url in urls if ways.is_far(url)]
+        urls = [*(_with_address(address, urls[0]) for address in addresses), *far]
     try:
-        invitation = _Invitation(
-            urls=[_with_address(address, urls[0]) for address in addresses] or urls,
+        return InvitationLine(
+            urls=urls,
             token=token,
             keys=settings.operator_keys or ([key.public] if key else []),
-            operator=key.private if key and as_operator else None,
+            operator=key.private if key and operator else None,
         )
     except ValidationError:
         raise SetupError("An --address is a host, HOST:PORT or wss://HOST:PORT.") from None
-    print(_PREFIX + signing.encode(invitation.model_dump_json(exclude_none=True).encode()))
-    tell(
-        f"\nOn the other machine, run `tokenroom join` and paste that line. It holds the room's "
-        f"token{' and the right to load and remove models' if as_operator else ''}."
-    )
-    tell(f"It leads to {', '.join(map(display_url, invitation.urls))}; --address changes that.")
-    hosts = [urlsplit(url).hostname or "" for url in invitation.urls]
-    if all(map(is_loopback, hosts)):
-        tell("Only this machine can reach that. For others, start with --relay-host 0.0.0.0.")
-    elif not addresses and all(map(is_local, hosts)):
-        # Containers and many rented servers do not know their public address.
-        tell("That is private. For a machine on another network, give the public --address.")
 
 
 def _with_address(address: str, url: str) -> str:
     """Return the relay's URL with another host. It keeps its pin, and by default its port."""
     if "://" in address:
         return address
-    parts = urlsplit(url)
+    parts = urlsplit(url)._replace(path="") if ways.is_far(url) else urlsplit(url)
     host = f"[{address}]" if address.count(":") > 1 and "[" not in address else address
     has_port = re.search(r":\d+$", host) or parts.port is None
     return parts._replace(netloc=host if has_port else f"{host}:{parts.port}").geturl()
 
 
-def join(settings: Settings) -> None:
-    prompt = "Paste the invitation (it stays hidden): "
-    pasted = getpass.getpass(prompt) if at_terminal() else read_input(_MAX_BYTES)
-    invitation = _parse(pasted)
-    own = OperatorKey.load(settings.home)
-    if invitation.operator and own and own.private != invitation.operator:
-        path = settings.home / signing.KEY_FILE
-        raise SetupError(f"This machine has another operator's key. Move {path} away.")
-    if hosted_room.read_room(settings.home).get("rvs_token") == invitation.token:
-        raise SetupError("This machine hosts that room. Run `join` on the other machine.")
-    try:
-        Client(invitation.urls, invitation.token, ca_file=settings.rvs_ca_file).close()
-    except UnreachableError as error:
-        tell(f"{error.message} The room is saved all the same.")
-    _save(settings.home, invitation)
-    loaded = RoomSettings.load()
-    if (loaded.relay_urls, loaded.rvs_token) != (invitation.urls, [invitation.token]):
-        tell("An RVS_ setting in the environment, .env or config.toml overrides it. Remove that.")
-    command = command_name()
-    print(f"Joined. Serve models with `{command} box`, or programs with `{command} gateway`.")
-
-
-def _parse(pasted: str) -> _Invitation:
-    """Decode an invitation, even if a mail program has wrapped it, quoted it or added text."""
-    if _PREFIX not in pasted:
-        newer = re.search(r"tokenroom\d+:", pasted)
-        fix = "Upgrade tokenroom." if newer else "Get one with `tokenroom invite` and paste it."
-        raise SetupError(f"That is not an invitation that this release reads. {fix}")
-    encoded = re.sub(r"[^A-Za-z0-9_-]", "", pasted.partition(_PREFIX)[2])
-    try:
-        text = signing.decode(encoded + "A" * (-len(encoded) % 4)).decode(errors="replace")
-        invitation = _Invitation.model_validate(json.JSONDecoder().raw_decode(text)[0])
-    except ValueError:
-        invitation = None
-    if invitation is None or not invitation.urls:
-        raise SetupError("The invitation is cut short or damaged. Copy the whole line again.")
-    return invitation
-
-
-def _save(home: Path, invitation: _Invitation) -> None:
-    room = {"rvs_url": invitation.urls, "rvs_token": [invitation.token]}
-    room["operator_keys"] = invitation.keys
-    if invitation.operator:
-        OperatorKey(invitation.operator).save(home)
-    storage.write_toml(home / setting_sources.JOINED_FILE, setting_sources.ROOM_VERSION, room)
+def _tell_where(urls: list[str], *, is_chosen: bool) -> None:
+    near = ", ".join(display_url(url) for url in urls if not ways.is_far(url))
+    if far := ", ".join(display_url(url) for url in urls if ways.is_far(url)):
+        if near:
+            tell(f"It leads to {near} at home, and from elsewhere to the forwarder at {far}.")
+        else:
+            tell(f"It leads only to the forwarder at {far}.")
+            tell("To keep traffic at home on the LAN, start the hub with --relay-host 0.0.0.0.")
+        return
+    tell(f"It leads to {near}; --address changes that.")
+    hosts = [urlsplit(url).hostname or "" for url in urls]
+    if all(map(is_loopback, hosts)):
+        tell("Only this machine can reach that. For others, start with --relay-host 0.0.0.0.")
+    elif not is_chosen and all(map(is_local, hosts)):
+        # Containers and many rented servers do not know their public address.
+        tell("That is private. For a machine on another network, give the public --address.")

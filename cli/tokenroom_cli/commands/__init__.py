@@ -10,7 +10,17 @@ from typing import Annotated
 
 import typer
 
-from tokenroom_cli.commands import client, engine, keys, library, machine, operator, service, start
+from tokenroom_cli.commands import (
+    client,
+    engine,
+    keys,
+    library,
+    machine,
+    members,
+    operator,
+    service,
+    start,
+)
 from tokenroom_cli.output.terminal import tell
 from tokenroom_protocol.errors import SetupError, TokenroomError
 from tokenroom_protocol.text import printable
@@ -21,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (start, client, operator, machine):
+for group in (start, client, operator, members, machine):
     app.add_typer(group.app)
 app.add_typer(library.app, name="library")
 app.add_typer(keys.app, name="keys")

@@ -1,4 +1,4 @@
-"""The commands that set up and check this machine: `invite`, `join`, `console` and `doctor`."""
+"""The commands that set up and check this machine: `via`, `console` and `doctor`."""
 
 import time
 from typing import Annotated
@@ -15,26 +15,11 @@ app = typer.Typer()
 
 
 @app.command()
-def invite(
-    address: Annotated[
-        list[str] | None, option(metavar="HOST", text="How the other machine reaches the relay.")
-    ] = None,
-    operator: Annotated[
-        bool, option("--operator", text="Let that machine load and remove models too.")
-    ] = False,
-) -> None:
-    """Print the line with which another machine joins this room."""
-    from tokenroom_cli.actions import invitation
+def via() -> None:
+    """Read a forwarder's line from standard input, and save it for the hub on this machine."""
+    from tokenroom_cli.actions.via import save_line
 
-    invitation.invite(Settings.load(), address or [], as_operator=operator)
-
-
-@app.command()
-def join() -> None:
-    """Read an invitation from standard input, and set this machine up for its room."""
-    from tokenroom_cli.actions import invitation
-
-    invitation.join(Settings.load())
+    save_line(Settings.load())
 
 
 @app.command()

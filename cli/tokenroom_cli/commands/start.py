@@ -1,4 +1,4 @@
-"""The commands that start roles: `up`, `relay`, `bridge`, `box` and `gateway`."""
+"""The commands that start roles: `up`, `relay`, `bridge`, `box`, `gateway` and `forward`."""
 
 import functools
 from collections.abc import Callable
@@ -158,3 +158,16 @@ def gateway(settings: Settings) -> None:
     room = RoomBackend(WebSocketLink(settings, Role.CLIENTS), settings.limits)
     role = GatewayRole(settings)
     run_until_stopped(role.run(room), role.finish, settings.limits.drain_s)
+
+
+@_role_command(
+    _Flag("--host", "forward_host", str, "The forwarder's address. Default: 0.0.0.0."),
+    _Flag("--port", "forward_port", int, f"The forwarder's port. Default: {RELAY_PORT}."),
+    _Flag("--relay-name", "relay_names", list[str], "This server's public name or IP.", "HOST"),
+)
+def forward(settings: Settings) -> None:
+    """Run the forwarder, which passes encrypted bytes from members to a hub at home."""
+    from tokenroom_cli.roles import forwarder
+    from tokenroom_cli.roles.event_loop import run_until_stopped
+
+    run_until_stopped(forwarder.forward(settings))

@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from tokenroom_cli.settings import Settings
-from tokenroom_common import setting_sources, storage
+from tokenroom_common import hub_key, setting_sources, storage
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_common.setting_sources import HAS_TOKEN, ROOM_FILE, ROOM_VERSION
 from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.members import TOKEN_PREFIX
 
 _LOCK_WAIT_S = 10
 
@@ -54,6 +55,11 @@ def operator_key(settings: Settings) -> OperatorKey | None:
 
 def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> list[str]:
     """Save the relay's addresses, and return the tokens that it admits. Create one if needed."""
+    if any(token.startswith(TOKEN_PREFIX) for token in settings.rvs_token):
+        raise SetupError(
+            "A relay needs the room's shared token, but this machine has a member's. "
+            "Set RVS_TOKEN to the shared one, or run `box` or `gateway` here instead."
+        )
     try:
         operator_key(settings)
     except SetupError as error:
@@ -69,6 +75,7 @@ def host_room(settings: Settings, local_url: str, public_urls: list[str]) -> lis
             if "rvs_token" in room:
                 room = {HAS_TOKEN: True} | room
             storage.write_toml(settings.home / ROOM_FILE, ROOM_VERSION, room)
+            hub_key.create_if_missing(settings.home)
     except SetupError:
         if not settings.rvs_token:  # with RVS_TOKEN, the relay also runs without the file
             raise

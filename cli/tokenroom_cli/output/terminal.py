@@ -1,5 +1,6 @@
 """Prints messages, tables and JSON, and reads standard input."""
 
+import getpass
 import json
 import logging
 import os
@@ -30,6 +31,11 @@ def tell(text: str, level: int = logging.INFO) -> None:
 def read_input(max_bytes: int) -> str:
     data = sys.stdin.buffer.read(max_bytes) if sys.stdin else b""
     return str(webencodings.decode(data, "utf-8")[0])
+
+
+def read_secret(prompt: str) -> str:
+    """Read a pasted line without showing it, or else what a pipe gives."""
+    return getpass.getpass(prompt) if at_terminal() else read_input(64 * 1024)
 
 
 def at_terminal() -> bool:

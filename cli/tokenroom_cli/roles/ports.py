@@ -12,6 +12,8 @@ from tokenroom_common.os_errors import plain_reason
 from tokenroom_gateway.keys import KeyStore
 from tokenroom_protocol.errors import SetupError
 
+MOST_ADDRESSES = 4
+"""In an invitation or a forwarder's line. Each that is unreachable costs time."""
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr")
 
@@ -54,6 +56,14 @@ def bind_http(settings: Settings, host: str, port: int, role: str, flag: str) ->
     return bind(host, port, role, flag)
 
 
+def reachable_addresses(listener: socket.socket) -> list[str]:
+    """Return the addresses at which other machines could reach a listener."""
+    host = listener.getsockname()[0]
+    if host in _LOOPBACK_FOR:
+        return own_addresses(listener.family)
+    return [] if is_loopback(host) else [host]
+
+
 def own_addresses(family: socket.AddressFamily) -> list[str]:
     """Return the addresses at which others could reach this machine, public ones first."""
     found = [
@@ -72,4 +82,8 @@ def local_url(scheme: str, listener: socket.socket) -> str:
 
 def local_address(host: str, port: int) -> str:
     """Return the address at which a program on this machine reaches a listener."""
-    return host_and_port(_LOOPBACK_FOR.get(host, host), port)
+    return host_and_port(local_host(host), port)
+
+
+def local_host(host: str) -> str:
+    return _LOOPBACK_FOR.get(host, host)

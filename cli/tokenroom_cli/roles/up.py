@@ -17,6 +17,7 @@ from tokenroom_cli.roles.gateway import GatewayRole
 from tokenroom_cli.roles.relay import RelayRole
 from tokenroom_cli.settings import GATEWAY_PORT, Settings
 from tokenroom_common import setting_sources
+from tokenroom_common.dial import display_url
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_protocol.cards import CardState, ModelInfo
 from tokenroom_protocol.errors import SetupError, UnreachableError
@@ -59,6 +60,9 @@ async def _run(
         if box is not None:
             group.create_task(box.run(link(Role.BOXES)))
         models = await _wait_until_ready(room, box)
+        if relay.tunnel is not None:
+            with contextlib.suppress(TimeoutError):  # the home works without its forwarder
+                await asyncio.wait_for(relay.tunnel.tried.wait(), settings.limits.link_reply_s)
         welcome = partial(_welcome, settings, gateway.url, relay, box, models)
         print(await run_in_thread(welcome), flush=True)  # it reads the settings
 
@@ -97,6 +101,7 @@ def _welcome(
         f"  OpenAI API  {url}/v1",
         f"  Console     {url}/",
         f"  Relay       {relay.url}",
+        *(f"  Forwarder   {display_url(url)}" for url in relay.far_urls),
         f"  Room token  {f'kept in {room_file}' if token_is_saved else 'your RVS_TOKEN'}",
         f"  Models      {listed or 'none yet'}",
         "",
@@ -114,8 +119,8 @@ def _welcome(
     default_url = f"http://127.0.0.1:{GATEWAY_PORT}"
     url_flag = "" if url == default_url else f" --url {shlex.quote(url)}"
     lines += ["", f"To manage models in the browser: {command} console{url_flag}"]
-    if not is_loopback(settings.relay_host):
-        lines += ["", f"To add a machine: {prefix} invite"]
+    if relay.far_urls or not is_loopback(settings.relay_host):
+        lines += ["", f"To add a machine: {prefix} invite NAME"]
     if box and box.serves_starter:
         lines += [
             "",

@@ -2,7 +2,8 @@
 
 A message is the JSON array `[route, chunk, ...]`:
 
-- A route is `[slot, type, from, to]` at first, and later only its slot.
+- A route is `[slot, type, from, to]` at first, and later only its slot. A member's has its
+  `fromMember` too.
 - A chunk is `[slot, {...}]`, or `[slot, text]` if it simply follows the last chunk in that slot.
   One that has a checksum is `[slot, text, after]`.
 """
@@ -63,7 +64,7 @@ class ChunkWriter:
         streams = [stream for chunk in chunks if (stream := _Stream.after(chunk))]
         if len(streams) < len(chunks):
             return None
-        route = (frame.type, sender, frame.to)
+        route = (frame.type, sender, frame.to, *([frame.member] if frame.member else ()))
         slot, is_known = self._routes.replace(route, True)
         entries = map(self._entry, chunks, streams)
         return _KIND + orjson.dumps([slot if is_known else (slot, *route), *entries])
@@ -81,22 +82,23 @@ class ChunkWriter:
 
 class ChunkReader:
     def __init__(self) -> None:
-        self._routes = ReceiverSlots[tuple[Type, str | None, str | None]](_SLOTS)
+        self._routes = ReceiverSlots[tuple[Type, str | None, str | None, str | None]](_SLOTS)
         self._streams = ReceiverSlots[_Stream](_SLOTS)
 
     def read(self, body: Any) -> Frame:
         match body:
             case [int(slot), *entries]:
                 pass
-            case [[int(slot), kind, sender, to], *entries] if kind in _TYPES and all(
-                address is None or is_address(address) for address in (sender, to)
+            case [[int(slot), kind, sender, to, *member], *entries] if kind in _TYPES and all(
+                name is None or is_address(name) for name in (sender, to, *member)
             ):
-                self._routes[slot] = (Type(kind), sender, to)
+                self._routes[slot] = (Type(kind), sender, to, next(iter(member), None))
             case _:
                 raise EncodingError("a message of chunks has no route")
-        kind, sender, to = self._routes[slot]
+        kind, sender, to, from_member = self._routes[slot]
         chunks = [self._chunk(entry) for entry in entries]
-        return Frame(kind, chunks[0] if len(chunks) == 1 else {"batch": chunks}, to, sender)
+        payload = chunks[0] if len(chunks) == 1 else {"batch": chunks}
+        return Frame(kind, payload, to, sender, member=from_member)
 
     def _chunk(self, entry: object) -> Payload:
         match entry:

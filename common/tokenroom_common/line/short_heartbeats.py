@@ -1,7 +1,7 @@
 """Writes and reads heartbeats as what has changed since the sender's last one.
 
-A message is the JSON array `[slot, type, from, payload]` at first. Later it is `[slot]`, or
-`[slot, changes]`, where each change is `[path, value]`.
+A message is the JSON array `[slot, type, from, payload]` at first, and a member's has its
+`fromMember` too. Later it is `[slot]`, or `[slot, changes]`, where each change is `[path, value]`.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import orjson
 
 from tokenroom_common.line.slots import ReceiverSlots, SenderSlots
 from tokenroom_common.line.wire import HEARTBEAT_BYTES, EncodingError, Kind
-from tokenroom_protocol.frames import Frame, Payload, Role, Type
+from tokenroom_protocol.frames import Frame, Payload, Role, Type, is_address
 
 HEARTBEAT_TYPES = (Type.MODELS, Type.CLUSTER_MODELS)
 """Sent to all bridges, these are the heartbeats of a box and of a bridge."""
@@ -33,10 +33,11 @@ class HeartbeatWriter:
         encoded = orjson.dumps(frame.payload)
         if len(encoded) > HEARTBEAT_BYTES // 2:  # the rest is room for the envelope
             return None
-        slot, last = self._last.replace((frame.type, sender), encoded)
+        slot, last = self._last.replace((frame.type, sender, frame.member), encoded)
         if last == encoded:
             return _KIND + orjson.dumps((slot,))
-        whole = orjson.dumps((slot, frame.type, sender, frame.payload))
+        member = [frame.member] if frame.member else []
+        whole = orjson.dumps((slot, frame.type, sender, frame.payload, *member))
         if last is not None and list(old := orjson.loads(last)) == list(frame.payload):
             changes = list(islice(_changes((), old, frame.payload), _MOST_CHANGES + 1))
             if len(changes) <= _MOST_CHANGES:
@@ -54,10 +55,11 @@ class HeartbeatReader:
                 pass
             case [int(slot), list(changes)]:
                 _apply(self._last[slot].payload, changes)
-            case [int(slot), kind, str() | None as sender, dict(payload)] if (
-                kind in HEARTBEAT_TYPES
+            case [int(slot), kind, str() | None as sender, dict(payload), *members] if (
+                kind in HEARTBEAT_TYPES and all(map(is_address, members))
             ):
-                self._last[slot] = Frame(Type(kind), payload, Role.BRIDGES, sender)
+                member = next(iter(members), None)
+                self._last[slot] = Frame(Type(kind), payload, Role.BRIDGES, sender, member=member)
             case _:
                 raise EncodingError("a heartbeat is malformed")
         return self._last[slot]
