@@ -93,7 +93,7 @@ class Operator:
         questions = messages.ListCards(), messages.ListCards(with_detail=True), _ASK_BRIDGE
         with self._ask(*questions) as replies:
             while reply := await _next(replies, started_at + timeout_s - time.monotonic()):
-                if isinstance(reply, messages.BoxResponse) and reply.sender is None:
+                if isinstance(reply, messages.BoxResponse) and not (reply.sender or reply.member):
                     _raise_if_forbidden(reply)  # by the relay, for an ask-only member
                 elif status := _status_in(reply):
                     box = RemoteBox(reply.sender if status.agent else None, status)

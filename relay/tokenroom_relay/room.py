@@ -12,6 +12,7 @@ from tokenroom_protocol.frames import Frame, JunkFrameError, Role, TooDeepError,
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.messages import Message, PeerHeard, PeerLeft
 from tokenroom_protocol.payloads import RawOutcome
+from tokenroom_protocol.wire import NAME_CHARS
 from tokenroom_relay.members import rules
 from tokenroom_relay.members.address_owners import SHARED
 from tokenroom_relay.members.guard import Guard
@@ -124,7 +125,7 @@ class Room:
             self._ask_members(peer, frame)
             return
         if frame.type is Type.MODELS and isinstance(box := frame.payload.get("instanceId"), str):
-            peer.instance_id = box
+            peer.instance_id = box[: 2 * NAME_CHARS]
         if frame.sender is not None and frame.sender != peer.address:
             self._learn_address(frame.sender, peer)
         self._deliver(frame, data, [p for p in self._recipients(frame.to) if p is not peer])

@@ -75,6 +75,10 @@ class Rooms:
             guard.check_address(identity, address, holder)
         if holder is not None:
             return
+        share = self.limits.room_peers // 2
+        crowd = room.peers if room and identity.member and len(room.peers) >= share else ()
+        if crowd and sum(peer.member == identity.member for peer in crowd) >= share:
+            raise OverloadedError(f"One member may have {share} peers (half of room_peers).")
         for name, count, most in (
             ("room_peers", len(room.peers) if room else 0, self.limits.room_peers),
             ("relay_peers", self._peer_count, self.limits.relay_peers),

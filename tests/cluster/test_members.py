@@ -233,3 +233,15 @@ async def test_an_open_relay_makes_no_room_of_a_revoked_token(cluster):
     assert "revoked" in await refusal(hub, token)
     with pytest.raises(BadRequestError, match="RVS_TOKEN"):
         await hub.as_operator(Members.listing, rvs_token=["any other"])
+
+
+async def test_one_member_cannot_fill_the_room(cluster):
+    cluster.limit(room_peers=6)
+    hub = await Hub(cluster).start()
+    annas, bens = await hub.admit("anna"), await hub.admit("ben")
+    await until(lambda: not hub.role.rooms.by_key)
+    for _ in range(3):
+        await hub.program(annas)
+    with pytest.raises(InvalidStatus, match="503"):
+        await hub.program(annas)
+    await hub.program(bens)
