@@ -1,8 +1,6 @@
 """Prints invitations, for `tokenroom invite`."""
 
 import asyncio
-import re
-from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
@@ -12,10 +10,13 @@ from tokenroom_cli.actions.members import span_text, warn_of_unconfirmed_relays
 from tokenroom_cli.home import hosted_room
 from tokenroom_cli.output.terminal import command_name, tell
 from tokenroom_cli.settings import Settings
-from tokenroom_common import ways
-from tokenroom_common.dial import display_url
-from tokenroom_common.hostnames import is_local, is_loopback
-from tokenroom_common.invitation_line import InvitationLine, urls_for_others
+from tokenroom_common.invitation_line import (
+    InvitationLine,
+    keys_for_others,
+    urls_for_others,
+    where_it_leads,
+    with_addresses,
+)
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.members import TOKEN_PREFIX, Rights
 from tokenroom_relay.members.list_file import ListFile
@@ -46,8 +47,7 @@ def invite_member(
     async def register() -> None:
         async with connect_operator(settings) as room:
             secret, listing = await Members(room).invite(name, rights, valid_s)
-        fields = {"token": None, "secret": secret, "ask_only": rights is Rights.ASK or None}
-        print(line.model_copy(update=fields).text)
+        print(InvitationLine.for_member(line.urls, line.keys, secret, rights, line.operator).text)
         warn_of_unconfirmed_relays(listing)
 
     asyncio.run(register())
@@ -61,44 +61,17 @@ def _line(settings: Settings, addresses: list[str], *, operator: bool) -> Invita
     token, key = settings.token, hosted_room.operator_key(settings)
     if operator and key is None:
         raise SetupError("This machine has no operator's key. Invite from one that has.")
-    urls = urls_for_others(settings)
-    if addresses:
-        far = [url for url in urls if ways.is_far(url)]
-        urls = [*(_with_address(address, urls[0]) for address in addresses), *far]
+    urls = with_addresses(urls_for_others(settings), addresses)
+    keys = keys_for_others(settings.operator_keys, key)
+    private = key.private if key and operator else None
     try:
-        return InvitationLine(
-            urls=urls,
-            token=token,
-            keys=settings.operator_keys or ([key.public] if key else []),
-            operator=key.private if key and operator else None,
-        )
+        return InvitationLine(urls=urls, token=token, keys=keys, operator=private)
     except ValidationError:
-        raise SetupError("An --address is a host, HOST:PORT or wss://HOST:PORT.") from None
-
-
-def _with_address(address: str, url: str) -> str:
-    """Return the relay's URL with another host. It keeps its pin, and by default its port."""
-    if "://" in address:
-        return address
-    parts = urlsplit(url)._replace(path="") if ways.is_far(url) else urlsplit(url)
-    host = f"[{address}]" if address.count(":") > 1 and "[" not in address else address
-    has_port = re.search(r":\d+$", host) or parts.port is None
-    return parts._replace(netloc=host if has_port else f"{host}:{parts.port}").geturl()
+        raise SetupError(
+            "The room's token has a character that an invitation cannot hold."
+        ) from None
 
 
 def _tell_where(urls: list[str], *, is_chosen: bool) -> None:
-    near = ", ".join(display_url(url) for url in urls if not ways.is_far(url))
-    if far := ", ".join(display_url(url) for url in urls if ways.is_far(url)):
-        if near:
-            tell(f"It leads to {near} at home, and from elsewhere to the forwarder at {far}.")
-        else:
-            tell(f"It leads only to the forwarder at {far}.")
-            tell("To keep traffic at home on the LAN, start the hub with --relay-host 0.0.0.0.")
-        return
-    tell(f"It leads to {near}; --address changes that.")
-    hosts = [urlsplit(url).hostname or "" for url in urls]
-    if all(map(is_loopback, hosts)):
-        tell("Only this machine can reach that. For others, start with --relay-host 0.0.0.0.")
-    elif not is_chosen and all(map(is_local, hosts)):
-        # Containers and many rented servers do not know their public address.
-        tell("That is private. For a machine on another network, give the public --address.")
+    for sentence in where_it_leads(urls, is_chosen=is_chosen):
+        tell(sentence)

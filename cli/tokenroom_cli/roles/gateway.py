@@ -4,9 +4,12 @@ from tokenroom._room_backend import RoomBackend
 from tokenroom_cli.roles import ports
 from tokenroom_cli.roles.http import build_app
 from tokenroom_cli.settings import Settings
+from tokenroom_common.invitation_line import urls_for_others
 from tokenroom_common.link import WebSocketLink
 from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.logins import Logins
+from tokenroom_gateway.console.membership import Membership
+from tokenroom_gateway.console.operator_link import OperatorLink
 from tokenroom_gateway.console.routes import RoomConsole
 from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_gateway.service import GatewayService
@@ -29,12 +32,21 @@ class GatewayRole:
         self.finish = self._service.finish
 
     async def run(
-        self, room: RoomBackend, *, needs_model: bool = False, console_link: Link | None = None
+        self,
+        room: RoomBackend,
+        *,
+        needs_model: bool = False,
+        console_link: Link | None = None,
+        relay_urls: list[str] | None = None,
     ) -> None:
+        """`relay_urls` are for invitations, if the settings do not have the relay's addresses."""
         settings, limits = self._settings, self._settings.limits
-        link = console_link or WebSocketLink(settings, Role.CLIENTS)
+        link = OperatorLink(console_link or WebSocketLink(settings, Role.CLIENTS), limits)
+        membership = Membership(
+            link, lambda: relay_urls or urls_for_others(settings), settings.operator_keys, limits
+        )
         dashboard = Dashboard(room, link, settings.home, settings.operator_keys, limits)
         monitor = Monitor(room, settings.home, settings.cloud_prices, settings.channel_urls, limits)
-        console = RoomConsole(dashboard, self._logins)
+        console = RoomConsole(dashboard, membership, self._logins)
         app = build_app(settings, room, self._listener, "gateway", needs_model, monitor, console)
         await self._service.run(app, room, dashboard, monitor)

@@ -19,6 +19,7 @@ from tokenroom_cli.settings import GATEWAY_PORT, Settings
 from tokenroom_common import setting_sources
 from tokenroom_common.dial import display_url
 from tokenroom_common.hostnames import is_loopback
+from tokenroom_common.invitation_line import urls_for_others
 from tokenroom_protocol.cards import CardState, ModelInfo
 from tokenroom_protocol.errors import SetupError, UnreachableError
 from tokenroom_protocol.frames import Role
@@ -53,10 +54,15 @@ async def _run(
         return MemoryLink(relay.rooms, relay.tokens[0], role)
 
     room = RoomBackend(link(Role.CLIENTS), settings.limits)
+    urls = await run_in_thread(partial(_urls_for_invitations, settings, relay))
     async with asyncio.TaskGroup() as group:
         group.create_task(relay.run())
         group.create_task(BridgeService(link(Role.BRIDGES), settings.limits, settings.policy).run())
-        group.create_task(gateway.run(room, needs_model=bool(box), console_link=link(Role.CLIENTS)))
+        group.create_task(
+            gateway.run(
+                room, needs_model=bool(box), console_link=link(Role.CLIENTS), relay_urls=urls
+            )
+        )
         if box is not None:
             group.create_task(box.run(link(Role.BOXES)))
         models = await _wait_until_ready(room, box)
@@ -65,6 +71,12 @@ async def _run(
                 await asyncio.wait_for(relay.tunnel.tried.wait(), settings.limits.link_reply_s)
         welcome = partial(_welcome, settings, gateway.url, relay, box, models)
         print(await run_in_thread(welcome), flush=True)  # it reads the settings
+
+
+def _urls_for_invitations(settings: Settings, relay: RelayRole) -> list[str]:
+    """Return the running relay's addresses. The settings were loaded before it had any."""
+    saved = urls_for_others(settings.model_copy(update={"rvs_url": [relay.pinned_url]}))
+    return list(dict.fromkeys([*saved, *relay.far_urls]))  # the room file may be another relay's
 
 
 async def _wait_until_ready(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:

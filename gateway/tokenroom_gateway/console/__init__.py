@@ -1,1 +1,1 @@
-"""The console: the home page with its chat, the models page, the dashboard, and their routes."""
+"""The console: the home page with its chat, models, members, the dashboard, and their routes."""

@@ -10,7 +10,7 @@ _Result = TypeVar("_Result")
 
 
 class CachedQuery(Generic[_Result]):
-    """Runs a query only when its result is wanted and stale, and never twice at once."""
+    """Runs a query only when its result is wanted and stale, and shares a running one."""
 
     def __init__(self, query: Callable[[], Coroutine[None, None, _Result]], fresh_s: float) -> None:
         self._query = query
@@ -24,5 +24,10 @@ class CachedQuery(Generic[_Result]):
             self._task.add_done_callback(self._on_done)
         return await asyncio.shield(self._task)  # one viewer's leaving must not fail the others
 
-    def _on_done(self, _: object) -> None:
-        self._stale_at = time.monotonic() + self._fresh_s
+    def forget(self) -> None:
+        """Make the next `get` ask again. A query that is under way may predate a change."""
+        self._task = None
+
+    def _on_done(self, task: object) -> None:
+        if task is self._task:
+            self._stale_at = time.monotonic() + self._fresh_s

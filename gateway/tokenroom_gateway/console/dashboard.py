@@ -9,18 +9,18 @@ from pathlib import Path
 
 import orjson
 
-from tokenroom._operator import Operator, RemoteBox
+from tokenroom._operator import RemoteBox
 from tokenroom._room_backend import RoomBackend
 from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import box_views
 from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.known_boxes import KnownBoxes
 from tokenroom_gateway.console.library_editing import LibraryEditing
+from tokenroom_gateway.console.operator_link import OperatorLink
 from tokenroom_gateway.console.tasks import Tasks
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.commands import CommandType, Order
-from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
-from tokenroom_protocol.interfaces import Link, LinkDown
+from tokenroom_protocol.errors import BoxOfflineError, ForbiddenError, TokenroomError
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import (
     MOST_GONE_BOXES,
@@ -54,12 +54,10 @@ class _LastSeen:
 
 
 class Dashboard:
-    """Gathers the room's state. It has its own link, so that large replies never delay a token."""
-
     def __init__(
         self,
         room: RoomBackend,
-        link: Link,
+        link: OperatorLink,
         home: Path,
         operator_keys: Collection[str],
         limits: Limits,
@@ -67,10 +65,11 @@ class Dashboard:
         self._room = room
         self._link = link
         self._limits = limits
-        self._operator = Operator(link, None, limits)
+        self._operator = link.operator
         self.library = LibraryEditing(self._operator, operator_keys)
         self.tasks = Tasks()
-        self._first_viewer = asyncio.Event()
+        self.refusal: str | None = None
+        """Why the relay keeps the boxes from this gateway: it is an ask-only member."""
         self._boxes = CachedQuery(self._ask_boxes, limits.heartbeat_s / 2)
         self._known = KnownBoxes(home)
         self._bridge = CachedQuery(self._ask_bridge, limits.heartbeat_s / 2)
@@ -85,7 +84,7 @@ class Dashboard:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._known.run())
             group.create_task(self.tasks.run())
-            group.create_task(self._stay_connected())
+            group.create_task(self._link.run())
             while True:  # a box that is lost while nobody looks must be known too
                 await asyncio.sleep(_UNWATCHED_POLL_HEARTBEATS * self._limits.heartbeat_s)
                 await self._bridge.get()
@@ -105,28 +104,25 @@ class Dashboard:
             return []
         return [*(box for box in view.overview.boxes if box.online), *view.lost]
 
-    async def _stay_connected(self) -> None:
-        """Keep the link connected from the first viewer on."""
-        await self._first_viewer.wait()
-        while True:
-            try:
-                await self._link.run(self._operator.handle)
-            except TokenroomError as refusal:  # only the main link may end the gateway
-                self._operator.handle(LinkDown(refusal.message))
-            await asyncio.sleep(self._limits.heartbeat_s)
-
     async def submit(self, key: OperatorKey, node: str, kind: CommandType, order: Order) -> str:
         """Sign an order and send it to a box. Return the nonce by which the page follows it."""
         named = [box for box in await self._boxes.get() if box.status.node == node]
+        if self.refusal:
+            raise ForbiddenError(self.refusal)
         if len(named) != 1:
             problem = "Several boxes are" if named else "No box that answers is"
             raise BoxOfflineError(f"{problem} called {shorten(node)!r}. See the boxes' logs.")
         return await self._operator.with_key(key).submit(named[0], kind, order)
 
     async def _ask_boxes(self) -> list[RemoteBox]:
-        self._first_viewer.set()
-        await asyncio.wait([self._operator.first_contact], timeout=self._limits.list_timeout_s)
-        answering = await self._operator.boxes()
+        operator = await self._link.connect()
+        try:
+            answering = await operator.boxes()
+        except ForbiddenError as error:
+            self.refusal = error.message
+            return []
+        if operator.down is None:
+            self.refusal = None
         now, nodes = time.monotonic(), {box.status.node for box in answering}
         # One late answer must not take a box, and its buttons, off the page.
         self._answers = [(box, now) for box in answering] + [
@@ -155,6 +151,7 @@ class Dashboard:
         state = {
             "fault": view.fault,
             "linked": self.is_linked,
+            "refusal": self.refusal,
             "library": [
                 {"model": info.model, "state": info.state}
                 for info in (view.listing.models if view.listing else ())

@@ -1,12 +1,13 @@
 """Validates what the console's forms send, and words their mistakes for people."""
 
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import ValidationError
+from pydantic import Strict, ValidationError
 
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.library import Copies, IdleSeconds
+from tokenroom_protocol.members import Rights
 from tokenroom_protocol.options import ModelOptions, Sampling
 from tokenroom_protocol.text import first_fault
 from tokenroom_protocol.wire import Amount, CamelWire, Flag, Name, Source
@@ -44,6 +45,15 @@ class EntryForm(CamelWire):
     idle_s: IdleSeconds | None = None
     node: Name | None = None
     replace: Flag = False
+
+
+class MemberForm(CamelWire):
+    name: Name
+
+
+class InvitationForm(MemberForm):
+    rights: Annotated[Rights, Strict(False)]
+    address: Name | None = None
 
 
 def read_form(form: type[_Form], fields: Json) -> _Form:

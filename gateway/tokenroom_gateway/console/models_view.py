@@ -21,6 +21,7 @@ async def models_state(dashboard: Dashboard, key: OperatorKey | None) -> Json:
     return {
         "fault": bridge.fault,
         "linked": dashboard.is_linked,
+        "refusal": dashboard.refusal,
         "isUnread": library.version < newest_version(answering),
         "models": [view.to_payload() for view in view_of(library, answering, bridge.listing)],
         "additions": [task.describe() for task in dashboard.tasks.additions()],

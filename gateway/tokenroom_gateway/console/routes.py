@@ -16,9 +16,16 @@ from tokenroom_gateway.console import pages
 from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.chat import ConsoleWriter
 from tokenroom_gateway.console.dashboard import Dashboard
-from tokenroom_gateway.console.forms import EntryForm, SourceForm, read_form
+from tokenroom_gateway.console.forms import (
+    EntryForm,
+    InvitationForm,
+    MemberForm,
+    SourceForm,
+    read_form,
+)
 from tokenroom_gateway.console.library_editing import Addition
 from tokenroom_gateway.console.logins import Logins
+from tokenroom_gateway.console.membership import Membership
 from tokenroom_gateway.console.models_view import models_state
 from tokenroom_gateway.health import Health, check_health
 from tokenroom_gateway.http_errors import HttpError
@@ -52,6 +59,7 @@ class RoomConsole:
     """The parts of the console that only a gateway has. A box's own port has just the home page."""
 
     dashboard: Dashboard
+    membership: Membership
     logins: Logins
 
 
@@ -76,6 +84,10 @@ class Console:
             routes += [
                 Route("/dashboard", partial(_page, "dashboard.html")),
                 Route("/library", partial(_page, "models.html")),
+                Route(PREFIX + "members", partial(_page, "members.html")),
+                _script_route("GET", "member-list", partial(self._members, room)),
+                _script_route("POST", "invitations", partial(_invite, room)),
+                _script_route("POST", "revocations", partial(_revoke, room)),
                 _script_route("GET", "models", partial(self._models, room)),
                 _script_route("POST", "tasks", partial(_start_task, room)),
                 _script_route("GET", "tasks/{id}", partial(_follow_task, room)),
@@ -138,11 +150,15 @@ class Console:
         self._check_may_see_all(request)
         return json_response(await models_state(room.dashboard, room.logins.key))
 
+    async def _members(self, room: RoomConsole, request: Request) -> Response:
+        self._check_may_see_all(request)
+        return json_response(await room.membership.state.get())
+
     def _check_may_see_all(self, request: Request) -> None:
         if (key := self.authenticate(request)) is not None and key.models:
             message = (
                 f"The key {key.name!r} is limited to some models, and this page shows "
-                "them all. Use a key without --model, or log in as the operator."
+                "the whole room. Use a key without --model, or log in as the operator."
             )
             raise HttpError(403, "limited_key", message)
 
@@ -201,6 +217,20 @@ def _source_order(body: Json) -> Order:
 async def _follow_task(room: RoomConsole, request: Request) -> Response:
     _operator_key(room, request)
     return json_response(room.dashboard.tasks.get(request.path_params["id"]).describe())
+
+
+async def _invite(room: RoomConsole, request: Request) -> Response:
+    key = _operator_key(room, request)
+    form = read_form(InvitationForm, (await read_body(request)).mapping())
+    response = json_response(await room.membership.invite(key, form))
+    response.headers["Cache-Control"] = "no-store"
+    return response
+
+
+async def _revoke(room: RoomConsole, request: Request) -> Response:
+    key = _operator_key(room, request)
+    form = read_form(MemberForm, (await read_body(request)).mapping())
+    return json_response(await room.membership.revoke(key, form.name))
 
 
 def _script_route(method: str, name: str, handle: _Endpoint) -> Route:

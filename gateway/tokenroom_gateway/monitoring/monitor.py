@@ -24,6 +24,8 @@ from tokenroom_protocol.limits import Limits
 
 log = structlog.get_logger()
 
+_ONLY_ASKS = "An ask-only member cannot watch the boxes. It alerts only if the room is unreachable."
+
 
 class Monitor:
     def __init__(
@@ -55,10 +57,14 @@ class Monitor:
                 group.create_task(self._send_alerts())
 
     async def _send_alerts(self) -> None:
-        alerts = Alerts(self._limits)
+        alerts, has_explained = Alerts(self._limits), False
         while True:
             snapshot = await take_snapshot(self._room)
-            if alert := alerts.observe(snapshot.boxes if snapshot else None, time.monotonic()):
+            if snapshot and snapshot.is_withheld and not has_explained:
+                has_explained = True
+                log.info("alerts_limited", reason=_ONLY_ASKS)
+            boxes = snapshot.boxes_for_alerts if snapshot else None
+            if alert := alerts.observe(boxes, time.monotonic()):
                 log.info("recovery" if alert.is_recovery else "alert", text=alert.text)
                 for channel in self._channels.values():
                     channel.post(alert.text, "success" if alert.is_recovery else "failure")

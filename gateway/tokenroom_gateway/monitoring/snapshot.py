@@ -13,6 +13,13 @@ class ClusterSnapshot:
     boxes: list[BoxLoad]
     overview: Overview | None = None
     """A bridge of an earlier release gives none, and lists only the boxes with loaded models."""
+    is_withheld: bool = False
+    """Whether the relay kept the overview from this gateway, which is an ask-only member."""
+
+    @property
+    def boxes_for_alerts(self) -> list[BoxLoad]:
+        """An ask-only member cannot tell a lost box from one that unloaded its last model."""
+        return [] if self.is_withheld else self.boxes
 
 
 async def take_snapshot(room: RoomBackend) -> ClusterSnapshot | None:
@@ -20,9 +27,11 @@ async def take_snapshot(room: RoomBackend) -> ClusterSnapshot | None:
     try:
         if overview := await room.overview():
             return ClusterSnapshot(overview.boxes, overview)
-        return ClusterSnapshot(_boxes_of(await room.models()))
+        listing = await room.listing()
     except TokenroomError:
         return None
+    # Every bridge that names its version has an overview.
+    return ClusterSnapshot(_boxes_of(listing.models), is_withheld=listing.version is not None)
 
 
 def _boxes_of(models: list[ModelInfo]) -> list[BoxLoad]:

@@ -34,7 +34,7 @@ function requestRow(request) {
   const written = { embed: "vectors", rerank: "scores" }[request.kind] ?? whole(completionTokens);
   const cells = [
     el("span", { title: `Request ${request.requestId}` }, ago(request.ageMs)),
-    request.model || NONE,
+    [request.model || NONE, request.member && el("p.muted", `for ${request.member}`)],
     el(`span.pill.${mood}`, spaced(outcome)),
     attempts(request.tries),
     ...[request.queueMs, request.firstTokenMs, request.elapsedMs].map(duration),

@@ -22,11 +22,13 @@ function copyBySelecting(source, text) {
   return copied;
 }
 
-/** `source` is the element that shows the text. */
+/** `source` is the element that shows the text. Returns whether it was copied. */
 export async function copy(source, text, done = "Copied.") {
   const writing = navigator.clipboard?.writeText(text).then(() => true, () => false);
-  if ((writing && (await writing)) || copyBySelecting(source, text)) toast(done);
+  const isCopied = (writing && (await writing)) || copyBySelecting(source, text);
+  if (isCopied) toast(done);
   else toast("The browser would not copy it. It is selected, so copy it by hand.", "warn");
+  return isCopied;
 }
 
 onAction("copy", (button) => {

@@ -11,6 +11,7 @@ import { refreshUsage } from "./usage.js";
 import { viewer } from "./viewer.js";
 
 function paint(state) {
+  for (const part of byId("cluster").children) part.hidden = Boolean(state.refusal) && part.id !== "own-usage";
   show(byId("summary"), summary(state));
   show(byId("boxes-hint"), operatorHint("load, unload and drain"));
   show(byId("boxes"), boxViews(state, viewer.isOperator));

@@ -1,4 +1,4 @@
-// Reads the fields that the load form and the library's form share, and explains their mistakes.
+// Reads the fields that the console's forms share, and explains their mistakes.
 
 import { Refusal } from "./api.js";
 

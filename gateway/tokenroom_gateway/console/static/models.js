@@ -7,7 +7,7 @@ import { byId, el, heading, onAction, show } from "./dom.js";
 import { counted, listed } from "./format.js";
 import { libraryRows } from "./library-rows.js";
 import { runPolicyForms, syncPolicyForms } from "./policy-form.js";
-import { operatorHint, watchRoom } from "./room-page.js";
+import { askOnlyHeading, operatorHint, watchRoom } from "./room-page.js";
 import { announce, resultOf, startTask } from "./tasks.js";
 import { toast } from "./toasts.js";
 import { viewer } from "./viewer.js";
@@ -16,8 +16,9 @@ const UNREAD = "The boxes have a newer library than this page. They did not send
 
 let state = null;
 
-function verdict({ fault, linked, isUnread, models, boxes, lost }) {
+function verdict({ fault, linked, refusal, isUnread, models, boxes, lost }) {
   if (fault) return heading("bad", linked ? "The cluster has no bridge" : "The room is out of reach", fault);
+  if (refusal) return askOnlyHeading("the library", refusal);
   if (!boxes.length) return heading("warn", "No box is online", "The boxes keep the library, and load its models. Start one with `tokenroom box`.");
   if (isUnread) return heading("warn", "The library cannot be read", UNREAD);
   const named = (state) => models.filter((entry) => entry.state === state).map((entry) => entry.model);
@@ -53,7 +54,7 @@ function paint(latest = state) {
   updateAddForm(state);
 }
 
-const refresh = await watchRoom({ path: "/console/models", title: "Models", name: "The models page", verdict, paint });
+const refresh = await watchRoom({ path: "/console/models", title: "Models", name: "The models page", verdict, paint, hasContent: (state) => !state.refusal });
 runPolicyForms(() => paint(), refresh);
 
 onAction("drop", async ({ dataset: { model } }) => {

@@ -3,7 +3,7 @@
 import { apiKey, ask } from "./api.js";
 import { inContact, outOfContact } from "./contact.js";
 import "./copy.js";
-import { byId, el, empty, show } from "./dom.js";
+import { byId, el, empty, heading, show } from "./dom.js";
 import { poll } from "./polling.js";
 import { initViewer, loginButtons, onViewerChange, refreshViewer, viewer } from "./viewer.js";
 
@@ -16,12 +16,17 @@ export function operatorHint(what) {
   return viewer.canLogIn ? `Log in to ${what}` : "View only: this gateway does not hold the operator's key";
 }
 
+/** The heading on a gateway that is an ask-only member. `refusal` is the relay's. */
+export function askOnlyHeading(what, refusal) {
+  return heading("plain", `This gateway may not see ${what}`, `${refusal} The home page has the models and the chat.`);
+}
+
 /**
- * Polls `path`. `verdict` gives the heading for an answer, and `paint` shows the rest.
+ * Polls `path`. `verdict` gives the heading for an answer, and `paint` shows the rest, if it `hasContent`.
  * `paintSlowly` runs when the page first shows, and then now and again.
  * Returns a function that asks at once, and waits until the answer is shown.
  */
-export async function watchRoom({ path, title, name, verdict, paint, paintSlowly = () => {} }) {
+export async function watchRoom({ path, title, name, verdict, paint, paintSlowly = () => {}, hasContent = () => true }) {
   const content = byId("cluster");
   let state = null;
   let isRefused = false;
@@ -52,7 +57,7 @@ export async function watchRoom({ path, title, name, verdict, paint, paintSlowly
     inContact();
     show(byId("gate"));
     paint(state);
-    content.hidden = false;
+    content.hidden = !hasContent(state);
     if (!wasShown) paintSlowly();
   }
 

@@ -3,6 +3,7 @@
 import { colour, stackedAreas, totals } from "./charts.js";
 import { el, heading } from "./dom.js";
 import { compact, counted, listed, sum, whole } from "./format.js";
+import { askOnlyHeading } from "./room-page.js";
 import { chartedCards, spanOf, speedsOf } from "./speeds.js";
 
 const isServing = (card) => card.state === "ready" || card.state === "degraded";
@@ -15,8 +16,9 @@ const countCards = (boxes, test) => sum(boxes.map((box) => new Set(box.cards.fil
 /** The models that have a colour. One that was unloaded keeps it while the chart shows its past. */
 export const modelsOf = (boxes) => namesOf(boxes.flatMap(chartedCards));
 
-export function verdict({ fault, linked, boxes, library }) {
+export function verdict({ fault, linked, refusal, boxes, library }) {
   if (fault) return heading("bad", linked ? "The cluster has no bridge" : "The room is out of reach", fault);
+  if (refusal) return askOnlyHeading("the boxes", refusal);
   if (!boxes.length) return heading("warn", "Waiting for a box", "The bridge is up, and no box has joined.");
   const cards = loadedCards(boxes);
   const serving = cards.filter(isServing);
