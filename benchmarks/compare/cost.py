@@ -49,7 +49,8 @@ async def measure(peers, seconds):
 
     async with all_running(SUBJECTS, Spec(), peers) as subjects:
         await take_turns(subjects, 1, asking(8, seconds / 10))
-        for name, added_ms in (await latency.alternate(subjects, 2 * seconds)).items():
+        added = await latency.alternate(subjects, 2 * seconds, latency.TURN_S)
+        for name, added_ms in added.items():
             rows[name]["added_ms"] = added_ms
         cpu, answers = await take_turns(subjects, 10, asking(1, seconds / 40))
         note("lone_request_ms", cpu, answers, 1e3)

@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.compare import placement, scale
+from benchmarks.compare import latency, placement, scale
 from benchmarks.compare.subjects import ALONE
 
 MAIN_MIX = next(iter(placement.MIXES))
@@ -32,16 +32,22 @@ def costs(figures):
     }
 
 
-def latency_ratios(figures):
-    return [run["tokenroom"] / run["LiteLLM"] for run in figures["latency"].values()]
+def latency_ratios(figures, method):
+    runs = [run[method] for run in figures["latency"].values()]
+    return [run["tokenroom"] / run["LiteLLM"] for run in runs]
 
 
 def latency_table(figures):
     runs = figures["latency"].values()
-    rows = {f"{name}, ms": [run[name] for run in runs] for name in ("LiteLLM", "tokenroom")}
-    cells = [[name, *spread(values, figure)] for name, values in rows.items()]
-    cells.append(["tokenroom / LiteLLM", *spread(latency_ratios(figures), "{:.3f}".format)])
-    return table(["Added latency", f"Median of {len(runs)} runs", "Range"], cells)
+    header = [f"Added latency, median of {len(runs)} runs"]
+    cells = {"LiteLLM": ["LiteLLM, ms"], "tokenroom": ["tokenroom, ms"]}
+    ratios = ["tokenroom / LiteLLM"]
+    for method in (latency.IN_TURNS, latency.BY_REQUEST):
+        header += [method.capitalize(), "Range"]
+        for name, row in cells.items():
+            row += spread([run[method][name] for run in runs], figure)
+        ratios += spread(latency_ratios(figures, method), "{:.3f}".format)
+    return table(header, [*cells.values(), ratios])
 
 
 def spread(values, show):
@@ -51,7 +57,7 @@ def spread(values, show):
 def targets(figures):
     """Yield each target's name, its measured ratio and its upper limit."""
     if "latency" in figures:
-        ratio = statistics.median(latency_ratios(figures))
+        ratio = statistics.median(latency_ratios(figures, latency.IN_TURNS))
         yield "Added latency: tokenroom / LiteLLM", ratio, 1 / 5
     if "cost" in figures:
         rows = costs(figures)

@@ -41,7 +41,8 @@ async def test_an_answer_must_be_whole(stream, lost):
             assert WORD.decode() in (await caller.ask(user("hi"), 3, stream)).text
 
 
-async def test_latency_is_measured_request_by_request_in_changing_order(monkeypatch):
+@pytest.mark.parametrize(("turn_s", "requests"), [(0, 1), (4, 4)])
+async def test_latency_is_measured_in_turns_of_changing_order(monkeypatch, turn_s, requests):
     asked = []
 
     def subject(name, seconds):
@@ -53,15 +54,24 @@ async def test_latency_is_measured_request_by_request_in_changing_order(monkeypa
 
     monkeypatch.setattr(latency, "time", SimpleNamespace(monotonic=lambda: len(asked)))
     subjects = dict(zip(latency.SUBJECTS, map(subject, "abc", (1, 11, 3)), strict=True))
-    assert await latency.alternate(subjects, 150) == {"LiteLLM": 10_000, "tokenroom": 2000}
-    rounds = {tuple(asked[start : start + 3]) for start in range(0, len(asked), 3)}
+    added = await latency.alternate(subjects, 150 * requests, turn_s)
+    assert added == {"LiteLLM": 10_000, "tokenroom": 2000}
+    turns = asked[::requests]
+    assert asked == [name for name in turns for _ in range(requests)]
+    rounds = {tuple(turns[start : start + 3]) for start in range(0, len(turns), 3)}
     assert rounds == set(itertools.permutations("abc"))
 
 
-def test_added_latency_is_judged_by_the_median_run():
-    runs = {ms: {"LiteLLM": 100, "tokenroom": ms} for ms in (8, 33, 21, 22, 10)}
+def test_added_latency_is_judged_by_the_median_run_in_turns():
+    runs = {
+        ms: {
+            latency.IN_TURNS: {"LiteLLM": 100, "tokenroom": ms},
+            latency.BY_REQUEST: {"LiteLLM": 200, "tokenroom": ms},
+        }
+        for ms in (8, 33, 21, 22, 10)
+    }
     text = compare_report.as_text({"latency": runs})
-    assert "| tokenroom / LiteLLM | 0.210 | 0.080 to 0.330 |" in text
+    assert "| tokenroom / LiteLLM | 0.210 | 0.080 to 0.330 | 0.105 | 0.040 to 0.165 |" in text
     assert "| Added latency: tokenroom / LiteLLM | 0.210 | 0.2 | **missed** |" in text
 
 
