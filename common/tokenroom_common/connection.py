@@ -49,7 +49,8 @@ class Connection(asyncio.Protocol):
     """Takes over a socket after the opening handshake, and carries frames both ways.
 
     It runs no task, which keeps the cost per token low: frames are handled in the socket's
-    callback, and those sent in one turn of the event loop leave in one write.
+    callback, and those sent in one turn of the event loop leave in one write. Replies to the
+    frames of one read leave right after that read.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class Connection(asyncio.Protocol):
         self._unread: deque[websocket.Frame] = deque()
         self._reads_again: asyncio.Handle | None = None
         """Set while reading is paused."""
-        self._is_broken = False
+        self._is_broken = self._is_receiving = False
         self.on_partial_frame: Callable[[], None] | None = None
         """Called when bytes have arrived that leave a frame incomplete."""
         self.outbox = outbox
@@ -155,7 +156,13 @@ class Connection(asyncio.Protocol):
         self.is_mid_message |= len(data) > _CONTROL_FRAME_BYTES
         self._protocol.receive_data(data)
         self._write()  # websockets answers pings and close frames by itself
-        self._deliver()
+        self._is_receiving = True
+        try:
+            self._deliver()
+        finally:
+            self._is_receiving = False
+            if self._flush_is_due:
+                self._flush()
         if self.on_partial_frame and (self.is_mid_message or self._inbox.is_mid_frame):
             self.on_partial_frame()
 
@@ -223,7 +230,8 @@ class Connection(asyncio.Protocol):
     def _flush_soon(self) -> None:
         if not self._flush_is_due:
             self._flush_is_due = True
-            self._loop.call_soon(self._flush)
+            if not self._is_receiving:
+                self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         """Move parts from the outbox to the socket, until one is empty or the other is full."""
@@ -231,7 +239,7 @@ class Connection(asyncio.Protocol):
         protocol, outbox, unwritten_bytes = self._protocol, self.outbox, 0
         if protocol.state is not State.OPEN:
             return
-        while not self._is_paused and (part := outbox.pop()):
+        while not self._is_paused and outbox.has_output and (part := outbox.pop()):
             opcode, data, ends_message = part
             if opcode is Opcode.TEXT:
                 protocol.send_text(data, ends_message)

@@ -44,6 +44,11 @@ class Lanes:
         self._last_words: list[tuple[Queued, set[Lane]]] = []
         """Frames that say that a peer has no more to send, and the lanes that they wait for."""
 
+    @property
+    def are_free(self) -> bool:
+        """Whether no large frame is under way, so that a small one has nothing to wait for."""
+        return not self._waiting
+
     def add(self, queued: Queued) -> None:
         # A small batch holds the tokens of many requests, so it waits in no lane.
         is_batch = queued.frame.is_chunks and not queued.lane.request_id and not queued.is_large

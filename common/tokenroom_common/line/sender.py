@@ -15,7 +15,7 @@ from tokenroom_common.line.transfers import Transfers
 from tokenroom_common.line.turns import Transfer
 from tokenroom_common.line.wire import Kind
 from tokenroom_common.outbox import Part
-from tokenroom_protocol.frames import Frame, Role, Type
+from tokenroom_protocol.frames import WHOLE_FRAME_BYTES, Frame, Role, Type
 from tokenroom_protocol.limits import PIECE_BYTES
 
 _RATE_CHANGE = 1.25
@@ -45,8 +45,8 @@ class Sender:
         self._rate_notices: deque[bytes] = deque()
         self._missing: dict[int, list[bytes]] = {}
         """For transfers of the other end, by number: the blocks that we have yet to ask for."""
-        self._heartbeats: deque[Queued] = deque()
-        self._others: deque[Queued] = deque()
+        self._heartbeats: deque[tuple[Frame, bytes]] = deque()
+        self._others: deque[tuple[Frame, bytes]] = deque()
         self._lanes = Lanes()
         self._transfers = Transfers(cache, address, self._transfer_done)
         self._chunk_writer = ChunkWriter()
@@ -66,8 +66,7 @@ class Sender:
         if self.size + len(data) > self._capacity:
             return False
         self.size += len(data)
-        queued = Queued.of(frame, data, frame.sender or self._address or "")
-        (self._heartbeats if frame.is_heartbeat else self._others).append(queued)
+        (self._heartbeats if frame.is_heartbeat else self._others).append((frame, data))
         return True
 
     def pop(self) -> Part | None:
@@ -81,7 +80,7 @@ class Sender:
             self._pieces_acknowledged = self._pieces_received
             return Opcode.BINARY, wire.NUMBERED.pack(Kind.ACK, self._pieces_received), True
         if self._heartbeats:
-            return self._whole(self._heartbeats.popleft())
+            return self._whole(*self._heartbeats.popleft())
         if self._bytes_since_piece >= PIECE_BYTES and (piece := self._piece()):
             return piece
         return self._next_in_order() or self._piece()
@@ -117,14 +116,18 @@ class Sender:
         ready, part = self._lanes.ready, None
         while part is None and (ready or self._others):
             if not ready:
-                queued = self._others.popleft()
+                frame, data = self._others.popleft()
+                if len(data) <= WHOLE_FRAME_BYTES and self._lanes.are_free:
+                    return self._whole(frame, data)
+                queued = Queued.of(frame, data, frame.sender or self._address or "")
                 part = self._abandon_if_cancelled(queued)
                 self._lanes.add(queued)
             elif ready[0].is_large:
                 self._transfers.add(ready.popleft())
                 part = self._piece()  # before later frames, so on a free line most keep their order
             else:
-                part = self._whole(ready.popleft())
+                frame, data, _ = ready.popleft()
+                part = self._whole(frame, data)
         return part
 
     def _piece(self) -> Part | None:
@@ -132,8 +135,7 @@ class Sender:
         piece = self._transfers.next_piece(self._clock())
         return (Opcode.BINARY, piece, True) if piece else None
 
-    def _whole(self, queued: Queued) -> Part:
-        frame, data, _ = queued
+    def _whole(self, frame: Frame, data: bytes) -> Part:
         self.size -= len(data)
         self._bytes_since_piece += len(data)
         sender, short = frame.sender or self._address, None
