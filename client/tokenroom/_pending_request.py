@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import time
-from dataclasses import replace
 from typing import Any
 
 from tokenroom_protocol.errors import BadRequestError, BoxOfflineError, TokenroomError
@@ -24,16 +23,10 @@ class PendingRequest:
     def __init__(
         self, request_id: str, work: Work[Any], on_delta: OnDelta | None, limits: Limits
     ) -> None:
-        self._message = ClusterRequest(
-            request_id=request_id,
-            to=Role.BRIDGES,
-            work=RawWork.of(work),
-            requester=work.requester,
-            takes_batches=True,
-            takes_progress=True,
-        )
+        self._request_id, self._requester = request_id, work.requester
+        self._work = RawWork.of(work)
         own_fields = len(f"{request_id}{work.requester}".encode()) + _FIELD_NAME_BYTES
-        self.size = self._message.work.size(limits, spare_bytes=own_fields)
+        self.size = self._work.size(limits, spare_bytes=own_fields)
         self._spare_bytes = limits.payload_bytes - self.size - own_fields
         self.features = features_of(work)
         self.outcome: asyncio.Future[Result | TokenroomError] = asyncio.Future()
@@ -62,7 +55,16 @@ class PendingRequest:
         self.sent, self.resend_asked_at = True, None
         self.may_be_uploading = self.size > PIECE_BYTES
         # Always a resume: if a frozen relay delivers it late, it must not start a second job.
-        return replace(self._message, resume_from=self._next_seq, received=self._received())
+        return ClusterRequest(
+            request_id=self._request_id,
+            to=Role.BRIDGES,
+            work=self._work,
+            requester=self._requester,
+            resume_from=self._next_seq,
+            received=self._received(),
+            takes_batches=True,
+            takes_progress=True,
+        )
 
     def take_chunk(self, chunk: Chunk) -> ClusterRequest | None:
         """Deliver the chunk if it is the next. Return the message to send if some are missing."""

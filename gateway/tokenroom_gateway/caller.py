@@ -214,7 +214,7 @@ class Caller:
 
 
 def caller_of(request: Request) -> Caller:
-    caller: Caller = request.state.caller
+    caller: Caller = request.scope["state"]["caller"]
     return caller
 
 
@@ -228,7 +228,7 @@ async def read_body(request: Request) -> JsonField:
 
 def _requester_of(request: Request) -> str:
     """Return an anonymous id for the sending program, so that the bridge can queue fairly."""
-    values = [value for name, value in request.headers.raw if name in _IDENTIFYING_HEADERS]
-    host = request.client.host if request.client else ""
+    values = [value for name, value in request.scope["headers"] if name in _IDENTIFYING_HEADERS]
+    host, _ = request.scope.get("client") or ("", 0)
     identity = b"\n".join([host.encode(), *values])
     return hashlib.blake2s(identity, key=_SALT, digest_size=6).hexdigest()

@@ -131,7 +131,9 @@ class LocalClient:
         self._prefix = quote(self._url.path, safe="/%:@")
         self._host = f"Host: {self._url.netloc.rpartition('@')[2]}"
         self._limits = limits
-        self._idle: dict[_Connection, asyncio.TimerHandle] = {}
+        self._idle: dict[_Connection, float] = {}
+        """When each idle connection is to be closed. The earliest comes first."""
+        self._timer: asyncio.TimerHandle | None = None
 
     def encode(self, path: str, json: bytes, headers: dict[str, str]) -> bytes:
         lines = [
@@ -146,7 +148,7 @@ class LocalClient:
         """Send an encoded request. OSError means that it has not reached the engine."""
         reused = next((other for other in reversed(self._idle) if other.is_reusable), None)
         if reused is not None:
-            self._idle.pop(reused).cancel()
+            del self._idle[reused]
             try:
                 return await self._send(reused, request, on_data, reuse)
             except BrokenResponseError:  # with no byte of a response, it may have been stale
@@ -164,8 +166,11 @@ class LocalClient:
         return await self._send(connection, request, on_data, reuse)
 
     def close(self) -> None:
-        for connection in list(self._idle):
-            self._drop(connection)
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        while self._idle:
+            self._idle.popitem()[0].transport.abort()
 
     async def _send(
         self, connection: _Connection, request: bytes, on_data: OnData, reuse: bool
@@ -177,14 +182,21 @@ class LocalClient:
         try:
             response = await reader.outcome
             if reuse and response is None:
-                loop = asyncio.get_running_loop()
-                self._idle[connection] = loop.call_later(_IDLE_S, self._drop, connection)
+                self._idle[connection] = asyncio.get_running_loop().time() + _IDLE_S
+                if self._timer is None:
+                    self._close_expired()
             return response
         finally:
             reader.on_data = lambda _: True  # an idle connection must not keep the prompt alive
             if connection not in self._idle:
                 connection.transport.abort()
 
-    def _drop(self, connection: _Connection) -> None:
-        self._idle.pop(connection).cancel()
-        connection.transport.abort()
+    def _close_expired(self) -> None:
+        """Close the connections that have been idle for too long. One timer serves them all."""
+        loop, self._timer = asyncio.get_running_loop(), None
+        for connection, closes_at in list(self._idle.items()):
+            if closes_at > loop.time():
+                self._timer = loop.call_at(closes_at, self._close_expired)
+                return
+            del self._idle[connection]
+            connection.transport.abort()

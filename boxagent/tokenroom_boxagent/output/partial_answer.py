@@ -72,17 +72,18 @@ class PartialAnswer(PartialText):
         cut_off = self.finish_reason == "length"
         self._emit(*self._without_possible_calls(*self._parser.finish(cut_off=cut_off)))
         calls = self._calls.finish(self._calls_in_text(cut_off), self._expected, cut_off=cut_off)
-        text, reasoning = super().result(), self.reasoning
-        usage, is_call = text.usage, calls and text.finish_reason == "stop"
-        rest = text.content + "".join(c.function.name + c.function.arguments for c in calls)
-        thought = reasoning_tokens_in(usage.completion_tokens, reasoning, rest)
+        content, reasoning, usage = "".join(self._content), self.reasoning, self._final_usage()
+        if not usage.reasoning_tokens and (reasoning or usage.reasoning_tokens == 0):
+            rest = content + "".join(c.function.name + c.function.arguments for c in calls)
+            thought = reasoning_tokens_in(usage.completion_tokens, reasoning, rest)
+            usage = usage.model_copy(update={"reasoning_tokens": thought})
         return ChatResult(
-            content=text.content,
+            content=content,
             reasoning=reasoning or None,
             tool_calls=calls,
-            finish_reason="tool_calls" if is_call else text.finish_reason,
-            logprobs=text.logprobs,
-            usage=usage.model_copy(update={"reasoning_tokens": usage.reasoning_tokens or thought}),
+            finish_reason=self._final_reason("tool_calls" if calls else "stop"),
+            logprobs=self._logprobs or None,
+            usage=usage,
         )
 
     def _without_possible_calls(self, content: str, reasoning: str) -> tuple[str, str]:

@@ -61,16 +61,21 @@ class PartialText:
             raise BoxOfflineError("The engine's stream ended before the answer did.")
 
     def result(self) -> CompletionResult:
-        is_cut = self.finish_reason in ("length", "content_filter")
+        return CompletionResult(
+            content="".join(self._content),
+            finish_reason=self._final_reason(),
+            logprobs=self._logprobs or None,
+            usage=self._final_usage(),
+        )
+
+    def _final_reason(self, usual: str = "stop") -> str | None:
+        return self.finish_reason if self.finish_reason in ("length", "content_filter") else usual
+
+    def _final_usage(self) -> Usage:
         usage = self.usage or Usage()
         completion = usage.completion_tokens or self.tokens
         counts = {"completion_tokens": completion, "total_tokens": usage.prompt_tokens + completion}
-        return CompletionResult(
-            content="".join(self._content),
-            finish_reason=self.finish_reason if is_cut else "stop",
-            logprobs=self._logprobs or None,
-            usage=usage.model_copy(update=counts),
-        )
+        return usage.model_copy(update=counts)
 
     def _emit(self, content: str, reasoning: str) -> None:
         if content:

@@ -8,6 +8,8 @@ from tokenroom_protocol.jobs import Continuation, ReceivedText, TextChecksum, be
 from tokenroom_protocol.messages import Chunk
 from tokenroom_protocol.work.base import Delta
 
+_NO_TEXT = Continuation()
+
 
 class Agreement(Enum):
     """How the bridge's text of a stream compares with its client's."""
@@ -34,10 +36,11 @@ class StreamedText:
         self.transcript = Transcript(request_id, first_seq)
         self.written_by = written_by
         self.first_chunk_at: float | None = None
-        self._before = before or Continuation()
+        self._before = before or _NO_TEXT
         self.has_reasoning = bool(self._before.reasoning)
         self._checksum = TextChecksum()
-        self._checksum.add(self._before)
+        if before:
+            self._checksum.add(before)
         self._unsent_writer: ModelIdentity | None = None
 
     @property

@@ -154,9 +154,13 @@ def _logprobs(entries: Sequence[TokenLogprob] | None) -> Json | None:
 
 
 def usage_object(usage: Usage) -> Json:
-    counts = usage.to_payload()
-    if (cached := counts.pop("cached_tokens", None)) is not None:
-        counts["prompt_tokens_details"] = {"cached_tokens": cached}
-    if (reasoning := counts.pop("reasoning_tokens", None)) is not None:
-        counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    counts: Json = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+    }
+    if usage.cached_tokens is not None:
+        counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+    if usage.reasoning_tokens is not None:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
     return counts
