@@ -32,6 +32,7 @@ log = logging.getLogger("tokenroom.link")
 _RELAY_CHECK_EVERY_S = 600
 _SILENT = "silent for too long"
 _MOVED_NEAR = "the near way works again"
+_FIRST_NEAR_RETRY_S = 0.5
 _ROUND_TRIPS_TO_DIAL = 4
 _IN_USE_FOR_HEARTBEATS = 2.5  # a client that waits for an answer sends or hears something sooner
 
@@ -188,8 +189,10 @@ class WebSocketLink:
     async def _return_near(self, far: OpenRelay) -> None:
         """Leave the forwarder as soon as the hub answers on the LAN."""
         near = [url for url in self._urls if not ways.is_far(url)]
+        pause_s = _FIRST_NEAR_RETRY_S  # at home, one lost packet is enough to send us far
         while near:
-            await asyncio.sleep(self._limits.near_retry_s)
+            await asyncio.sleep(pause_s := min(pause_s, self._limits.near_retry_s))
+            pause_s *= 2
             answering = await ways.those_that_answer(near)
             if not answering or self._replacement is not None:
                 continue

@@ -1,5 +1,6 @@
 """Writes and reads the long lines that people copy between machines, such as invitations."""
 
+import base64
 import json
 import re
 import zlib
@@ -7,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
-from tokenroom_common import signing
 from tokenroom_protocol.errors import SetupError
 
 _Content = TypeVar("_Content", bound=BaseModel)
@@ -30,7 +30,8 @@ def write(kind: Kind, version: int, content: BaseModel) -> str:
     fields = content.model_dump(mode="json", exclude_none=True)
     if version != kind.unchecked_version:
         fields[_CHECK] = _checksum(fields)
-    return f"{kind.prefix}{version}:{signing.encode(_json(fields))}"
+    encoded = base64.urlsafe_b64encode(_json(fields)).decode().rstrip("=")
+    return f"{kind.prefix}{version}:{encoded}"
 
 
 def parse(pasted: str, kind: Kind, model: type[_Content]) -> _Content:
@@ -41,7 +42,9 @@ def parse(pasted: str, kind: Kind, model: type[_Content]) -> _Content:
         raise SetupError(f"That is not {kind.description} that this release reads. {fix}")
     encoded = re.sub(r"[^A-Za-z0-9_-]", "", pasted[start.end() :])
     try:
-        text = signing.decode(encoded + "A" * (-len(encoded) % 4)).decode(errors="replace")
+        text = base64.urlsafe_b64decode(encoded + "A" * (-len(encoded) % 4)).decode(
+            errors="replace"
+        )
         fields = json.JSONDecoder().raw_decode(text)[0]
         content = model.model_validate(fields)
         if int(start[1]) == kind.unchecked_version or fields.pop(_CHECK, None) == _checksum(fields):

@@ -1,10 +1,12 @@
 """The forwarder, the hub's tunnel to it, and a member's choice between near and far."""
 
 import asyncio
+import os
 import socket
 import ssl
 
 import pytest
+import uvloop
 
 from tests.support.cluster import TOKEN
 from tests.support.peers import Program
@@ -12,9 +14,11 @@ from tests.support.ports import free_port
 from tests.support.private_room import Hub, RunningForwarder
 from tests.support.waiting import until
 from tokenroom import UnreachableError
+from tokenroom_cli.home import forwarder_identity
 from tokenroom_cli.home.certificate import Certificate
 from tokenroom_protocol.errors import ForbiddenError, SetupError
-from tokenroom_relay.forwarding import control, forwarder, tunnel
+from tokenroom_protocol.limits import Limits
+from tokenroom_relay.forwarding import control, forwarder, pipe, tunnel
 
 
 class PrivateRoom:
@@ -41,11 +45,8 @@ class PrivateRoom:
 
 async def test_a_plain_wss_program_works_through_it_and_it_sees_no_text(cluster, monkeypatch):
     room, passed = await PrivateRoom().start(cluster), bytearray()
-    loop = asyncio.get_running_loop()
-    send = loop.sock_sendall
-    monkeypatch.setattr(
-        loop, "sock_sendall", lambda to, data: passed.extend(data) or send(to, data)
-    )
+    send = pipe._Copier._send
+    monkeypatch.setattr(pipe._Copier, "_send", lambda way: passed.extend(way._unsent) or send(way))
     token = await room.hub.admit("anna")
     tls = ssl.create_default_context(cafile=cluster.home / "relay-cert.pem")
     program = await Program.connect(f"wss://127.0.0.1:{room.server.port}/?token={token}", ssl=tls)
@@ -146,6 +147,16 @@ async def test_a_laptop_leaves_mid_answer_and_comes_back_to_the_near_way(cluster
         assert (await stream.result()).content == "three four"
 
 
+async def test_a_member_at_home_soon_leaves_the_far_way_after_a_hiccup(cluster):
+    cluster.limit(near_retry_s=900)
+    room, lan = await PrivateRoom().start(cluster), await cluster.line()
+    lan.accepting = False
+    await room.hub.client(await room.hub.admit("laptop"), [lan.url, room.far])
+    assert room.server.connections == 1
+    lan.accepting = True
+    await until(lambda: room.server.connections == 0)
+
+
 async def test_a_near_address_that_leads_nowhere_delays_no_dial(cluster):
     room = await PrivateRoom().start(cluster)
     cluster.limit(list_timeout_s=900)  # so dialling it would outlast the test
@@ -231,3 +242,48 @@ async def test_the_relay_learns_the_members_own_address(cluster):
     program = await Program.connect(url, ssl=tls, local_addr=("127.0.0.7", 0))
     cluster.exits.push_async_callback(program.close)
     assert [user.host for user in (await room.hub.listing()).shared_token_users] == ["127.0.0.7"]
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+def test_a_pipe_delivers_every_byte_to_slow_readers_even_after_an_end_has_closed(new_loop):
+    async def exchange(end, data):
+        reader, writer = await asyncio.open_connection(sock=end, limit=1024)
+        writer.write(data)
+        writer.write_eof()
+        received = await reader.read()
+        writer.close()
+        return received
+
+    async def check():
+        (member, one), (hub, other) = socket.socketpair(), socket.socketpair()
+        up, down = os.urandom(3 << 20), os.urandom(1 << 20)
+        with one, other:
+            for end in (one, other):
+                end.setblocking(False)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # less than one block
+            copying = pipe.copy_both_ways(one, other, Limits(list_timeout_s=900))
+            received = await asyncio.gather(exchange(member, up), exchange(hub, down), copying)
+        assert received == [down, up, None]
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(check())
+
+
+async def test_a_running_forwarder_has_no_large_package_that_it_does_not_need(commands, tmp_path):
+    flags = ("--host", "127.0.0.1", "--port", 0)
+    server = commands.start("forward", *flags, TOKENROOM_HOME=tmp_path / "new", PYTHONVERBOSE=1)
+    await server.says("tokenroom-via1:")
+    assert "import 'uvloop'" in server.output
+    assert not [name for name in ("cryptography", "rich") if f"import '{name}'" in server.output]
+
+
+def test_a_forwarders_identity_is_kept_and_each_fault_in_it_is_named(tmp_path):
+    first = forwarder_identity.load_or_create(home := tmp_path / "server")
+    assert forwarder_identity.load_or_create(home)[1:] == first[1:]
+    assert first.fingerprint == Certificate.load_or_create(home, [], "forwarder").fingerprint
+    for name in ("forwarder.toml", "forwarder-key.pem"):
+        (home / name).write_text("junk")
+        with pytest.raises(SetupError, match=f"{name}.* damaged.*tokenroom via"):
+            forwarder_identity.load_or_create(home)
+    with pytest.raises(SetupError, match=r"^Cannot write to .*TOKENROOM_HOME"):
+        forwarder_identity.load_or_create(home / "forwarder.toml" / "folder")

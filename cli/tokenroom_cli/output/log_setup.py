@@ -3,10 +3,27 @@
 import contextlib
 import logging
 import sys
-
-import structlog
+from collections.abc import Iterator
+from typing import Any
 
 from tokenroom_cli.output.terminal import MESSAGES
+
+
+@contextlib.contextmanager
+def _as_if_missing(package: str) -> Iterator[None]:
+    """Make importing a package fail for a while, unless it is imported already."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
+
+
+# If structlog finds rich, it loads 5 MB of it, for a kind of traceback that we never print.
+with _as_if_missing("rich"):
+    import structlog
 
 
 class _ToStderr(logging.Handler):

@@ -13,7 +13,7 @@ from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.limits import Limits
 from tokenroom_relay.forwarding import control
 from tokenroom_relay.forwarding.control import Control, Word
-from tokenroom_relay.forwarding.pipe import Pipe
+from tokenroom_relay.forwarding.pipe import copy_both_ways
 
 log = structlog.get_logger()
 
@@ -109,7 +109,7 @@ class Forwarder:
             async with asyncio.timeout(self._limits.list_timeout_s):
                 hub = await pick_up
             await loop.sock_sendall(hub, control.TLS_HANDSHAKE)
-            await Pipe(member, hub, self._limits).run()
+            await copy_both_ways(member, hub, self._limits)
         finally:
             del self._pick_ups[ticket]
             self._remove_member(host, task)
