@@ -95,7 +95,8 @@ def _open_device(name):
     return device
 
 
-def _forward(line):
+def forward(line):
+    """Make the two devices, and carry their packets until standard input ends."""
     home, hub = _open_device(HOME_DEVICE), _open_device(HUB_DEVICE)
     up, down = Direction(line, line.up_mbit), Direction(line, line.down_mbit)
     sent = {"up": Counter(), "down": Counter()}
@@ -125,4 +126,4 @@ if __name__ == "__main__":
     with contextlib.suppress(PermissionError):
         os.nice(-15)  # a real line does not slow down when the cores are busy
     with contextlib.suppress(KeyboardInterrupt):
-        _forward(LINES[sys.argv[1]])
+        forward(LINES[sys.argv[1]])

@@ -1,0 +1,1 @@
+"""Measures what a forwarder costs, and how fast a member is removed."""
