@@ -236,7 +236,7 @@ async def test_the_guide_gives_a_private_room_that_outlasts_faults(
 
 
 async def check_that_the_homes_traffic_stays_there(room, capture):
-    """Cellar has joined and loaded, and now asks. Of the home, the server sees only the hub's tunnel."""
+    """Cellar has joined, loaded and asked, yet from home only the tunnel reaches the server."""
     room.answer = (await room.reader.run("cellar", room.question)).stdout
     assert "Paris" in room.answer
     from_home = capture.streams(room.network.public_address("home"))

@@ -46,6 +46,8 @@ FORMS = [
     (m.ReadWeights, Type.RESPONSE, "b", {"weights": "read", "ticket": "t"} | RANGE),
     (m.WeightsBlock, Type.RESPONSE, "b", {"weights": "block", "offset": 3, "data": "aGk="}),
     (m.RefuseWeights, Type.RESPONSE, "b", {"weights": "refuse", "reason": "no"}),
+    (m.AskMembers, Type.MEMBERS, None, {"change": {"change": "{}", "signature": "s"}}),
+    (m.MembersReply, Type.MEMBERS, "b", {"ok": True, "members": []}),
     (m.OperatorCommand, Type.UNLOAD_MODEL, "b", {"command": "{}", "targetInstance": "t"}),
 ]
 

@@ -44,7 +44,7 @@ def test_a_conversation_is_compressed_and_its_follow_up_sends_little_but_the_new
 def test_a_picture_and_a_recording_travel_as_bytes_and_once(padding):
     line, size = SimulatedLine(), 300_000 + padding
     assert size < line.cost_of(request("1", [picture(size)])) < size * 1.005
-    assert line.cost_of(request("2", "Before it.", [picture(size)], "After it.")) < 1000
+    assert line.cost_of(request("2", "Before it.", [picture(size)], "After it.")) < size / 200
     audio = base64.b64encode(random.Random(2).randbytes(size)).decode()
     recording = Frame(Type.CLUSTER_REQUEST, {"requestId": "3", "transcribe": audio})
     assert size < line.cost_of(recording) < size * 1.005

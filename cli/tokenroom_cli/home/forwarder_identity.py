@@ -31,7 +31,7 @@ class Identity(NamedTuple):
 
 
 def load_or_create(home: Path) -> Identity:
-    if not all(os.path.exists(home / name) for name in (_CERT, _SECRET)):
+    if not all(os.access(home / name, os.F_OK) for name in (_CERT, _SECRET)):
         command = [sys.executable, "-P", "-m", __name__, str(home)]
         if (child := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise SetupError(child.stderr.strip() or f"Cannot create a certificate in {home}.")
