@@ -134,6 +134,7 @@ class NatsMesh:
             allow_reconnect=False,
             max_reconnect_attempts=1,
             reconnect_time_wait=0,
+            flush_timeout=_MOST_PATIENCE * self._limits.heartbeat_s,  # or `publish` waits for ever
             error_cb=mark_broken,
             closed_cb=mark_broken,
             no_echo=True,
@@ -154,13 +155,17 @@ class NatsMesh:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
+            # The library swallows a cancel that comes while it waits for a frozen server.
+            self._broken.set()
+            self._has_output.set()
+            self._outbox.clear()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _write(self, client: Any) -> None:
         piece_bytes = min(_PIECE_BYTES, client.max_payload - len(self._id) - 2)
-        while True:
+        while self.is_connected:
             await self._has_output.wait()
             self._has_output.clear()
             while self._outbox:
@@ -170,6 +175,8 @@ class NatsMesh:
                 if room not in self._subscriptions:
                     await self._subscribe(client, room)
                 for start in range(0, len(data), piece_bytes):
+                    if not self.is_connected:
+                        return
                     mark = kind if start + piece_bytes >= len(data) else _MORE
                     piece = data[start : start + piece_bytes]
                     await client.publish(_subject(room), self._id + b" " + mark + piece)
@@ -199,7 +206,7 @@ class NatsMesh:
 
     async def _send_beats(self, client: Any) -> None:
         limits = self._limits
-        while True:
+        while self.is_connected:
             await client.publish(_BEAT_SUBJECT, b"%s %d" % (self._id, next(self._beats)))
             await self._ping(client)
             for room in self._subscriptions.keys() - {*self._rooms.by_key, _MEMBER_LISTS}:

@@ -71,19 +71,22 @@ async def test_peers_report_relays_that_are_not_joined(nats_url, cluster, caplog
     assert f"{first.url} and {alone.url} are separate" in report.reason
 
 
-async def test_relays_meet_on_the_spare_when_their_nats_node_freezes(cluster):
+@pytest.mark.parametrize("unsent_mib", [0, 15])
+async def test_relays_meet_on_the_spare_when_their_nats_node_freezes(cluster, unsent_mib):
     with nats_node() as (first, node):
         port = free_port()
         roles = await relays(cluster, *[[first, f"nats://127.0.0.1:{port}"]] * 2)
         await until(lambda: all(len(role.rooms.relay_ids()) == 2 for role in roles))
+        peer = await Program.connect(f"{roles[0].url}/?token={TOKEN}&address=a")
         with nats_node(port):
-            peer = await Program.connect(f"{roles[0].url}/?token={TOKEN}&address=a")
             places = [f"{role.url}/?token={TOKEN}" for role in roles]
             sender, listener = [await Program.connect(place) for place in places]
             for program in (peer, sender, listener):
                 cluster.exits.push_async_callback(program.close)
             node.send_signal(signal.SIGSTOP)
-            await peer.socket.wait_closed()
+            for _ in range(unsent_mib):
+                await sender.send("llm_response", {"to": "nobody", "text": "x" * 2**20})
+            await until(lambda: peer.socket.close_code)
             assert peer.socket.close_code == 1012  # so that it sends again what was lost
 
             async def heard():
