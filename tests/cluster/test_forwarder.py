@@ -283,7 +283,7 @@ def test_a_forwarders_identity_is_kept_and_each_fault_in_it_is_named(tmp_path):
     assert first.fingerprint == Certificate.load_or_create(home, [], "forwarder").fingerprint
     for name in ("forwarder.toml", "forwarder-key.pem"):
         (home / name).write_text("junk")
-        with pytest.raises(SetupError, match=f"{name}.* damaged.*tokenroom via"):
+        with pytest.raises(SetupError, match=f"{name}.* (damaged|not valid).*tokenroom via"):
             forwarder_identity.load_or_create(home)
     with pytest.raises(SetupError, match=r"^Cannot write to .*TOKENROOM_HOME"):
         forwarder_identity.load_or_create(home / "forwarder.toml" / "folder")

@@ -107,8 +107,9 @@ class Reader:
     def _shell(self, machine):
         home = self._folder / machine
         fresh = ("env", "-i", "-C", home, f"HOME={home}", f"PATH={os.environ['PATH']}")
-        # Both boxes share this machine's cores.
-        return (*self._network.inside(machine), *fresh, "TOKENROOM_THREADS=1", "sh")
+        # Both boxes share this machine's cores, and a plug stays out until its box is offline.
+        tuned = ("TOKENROOM_THREADS=1", "TOKENROOM_LIMIT_BOX_GRACE_S=60")
+        return (*self._network.inside(machine), *fresh, *tuned, "sh")
 
 
 @contextlib.contextmanager

@@ -43,6 +43,8 @@ class Line:
             writer.close()
             return
         far_reader, far_writer = await asyncio.open_connection(sock=far, limit=_BLOCK)
+        for end in (writer.get_extra_info("socket"), far):  # or small writes would wait 40 ms
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._writers |= {writer, far_writer}
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
