@@ -137,12 +137,20 @@ async def test_ending_the_shared_token_says_who_is_locked_out(machines):
     assert "shared token" in (await machines.run("old", "relay", "--port", 0, code=2)).stderr
 
 
+async def test_the_hub_does_not_join_its_own_room_under_another_address(machines):
+    await machines.hub()
+    address = f"127.0.0.1:{free_port()}"
+    invitation = (await machines.run("hub", "invite", "anna", "--address", address)).stdout
+    assert "hosts that room" in (await machines.run("hub", "join", stdin=invitation, code=2)).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
         (["invite", "--ask-only"], "give a name"),
         (["invite", "anna", "--ask-only", "--bridge"], "Drop one"),
         (["revoke"], "either"),
+        (["forward", "--host", "127.0.0.1", "--port", 0, "--relay-name", "a..b"], "between dots"),
         (["up", "--no-box", "--port", 0, "--relay-port", 0], "Bad TOKENROOM_VIA"),
     ],
 )

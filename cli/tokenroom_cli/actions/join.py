@@ -17,6 +17,9 @@ from tokenroom_common.signing import OperatorKey
 from tokenroom_protocol import members
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.frames import Role
+from tokenroom_relay.members.list_file import ListFile
+from tokenroom_relay.members.member_list import room_id
+from tokenroom_relay.rooms import room_key
 
 _SEED_FILE, _SEED_VERSION = "join-seed.toml", 1
 
@@ -50,6 +53,10 @@ def _hosts_the_room(settings: Settings, line: InvitationLine) -> bool:
     hosted = hosted_room.read_room(settings.home)
     if line.token:
         return hosted.get("rvs_token") == line.token
+    lists = (ListFile(settings.home, room_id(room_key(token))) for token in settings.rvs_token)
+    if any(members.digest(line.secret or "") in file.load().invitations for file in lists):
+        return True
+    # The token may be only in the relay's environment.
     key = OperatorKey.load(settings.home)
     is_operator = key is not None and key.public in line.keys
     is_at_home = hosted.get("rvs_url") == settings.relay_urls
