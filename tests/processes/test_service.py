@@ -256,3 +256,9 @@ def test_a_forwarder_gets_no_secret_and_does_not_log_its_line(machine, monkeypat
     assert b"StandardOutput=null\nStandardError=journal\n" in unit
     job = plistlib.loads(launchd.Launchd("forward").render(service))
     assert job["StandardOutPath"] == os.devnull != job["StandardErrorPath"]
+
+
+def test_installing_a_forwarder_says_how_to_get_its_line(machine):
+    flags = ["--host", "127.0.0.1", "--relay-name", "server.example.org"]
+    said = machine.service("install", "forward", *flags)
+    assert f"uninstall forward`, then `tokenroom forward {' '.join(flags)}`" in said

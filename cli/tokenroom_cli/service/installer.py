@@ -49,7 +49,12 @@ def install(role: str, flags: list[str], commands: typer.Typer) -> None:
     if dropped := sorted(had - {*service.variables, *service.secrets}):
         tell(f"The service no longer has {', '.join(dropped)}, which this shell does not set.")
     if service.prints_secret:
-        tell("The line for the hub is a secret, so the service does not log it.")
+        command = command_name()
+        tell(
+            "The line for the hub is a secret, so the service does not log it. If you lack it, run "
+            f"`{command} service uninstall {role}`, then `{command} {shlex.join(arguments)}`, "
+            "and install again. The line stays the same."
+        )
 
 
 def uninstall(role: str) -> None:
