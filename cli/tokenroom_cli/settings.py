@@ -13,6 +13,7 @@ from tokenroom_common.settings import (
     RELAY_PORT,
     CommaSeparated,
     Host,
+    HostToDial,
     Integer,
     Port,
     PublicKey,
@@ -110,7 +111,7 @@ class Settings(RoomSettings):
 
     relay_host: Host = "127.0.0.1"
     relay_port: Port = RELAY_PORT
-    relay_names: Annotated[list[Host], CommaSeparated] = []
+    relay_names: Annotated[list[HostToDial], CommaSeparated] = []
     nats: Annotated[list[NatsUrl], CommaSeparated] = Field(default=[], repr=False)
     relay_open: bool = False
     tls_cert: UserPath | None = None

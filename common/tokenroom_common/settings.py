@@ -87,6 +87,14 @@ def _host(host: str) -> str:
     return host.strip("[]")
 
 
+def _can_be_looked_up(host: str) -> str:
+    try:
+        host.encode("idna")  # as a lookup does, which would not raise an OSError
+    except UnicodeError:
+        raise ValueError("should have 1 to 63 valid characters between dots") from None
+    return host
+
+
 def _public_key(key: str) -> str:
     if not re.fullmatch("[A-Za-z0-9_-]{43}", key):
         raise ValueError("should be a key of 43 characters, as `tokenroom join` saves it")
@@ -96,6 +104,7 @@ def _public_key(key: str) -> str:
 CommaSeparated = BeforeValidator(_split)
 SingleLine = Annotated[str, Field(min_length=1), AfterValidator(_one_line)]
 Host = Annotated[SingleLine, AfterValidator(_host)]
+HostToDial = Annotated[Host, AfterValidator(_can_be_looked_up)]
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 RelayUrl = Annotated[SingleLine, AfterValidator(_relay_url)]

@@ -36,7 +36,7 @@ async def _answers(url: str) -> bool:
     try:
         async with asyncio.timeout(_NEAR_REPLY_S):
             transport, _ = await loop.create_connection(asyncio.Protocol, host, port)
-    except OSError:
+    except (OSError, UnicodeError):  # the latter for a name such as `a..b`
         return False
     transport.close()
     return True

@@ -16,6 +16,7 @@ from tests.support.waiting import until
 from tokenroom import UnreachableError
 from tokenroom_cli.home import forwarder_identity
 from tokenroom_cli.home.certificate import Certificate
+from tokenroom_common import ways
 from tokenroom_protocol.errors import ForbiddenError, SetupError
 from tokenroom_protocol.limits import Limits
 from tokenroom_relay.forwarding import control, forwarder, pipe, tunnel
@@ -170,6 +171,11 @@ async def test_a_near_address_that_leads_nowhere_delays_no_dial(cluster):
             await room.hub.revoke("anna")
             with pytest.raises(ForbiddenError, match="revoked"):
                 await room.hub.client(token, urls)
+
+
+async def test_a_mistyped_near_name_leaves_the_far_way():
+    near, far = "wss://hub..lan:8444", "wss://127.0.0.1:8444/far"
+    assert await ways.sort_by_reach([near, far]) == ([far], [near])
 
 
 async def test_junk_is_closed_and_nothing_makes_it_dial(cluster):
