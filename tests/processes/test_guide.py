@@ -90,9 +90,9 @@ class Reader:
 
     async def doctor(self, machine, code=0):
         """Return what `doctor` says about the room, by subject."""
-        report = json.loads(
-            (await self.run(machine, "./scripts/run doctor --json", "", code)).stdout
-        )
+        done = await self.run(machine, "./scripts/run doctor --json", "", code)
+        assert done.stderr == ""
+        report = json.loads(done.stdout)
         checks = (check for check in report["checks"] if check["section"] == "room")
         return {check["subject"]: f"{check['result']}: {check['text']}" for check in checks}
 
