@@ -21,6 +21,8 @@ from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_bridge.library.manager import LibraryManager
 from tokenroom_bridge.placement.placer import Placer
 from tokenroom_bridge.placement.policies import POLICIES
+from tokenroom_bridge.sleep.registry import SleepRegistry
+from tokenroom_bridge.sleep.waker import Waker
 from tokenroom_protocol import messages
 from tokenroom_protocol.cards import VERSION, BoxReport
 from tokenroom_protocol.errors import TokenroomError
@@ -36,6 +38,7 @@ _Reply = messages.ListModels | list[Action]
 """A reply that needs no job: a model list that is yet to be made, or a refusal."""
 _TIMER_SLACK = 0.9  # a tick may come a little early
 _LIBRARY_EVENTS = (Tick, messages.CardsReply, messages.LibraryCopy, messages.PeerLeft)
+_SLEEP_EVENTS = (Tick, messages.CardsReply, messages.KeptSleepers, messages.PeerLeft)
 
 
 class Bridge:
@@ -54,6 +57,8 @@ class Bridge:
         self._monitor = BoxMonitor(jobs, dispatcher, roster, self._retries, self._adoption, limits)
         self._standby = Standby(jobs, limits)
         self._library = LibraryManager(address, jobs, dispatcher, roster, limits)
+        self._sleepers = SleepRegistry(roster, limits)
+        self._waker = Waker(jobs, dispatcher, roster, self._sleepers, limits)
         self._address, self._policy, self._limits = address, policy, limits
         self._connected = False
         self._clock = Clock(0, 0)
@@ -89,14 +94,22 @@ class Bridge:
                 actions += self._link_up(event)
             case LinkDown():
                 self._connected = False
-        actions += self._follow_election()
+        actions += self._follow_election() + self._act_on_changes(event)
+        return actions + self._tell_standbys(actions) if self.election.peers else actions
+
+    def _act_on_changes(self, event: Event) -> list[Action]:
+        """Bring what depends on the boxes up to date, and start the jobs that can start now."""
+        actions, now = list[Action](), self._clock.now
+        if isinstance(event, _SLEEP_EVENTS):
+            actions += self._sleepers.update(self._clock.listened)
         is_wish = isinstance(event, messages.ListModels) and event.keep is not None
         concerns_library = is_wish or isinstance(event, _LIBRARY_EVENTS)
         if concerns_library:
             actions += self._library.follow_boxes(now)
         if self.election.active and self._connected and self._adoption.may_start_jobs(self._clock):
             actions += self._place(concerns_library=concerns_library)
-        return actions + self._tell_standbys(actions) if self.election.peers else actions
+            actions += self._wake_boxes(event) if self.roster.sleeping else []
+        return actions
 
     def _advance_clock(self, now: float) -> list[Action]:
         """Note the time of an event, and step down if we have stood still for too long."""
@@ -122,6 +135,13 @@ class Bridge:
                 actions += library.step(now, expect_boxes=expect_boxes)
         return actions
 
+    def _wake_boxes(self, event: Event) -> list[Action]:
+        unloadable, now = self._library.unloadable, self._clock.now
+        if isinstance(event, messages.ClusterRequest):
+            jobs = self.jobs.by_key.get(RequestKey(event.sender, event.request_id), [])
+            return self._waker.wake_for(jobs.copy(), unloadable, now)
+        return self._waker.tick(unloadable, now) if isinstance(event, Tick) else []
+
     def _take_message(self, message: messages.Message) -> list[Action]:  # noqa: C901 (one case each)
         clock, now = self._clock, self._clock.now
         match message:
@@ -134,9 +154,7 @@ class Bridge:
             case messages.ClusterCancel():
                 return self.intake.take_cancel(message, now)
             case messages.ListModels():
-                if message.keep:
-                    self._library.note_wish(message.keep, now)
-                return self._reply_or_withhold(message, message)
+                return self._take_list_request(message)
             case messages.CardsReply():
                 return self._take_report(message)
             case messages.HeldJob() if self.election.active:
@@ -151,11 +169,24 @@ class Bridge:
                 return self._library.documents.answer(message)
             case messages.LibraryCopy():
                 self._library.documents.take_copy(message.library)
+            case messages.AnnounceSleep():
+                self._sleepers.take_announcement(message.sleeper, clock.listened)
+            case messages.KeptSleepers():
+                return self._sleepers.take_kept(message, clock.listened)
             case messages.PeerLeft():
+                self._sleepers.peer_left(message.address)
                 self.election.peer_left(message.address)
                 self.intake.peer_left(message.address, clock)
                 return self._monitor.peer_left(message.address, clock)
         return []
+
+    def _take_list_request(self, message: messages.ListModels) -> list[Action]:
+        actions, now = list[Action](), self._clock.now
+        if message.keep:
+            self._library.note_wish(message.keep, now)
+        if message.wake and self.election.active:
+            actions = self._waker.wake_by_hand(message.wake, now)
+        return actions + self._reply_or_withhold(message, message)
 
     def _take_report(self, message: messages.CardsReply) -> list[Action]:
         report, election = message.report.read(BoxReport), self.election
@@ -315,6 +346,7 @@ class Bridge:
             standbys=len(self.election.peers),
             boxes=[box.describe() for box in self.roster.boxes.values()],
             gone=self._monitor.recently_gone(self._clock),
+            asleep=[box.describe() for box in self.roster.sleeping.values()],
             waiting={model: len(queue) for model, queue in self.jobs.waiting.items()},
             outcomes=self._dispatcher.history.outcomes,
             failovers=self._retries.failovers,

@@ -2,16 +2,27 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import structlog
 
 from tokenroom_bridge.core import Bridge
 from tokenroom_bridge.events import Event, FailedOver, LogEntry, RequestEnded, Tick
+from tokenroom_common.neighbour import Neighbour
 from tokenroom_common.request_log import RequestLog
 from tokenroom_protocol.errors import BadRequestError, ModelError
+from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import Link
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.messages import BoxRequest, BoxResponse, ClusterResponse, Message
+from tokenroom_protocol.messages import (
+    BoxRequest,
+    BoxResponse,
+    ClusterResponse,
+    Message,
+    SleeperOrder,
+    SleepMessage,
+)
 from tokenroom_protocol.payloads import RawOutcome
 
 log = structlog.get_logger()
@@ -20,17 +31,21 @@ _TICKS_PER_TIMEOUT = 4
 
 
 class BridgeService:
-    def __init__(self, link: Link, limits: Limits, policy: str = "least-in-flight") -> None:
+    def __init__(
+        self, link: Link, limits: Limits, home: Path, policy: str = "least-in-flight"
+    ) -> None:
         self._link = link
         self._tick_s = limits.heartbeat_s / _TICKS_PER_TIMEOUT
         self._busy_tick_s = min(self._tick_s, limits.box_suspect_s / _TICKS_PER_TIMEOUT)
         self._bridge = Bridge(link.address, limits, policy)
         self._request_log = RequestLog("bridge", limits)
+        self._neighbour = Neighbour(self._send_as_neighbour, home, limits)
 
     async def run(self) -> None:
         """Serve until cancelled."""
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._link.run(self._handle))
+            group.create_task(self._link.run(self._receive))
+            group.create_task(self._neighbour.run())
             while True:
                 self._handle(Tick(self._link.hearing))
                 is_busy = bool(self._bridge.jobs.running)
@@ -43,9 +58,24 @@ class BridgeService:
             bridge.intake.closed = not election.peers
             await asyncio.sleep(self._tick_s)
 
+    def _receive(self, event: Event) -> None:
+        self._handle(event)
+        if isinstance(event, SleepMessage):
+            self._neighbour.take(event)
+
+    def _send_as_neighbour(self, message: Message) -> None:
+        """The relay returns nothing to its sender, so our own core gets a copy directly."""
+        if message.to in (Role.BRIDGES, self._link.address):
+            own = replace(message, sender=self._link.address)
+            asyncio.get_running_loop().call_soon(self._handle, own)
+        if message.to != self._link.address:
+            self._link.send(message)
+
     def _handle(self, event: Event) -> None:
         for action in self._bridge.handle(event, time.monotonic()):
             match action:
+                case SleeperOrder() if action.to == self._link.address:
+                    self._neighbour.take(replace(action, sender=action.to))
                 case Message():
                     self._send(action)
                 case RequestEnded():

@@ -102,6 +102,7 @@ class Operator:
                         found[key] = box
                 elif (listing := _listing_in(reply)) and listing.overview:
                     online = {load.node for load in listing.overview.boxes if load.online}
+                    online -= {load.node for load in listing.overview.asleep}
                 lacks_box = online - {node for node, _ in found}
                 lacks_detail = any(box.address and not box.status.detail for box in found.values())
                 timeout_s = (
@@ -109,9 +110,10 @@ class Operator:
                 )
         return [found[key] for key in sorted(found)]
 
-    async def bridge_listing(self) -> ModelListing | None:
+    async def bridge_listing(self, wake: str | None = None) -> ModelListing | None:
         """Return the active bridge's models and overview, or None if no bridge answers soon."""
-        return _listing_in(await self.exchange(_ASK_BRIDGE, self._limits.bridge_silence_s))
+        question = replace(_ASK_BRIDGE, wake=wake)
+        return _listing_in(await self.exchange(question, self._limits.bridge_silence_s))
 
     async def exchange(self, question: Message, timeout_s: float | None = None) -> Message | None:
         """Send a message, and return its first reply, or None if none comes soon."""

@@ -32,6 +32,8 @@ log = logging.getLogger("tokenroom.link")
 _RELAY_CHECK_EVERY_S = 600
 _SILENT = "silent for too long"
 _MOVED_NEAR = "the near way works again"
+_WOKEN = "this machine has slept"
+_HURRY_S, _HURRIED_PAUSE_S = 30, 0.1  # after a suspend, the network takes seconds to come up
 _FIRST_NEAR_RETRY_S = 0.5
 _ROUND_TRIPS_TO_DIAL = 4
 _IN_USE_FOR_HEARTBEATS = 2.5  # a client that waits for an answer sends or hears something sooner
@@ -53,7 +55,7 @@ class WebSocketLink:
         self._delays = Delays()
         self._watch = self._new_watch()
         self._round_trip_s = 0.0
-        self._used_at = -math.inf
+        self._used_at = self._woken_at = -math.inf
         self._has_received = False
         self._replacement: asyncio.Future[OpenRelay | None] | None = None
         """The next connection. It is dialled while the present one is silent, or far."""
@@ -85,6 +87,11 @@ class WebSocketLink:
         if not connection.send(frame, data):
             # Dropping one frame would garble an answer; after a reconnect all is sent again.
             connection.abort("too much is waiting to be sent")
+
+    def redial(self) -> None:
+        self._woken_at = time.monotonic()
+        if self._connection is not None:
+            self._connection.abort(_WOKEN)
 
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
         """Stay connected until cancelled.
@@ -129,7 +136,7 @@ class WebSocketLink:
                 url = display_url(relay.url)
                 log.info("relay_connected", extra={"relay": url, **self._way(relay.url)})
                 cause = await self._use_connection(relay, handle)
-                if cause == _MOVED_NEAR:
+                if cause in (_MOVED_NEAR, _WOKEN):
                     continue
                 reason = f"Lost the relay at {url}: {printable(cause)}."
                 lasted_s = time.monotonic() - since
@@ -139,7 +146,10 @@ class WebSocketLink:
                 handle(LinkDown(reason))
                 last_reason = reason
             if self._replacement is None:
-                await asyncio.sleep(backoff.next_delay(lasted_s))
+                is_hurried = time.monotonic() - self._woken_at < _HURRY_S
+                await asyncio.sleep(
+                    _HURRIED_PAUSE_S if is_hurried else backoff.next_delay(lasted_s)
+                )
 
     def _way(self, url: str) -> dict[str, str]:
         if not any(map(ways.is_far, self._urls)):

@@ -29,6 +29,15 @@ class CardState(StrEnum):
     FAILED = "failed"
 
 
+class Rest(StrEnum):
+    """Why a card or a box does not serve, though nothing is wrong with it."""
+
+    PAUSED = "paused"
+    YIELDED = "yielded"
+    ASLEEP = "asleep"
+    WAKING = "waking"
+
+
 # Plain strings on the wire: a later release may add states.
 LOADED_STATES = (CardState.READY, CardState.RESTARTING, CardState.COOLING)
 
@@ -41,6 +50,8 @@ class CardReport(CamelWire):
     gpu_name: str = Field(default="", max_length=NAME_CHARS)
     ctx: Natural = 0
     state: Name = CardState.READY
+    rest: Name | None = None
+    """A `Rest`. Its box then reports the state `draining`, which older peers take for away."""
     slots: Natural = 0
     """How many requests it serves at once; 0 if unknown."""
     pool: Natural | None = None
@@ -69,6 +80,10 @@ class CardReport(CamelWire):
     """When those files were written, or else when it began to serve, in seconds since 1970."""
     unpinned_mib: Natural | None = None
     """Set if it has no pin, so that it may give way: how much of its place's capacity it takes."""
+
+    @property
+    def shown_state(self) -> str:
+        return self.rest or self.state
 
     @property
     def may_be_exclusive(self) -> bool:
@@ -109,6 +124,10 @@ class BoxReport(CamelWire):
     models: Annotated[list[CardReport], Field(max_length=1024, fail_fast=True)] = []
     agent: AgentInfo | None = None
     library: LibraryReport | None = None
+    rest: Name | None = None
+    """`paused` or `asleep`."""
+    sleep_id: Name | None = None
+    """Set while its neighbours are to remember that it may sleep."""
 
 
 def instance_id(node: str) -> str:
@@ -170,6 +189,8 @@ class ModelInfo(CamelWire):
     """Why it is not loaded, or lacks some of its copies."""
     unload_in_s: float | None = None
     """When it will be unloaded if no request comes."""
+    asleep: bool | None = None
+    """True if only sleeping boxes could serve it. A request for it wakes one."""
 
     @property
     def is_loaded(self) -> bool:
@@ -177,8 +198,9 @@ class ModelInfo(CamelWire):
 
     @property
     def can_answer(self) -> bool:
-        """Whether a card serves it now, or a request would have it loaded."""
-        return bool(self.available) or self.state not in (None, ModelState.UNAVAILABLE)
+        """Whether a card serves it now, or a request would have it loaded or a box woken."""
+        is_at_hand = bool(self.available or self.asleep)
+        return is_at_hand or self.state not in (None, ModelState.UNAVAILABLE)
 
     def can(self, name: str) -> bool:
         """Return whether it has a feature or a capability, such as `rerank` or `vision`."""
@@ -207,7 +229,7 @@ def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
                     instance_id=box.instance_id,
                     gpu=card.gpu,
                     gpu_name=card.gpu_name,
-                    state=card.state,
+                    state=card.shown_state,
                     degraded=card.degraded,
                 )
                 for box, card in pairs

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from tokenroom_protocol import messages as m
-from tokenroom_protocol import weights_codec
+from tokenroom_protocol import sleep_codec, weights_codec
 from tokenroom_protocol.commands import CommandType
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.frames import ROLES, Frame, JunkFrameError, Payload, Role, Type, is_address
@@ -86,6 +86,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
             return m.ClusterResponse(outcome=RawOutcome(payload))
         case Type.RESPONSE if "weights" in payload and frame.to and frame.sender:
             return weights_codec.read(payload)
+        case Type.RESPONSE if "sleep" in payload and frame.to and frame.sender:
+            return sleep_codec.read(payload)
         case Type.RESPONSE if "cancel" in payload and frame.to is not None:
             return m.DropAttempt(term=_read_term(payload))
         case Type.RESPONSE if "held" in payload and frame.sender is not None:
@@ -100,7 +102,8 @@ def _read(frame: Frame, payload: Payload) -> m.Message:  # noqa: C901 (one case 
         case Type.CLUSTER_MODELS_REQUEST:
             own = payload if frame.sender else {}
             keep = KeepLoaded.from_payload(own["keepLoaded"]) if "keepLoaded" in own else None
-            return m.ListModels(with_overview=own.get("detail") is True, keep=keep)
+            wake = own["wake"] if isinstance(own.get("wake"), str) else None
+            return m.ListModels(with_overview=own.get("detail") is True, keep=keep, wake=wake)
         case Type.CLUSTER_MODELS if frame.to == Role.BRIDGES and frame.sender is not None:
             return m.BridgeHeartbeat(status=BridgeStatus.from_payload(payload.get("bridge", {})))
         case Type.CLUSTER_MODELS if frame.to == Role.CLIENTS:
@@ -178,7 +181,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
 
         case m.ListModels():
             keep = {"keepLoaded": message.keep.to_payload()} if message.keep else {}
-            return Type.CLUSTER_MODELS_REQUEST, {"detail": message.with_overview, **keep}
+            wake = {"wake": message.wake} if message.wake else {}
+            return Type.CLUSTER_MODELS_REQUEST, {"detail": message.with_overview, **keep, **wake}
         case m.ModelsReply():
             return Type.CLUSTER_MODELS, message.listing.fields
         case m.BridgeHeartbeat():
@@ -210,6 +214,8 @@ def _write(message: m.Message) -> tuple[Type, Payload]:  # noqa: C901 (one case 
             return Type(message.type), message.signed.fields | {"targetInstance": message.target}
     if isinstance(message, m.WeightsMessage):
         return Type.RESPONSE, weights_codec.write(message)
+    if isinstance(message, m.SleepMessage):
+        return Type.RESPONSE, sleep_codec.write(message)
     raise TypeError(f"{type(message).__name__} is only a base class of messages.")
 
 

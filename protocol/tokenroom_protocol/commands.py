@@ -69,12 +69,14 @@ class Order(CamelWire):
     engine: EngineOrder | None = None
     logs: Flag | None = None
     """Send the engines' logs in the receipt."""
+    pause: Flag | None = None
+    """Give all cards back to the machine's owner. False resumes."""
 
     @property
     def first_box_version(self) -> int:
         """The first version of a box that understands all of this order."""
         is_new = self.fit or self.inspect or self.engine or self.logs or self.beside
-        if is_new or (self.options and self.options.tuning.is_set):
+        if is_new or self.pause is not None or (self.options and self.options.tuning.is_set):
             return 3
         return 2 if self.options else 1
 
@@ -169,6 +171,7 @@ class NoticeKind(StrEnum):
     PIN = "pin"
     ENGINE = "engine"
     LIBRARY = "library"
+    REST = "rest"
 
 
 class Notice(CamelWire):
@@ -266,6 +269,10 @@ class BoxDetail(CamelWire):
     found: list[FoundModel] = []
     transfers: list[Transfer] = []
     draining: Flag = False
+    yielded: dict[str, str] = {}
+    """By GPU: why it is left to another program."""
+    stays_awake: str | None = None
+    """Why it does not sleep, although it is idle and has --sleep-after."""
     heartbeat_s: Annotated[float, Field(ge=1e-6)] = 1
     release: str | None = None
     """The box's release of tokenroom, such as 0.1.0."""

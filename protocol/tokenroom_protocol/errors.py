@@ -59,6 +59,11 @@ class ModelUnavailableError(TokenroomError):
         """The boxes that had the model and were lost lately. If there are any, a retry may help."""
         return self._names("lostBoxes")
 
+    @property
+    def paused_boxes(self) -> list[str]:
+        """The boxes that have the model on a card which is paused or yielded."""
+        return self._names("pausedBoxes")
+
     def naming_only(self, may_name: Callable[[str], bool]) -> "ModelUnavailableError":
         """Return this error without the loaded models that its reader must not learn of."""
         names = list(filter(may_name, self.available))
@@ -191,6 +196,13 @@ def model_unavailable(
         sentences.append(_loaded(names) if names else none)
     details = {"available": names} | ({"lostBoxes": lost} if lost else {})
     return ModelUnavailableError(" ".join(sentences), details)
+
+
+def model_paused(model: str, why: str, loaded: Iterable[str], boxes: list[str]) -> TokenroomError:
+    names = sorted(loaded)
+    message = f"No card serves {repr(model) if model else 'a model'} now. {why}"
+    details = {"available": names, "pausedBoxes": boxes}
+    return ModelUnavailableError(f"{message} {_loaded(names)}" if names else message, details)
 
 
 def _loaded(names: list[str]) -> str:

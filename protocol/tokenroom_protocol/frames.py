@@ -89,6 +89,10 @@ class Frame:
     def is_weights(self) -> bool:
         return self.type is Type.RESPONSE and "weights" in self.payload
 
+    @property
+    def is_about_sleep(self) -> bool:
+        return self.type is Type.RESPONSE and "sleep" in self.payload
+
 
 class JunkFrameError(ValueError):
     """The data is not a frame of this protocol. Receivers drop it."""

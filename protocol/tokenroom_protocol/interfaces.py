@@ -63,6 +63,9 @@ class Link(Protocol):
         Raises BadRequestError if the message is too large for a frame.
         """
 
+    def redial(self) -> None:
+        """Connect anew as soon as the network is up. No connection outlasts a suspend."""
+
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
         """Stay connected until cancelled, and pass each message for this peer to `handle`."""
 

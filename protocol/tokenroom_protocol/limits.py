@@ -90,6 +90,16 @@ class Limits(BaseModel):
     slow_tokens_per_s: Annotated[float, Field(gt=0)] = 2
     command_age_s: Seconds = 300
 
+    # Pausing, yielding and sleeping
+    pause_grace_s: Seconds = 10
+    sleep_busy_percent: Count = 50
+    sleep_announce_s: Seconds = 2
+    sleep_start_s: Seconds = 30
+    wake_s: Seconds = 90
+    wake_repeat_s: Seconds = 0.5
+    wake_after_s: Seconds = 10
+    wake_retry_s: Seconds = 300
+
     # Weights
     search_s: Seconds = 10
     search_entries: Count = 100_000

@@ -12,6 +12,7 @@ from tokenroom_protocol.frames import Payload
 from tokenroom_protocol.jobs import NO_DISPATCH, BridgeStatus, Dispatch, JobInfo, ReceivedText
 from tokenroom_protocol.library import KeepLoaded, SignedLibrary, Step
 from tokenroom_protocol.payloads import Raw, RawOutcome, RawWork
+from tokenroom_protocol.sleep import Sleeper, SleeperAction
 from tokenroom_protocol.work.base import Delta
 
 
@@ -106,6 +107,8 @@ class ListModels(Message):
     with_overview: bool = False
     keep: KeepLoaded | None = None
     """The sender repeats it until the list shows the model as loaded."""
+    wake: str | None = None
+    """The name of a sleeping box that is to be woken."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -289,6 +292,45 @@ class RefuseWeights(Message):
 
 
 WeightsMessage = FindWeights | WeightsOffer | ReadWeights | WeightsBlock | RefuseWeights
+
+
+# About sleeping boxes. But for `KeptSleepers`, the request id is that of the `Sleeper`.
+
+
+@dataclass(slots=True, kw_only=True)
+class AnnounceSleep(Message):
+    """Asks boxes and bridges to listen on their LANs for a box that is about to sleep."""
+
+    sleeper: Sleeper
+
+
+@dataclass(slots=True, kw_only=True)
+class WakeOffer(Message):
+    """Tells that box that a neighbour has heard it on the LAN."""
+
+    keeps: list[str]
+    """The other sleeping boxes that the neighbour could wake."""
+    is_same_machine: bool = False
+    """Whether the neighbour would fall asleep with it."""
+
+
+@dataclass(slots=True, kw_only=True)
+class KeptSleepers(Message):
+    """Tells the bridges, at every heartbeat, which boxes a neighbour could wake."""
+
+    ids: dict[str, str]
+    """By node."""
+    described: Sleeper | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class SleeperOrder(Message):
+    """Tells a neighbour what to do about a sleeping box."""
+
+    action: SleeperAction
+
+
+SleepMessage = AnnounceSleep | WakeOffer | KeptSleepers | SleeperOrder
 
 
 # From the operator and from the relay

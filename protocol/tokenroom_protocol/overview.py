@@ -22,6 +22,15 @@ class BoxLoad(CamelWire):
     """A lost box stays listed for as long as it may return."""
     cards: list[CardLoad] = []
     line: LineReport | None = None
+    rest: str | None = None
+    """`paused`, `asleep` or `waking`."""
+
+
+class AsleepBox(BoxLoad):
+    neighbours: Natural = 0
+    """How many of those that could wake it are online."""
+    fault: str | None = None
+    """Why it did not wake when it was last needed."""
 
 
 class GoneBox(BoxLoad):
@@ -64,6 +73,8 @@ class Overview(CamelWire):
     boxes: list[BoxLoad] = []
     gone: list[GoneBox] = []
     """The boxes that were lost lately and have not returned."""
+    asleep: list[AsleepBox] = []
+    """The sleeping boxes. For a moment, one may be among `boxes` too."""
     waiting: dict[str, Natural] = {}
     """By model."""
     outcomes: dict[str, Natural] = {}

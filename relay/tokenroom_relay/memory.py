@@ -48,6 +48,9 @@ class MemoryLink:
             room, peer = self._membership
             room.route(peer, frame, frames.encode(frame, self.address, self._rooms.limits))
 
+    def redial(self) -> None:
+        pass  # the relay sleeps and wakes with us
+
     async def run(self, handle: Callable[[LinkEvent], None]) -> None:
         while True:
             await self._stay_in_room(handle)

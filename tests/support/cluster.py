@@ -115,8 +115,8 @@ class Cluster:
         await asyncio.sleep(0)
 
     async def bridge(self, **changes):
-        link = WebSocketLink(self.settings(**changes), Role.BRIDGES)
-        self.bridge_task = self.run(BridgeService(link, self.limits).run())
+        link = WebSocketLink(settings := self.settings(**changes), Role.BRIDGES)
+        self.bridge_task = self.run(BridgeService(link, self.limits, settings.home).run())
         return self.bridge_task
 
     async def engine(self, kind=ScriptedEngine, **options):

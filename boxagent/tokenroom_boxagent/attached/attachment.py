@@ -65,6 +65,10 @@ class Attachment:
         return [pin for pin in self.store.pins if pin.engine == self.spec.address]
 
     @property
+    def _wanted_pins(self) -> list[Pin]:
+        return [] if self.box.is_paused else self.pins
+
+    @property
     def was_contacted(self) -> bool:
         return self._answered_at is not None or bool(self._fault)
 
@@ -93,6 +97,7 @@ class Attachment:
     async def pin(self, pin: Pin, progress: Progress, holders: Iterable[Holder]) -> str:
         """Load a model and save its pin. `holders` are other boxes' cards with the same name."""
         keeper = self._require_keeper()
+        self.box.refuse_if_given_back(self.gpu)
         if pin.slots or pin.draft or pin.options.pooling:
             raise BadRequestError(
                 f"{self.gpu} takes slots, drafts and pooling only from its own settings."
@@ -200,10 +205,10 @@ class Attachment:
         backoff = Backoff(first_s=2 * step_s, longest_s=60 * step_s, healthy_s=120 * step_s)
         loaded_at = time.monotonic()
         while True:
-            pause_s = step_s
+            pause_s, was_paused = step_s, self.box.is_paused
             try:
                 async with self._changing_pins:
-                    if await keeper.apply(self.pins):
+                    if await keeper.apply(self._wanted_pins):
                         pause_s = backoff.next_delay(time.monotonic() - loaded_at)
                         loaded_at = time.monotonic()
             except TokenroomError:
@@ -211,12 +216,17 @@ class Attachment:
             except Exception:
                 log.exception("engine_failed")
                 pause_s = backoff.next_delay(0)
-            await asyncio.sleep(pause_s)
+            await self._wait_for_change_of_pause(pause_s, was_paused=was_paused)
+
+    async def _wait_for_change_of_pause(self, timeout_s: float, *, was_paused: bool) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self.box.until(lambda: self.box.is_paused != was_paused)
 
     async def _apply_pins(self) -> None:
         with contextlib.suppress(TokenroomError):
             if self._keeper is not None:
-                await self._keeper.apply(self.pins)
+                await self._keeper.apply(self._wanted_pins)
                 await self._refresh_cards()
 
     async def _wait_until_warm(self, pin: Pin) -> Card:

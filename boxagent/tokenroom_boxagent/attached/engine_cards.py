@@ -98,7 +98,7 @@ class EngineCards:
             warm_up.task = self.group.create_task(self._warm_up(card, model, warm_up))
 
     async def _warm_up(self, card: Card, model: EngineModel, warm_up: _WarmUp) -> None:
-        if card.closed:  # its model is about to be unloaded
+        if card.closed or self.box.is_paused:  # its model is about to be unloaded, or is not ours
             return
         try:
             async with asyncio.timeout(self.box.limits.engine_start_s):

@@ -11,8 +11,16 @@ from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.pins import Pin
 from tokenroom_common import exclusive_names
 from tokenroom_protocol import cards
-from tokenroom_protocol.cards import LOADED_STATES, AgentInfo, BoxReport, CardReport, CardState
+from tokenroom_protocol.cards import (
+    LOADED_STATES,
+    AgentInfo,
+    BoxReport,
+    CardReport,
+    CardState,
+    Rest,
+)
 from tokenroom_protocol.commands import KEPT_SAMPLES, CardDetail, Notice, NoticeKind
+from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.library import LibraryReport
 from tokenroom_protocol.limits import Limits
@@ -44,6 +52,14 @@ class Box:
         self._load_report_due = False
         self.announces_load = True
         """False behind a plain relay, which would hand each extra heartbeat to every peer."""
+        self.is_paused = False
+        self.yielded: dict[str, str] = {}
+        """By GPU: why it is left to another program. Call `announce_change` after a change."""
+        self.is_asleep = False
+        self.sleep_id: str | None = None
+        self.stays_awake: str | None = None
+        self.active_at = time.monotonic()
+        """When a request or a command last began or ended."""
 
     def new_card(self, model: str, gpu: str, gpu_name: str, source: str = "") -> Card:
         return Card(model, gpu, gpu_name, source, self.limits, self.announce_change)
@@ -117,6 +133,30 @@ class Box:
         self._closed_as = state
         self.announce_change()
 
+    def rest_of(self, gpu: str) -> Rest | None:
+        """Return why a card takes no requests, if it rests. It may be a group, such as `0,1`."""
+        if self.is_paused:
+            return Rest.PAUSED
+        if self.yielded and not self.yielded.keys().isdisjoint(gpu.split(",")):
+            return Rest.YIELDED
+        return Rest.ASLEEP if self.is_asleep else None
+
+    def gives_back(self, gpu: str) -> bool:
+        """Return whether a card's memory is to be freed for the machine's owner."""
+        return self.rest_of(gpu) in (Rest.PAUSED, Rest.YIELDED)
+
+    def why_given_back(self, gpu: str) -> str:
+        if self.is_paused:
+            return f"The box {self.node!r} is paused. `tokenroom resume` brings it back."
+        return f"The box {self.node!r} has left card {gpu} to another program, until that is done."
+
+    def refuse_if_given_back(self, gpu: str) -> None:
+        if self.gives_back(gpu):
+            raise BadRequestError(self.why_given_back(gpu))
+
+    def note_activity(self) -> None:
+        self.active_at = time.monotonic()
+
     async def idle(self) -> None:
         for card in list(self.cards):
             await card.traffic.idle()
@@ -140,11 +180,17 @@ class Box:
             models=models,
             agent=agent,
             library=library,
+            rest=Rest.ASLEEP if self.is_asleep else Rest.PAUSED if self.is_paused else None,
+            sleep_id=self.sleep_id,
         )
 
     def _card_report(self, card: Card) -> CardReport:
         if card.left_out:  # bridges of every release send nothing to a failed card
             return card.report().model_copy(update={"state": CardState.FAILED})
+        if (rest := self.rest_of(card.gpu)) and (
+            rest != Rest.ASLEEP or card.state in LOADED_STATES
+        ):
+            return card.report().model_copy(update={"state": CardState.DRAINING, "rest": rest})
         if self._closed_as and card.state in LOADED_STATES:
             return card.report().model_copy(update={"state": self._closed_as})
         return card.report()

@@ -72,7 +72,7 @@ async def _cool_down(box: Box, card: Card, backoff: Backoff, healthy_s: float) -
         card.cool_as(CardState.FAILED if given_up else CardState.COOLING)
         await asyncio.sleep(backoff.next_delay(healthy_s))
         healthy_s = 0
-        if await card.probe():
+        if not box.gives_back(card.gpu) and await card.probe():
             card.failures = 0
     card.cool_as(None)
 

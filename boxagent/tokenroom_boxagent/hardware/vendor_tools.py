@@ -2,18 +2,15 @@
 
 import functools
 import json
-import os
 import platform
 import re
-import shutil
-import subprocess
 from typing import Any
 
 import psutil
 
+from tokenroom_boxagent.system.tools import output_of
 from tokenroom_protocol.commands import Device
 
-_TOOL_TIMEOUT_S = 5
 _ROCM_FLAGS = (
     *("--showproductname", "--showuniqueid", "--showuse", "--showtemp", "--showpower"),
     *("--showmeminfo", "vram", "--json"),
@@ -70,15 +67,10 @@ def _apple_chip() -> str | None:
 
 def _run_tool(tool: str, *arguments: str) -> dict[str, Any]:
     """Run a tool and return the JSON that it prints. Empty if the tool is missing or fails."""
-    path = os.pathsep.join([os.environ.get("PATH", ""), "/opt/rocm/bin", "/usr/sbin"])
-    if (program := shutil.which(tool, path=path)) is None:
-        return {}
+    output = output_of(tool, *arguments)
     try:
-        output = subprocess.run(
-            [program, *arguments], capture_output=True, timeout=_TOOL_TIMEOUT_S, check=False
-        ).stdout.decode(errors="replace")
         # Warnings may stand before and after the JSON.
         report: dict[str, Any] = json.JSONDecoder().raw_decode(output, output.index("{"))[0]
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+    except ValueError:
         return {}
     return report

@@ -25,7 +25,8 @@ class Places:
         pins = loader.store.pins + [e.pin for e in running if e.card.unpinned_mib is None]
         pinned = layout.keys_of(name for pin in pins for name in pin.devices)
         keys = map(key_of, layout.preferred or layout.cards)
-        return {(g := layout.group_of([key])).gpu: g for key in keys if key not in pinned}
+        groups = (layout.group_of([key]) for key in keys if key not in pinned)
+        return {group.gpu: group for group in groups if not loader.box.rest_of(group.gpu)}
 
     def residents(self, group: DeviceGroup) -> list[ManagedEngine]:
         return self._loader.assignment.engines_on(group.keys)

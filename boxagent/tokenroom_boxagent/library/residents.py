@@ -21,7 +21,7 @@ from tokenroom_boxagent.managed.launch import Launch
 from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.managed_engine import ManagedEngine
 from tokenroom_boxagent.weights.store import WeightStore
-from tokenroom_protocol.cards import CardState
+from tokenroom_protocol.cards import CardState, ModelInfo
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import BadRequestError
 from tokenroom_protocol.library import Entry, LibraryReport, Place, Step, StepAction
@@ -59,6 +59,21 @@ class Residents:
             failures=self._failures.current(),
             last_step=self._last_step,
         )
+
+    def loadable(self) -> list[ModelInfo]:
+        """Return the library's models that this box could load on one of its places."""
+        report = self.report()
+        fitting = {name for place in report.places for name in place.needs_mib} if report else set()
+        return [
+            ModelInfo(
+                model=name,
+                ctx=entry.ctx or 0,
+                capabilities=entry.traits.capabilities,
+                features=entry.traits.features,
+            )
+            for name, entry in self.sizer.entries.items()
+            if name in fitting
+        ]
 
     def take_step(self, step: Step) -> None:
         """Begin a step. One that does not suit the box as it is now is ignored."""
@@ -122,7 +137,7 @@ class Residents:
             starter.card.unpinned_mib = memory_mib
 
     def _remove_unwanted(self) -> None:
-        """Unload the engines that have failed, and those that the library no longer stands for."""
+        """Unload the engines that have failed, have left the library, or hold a card given back."""
         claims, running = self._engines.claims, self._engines.all
         self._entry_of = {e: entry for e, entry in self._entry_of.items() if e in running}
         unwanted = [
@@ -130,6 +145,7 @@ class Residents:
             for engine, entry in self._entry_of.items()
             if engine.card.state in (CardState.FAILED, CardState.UNLOADING)
             or not self.sizer.is_current(entry)
+            or self._box.gives_back(engine.card.gpu)
         ]
         starter = self._loader.unsaved_starter
         if starter and starter in running and starter.pin.model in self.sizer.entries:
@@ -178,11 +194,11 @@ class Residents:
             return
         self._entry_of[engine] = entry
         self._engines.add(engine)
-        await self._box.until(lambda: not card.is_loading)
+        await self._box.until(lambda: not card.is_loading or self._box.gives_back(card.gpu))
         if card.warm:
             self._failures.clear(entry.model, group.gpu)
             return
-        if not card.closed:  # or `_remove_unwanted` has seen it first
+        if not (card.closed or card.is_loading):  # or `_remove_unwanted` has seen it first
             self._note_failed_engine(engine, entry)
         await self._engines.unload(engine, no_progress)
 

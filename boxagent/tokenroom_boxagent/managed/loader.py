@@ -96,6 +96,7 @@ class ModelLoader:
             choosing = build_for(pin, self.builds, self.settings, progress)
             build = await self.pending.run(pin.model, gpu, choosing)
             group = self.assignment.for_load(pin, gpu, build)
+            self.box.refuse_if_given_back(group.gpu)
             with self.engines.claims.for_command(group.keys):
                 waiting = self.engines.claims.wait_for_library(group.keys, progress)
                 await self.pending.run(pin.model, group.gpu, waiting)

@@ -28,6 +28,8 @@ class ManagedEngine:
     launch: Launch | None = None
     task: asyncio.Task[None] | None = None
     """The task of its supervisor."""
+    is_running: bool = False
+    """Whether it may have a process. It has none while its card is given back."""
 
     @property
     def memory_bytes(self) -> int:

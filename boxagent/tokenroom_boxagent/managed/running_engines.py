@@ -149,7 +149,7 @@ class RunningEngines:
         await engine.stop()
 
     def _run(self, engine: ManagedEngine) -> None:
-        supervisor = Supervisor(engine, self.builds, self.pid_file, self._log_of)
+        supervisor = Supervisor(self.box, engine, self.builds, self.pid_file, self._log_of)
         engine.task = self.tasks.create_task(supervisor.run())
 
     def _remove(self, engine: ManagedEngine) -> None:

@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import structlog
 
 from tokenroom_boxagent.builds.failures import EngineFailure, FailureCause, explain
 from tokenroom_boxagent.builds.selector import BuildSelector
+from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.engines.base import Engine
 from tokenroom_boxagent.managed import process
@@ -36,6 +37,7 @@ _STARTS_BEFORE_FAILED = 3
 
 @dataclass
 class Supervisor:
+    box: Box
     engine: ManagedEngine
     builds: BuildSelector
     pid_file: PidFile
@@ -45,7 +47,23 @@ class Supervisor:
     """Why the last build failed, until the next one has been tried."""
 
     async def run(self) -> None:
-        """Run the engine until cancelled."""
+        """Run the engine until cancelled, except while its card is given back."""
+        box, engine, card = self.box, self.engine, self.engine.card
+        while True:
+            await box.until(lambda: not box.gives_back(card.gpu))
+            engine.is_running = True
+            try:
+                async with asyncio.TaskGroup() as group:
+                    serving = group.create_task(self._serve())
+                    await box.until(lambda: box.gives_back(card.gpu) and not card.in_flight)
+                    serving.cancel()
+            finally:
+                engine.is_running = False
+            log.info("card_given_back", model=card.model, gpu=card.gpu)
+            # A first load that fails tries other builds. A game's use of memory is no reason to.
+            card.set_state(CardState.LOADING if card.is_loading else CardState.RESTARTING)
+
+    async def _serve(self) -> None:
         engine = self.engine
         try:
             while True:
@@ -127,6 +145,7 @@ class Supervisor:
                 process.running(
                     command, environment, limits.engine_stop_s, self.pid_file, engine_log.add
                 ) as child,
+                self._killed_if_given_back(child),
             ):
                 async with asyncio.timeout(limits.engine_start_s):
                     ready = await self._warm_up(launch, launch.adapter(endpoint), child)
@@ -153,6 +172,15 @@ class Supervisor:
             logged = explain(engine_log.start_lines, None, launch.program_name)
             return 0, logged if logged.names_gpu else EngineFailure(str(error), FailureCause.MODEL)
         return 0, explain(engine_log.start_lines, child.exit_code, launch.program_name)
+
+    @contextlib.asynccontextmanager
+    async def _killed_if_given_back(self, child: EngineProcess) -> AsyncIterator[None]:
+        """The owner is waiting for the memory, and an engine has nothing to save."""
+        try:
+            yield
+        finally:
+            if self.box.gives_back(self.engine.card.gpu):
+                child.signal_group(signal.SIGKILL)
 
     async def _warm_up(self, launch: Launch, server: Engine, child: EngineProcess) -> bool:
         """Wait until the model has loaded and answered. Return False if the process exits first."""

@@ -40,6 +40,10 @@ class CommandRunner:
         self._running: dict[str, Operation] = {}
         self._ended: deque[Operation] = deque(maxlen=_MOST_OPERATIONS)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
     def take(self, message: OperatorCommand, group: asyncio.TaskGroup) -> Receipt | TokenroomError:
         """Start a command, or refuse it. `detail` then shows how it goes on."""
         try:

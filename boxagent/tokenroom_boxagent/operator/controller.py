@@ -29,6 +29,8 @@ from tokenroom_boxagent.managed.loader import ModelLoader
 from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.managed.running_engines import RunningEngines
 from tokenroom_boxagent.managed.whisper_launch import build_for, is_speech_model
+from tokenroom_boxagent.rest.pause import Pause
+from tokenroom_boxagent.rest.sleep import SleepOptions
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
 from tokenroom_boxagent.weights.store import WeightStore
 from tokenroom_protocol.cards import CardState
@@ -59,6 +61,7 @@ class ControllerOptions:
     attached: list[EngineSpec]
     is_starter: bool = False
     """Whether `models` is the starter model, which nobody asked for by a flag."""
+    sleep: SleepOptions | None = None
 
 
 class BoxController:
@@ -81,7 +84,7 @@ class BoxController:
         self._release = version("tokenroom")
         self._devices_listed_at = time.monotonic()
         self._store = store = PinStore(folder / PINS_FILE)
-        self._monitor = monitor = HardwareMonitor(box.limits.list_timeout_s / 2)
+        self.monitor = monitor = HardwareMonitor(box.limits.list_timeout_s / 2)
         notify = partial(box.notify, NoticeKind.ENGINE, "llama-server")
         notify_of_whisper = partial(box.notify, NoticeKind.ENGINE, "whisper-server")
         self._builds = builds = BuildSelector(
@@ -101,10 +104,12 @@ class BoxController:
             Attachment(box, spec, store, monitor, folder, self._has_attachment, is_only=is_only)
             for spec in options.attached
         ]
+        self.pause = Pause(box, folder, engines, self._attachments)
 
     async def start(self, progress: Progress) -> None:
         options = self._options
         self._tasks.create_task(self._weights.run())
+        await self.pause.restore()
         await self._loader.start(options.models, progress, is_starter=options.is_starter)
         for attachment in self._attachments:
             self._tasks.create_task(attachment.run())
@@ -123,7 +128,7 @@ class BoxController:
 
     async def detail(self) -> BoxDetail:
         hardware, stored, found = await asyncio.gather(
-            self._monitor.read(), self._inventory.unused(), self._weights.found()
+            self.monitor.read(), self._inventory.unused(), self._weights.found()
         )
         layout, now = self._assignment.layout, time.monotonic()
         if layout.lacks_readings and now - self._devices_listed_at > _DEVICE_LIST_AGE_S:
@@ -142,6 +147,8 @@ class BoxController:
             found=found,
             transfers=self._weights.transfers,
             draining=self._draining,
+            yielded=self._box.yielded,
+            stays_awake=self._box.stays_awake,
             heartbeat_s=self._box.limits.heartbeat_s,
             release=self._release,
         )
@@ -155,7 +162,11 @@ class BoxController:
                 message = await self._unload(order, progress)
             case CommandType.REMOVE:
                 message = await self._inventory.remove(order, progress)
+            case CommandType.LOAD if order.pause is not None:
+                message = await self.pause.obey_operator(progress, paused=order.pause)
             case CommandType.LOAD if order.engine:
+                for engine in self._engines.all:  # each has to be tried with the new build
+                    self._box.refuse_if_given_back(engine.card.gpu)
                 message = await switch_build(self._loader, order.engine, progress)
             case CommandType.LOAD if order.fit:
                 return await self._fit(order, progress)

@@ -8,6 +8,7 @@ import time
 import structlog
 
 from tokenroom_boxagent.operator.commands import CommandRunner
+from tokenroom_boxagent.rest.sleep import Sleep
 from tokenroom_boxagent.room.library_messages import LibraryMessages
 from tokenroom_boxagent.room.line_report import steady_report
 from tokenroom_boxagent.room.requests import RoomRequests
@@ -24,6 +25,8 @@ from tokenroom_protocol.text import shorten
 
 log = structlog.get_logger()
 
+_KEEP_AWAKE = (messages.OperatorCommand, messages.LibraryStep, messages.ReadWeights)
+
 
 class Agent:
     def __init__(
@@ -33,6 +36,7 @@ class Agent:
         commands: CommandRunner,
         weights: WeightStore,
         library: LibraryMessages,
+        sleep: Sleep,
     ) -> None:
         self._box, self._limits = backend.box, backend.box.limits
         self._admission = backend.admission
@@ -41,6 +45,7 @@ class Agent:
         self._weights = weights
         weights.connect(link)
         self._library = library
+        self._sleep = sleep
         self._requests = RoomRequests(backend, link)
         self._tasks = asyncio.TaskGroup()
         self._want_details = asyncio.Queue[tuple[str, str | None]](self._limits.waiting_per_model)
@@ -58,11 +63,14 @@ class Agent:
                 group.create_task(self._send_heartbeats())
                 group.create_task(self._send_details())
                 group.create_task(self._library.run())
+                group.create_task(self._sleep.run())
         finally:
             await self._requests.cancel_all()
 
     def _handle(self, event: LinkEvent) -> None:  # noqa: C901 (one case for each message)
         self._weights.handle(event)
+        if isinstance(event, _KEEP_AWAKE) and event.to == self._link.address:
+            self._box.note_activity()
         match event:
             case messages.BoxRequest() if self._is_for_us(event):
                 self._requests.take_request(event)
@@ -102,6 +110,8 @@ class Agent:
             case messages.LibraryStep() if event.to == self._link.address:
                 if self._requests.accept_term(event.step.term):
                     self._library.residents.take_step(event.step)
+            case messages.AnnounceSleep() | messages.WakeOffer() | messages.SleeperOrder():
+                self._sleep.take(event)
             case LinkUp():
                 self._connections += 1
                 self._box.announces_load = event.extensions

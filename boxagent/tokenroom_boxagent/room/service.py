@@ -15,11 +15,15 @@ from tokenroom_boxagent.managed.pid_file import PidFile
 from tokenroom_boxagent.operator.commands import CommandRunner
 from tokenroom_boxagent.operator.controller import BoxController, ControllerOptions
 from tokenroom_boxagent.operator.verifier import CommandVerifier
+from tokenroom_boxagent.rest.handover import end_last_answers
+from tokenroom_boxagent.rest.idleness import Idleness
+from tokenroom_boxagent.rest.sleep import Sleep
 from tokenroom_boxagent.room.agent import Agent
 from tokenroom_boxagent.room.library_messages import LibraryMessages
 from tokenroom_boxagent.serving.backend import BoxBackend
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress, run_in_thread
+from tokenroom_common.neighbour import Neighbour
 from tokenroom_protocol.cards import CardState
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import SetupError
@@ -68,11 +72,14 @@ class BoxService:
                 self._controller = controller
                 commands = CommandRunner(controller, verifier)
                 messages = LibraryMessages(library, controller.residents, link, box.limits)
-                agent = Agent(self.backend, link, commands, controller.weights, messages)
+                sleep = self._new_sleep(link, controller, commands)
+                agent = Agent(self.backend, link, commands, controller.weights, messages, sleep)
                 group.create_task(verifier.follow_keys(library.read))
                 group.create_task(controller.residents.run())
                 group.create_task(agent.run())
                 group.create_task(watch_health(box))
+                group.create_task(controller.pause.follow_owner())
+                group.create_task(end_last_answers(box))
                 for side_task in side_tasks:
                     group.create_task(side_task())
                 # A box with saved pins or engines stays up, so that its operator can repair it.
@@ -85,6 +92,20 @@ class BoxService:
         await self.box.idle()
         await asyncio.sleep(_FLUSH_S)
 
+    def _new_sleep(self, link: Link, controller: BoxController, commands: CommandRunner) -> Sleep:
+        box, options = self.box, self._options.sleep
+        neighbour = Neighbour(link.send, self._options.state_folder, box.limits)
+        if options is None:
+            return Sleep(box, link, neighbour, controller.residents.loadable)
+
+        def is_fetching() -> bool:
+            return commands.is_busy or bool(controller.weights.transfers)
+
+        idleness = Idleness(
+            box, options.after_s, options.relay_hosts, controller.monitor, is_fetching
+        )
+        return Sleep(box, link, neighbour, controller.residents.loadable, options.command, idleness)
+
     async def _lock_state_folder(self, held: contextlib.ExitStack) -> None:
         try_lock = partial(locks.try_lock_state, self._options.state_folder, held)
         if not await run_in_thread(try_lock):
@@ -96,5 +117,9 @@ class BoxService:
     async def _fail_if_nothing_loads(self) -> None:
         cards = list(self.box.cards)
         await self.box.until(lambda: all(card.state != CardState.LOADING for card in cards))
-        if cards and all(card.state == CardState.FAILED for card in cards):
+        if (
+            cards
+            and all(card.state == CardState.FAILED for card in cards)
+            and not self.box.is_paused
+        ):
             raise SetupError(f"Cannot load {cards[0].model!r}: {cards[0].fault.rstrip('.')}.")

@@ -33,7 +33,10 @@ class Admission:
 
     def models_meant(self, kind: WorkKind, model: str | None) -> list[str]:
         """Return the box's models that a request could mean. It can be served if there is one."""
-        working = [card for card in self._box.cards if card.state != CardState.FAILED]
+        box = self._box
+        working = [
+            c for c in box.cards if c.state != CardState.FAILED and not box.gives_back(c.gpu)
+        ]
         models = {card.model: card.engine_model.capabilities for card in working}
         return [name for name in models if name == model] if model else kind.likely_models(models)
 
@@ -54,6 +57,7 @@ class Admission:
             raise errors.overloaded("waiting_bytes", limits.waiting_bytes)
         self._held[key] += 1
         self._held_bytes += size
+        self._box.note_activity()
         try:
             yield names[0]
         finally:
@@ -61,6 +65,7 @@ class Admission:
             if not self._held[key]:
                 del self._held[key]
             self._held_bytes -= size
+            self._box.note_activity()
 
     async def choose_card(self, work: Work[Any], model: str, dispatch: Dispatch) -> Card:
         """Return the least busy ready card with the model. A direct request may wait for one."""
@@ -68,8 +73,11 @@ class Admission:
         while True:
             if box.is_closed:
                 raise OverloadedError(f"The box {box.node!r} is draining, and takes no requests.")
+            if box.is_asleep and not dispatch.job:  # it has yet to notice that it is awake
+                await box.changed.wait()
+                continue
             holders = [c for c in box.cards if c.model == model and dispatch.gpu in (None, c.gpu)]
-            holders = [card for card in holders if not card.left_out]
+            holders = [card for card in holders if not (card.left_out or box.rest_of(card.gpu))]
             able = [c for c in holders if not c.warm or features <= c.engine_model.features]
             if holders and not able:
                 raise unsupported(model, features - holders[0].engine_model.features)
@@ -84,8 +92,11 @@ class Admission:
             await box.changed.wait()
 
     def _not_loaded(self, model: str | None) -> TokenroomError:
-        node = self._box.node
-        loaded = sorted({card.model for card in self._box.cards if card.state in LOADED_STATES})
+        box, node = self._box, self._box.node
+        loaded = sorted({card.model for card in box.report().models if card.state in LOADED_STATES})
+        for card in box.cards:
+            if model in (None, card.model) and box.gives_back(card.gpu):
+                return ModelNotLoadedError(box.why_given_back(card.gpu), {"loadedModels": loaded})
         if not loaded:
             return NoModelLoadedError(f"The box {node!r} has no model loaded.")
         return ModelNotLoadedError(

@@ -103,7 +103,7 @@ class Run(Generic[AnyResult]):
             self._on_progress()
 
     def abort(self, engine_fault: str | None) -> None:
-        """End the run with an error that sends it to another card. None means a drain."""
+        """End the run with an error that sends it elsewhere. None means a drain or a pause."""
         if self._abort_error or self._deadline.expired():
             return
         if engine_fault is not None:
@@ -112,6 +112,8 @@ class Run(Generic[AnyResult]):
             self._abort_error = EngineDownError(
                 engine_fault, {"suspect": True} if is_suspect else {}
             )
+        elif self._box.gives_back(self.card.gpu):
+            self._abort_error = EngineDownError(self._box.why_given_back(self.card.gpu))
         elif self._has_reached_engine:
             self._abort_error = EngineDownError("The card was drained.")
         else:

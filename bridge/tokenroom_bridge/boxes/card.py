@@ -184,4 +184,5 @@ class Box:
             for card in self.cards.values()
         ]
         line = self.report.agent.line if self.report.agent else None
-        return BoxLoad(node=self.report.node, online=self.lost_at is None, cards=cards, line=line)
+        node, rest = self.report.node, self.report.rest
+        return BoxLoad(node=node, online=self.lost_at is None, cards=cards, line=line, rest=rest)

@@ -5,10 +5,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenroom_bridge.boxes.card import Box, Card
+from tokenroom_bridge.boxes.sleeping_box import SleepingBox, with_sleepers
 from tokenroom_bridge.boxes.speed import ModelStats
 from tokenroom_common import exclusive_names
 from tokenroom_protocol import cards, errors
-from tokenroom_protocol.cards import LOADED_STATES, BoxReport, CardState, ModelInfo
+from tokenroom_protocol.cards import (
+    LOADED_STATES,
+    BoxReport,
+    CardReport,
+    CardState,
+    ModelInfo,
+    Rest,
+)
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.interfaces import LineSpeed
@@ -23,6 +31,11 @@ class Offer(NamedTuple):
     ctx: int
     features: frozenset[str]
 
+    @classmethod
+    def of(cls, report: CardReport) -> "Offer":
+        known = None if report.capabilities is None else frozenset(report.capabilities)
+        return cls(known, report.ctx, frozenset(report.features or ()))
+
 
 @dataclass(slots=True)
 class Model:
@@ -34,7 +47,7 @@ class Model:
     may_return: bool = False
     """Whether a lost box has it and is still within its grace time."""
     offers: set[Offer] = field(default_factory=set)
-    """Those of the live cards, and of the cards that may return."""
+    """Those of the live cards, and of the cards that may return or be woken."""
 
     @property
     def serving_cards(self) -> list[Card]:
@@ -47,6 +60,8 @@ class Roster:
         """Live boxes, and lost ones for as long as they may return."""
         self.gone: dict[str, tuple[BoxLoad, float]] = {}
         """By name: the boxes that were lost lately and have not returned, and since when."""
+        self.sleeping: dict[str, SleepingBox] = {}
+        """By name."""
         self._live_boxes: dict[str, Box] = {}
         """By instance id."""
         self._by_address: dict[str | None, Box] = {}
@@ -60,6 +75,21 @@ class Roster:
 
     def set_library(self, models: dict[str, ModelInfo]) -> None:
         self._library, self._listing = models, None
+
+    def set_sleeping(self, boxes: dict[str, SleepingBox]) -> None:
+        """Call it also when one of them has changed."""
+        self.sleeping = boxes
+        self._index()
+
+    def given_back(self, model: str) -> dict[str, str]:
+        """Return the boxes that hold this model, or any, on a paused or yielded card, and which."""
+        reports = [box.report for box in self._live_boxes.values()]
+        return {
+            report.node: card.rest
+            for report in reports
+            for card in report.models
+            if model in ("", card.model) and card.rest in (Rest.PAUSED, Rest.YIELDED) and card.rest
+        }
 
     def may_load(self, name: str) -> bool:
         """Return whether no card serves this model, and the library could change that."""
@@ -152,7 +182,7 @@ class Roster:
                 for box in self._live_boxes.values()
             )
             by_name = self._library | {info.model: info for info in loaded}
-            self._listing = [by_name[name] for name in sorted(by_name)]
+            self._listing = with_sleepers(list(by_name.values()), list(self.sleeping.values()))
         return self._listing
 
     def _index(self) -> None:
@@ -173,10 +203,13 @@ class Roster:
             else:
                 model.cards.append(card)
             if not card.left_out:
-                known = None if report.capabilities is None else frozenset(report.capabilities)
-                model.offers.add(Offer(known, report.ctx, frozenset(report.features or ())))
+                model.offers.add(Offer.of(report))
             # A card can outlive its model's stats.
             model.stats.started = max(model.stats.started, card.last_used)
+        for box in self.sleeping.values():
+            for report in box.sleeper.cards if box.rests_until is None else ():
+                model = models.setdefault(report.model, Model(self.model(report.model).stats))
+                model.offers.add(Offer.of(report))
         self._models = models
 
     def _all_cards(self) -> list[Card]:

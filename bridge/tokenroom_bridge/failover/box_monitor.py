@@ -12,7 +12,7 @@ from tokenroom_bridge.jobs.dispatcher import Dispatcher
 from tokenroom_bridge.jobs.job import milliseconds
 from tokenroom_bridge.jobs.table import JobTable
 from tokenroom_protocol import cards, messages
-from tokenroom_protocol.cards import BoxReport
+from tokenroom_protocol.cards import BoxReport, Rest
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, GoneBox
@@ -84,6 +84,7 @@ class BoxMonitor:
             actions.append(LogEntry("box_online", {"node": report.node}))
         if is_active and (was_away or reconnected):
             actions += self._dispatcher.send_again(clock.now, box) + self._adoption.ask(box, clock)
+        actions += self._retries.move_off_resting_cards(clock.now)
         return actions + self._retries.move_off_lost_boxes(clock.now)
 
     def peer_left(self, address: str, clock: Clock) -> list[Action]:
@@ -98,7 +99,7 @@ class BoxMonitor:
             actions += self._check(box, clock)
         to_probe = self._quiet_writers(clock)
         moves, to_confirm = self._retries.move_off_silent_boxes(clock)
-        actions += moves
+        actions += moves + self._retries.move_off_resting_cards(clock.now)
         for box in [*to_probe, *to_confirm]:
             actions += self._silence.probe(box, clock.listened)
         for node, (_, lost_at) in list(self._roster.gone.items()):
@@ -116,6 +117,8 @@ class BoxMonitor:
         silence, listened, actions = self._silence, clock.listened, list[Action]()
         if box.suspected_at is None and silence.is_suspicious(box, listened):
             box.suspect(listened)
+        if box.suspected_at is not None and box.report.rest == Rest.ASLEEP:
+            return self._lose(box, "silent", clock)
         if box.suspected_at is not None and box.lost_at is None and silence.is_lost(box, listened):
             actions += self._lose(box, "silent", clock)
         if box.lost_at is None:
@@ -153,6 +156,11 @@ class BoxMonitor:
 
     def _lose(self, box: Box, why: str, clock: Clock) -> list[Action]:
         box.suspect(clock.listened)
+        if box.report.rest == Rest.ASLEEP:  # it has said that it would leave
+            self._roster.lose(box, clock.listened)
+            self._roster.forget(box)
+            self._adoption.box_lost(box, may_be_redialling=False)
+            return self._retries.move_off_lost_boxes(clock.now)
         box.may_be_redialling = why == "disconnected"
         overdue_at = box.heard_at + self._limits.box_silence_s
         grace_from = clock.listened if box.may_be_redialling else overdue_at

@@ -11,7 +11,8 @@ from tokenroom_bridge.jobs.job import Attempt, Job
 from tokenroom_bridge.jobs.quarantine import Quarantine
 from tokenroom_bridge.jobs.states import JobState
 from tokenroom_bridge.jobs.table import JobTable
-from tokenroom_bridge.placement.eligibility import eligible_cards, other_model_hint
+from tokenroom_bridge.placement.eligibility import eligible_cards, other_model_hint, sleepers_for
+from tokenroom_protocol.cards import Rest
 from tokenroom_protocol.errors import (
     BoxOfflineError,
     ContextExceededError,
@@ -88,7 +89,8 @@ class Retries:
             others = eligible_cards(job, model)
             may_return = box.key in self._roster.boxes
             offline = f"The box {box.report.node!r} went offline."
-            if not may_return and not others and not self._roster.may_load(job.model):
+            may_get_cards = self._roster.may_load(job.model) or sleepers_for(job, self._roster)
+            if not may_return and not others and not may_get_cards:
                 why = f"{offline} No other could take over.{other_model_hint(job, model)}"
                 actions += self._dispatcher.fail(job, BoxOfflineError(why), now)
             elif may_return and not (self._may_move(job, box) and any(c.ready for c in others)):
@@ -98,6 +100,24 @@ class Retries:
             else:
                 actions += self._dispatcher.stop(attempt)
                 actions += self._fail_over(job, attempt, BoxOfflineError(offline), now)
+        return actions
+
+    def move_off_resting_cards(self, now: float) -> list[Action]:
+        """Move jobs off paused and yielded cards if another can take them. That is no failover."""
+        actions: list[Action] = []
+        resting = [
+            j for j in self._jobs.running.values() if j.attempt and j.attempt.card.report.rest
+        ]
+        for job in reversed(resting):
+            assert job.attempt is not None
+            attempt, rest = job.attempt, str(job.attempt.card.report.rest)
+            job.update_needs(model := self._roster.model(job.model))
+            # A box falls asleep only when idle, so such a job has yet to reach it.
+            if rest == Rest.ASLEEP or any(card.ready for card in eligible_cards(job, model)):
+                job.attempts.excuse_last()
+                job.attempts.record(attempt, rest, now)
+                self._jobs.requeue(job, now, ahead=True)
+                actions += self._dispatcher.stop(attempt)
         return actions
 
     def move_off_silent_boxes(self, clock: Clock) -> tuple[list[Action], list[Box]]:

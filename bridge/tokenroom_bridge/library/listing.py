@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenroom_bridge.library.facts import ModelFacts
 from tokenroom_bridge.library.options import Survey
-from tokenroom_protocol.cards import CardInfo, CardReport, CardState, ModelInfo, ModelState
+from tokenroom_protocol.cards import CardInfo, CardReport, CardState, ModelInfo, ModelState, Rest
 from tokenroom_protocol.library import Entry
 
 Reasons = Mapping[tuple[str, str, str], str]
@@ -61,6 +61,13 @@ def with_state(
     return info.model_copy(update=fields)
 
 
+def asleep(info: ModelInfo, node: str) -> ModelInfo:
+    reason = f"A request for it wakes {node!r}."
+    return info.model_copy(update={"state": ModelState.UNLOADED, "asleep": True, "reason": reason})
+
+
 def _other(card: CardInfo) -> dict[str, str]:
+    if card.state in list(Rest):
+        return {"reason": f"Its card is {card.state}."}
     is_leaving = card.state in (CardState.UNLOADING, CardState.DRAINING)
     return {"reason": "It is leaving." if is_leaving else "It is pinned."}

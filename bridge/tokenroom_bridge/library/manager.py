@@ -15,8 +15,10 @@ from tokenroom_bridge.library.facts import Fetch, Load, Obstacle, Plan, Unload
 from tokenroom_bridge.library.observer import Observer
 from tokenroom_bridge.library.options import Survey
 from tokenroom_bridge.library.planner import plan
+from tokenroom_bridge.placement.eligibility import sleepers_for
+from tokenroom_bridge.placement.resting import resting_error
 from tokenroom_protocol import errors, messages
-from tokenroom_protocol.cards import ModelInfo, instance_id
+from tokenroom_protocol.cards import ModelInfo, ModelState, instance_id
 from tokenroom_protocol.features import unsupported
 from tokenroom_protocol.library import KeepLoaded, Step, StepAction
 from tokenroom_protocol.limits import Limits
@@ -28,6 +30,8 @@ class LibraryManager:
         self, address: str, jobs: JobTable, dispatcher: Dispatcher, roster: Roster, limits: Limits
     ) -> None:
         self.documents = Documents(limits)
+        self.unloadable: set[str] = set()
+        """The models with requests for which the last plan has found no place."""
         self._jobs = jobs
         self._dispatcher = dispatcher
         self._roster = roster
@@ -100,7 +104,7 @@ class LibraryManager:
         if self._awaits_reports(now) or self.documents.is_spreading:
             return actions
         planned = plan(facts, self._limits)
-        self._waits = planned.waits
+        self._waits, self.unloadable = planned.waits, set(planned.refusals)
         cards = (self._card(hold.place.node, hold.place.gpu, hold.model) for hold in planned.holds)
         self._hold({*filter(None, cards), *self._cards_leaving_in(planned)})
         users = (self._card(place.node, place.gpu, model) for model, place in planned.awaited)
@@ -114,7 +118,9 @@ class LibraryManager:
         if not expect_boxes and not any(b.lost_at is not None and b.report.library for b in boxes):
             for name, obstacle in planned.refusals.items():
                 for job in self._jobs.waiting.get(name, ()):
-                    actions += self._dispatcher.fail(job, self._error(job, obstacle), now)
+                    if not sleepers_for(job, self._roster):
+                        error = resting_error(job, self._roster) or self._error(job, obstacle)
+                        actions += self._dispatcher.fail(job, error, now)
         return actions
 
     def expire(self, now: float) -> list[Action]:
@@ -143,7 +149,11 @@ class LibraryManager:
                 return info
             if not info.is_loaded:
                 info = listing.unloaded(observer.entries[name], observer.uses[name].last_report)
-            return listing.with_state(info, model, survey, self._waits.get(name), self._reasons)
+            info = listing.with_state(info, model, survey, self._waits.get(name), self._reasons)
+            sleeping = (box.node for box in self._roster.sleeping.values() if box.has(name))
+            if info.state == ModelState.UNAVAILABLE and (node := min(sleeping, default=None)):
+                return listing.asleep(info, node)
+            return info
 
         self._listing = list(map(describe, models))
         return self._listing

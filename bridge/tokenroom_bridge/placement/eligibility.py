@@ -1,7 +1,8 @@
 """Decides which cards can serve a job at all, and which of those it should go to."""
 
 from tokenroom_bridge.boxes.card import Card
-from tokenroom_bridge.boxes.roster import Model
+from tokenroom_bridge.boxes.roster import Model, Roster
+from tokenroom_bridge.boxes.sleeping_box import SleepingBox
 from tokenroom_bridge.jobs.job import Job
 from tokenroom_bridge.jobs.states import JobState
 from tokenroom_protocol.cards import CardState
@@ -39,6 +40,18 @@ def can_serve(job: Job, card: Card) -> bool:
 
 def eligible_cards(job: Job, model: Model) -> list[Card]:
     return [card for card in model.cards if can_serve(job, card)]
+
+
+def sleepers_for(job: Job, roster: Roster) -> list[SleepingBox]:
+    """Return the sleeping boxes that could serve the job once they are woken."""
+
+    def could_serve(box: SleepingBox) -> bool:
+        if cards := [card for card in box.cards if card.report.model == job.model]:
+            return any(can_serve(job, card) for card in cards)
+        info = box.loadable.get(job.model)
+        return info is not None and job.request.kind.suits(info.capabilities)
+
+    return [box for box in roster.sleeping.values() if box.rests_until is None and could_serve(box)]
 
 
 def other_model_hint(job: Job, model: Model) -> str:

@@ -16,6 +16,7 @@ from tokenroom_bridge.placement.line_contents import LineContents
 from tokenroom_bridge.placement.line_delay import LineDelay
 from tokenroom_bridge.placement.policies import LeastInFlight, Policy
 from tokenroom_bridge.placement.prefix_cache import PrefixCache
+from tokenroom_bridge.placement.resting import resting_error
 from tokenroom_protocol import errors
 from tokenroom_protocol.errors import BoxOfflineError, TokenroomError
 from tokenroom_protocol.features import unsupported
@@ -54,9 +55,10 @@ class Placer:
                     default = self._roster.default_model(job.request.kind, job.request.features)
                     self._jobs.set_model(job, default)
                 except errors.ModelUnavailableError:
-                    actions += self._dispatcher.fail(job, self._unavailable(""), now)
-                except TokenroomError as error:
+                    error = resting_error(job, self._roster) or self._unavailable("")
                     actions += self._dispatcher.fail(job, error, now)
+                except TokenroomError as refusal:
+                    actions += self._dispatcher.fail(job, refusal, now)
         for name in list(self._jobs.waiting):
             model = self._roster.model(name)
             may_get_cards = expect_boxes or model.may_return or self._roster.may_load(name)
@@ -80,7 +82,7 @@ class Placer:
             if job.not_before > now or (needs in blocked and job.takes_slot):
                 continue
             if not (eligible := eligibility.eligible_cards(job, model)):
-                if not may_get_cards:
+                if not may_get_cards and not eligibility.sleepers_for(job, self._roster):
                     actions += self._dispatcher.fail(job, self._no_card_error(job, model), now)
                 continue
             cards = eligibility.preferred_cards(job, eligible, now)
@@ -143,7 +145,10 @@ class Placer:
         return card, actions
 
     def _no_card_error(self, job: Job, model: Model) -> TokenroomError:
-        if job.state is JobState.ORPHANED or job.text.next_seq:
+        has_begun = job.state is JobState.ORPHANED or job.text.next_seq
+        if (has_begun or not model.cards) and (error := resting_error(job, self._roster)):
+            return error
+        if has_begun:
             hint = eligibility.other_model_hint(job, model)
             return BoxOfflineError(f"The answer broke off, and no card can continue it.{hint}")
         if model.offers and not job.needs.features_seen:

@@ -8,19 +8,23 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.engines.detect import find_local_engines
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
+from tokenroom_boxagent.hardware import wake_on_lan
 from tokenroom_boxagent.hardware.monitor import Hardware
+from tokenroom_boxagent.system.suspend import sleep_command
 from tokenroom_cli.actions.local_box import LocalBox
 from tokenroom_cli.actions.room_checks import check_room
 from tokenroom_cli.actions.status import memory_text
 from tokenroom_cli.output.checks import Report
 from tokenroom_cli.output.terminal import command_name, print_json
 from tokenroom_cli.settings import Settings
+from tokenroom_common import lan
 
 
 def run_checks(settings: Settings, *, as_json: bool) -> bool:
     """Print every check, each fault with its fix. Return whether all are healthy."""
     report = Report(quiet=as_json)
     asyncio.run(_check_machine(settings, report))
+    _check_sleep(settings, report)
     report.section("Room")
     check_room(settings, report)
     healthy = all(check["result"] != "fault" for check in report.checks)
@@ -48,6 +52,24 @@ async def _check_machine(settings: Settings, report: Report) -> None:
     report.section("Engines")
     await _check_llama_server(machine, report)
     await _check_attached_engines(settings, hardware, report)
+
+
+def _check_sleep(settings: Settings, report: Report) -> None:
+    """`doctor` cannot see a box's flags, so only the setting makes a finding here a fault."""
+    report.section("Sleep")
+    unfit = "FAULT" if settings.sleep_after else "note"
+    if not (cards := lan.cards_that_wake()):
+        report.add(unfit, "Wake-on-LAN", "This machine is on no LAN, so nothing could wake it.")
+    for name in dict.fromkeys(card.name for card in cards):
+        will_wake, text = wake_on_lan.check(name)
+        report.add({True: "ok", False: unfit, None: "note"}[will_wake], "Wake-on-LAN", text)
+    if settings.sleep_after or settings.sleep_command:
+        try:
+            report.add(
+                "ok", "command", f"It sleeps with {sleep_command(settings.sleep_command)[0]}."
+            )
+        except TokenroomError as error:
+            report.fault("command", error.message)
 
 
 async def _check_llama_server(machine: LocalBox, report: Report) -> None:

@@ -115,6 +115,33 @@ def drain(
     _give_order(node, CommandType.UNLOAD, drain=not undo)
 
 
+_ThisBox = Annotated[str | None, typer.Argument(help="The box. Default: this machine's.")]
+
+
+@app.command()
+def pause(node: _ThisBox = None) -> None:
+    """Give a box's cards back to its owner: move its answers elsewhere, and free its memory."""
+    from tokenroom_cli.actions import pause
+
+    pause.set_paused(Settings.load(), node, paused=True)
+
+
+@app.command()
+def resume(node: _ThisBox = None) -> None:
+    """End a pause, and load the box's pins again."""
+    from tokenroom_cli.actions import pause
+
+    pause.set_paused(Settings.load(), node, paused=False)
+
+
+@app.command()
+def wake(node: Annotated[str, typer.Argument(help="The box.")]) -> None:
+    """Wake a sleeping box. A request for one of its models does that too."""
+    from tokenroom_cli.actions import wake
+
+    wake.wake_box(Settings.load(), node)
+
+
 @app.command()
 def status(
     node: Annotated[str | None, option(text="Show only this box.")] = None,

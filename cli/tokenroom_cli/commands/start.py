@@ -59,6 +59,7 @@ _BOX = (
     _Flag("--allow-spill", "allow_spill", bool, SPILL_HELP),
     _Flag("--trust-room", "trust_room", bool, "Let every room member load and remove models."),
 )
+_SLEEP = _Flag("--sleep-after", "sleep_after", float, "Suspend the machine once idle.", "SECONDS")
 _KEYLESS = _Flag("--allow-keyless", "allow_keyless", bool, "Serve other machines without a key.")
 _LOG_FORMAT = _Flag("--log-format", "log_format", str, "text (default), or json for programs.")
 
@@ -131,11 +132,12 @@ def bridge(settings: Settings) -> None:
     from tokenroom_cli.roles.event_loop import run_until_stopped
     from tokenroom_common.link import WebSocketLink
 
-    service = BridgeService(WebSocketLink(settings, Role.BRIDGES), settings.limits, settings.policy)
+    link = WebSocketLink(settings, Role.BRIDGES)
+    service = BridgeService(link, settings.limits, settings.home, settings.policy)
     run_until_stopped(service.run(), service.finish, settings.limits.drain_s)
 
 
-@_role_command(*_BOX, *_address("box", BOX_PORT), _KEYLESS)
+@_role_command(*_BOX, _SLEEP, *_address("box", BOX_PORT), _KEYLESS)
 def box(settings: Settings) -> None:
     """Run the box agent, which serves this machine's models to the room."""
     from tokenroom_cli.roles.box import BoxRole

@@ -19,7 +19,12 @@ from tokenroom_boxagent.room.service import BoxService
 from tokenroom_cli.output.progress import ProgressDisplay
 from tokenroom_cli.output.terminal import command_name, tell
 from tokenroom_cli.roles import ports
-from tokenroom_cli.roles.box_options import build_options, engine_options, state_folder
+from tokenroom_cli.roles.box_options import (
+    build_options,
+    engine_options,
+    sleep_options,
+    state_folder,
+)
 from tokenroom_cli.roles.http import build_app
 from tokenroom_cli.settings import BOX_PORT, Settings
 from tokenroom_common import storage
@@ -55,6 +60,7 @@ class BoxRole:
             [(sources.STARTER_NAME, sources.STARTER_SOURCE)] if self.serves_starter else models,
             list({spec.address: spec for spec in specs}.values()),
             is_starter=self.serves_starter,
+            sleep=sleep_options(settings, hosts_hub=command == "up"),
         )
         box = Box(settings.node, settings.limits, settings.model_options)
         self.service = BoxService(box, options, has_pins=has_pins)

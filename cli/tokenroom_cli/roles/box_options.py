@@ -4,10 +4,13 @@ import hashlib
 import os
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.files.model_folders import ModelFolders, OtherFolder, usual_folders
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
+from tokenroom_boxagent.rest.sleep import SleepOptions
+from tokenroom_boxagent.system.suspend import sleep_command
 from tokenroom_cli.settings import LLAMA_RELEASES, WHISPER_RELEASES, Settings
 
 
@@ -35,6 +38,14 @@ def engine_options(settings: Settings) -> EngineOptions:
         cpu_cards=settings.cpu_cards,
         allow_spill=settings.allow_spill,
     )
+
+
+def sleep_options(settings: Settings, *, hosts_hub: bool) -> SleepOptions | None:
+    if settings.sleep_after is None:
+        return None
+    urls = settings.relay_urls
+    hosts = ["127.0.0.1"] if hosts_hub else [urlsplit(url).hostname or "" for url in urls]
+    return SleepOptions(settings.sleep_after, sleep_command(settings.sleep_command), hosts)
 
 
 def model_folders(settings: Settings) -> ModelFolders:

@@ -54,10 +54,11 @@ async def _run(
         return MemoryLink(relay.rooms, relay.tokens[0], role)
 
     room = RoomBackend(link(Role.CLIENTS), settings.limits)
+    bridge = BridgeService(link(Role.BRIDGES), settings.limits, settings.home, settings.policy)
     urls = await run_in_thread(partial(_urls_for_invitations, settings, relay))
     async with asyncio.TaskGroup() as group:
         group.create_task(relay.run())
-        group.create_task(BridgeService(link(Role.BRIDGES), settings.limits, settings.policy).run())
+        group.create_task(bridge.run())
         group.create_task(
             gateway.run(
                 room, needs_model=bool(box), console_link=link(Role.CLIENTS), relay_urls=urls
@@ -82,7 +83,7 @@ def _urls_for_invitations(settings: Settings, relay: RelayRole) -> list[str]:
 async def _wait_until_ready(room: RoomBackend, box: BoxRole | None) -> list[ModelInfo]:
     """Wait until a request would be answered, and return the models."""
     while True:
-        cards = box.service.box.cards if box else []
+        cards = box.service.box.report().models if box else []
         ready = {card.model for card in cards if card.state == CardState.READY}
         loading = any(card.state == CardState.LOADING for card in cards)
         if box is None or (box.service.has_initial_cards and not loading):
@@ -118,7 +119,9 @@ def _welcome(
         f"  Models      {listed or 'none yet'}",
         "",
     ]
-    if chatting := [model for model in models if model.can("chat")]:
+    if box and box.service.box.is_paused:
+        lines += ["This machine's box is paused. To bring its models back:", f"  {command} resume"]
+    elif chatting := [model for model in models if model.can("chat")]:
         choice = f"--model {shlex.quote(chatting[0].model)} " if len(chatting) > 1 else ""
         lines.append("Try, in another terminal:")
         lines.append(f'  {prefix} chat {choice}"What is the capital of France?"')

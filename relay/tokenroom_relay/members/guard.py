@@ -79,6 +79,7 @@ class Guard:
                 self.attendance.note_request(frame)
             elif frame.type is Type.CLUSTER_MODELS_REQUEST and member.rights is Rights.ASK:
                 frame.payload.pop("detail", None)  # the overview tells of others' requests
+                frame.payload.pop("wake", None)
         elif frame.member is None:
             return data
         frame.member = member.name if member else None

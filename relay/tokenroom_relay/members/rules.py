@@ -56,7 +56,7 @@ def may_receive(member: Member, instance_id: str | None, frame: Frame) -> bool:
         target = frame.payload.get("targetInstance")
         return instance_id is not None and (not target or target == instance_id)
     is_about_boxes = frame.type in (Type.MODELS_REQUEST, Type.MODELS) or frame.type in _COMMANDS
-    return is_about_boxes or frame.is_weights
+    return is_about_boxes or frame.is_weights or frame.is_about_sleep
 
 
 def _only_asks(member: Member) -> ForbiddenError:

@@ -1,0 +1,1 @@
+"""Knows which boxes sleep, and has them woken for requests."""
