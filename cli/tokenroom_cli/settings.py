@@ -146,6 +146,7 @@ class Settings(RoomSettings):
     find_models: bool = True
     operator_keys: Annotated[list[PublicKey], CommaSeparated] = []
     trust_room: bool = False
+    yield_gpu: bool = False
     sleep_after: Annotated[float, Field(gt=0, lt=2**31)] | None = None
     sleep_command: SingleLine | None = Field(default=None, repr=False)
     box_host: Host = "127.0.0.1"

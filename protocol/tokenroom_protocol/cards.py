@@ -80,6 +80,8 @@ class CardReport(CamelWire):
     """When those files were written, or else when it began to serve, in seconds since 1970."""
     unpinned_mib: Natural | None = None
     """Set if it has no pin, so that it may give way: how much of its place's capacity it takes."""
+    hosted: Name | None = None
+    """The vendor, such as `openai`, if requests to this card leave the house."""
 
     @property
     def shown_state(self) -> str:
@@ -156,6 +158,7 @@ class CardInfo(CamelWire):
     degraded: bool | None = None
     reason: str | None = None
     """For a model of the library: why it is on this card."""
+    hosted: str | None = None
 
 
 class ModelState(StrEnum):
@@ -231,6 +234,7 @@ def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
                     gpu_name=card.gpu_name,
                     state=card.shown_state,
                     degraded=card.degraded,
+                    hosted=card.hosted,
                 )
                 for box, card in pairs
             ],

@@ -21,7 +21,7 @@ from tokenroom_boxagent.library.residents import Residents
 from tokenroom_boxagent.library.stored import StoredLibrary
 from tokenroom_boxagent.managed.build_switch import switch_build
 from tokenroom_boxagent.managed.card_assignment import CardAssignment
-from tokenroom_boxagent.managed.device_group import NoSuchCardError
+from tokenroom_boxagent.managed.device_group import CardLayout, NoSuchCardError
 from tokenroom_boxagent.managed.fit_report import report_fit
 from tokenroom_boxagent.managed.inventory import Inventory
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
@@ -62,6 +62,7 @@ class ControllerOptions:
     is_starter: bool = False
     """Whether `models` is the starter model, which nobody asked for by a flag."""
     sleep: SleepOptions | None = None
+    yields_gpus: bool = False
 
 
 class BoxController:
@@ -121,6 +122,10 @@ class BoxController:
     @property
     def weights(self) -> WeightStore:
         return self._weights
+
+    @property
+    def layout(self) -> CardLayout:
+        return self._assignment.layout
 
     @property
     def has_asked_engines(self) -> bool:

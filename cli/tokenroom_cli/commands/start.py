@@ -57,6 +57,7 @@ _BOX = (
     _Flag("--threads", "threads", int, "CPU threads for each engine."),
     _Flag("--cpu-cards", "cpu_cards", int, "Models to run on the CPU. Default: 1 without a GPU."),
     _Flag("--allow-spill", "allow_spill", bool, SPILL_HELP),
+    _Flag("--yield-gpu", "yield_gpu", bool, "Free a GPU while another program really uses it."),
     _Flag("--trust-room", "trust_room", bool, "Let every room member load and remove models."),
 )
 _SLEEP = _Flag("--sleep-after", "sleep_after", float, "Suspend the machine once idle.", "SECONDS")

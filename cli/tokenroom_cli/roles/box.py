@@ -60,6 +60,7 @@ class BoxRole:
             [(sources.STARTER_NAME, sources.STARTER_SOURCE)] if self.serves_starter else models,
             list({spec.address: spec for spec in specs}.values()),
             is_starter=self.serves_starter,
+            yields_gpus=settings.yield_gpu,
             sleep=sleep_options(settings, hosts_hub=command == "up"),
         )
         box = Box(settings.node, settings.limits, settings.model_options)
