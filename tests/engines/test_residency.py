@@ -66,6 +66,18 @@ async def test_pins_come_and_go_and_someone_elses_model_stays(cluster, shared):
     await until(lambda: set(shared.resident()) == {"theirs"})  # a warm-up may have to end first
 
 
+@pytest.mark.slow
+async def test_a_pause_unloads_only_what_we_have_loaded(cluster, shared):
+    await cluster.start(boxes=0)
+    await cluster.own_box(engines=[shared.url])
+    await cluster.order("load", model="ours", source="a", gpu=shared.gpu)
+    assert "other programs loaded stay" in await cluster.order("load", pause=True)
+    await until(lambda: set(shared.resident()) == {"theirs"})
+    assert await cluster.ask.models() == []
+    await cluster.order("load", pause=False)
+    await cluster.serving(1, "ours")
+
+
 async def test_an_engine_full_of_other_peoples_models_takes_no_pin(cluster, shared):
     shared.load("a")
     await cluster.start(boxes=0)

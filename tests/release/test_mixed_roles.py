@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import json
 import math
+import re
 
 import anthropic
 import openai
+import psutil
 import pytest
 
+from tests.support import loopback_lan, sleeping_machine, versions
 from tests.support.engine import ScriptedEngine, chunk, ending, text_of, vector_of
 from tests.support.gguf import write_gguf
 from tests.support.peers import user
-from tests.support.ports import free_port
+from tests.support.ports import free_port, free_ports
 from tests.support.waiting import until
 from tokenroom import AsyncClient, UnreachableError
 
@@ -317,3 +320,60 @@ async def test_a_released_box_keeps_its_pin_and_a_released_client_loads_on_deman
         "wanted": ["new"],
     }
     assert "wanted" in await old.run("status")
+
+
+async def test_a_released_bridge_and_gateway_take_a_resting_box_for_away(
+    commands, old, new, start_box, http
+):
+    old.start("relay"), old.start("bridge")
+    gateway = await old.start("gateway").url("gateway")
+    commands.environment["TOKENROOM_LIMIT_PAUSE_GRACE_S"] = 0.2
+    _, pausing = await start_box(new, "pc")
+    del commands.environment["TOKENROOM_LIMIT_PAUSE_GRACE_S"]
+    await until(lambda: pausing.warm_ups)
+    _, staying = await start_box(old, "cellar")
+    await until_two_boxes_serve(commands)
+
+    async def ask(prompt, **options):
+        body = {"model": "m", "messages": user(prompt), **options}
+        async with http.post(f"{gateway}/v1/chat/completions", json=body) as response:
+            return response.status, response.headers.get("x-aria-node"), await response.text()
+
+    streams = asyncio.gather(*(ask(story(name), stream=True) for name in "ab"))
+    await until(lambda: pausing.paused and staying.paused)
+    assert "is paused" in await new.run("pause", "pc")
+    staying.go.set()
+    for name, (_, _, events) in zip("ab", await streams, strict=True):
+        assert re.findall(rf'"content": ?" ?({name}\d+)', events) == answer_to(story(name)).split()
+    assert {(await ask("Hello"))[1] for _ in range(4)} == {"cellar"}
+
+    elsewhere = {"TOKENROOM_HOME": commands.folder / "laptop"}
+    refused = await asyncio.to_thread(commands.run, "pause", "cellar", **elsewhere)
+    assert refused.returncode == 1 and "older tokenroom" in refused.stderr
+
+
+async def test_a_released_bridge_refuses_at_once_while_the_only_box_sleeps(
+    commands, old, start_engine, http
+):
+    announce_port, wake_port = free_ports(2)
+    old.start("relay"), old.start("bridge")
+    gateway = await old.start("gateway").url("gateway")
+    card = (loopback_lan.card(9).mac, loopback_lan.BROADCAST, wake_port)
+    for number, model, flags in ((2, "other", ()), (9, "m", ("--sleep-after", 1))):
+        engine = await start_engine(models=[model])
+        box = commands.start(
+            *("box", "--node", f"box{number}", "--engine", engine.url, *flags),
+            program=loopback_lan.command(number, announce_port, wake_port),
+            PYTHONPATH=versions.ROOT,
+            TOKENROOM_SLEEP_COMMAND=sleeping_machine.command(*card),
+        )
+    await box.says("box_sleeping")
+
+    async def status_of(model):
+        body = {"model": model, "messages": user("Hello")}
+        async with http.post(f"{gateway}/v1/chat/completions", json=body) as response:
+            return response.status
+
+    await until(lambda: psutil.Process(box.popen.pid).status() == psutil.STATUS_STOPPED)
+    assert await status_of("other") == 200
+    assert await status_of("m") in (404, 503)

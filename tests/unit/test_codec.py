@@ -14,6 +14,7 @@ STEP = {"id": "s", "term": 1, "digest": "d", "action": "fetch", "model": "m", "e
 SHA256 = "0" * 64
 RANGE = {"sha256": SHA256, "offset": 3, "length": 2, "hashOnly": True}
 TEXT = {"content": "It is", "reasoning": "", "chunks": 2, "attempt": 1, "writtenBy": {"layers": 2}}
+SLEEPER = {"id": "0" * 32, "node": "a", "cards": [], "loadable": []}
 FORMS = [
     (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "batches": True}),
     (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "received": TEXT}),
@@ -46,6 +47,11 @@ FORMS = [
     (m.ReadWeights, Type.RESPONSE, "b", {"weights": "read", "ticket": "t"} | RANGE),
     (m.WeightsBlock, Type.RESPONSE, "b", {"weights": "block", "offset": 3, "data": "aGk="}),
     (m.RefuseWeights, Type.RESPONSE, "b", {"weights": "refuse", "reason": "no"}),
+    (m.AnnounceSleep, Type.RESPONSE, "boxes", {"sleep": "announce", "sleeper": SLEEPER}),
+    (m.WakeOffer, Type.RESPONSE, "b", {"sleep": "offer", "keeps": ["a"], "isSameMachine": False}),
+    (m.KeptSleepers, Type.RESPONSE, "bridges", {"sleep": "kept", "ids": {"a": SLEEPER["id"]}}),
+    (m.SleeperOrder, Type.RESPONSE, "b", {"sleep": "wake"}),
+    (m.ListModels, Type.CLUSTER_MODELS_REQUEST, "bridges", {"detail": True, "wake": "a"}),
     (m.AskMembers, Type.MEMBERS, None, {"change": {"change": "{}", "signature": "s"}}),
     (m.MembersReply, Type.MEMBERS, "b", {"ok": True, "members": []}),
     (m.OperatorCommand, Type.UNLOAD_MODEL, "b", {"command": "{}", "targetInstance": "t"}),

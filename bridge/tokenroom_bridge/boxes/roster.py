@@ -20,7 +20,7 @@ from tokenroom_protocol.cards import (
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.identity import UNKNOWN, Holder, ModelIdentity
 from tokenroom_protocol.interfaces import LineSpeed
-from tokenroom_protocol.overview import BoxLoad
+from tokenroom_protocol.overview import MOST_GONE_BOXES, BoxLoad
 from tokenroom_protocol.work.kinds import WorkKind
 
 
@@ -136,6 +136,11 @@ class Roster:
     def lose(self, box: Box, listened: float) -> None:
         box.lost_at = listened
         self._index()
+
+    def note_gone(self, load: BoxLoad, listened: float) -> None:
+        self.gone[load.node] = (load, listened)
+        if len(self.gone) > MOST_GONE_BOXES:
+            del self.gone[next(iter(self.gone))]
 
     def forget(self, box: Box) -> None:
         del self.boxes[box.key]

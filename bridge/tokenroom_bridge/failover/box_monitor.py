@@ -15,7 +15,7 @@ from tokenroom_protocol import cards, messages
 from tokenroom_protocol.cards import BoxReport, Rest
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import MOST_GONE_BOXES, REMEMBER_GONE_S, GoneBox
+from tokenroom_protocol.overview import REMEMBER_GONE_S, GoneBox
 
 
 @dataclass
@@ -166,9 +166,7 @@ class BoxMonitor:
         grace_from = clock.listened if box.may_be_redialling else overdue_at
         box.forget_at = grace_from + self._limits.box_grace_s
         self._roster.lose(box, clock.listened)
-        self._roster.gone[box.report.node] = (box.describe(), clock.listened)
-        if len(self._roster.gone) > MOST_GONE_BOXES:
-            del self._roster.gone[next(iter(self._roster.gone))]
+        self._roster.note_gone(box.describe(), clock.listened)
         self._adoption.box_lost(box, may_be_redialling=box.may_be_redialling)
         for card in box.report.models:
             for job in self._jobs.waiting.get(card.model, ()):

@@ -8,7 +8,7 @@ from tokenroom_bridge.events import Action, LogEntry
 from tokenroom_protocol import messages
 from tokenroom_protocol.cards import Rest, instance_id
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import REMEMBER_GONE_S
+from tokenroom_protocol.overview import REMEMBER_GONE_S, BoxLoad
 from tokenroom_protocol.sleep import Sleeper, SleeperAction
 
 _MOST_NEIGHBOURS = 16
@@ -50,8 +50,11 @@ class SleepRegistry:
             box.promises.pop(address, None)
 
     def give_up(self, box: SleepingBox) -> list[Action]:
-        """Have everyone forget a box that does not wake."""
-        del self._known[box.node]
+        """Have the neighbours forget a box that does not wake. It then counts as lost."""
+        self._known.pop(box.node, None)
+        lost = box.describe()
+        cards = [card.model_copy(update={"rest": None}) for card in lost.cards]
+        self._roster.note_gone(BoxLoad(node=box.node, online=False, cards=cards), box.confirmed_at)
         promises = box.promises.items()
         return [order(SleeperAction.FORGET, p.sleep_id, to) for to, p in promises]
 

@@ -106,8 +106,8 @@ class Waker:
         if box.rests_until is not None and now >= box.rests_until:
             box.rests_until = None
             self._roster.set_sleeping(self._roster.sleeping)
-        if box.waking_since is None:
-            return []
+        if box.waking_since is None:  # by now, the jobs that waited for it have had its fault
+            return self._registry.give_up(box) if box.failures >= _MOST_FAILURES else []
         self._busy_at, waited_s = now, now - box.waking_since
         live = self._roster.live_box(instance_id(box.node))
         if waited_s >= limits.wake_s:
@@ -127,10 +127,7 @@ class Waker:
         box.waking_since, box.fault, box.failures = None, fault, box.failures + 1
         box.rests_until = now + self._limits.wake_retry_s
         self._roster.set_sleeping(self._roster.sleeping)
-        actions: list[Action] = [
-            LogEntry("box_did_not_wake", {"node": box.node, "reason": fault}, warning=True)
-        ]
-        return actions + self._registry.give_up(box) if box.failures >= _MOST_FAILURES else actions
+        return [LogEntry("box_did_not_wake", {"node": box.node, "reason": fault}, warning=True)]
 
 
 def _did_not_wake(box: SleepingBox, limits: Limits) -> str:
