@@ -59,7 +59,7 @@ class Load:
         self._tokens = tokens
         self._kinds = kinds
         self._on_wrong = on_wrong
-        self._numbers = itertools.count()
+        self._numbers, self._other_numbers = itertools.count(), itertools.count()
         self._recording = recording(SPOKEN)
         self._texts = Texts()
         self._conversations = deque()
@@ -82,6 +82,22 @@ class Load:
         self.running.remove(number)
         self.done += 1
         self.done_by_kind[kind] += 1
+
+    async def chat_with(self, model):
+        """Stream one chat of another model, whose waits count towards no pause."""
+        prompt = f"{model}{next(self._other_numbers)} {self._tokens}"
+        try:
+            async with (
+                asyncio.timeout(PATIENCE_S),
+                self._cluster.client.stream(prompt, model=model) as deltas,
+            ):
+                text = "".join([delta.content async for delta in deltas])
+            if text != "".join(words_for(prompt, text)):
+                raise _WrongAnswerError(text)
+        except _FAILURES as error:
+            self.note_wrong(f"{prompt} (chat with {model}): {error!r}")
+        self.done += 1
+        self.done_by_kind[f"chat with {model}"] += 1
 
     def note_wrong(self, text):
         self.wrong.append(text)

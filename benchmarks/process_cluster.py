@@ -84,16 +84,14 @@ class ProcessCluster:
 
     def __init__(self, folder, boxes=3, **environment):
         self.ports = free_ports(7 + boxes)
+        self._folder, self._environment = folder, environment
         nats, routes, relays, engines, (gateway,) = _split(self.ports, 2, 2, 2, boxes, 1)
         self._relay_ports = relays
         self.urls = [f"ws://127.0.0.1:{port}" for port in relays]
         self.gateway_url = f"http://127.0.0.1:{gateway}"
         nats_urls = [f"nats://127.0.0.1:{port}" for port in nats]
 
-        def child(name, command, ready, turn=0):
-            ports = self.relay_ports_for(name)
-            urls = ",".join(f"ws://127.0.0.1:{ports[(turn + n) % 2]}" for n in range(2))
-            return ChildProcess(folder, name, command, ready, RVS_URL=urls, **environment)
+        child = self.child
 
         def nats_node(n):
             cluster = ["--cluster_name", "benchmark", "--cluster", f"nats://127.0.0.1:{routes[n]}"]
@@ -119,7 +117,8 @@ class ProcessCluster:
             "relay": [relay(n) for n in range(2)],
             "engine": [engine(n) for n in range(boxes)],
             "bridge": [
-                child(f"bridge{n}", [*TOKENROOM, "bridge"], "relay_conn", n) for n in range(2)
+                child(f"bridge{n}", [*self.command_for(f"bridge{n}"), "bridge"], "relay_conn", n)
+                for n in range(2)
             ],
             "box": [box(n) for n in range(boxes)],
             "gateway": [
@@ -127,11 +126,23 @@ class ProcessCluster:
             ],
         }
 
+    def child(self, name, command, ready, turn=0, **environment):
+        """Return a part that dials both relays. `turn` says which of them first."""
+        ports = self.relay_ports_for(name)
+        urls = ",".join(f"ws://127.0.0.1:{ports[(turn + n) % 2]}" for n in range(2))
+        environment |= self._environment
+        return ChildProcess(self._folder, name, command, ready, RVS_URL=urls, **environment)
+
+    @property
+    def new_boxes(self):
+        """The boxes that run this checkout."""
+        return self.children["box"]
+
     def relay_ports_for(self, name):
         """Return the ports at which this part dials the two relays."""
         return self._relay_ports
 
-    def command_for(self, box):
+    def command_for(self, name):
         return TOKENROOM
 
     def models_of(self, box):
@@ -155,7 +166,7 @@ class ProcessCluster:
     async def is_healthy(self):
         await asyncio.sleep(0.05)  # asking without a pause would slow the recovery
         with contextlib.suppress(TokenroomError):
-            ready = sum(model.available for model in await self.client.models())
+            ready = sum(m.available for m in await self.client.models() if m.model in MODELS)
             overview = await self.client._room().overview()
             # A bridge that knows of no standby refuses requests while it stops, and rightly so.
             has_spare = overview.standbys == 1 and len(self.active_bridges()) == 1

@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.chaos import faults, report
-from benchmarks.chaos.cluster import MixedCluster
+from benchmarks.chaos.cluster import SLEEPY_MODEL, MixedCluster
 from benchmarks.chaos.timeline import Timeline
 from benchmarks.load import KINDS, WITH_LARGE_KINDS, Load
 from benchmarks.process_cluster import ProcessCluster
@@ -60,10 +60,18 @@ async def run(cluster, plan, options, timeline):
         while not stopping:
             await load.send_one()
 
+    async def call_now_and_then():
+        """Ask the sleepy box while it is awake, falling asleep, or asleep."""
+        waits = random.Random(options.seed)
+        while not stopping:
+            await asyncio.sleep(waits.uniform(1, 8))
+            await load.chat_with(SLEEPY_MODEL)
+
     async with cluster.running(), aiohttp.ClientSession() as http:
         kinds, count = (KINDS, LAN_CALLERS) if options.lan else (WITH_LARGE_KINDS, MIXED_CALLERS)
         load = Load(cluster, http, TOKENS, kinds, on_wrong=timeline.note)
         callers = [asyncio.create_task(call()) for _ in range(count)]
+        callers += [] if options.lan else [asyncio.create_task(call_now_and_then())]
         try:
             await until(lambda: load.done >= 4 * count, 90)  # the first ones import libraries
             for number, at_once in enumerate(plan, 1):
@@ -97,7 +105,7 @@ def parse_options():
     parser.add_argument(
         "--lan",
         action="store_true",
-        help="time single faults, without shaped lines, large requests or the released box",
+        help="time single faults, without shaped lines, large requests or unusual boxes",
     )
     parser.add_argument(
         "--only",
@@ -133,6 +141,8 @@ def main():
     print(f"{load.done} requests, {len(pauses)} faults ({doubles} double), ", end="")
     print(f"{len(load.wrong)} lost, repeated or garbled")
     print(", ".join(f"{kind}: {count}" for kind, count in load.done_by_kind.items()))
+    if not options.lan:
+        print(f"The sleepy box was woken {cluster.sleepy_box.output.count('box_awake')} times.")
     if load.wrong:
         print(*load.wrong[:20], f"{timeline.path} has the faults and all logs.", sep="\n")
     sys.exit(bool(load.wrong))

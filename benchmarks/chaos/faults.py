@@ -6,11 +6,13 @@ import signal
 from typing import NamedTuple
 
 from benchmarks.load import PATIENCE_S
+from benchmarks.process_cluster import TOKENROOM
 from tests.support.waiting import until
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "restart": signal.SIGTERM}
 PROCESSES = ["box", "engine", "bridge", "relay", "nats"]
 WAYS = dict.fromkeys(PROCESSES, tuple(SIGNALS)) | {"line": ("stall", "cut")}
+WAYS["box"] += ("pause",)
 # Of bridges, relays and NATS nodes there are two, and one of each must remain.
 _PAIRS = [*itertools.combinations(WAYS, 2), ("box", "box"), ("engine", "engine"), ("line", "line")]
 _LINE_DOWN_S = {"stall": (1, 4), "cut": (0, 2)}
@@ -32,7 +34,7 @@ def parse(text):
 
 
 def single_faults(parts):
-    """Yield faults without end. Each round covers every part, and three cover every fault."""
+    """Yield faults without end. Each round covers every part, and four cover every fault."""
     for turn in itertools.count():
         for n, part in enumerate(parts, turn):
             yield (Fault(part, WAYS[part][n % len(WAYS[part])]),)
@@ -56,7 +58,8 @@ def mixed_faults(rng):
 def choose_victims(cluster, faults, rng):
     victims = []
     for fault in faults:
-        victims.append(rng.choice([v for v in cluster.in_use(fault.part) if v not in victims]))
+        able = cluster.new_boxes if fault.how == "pause" else cluster.in_use(fault.part)
+        victims.append(rng.choice([victim for victim in able if victim not in victims]))
     return victims
 
 
@@ -73,6 +76,11 @@ async def disturb(victim, how, while_down, rng):
         getattr(victim, how)()
         await asyncio.sleep(rng.uniform(*_LINE_DOWN_S[how]))
         victim.mend()
+        return
+    if how == "pause":
+        await asyncio.to_thread(victim.run, [*TOKENROOM, "pause"], 90)
+        await while_down()
+        await asyncio.to_thread(victim.run, [*TOKENROOM, "resume"], 90)
         return
     victim.process.send_signal(SIGNALS[how])
     if how != "restart":
