@@ -6,7 +6,7 @@ from pathlib import Path
 
 DRM_FOLDER = Path("/sys/class/drm")
 _MAKES = {"0x1002": "amd", "0x8086": "intel", "0x10de": "nvidia"}
-_LEAST_DISCRETE_BYTES = 4 * 10**9
+LEAST_DISCRETE_BYTES = 4 * 10**9
 
 
 @dataclass(frozen=True)
@@ -52,5 +52,5 @@ def _is_discrete(make: str, device: Path) -> bool:
     if make == "intel":
         return not device.resolve().name.startswith("0000:00:")  # the processor's own bus
     if (memory := device / "mem_info_vram_total").exists():
-        return int(memory.read_text()) >= _LEAST_DISCRETE_BYTES
+        return int(memory.read_text()) >= LEAST_DISCRETE_BYTES
     return make == "nvidia"
