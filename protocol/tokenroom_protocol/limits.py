@@ -92,6 +92,11 @@ class Limits(BaseModel):
 
     # Pausing, yielding and sleeping
     pause_grace_s: Seconds = 10
+    yield_load_percent: Annotated[int, Field(gt=0, le=100)] = 25
+    yield_memory_bytes: Count = 384 * MIB
+    yield_after_s: Seconds = 5
+    yield_quiet_s: Seconds = 120
+    yield_longest_s: Seconds = 1800
     sleep_busy_percent: Count = 50
     sleep_announce_s: Seconds = 2
     sleep_start_s: Seconds = 30
