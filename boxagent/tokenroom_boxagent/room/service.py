@@ -18,6 +18,8 @@ from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.rest.handover import end_last_answers
 from tokenroom_boxagent.rest.idleness import Idleness
 from tokenroom_boxagent.rest.sleep import Sleep
+from tokenroom_boxagent.rest.yield_check import find_meters
+from tokenroom_boxagent.rest.yielding import Yielding
 from tokenroom_boxagent.room.agent import Agent
 from tokenroom_boxagent.room.library_messages import LibraryMessages
 from tokenroom_boxagent.serving.backend import BoxBackend
@@ -66,7 +68,11 @@ class BoxService:
                 controller = await run_in_thread(
                     BoxController, box, options, pid_file, engines, library
                 )
+                yielding = await self._new_yielding(controller)
                 await controller.start(progress)
+                if yielding:
+                    yielding.take_cards()  # with no wait in between, in which an engine would start
+                    group.create_task(yielding.run())
                 await verifier.refresh_keys()
                 await library.read()
                 self._controller = controller
@@ -91,6 +97,15 @@ class BoxService:
         self.box.close_as(CardState.RESTARTING)  # so that requests wait a little for its return
         await self.box.idle()
         await asyncio.sleep(_FLUSH_S)
+
+    async def _new_yielding(self, controller: BoxController) -> Yielding | None:
+        box, options = self.box, self._options
+        if not options.yields_gpus:
+            return None
+        meters = await find_meters(controller.monitor.latest, options.attached, box.limits)
+        yielding = Yielding(box, meters, lambda: controller.layout)
+        await yielding.look_first()
+        return yielding
 
     def _new_sleep(self, link: Link, controller: BoxController, commands: CommandRunner) -> Sleep:
         box, options = self.box, self._options.sleep

@@ -10,7 +10,9 @@ from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.hardware import wake_on_lan
 from tokenroom_boxagent.hardware.monitor import Hardware
+from tokenroom_boxagent.rest.yield_check import find_meters
 from tokenroom_boxagent.system.suspend import sleep_command
+from tokenroom_boxagent.system.threads import run_in_thread
 from tokenroom_cli.actions.local_box import LocalBox
 from tokenroom_cli.actions.room_checks import check_room
 from tokenroom_cli.actions.status import memory_text
@@ -49,9 +51,30 @@ async def _check_machine(settings: Settings, report: Report) -> None:
             report.add("note", "GPU", "There is one. llama-server will look for it with Vulkan.")
         else:
             report.add("note", "GPU", "None found. If there is one, install its driver.")
+    if settings.yield_gpu or gpus:
+        await _check_yielding(settings, hardware, report)
     report.section("Engines")
     await _check_llama_server(machine, report)
     await _check_attached_engines(settings, hardware, report)
+
+
+async def _check_yielding(settings: Settings, hardware: Hardware, report: Report) -> None:
+    try:
+        attached = [EngineSpec.parse(text, settings.engine_api_key) for text in settings.engines]
+    except TokenroomError:
+        return  # the check of the engines reports it
+    try:
+        meters = await find_meters(hardware, attached, settings.limits)
+    except TokenroomError as error:
+        if settings.yield_gpu:
+            report.fault("yielding", error.message)
+        return
+    for meter in meters:
+        sample = await run_in_thread(meter.read)
+        seen = "each program's use"
+        if sample is None or sample.processes is None:
+            seen = "only the whole card's load, and so a game only while its own engines are idle"
+        report.add("ok", "yielding", f"On the {meter.name}, --yield-gpu sees {seen}.")
 
 
 def _check_sleep(settings: Settings, report: Report) -> None:
