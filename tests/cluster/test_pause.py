@@ -102,13 +102,18 @@ async def test_engines_stop_stay_stopped_across_a_restart_and_come_back(cluster,
 
 
 async def test_the_library_moves_a_model_off_a_paused_card(cluster, home):
+    cluster.limit(pause_grace_s=900)
     boxes = {node: await home.box(node) for node in ("b", "c")}
-    await home.add("a", copies=1)
-    await cluster.serving(1, "a")
-    (holder,) = (node for node, box in boxes.items() if box.box.cards)
-    await cluster.order("load", node=holder, pause=True)
-    await until(lambda: not boxes[holder].box.cards)
-    assert {(await cluster.ask.chat("Hello", model="a")).node} == boxes.keys() - {holder}
+    await home.add("a")
+    answer = cluster.run(cluster.ask.chat("PAUSE", model="a"))
+
+    def writers():
+        return [node for node, box in boxes.items() if any(c.in_flight for c in box.box.cards)]
+
+    (first,) = await until(writers)
+    await cluster.order("load", node=first, pause=True)
+    await until(lambda: not boxes[first].box.cards and set(writers()) == boxes.keys() - {first})
+    assert not answer.done()
 
 
 async def test_a_stopped_box_starts_paused_and_a_damaged_file_is_named(cluster, capsys):

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 import psutil
 
+from tokenroom_boxagent.system.process_guard import WATCHER
 from tokenroom_protocol.text import printable, shorten
 
-# Each engine and helper tool of any box shares a process group with `process_guard`'s watcher.
-_WATCHER = "read _; kill -s KILL 0"
 _GROUPS_AGE_S = 3
 _WORKING_CORES = 0.05
 _MOST_KNOWN = 1024
@@ -92,7 +91,7 @@ class ProcessKinds:
             for pid in psutil.pids():
                 with contextlib.suppress(psutil.Error, OSError):
                     words = psutil.Process(pid).cmdline()
-                    if words[:2] == ["/bin/sh", "-c"] and _WATCHER in "".join(words[2:3]):
+                    if words[:2] == ["/bin/sh", "-c"] and WATCHER in "".join(words[2:3]):
                         self._groups.add(os.getpgid(pid))
         return self._groups
 

@@ -92,7 +92,8 @@ class CardAssignment:
         unpinned = [
             k for k in keys if not self.pinned_on(k) and k[0] not in self.engines.claims.by_commands
         ]
-        unpinned.sort(key=lambda k: bool(self.engines_on(k)))
+        gives_back = self.engines.box.gives_back
+        unpinned.sort(key=lambda k: (gives_back(layout.group_of(k).gpu), bool(self.engines_on(k))))
         shared = list({other.devices for other in pins}) if pin.beside else []
         choices = own or shared or unpinned[:1] or keys
         if len(choices) != 1:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenroom_boxagent.builds.selector import BuildSelector
@@ -85,7 +86,7 @@ class RunningEngines:
         self._run(new)
         self._starting.append(new)
         try:
-            await self.box.until(lambda: new.card.state != CardState.LOADING)
+            await self._until(lambda: new.card.state != CardState.LOADING, new, progress)
         finally:
             self._starting.remove(new)
         if new.card.state != CardState.FAILED:
@@ -111,7 +112,7 @@ class RunningEngines:
         engine.launch, engine.may_fall_back = launch, False
         card.set_state(CardState.LOADING)
         self._run(engine)
-        await self.box.until(lambda: not card.is_loading)
+        await self._until(lambda: not card.is_loading, engine, progress)
         engine.may_fall_back = True
         if card.warm:
             card.close_as(None)
@@ -134,10 +135,21 @@ class RunningEngines:
         engine.card.set_state(CardState.RESTARTING)
         engine.card.close_as(None)
         self._run(engine)
-        await self.box.until(lambda: engine.card.state in (CardState.READY, CardState.FAILED))
+        ends = (CardState.READY, CardState.FAILED)
+        await self._until(lambda: engine.card.state in ends, engine, progress)
         if engine.card.state == CardState.FAILED:
             return f"{engine.pin.model!r} did not come back either: {engine.card.fault}"
         return f"{engine.pin.model!r} is back."
+
+    async def _until(
+        self, has_started: Callable[[], bool], engine: ManagedEngine, progress: Progress
+    ) -> None:
+        """Wait for a start, and say so if a pause or a yield holds it up."""
+        box, card = self.box, engine.card
+        await box.until(lambda: has_started() or box.gives_back(card.gpu))
+        if not has_started():
+            progress(f"The load goes on later. {box.why_given_back(card.gpu)}", 0, 0)
+            await box.until(has_started)
 
     async def _stop(self, engine: ManagedEngine, shown_as: CardState, progress: Progress) -> None:
         engine.card.close_as(shown_as)

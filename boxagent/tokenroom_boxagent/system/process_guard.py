@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 # The shell leaves a watcher behind and becomes the engine. The watcher reads a pipe from the
 # agent; however the agent ends, the pipe closes and the watcher kills the whole group.
-_GUARD = """
+WATCHER = "read _; kill -s KILL 0"
+_GUARD = f"""
 exec 3<&0 </dev/null
-/bin/sh -c 'trap "" TERM; read _; kill -s KILL 0' <&3 >/dev/null 2>&1 &
+/bin/sh -c 'trap "" TERM; {WATCHER}' <&3 >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
 

@@ -67,8 +67,9 @@ class Observer:
         self._follow_cards(boxes, now)
         stranded = Counter(
             job.model
-            for job in (self._jobs.running.values() if len(reports) < len(boxes) else ())
-            if job.attempt and job.attempt.card.box.lost_at is not None
+            for job in self._jobs.running.values()
+            if job.attempt
+            and (job.attempt.card.box.lost_at is not None or job.attempt.card.report.rest)
         )
         lost = Counter(
             card.model for box in boxes if box.lost_at is not None for card in box.report.models
