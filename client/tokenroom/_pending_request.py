@@ -138,7 +138,8 @@ class PendingRequest:
             return False
         texts = (whole.content[len(content) :], whole.reasoning[len(reasoning) :])
         if (logprobs := whole.logprobs[len(self._logprobs) :]) or any(texts):
-            self._deliver(Delta(*texts, result.model, result.node, result.gpu, logprobs))
+            writer = (result.model, result.node, result.gpu)
+            self._deliver(Delta(*texts, *writer, logprobs, result.hosted))
         return True
 
     def _deliver(self, delta: Delta) -> None:

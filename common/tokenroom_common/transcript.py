@@ -51,6 +51,7 @@ class Transcript:
             delta.model,
             delta.node,
             delta.gpu,
+            delta.hosted or "",
         )
         self._lines += orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         self.next_seq += 1
@@ -69,9 +70,9 @@ class Transcript:
 
 
 def _delta(texts: list[str], logprobs: list[dict[str, Any]]) -> Delta:
-    content, reasoning, model, node, gpu = texts
+    content, reasoning, model, node, gpu, hosted = texts
     entries = tuple(map(TokenLogprob.from_payload, logprobs))
-    return Delta(content, reasoning, model, node, gpu, entries)
+    return Delta(content, reasoning, model, node, gpu, entries, hosted or None)
 
 
 class FinishedTranscripts:

@@ -216,6 +216,14 @@ def model_required(loaded: Iterable[str]) -> BadRequestError:
     )
 
 
+def hosted_model_required(hosted: Iterable[str]) -> BadRequestError:
+    names = shorten(", ".join(sorted(hosted)), 1000)
+    return BadRequestError(
+        f"A request leaves for a vendor only if it names the model in `model`: {names}.",
+        {"param": "model"},
+    )
+
+
 def context_exceeded(prompt_tokens: int, ctx: int) -> ContextExceededError:
     return ContextExceededError(
         f"The prompt has {prompt_tokens} tokens but the context holds {ctx}. Shorten the messages.",

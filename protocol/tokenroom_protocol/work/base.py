@@ -41,6 +41,9 @@ class Delta:
     node: str = ""
     gpu: str = ""
     logprobs: tuple[TokenLogprob, ...] = ()
+    hosted: str | None = None
+    fallback_for: str | None = None
+    """This and `hosted` are as in a `Result`."""
 
     # These two avoid pydantic, because they run for every token in every role.
     @classmethod
@@ -62,7 +65,7 @@ class Delta:
         return payload
 
 
-_DELTA_FIELDS = ("content", "reasoning", "model", "node", "gpu")
+_DELTA_FIELDS = ("content", "reasoning", "model", "node", "gpu", "hosted")
 
 OnDelta = Callable[[Delta], None]
 
@@ -88,6 +91,10 @@ class Result(CamelWire):
     elapsed_ms: Natural = 0
     queue_ms: Natural = 0
     first_token_ms: Natural | None = None
+    hosted: Name | None = None
+    """The vendor, such as `openai`, if the request left the house."""
+    fallback_for: Name | None = None
+    """The model that was asked for, if `model` answered in its place. The asking side sets it."""
 
     @field_validator("elapsed_ms", mode="before")
     @classmethod
