@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from tokenroom_boxagent.attached.spec import EngineSpec
-from tokenroom_boxagent.engines import thinking
 from tokenroom_boxagent.engines.base import Engine
 from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
-from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, NEWER_LIMIT_NAME, EngineKind
+from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, EngineKind
 from tokenroom_boxagent.engines.llama_router import LlamaRouter
 from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
@@ -19,19 +18,19 @@ from tokenroom_boxagent.output.json_path import text
 from tokenroom_common.hostnames import is_local
 from tokenroom_protocol.errors import SetupError
 
-_GENERIC = ENGINE_KINDS["openai"]
-_HOSTED = {
-    "api.openai.com": replace(_GENERIC, chat_renames=NEWER_LIMIT_NAME),
-    "api.anthropic.com": replace(_GENERIC, set_thinking=thinking.by_budget, features=frozenset()),
-    "generativelanguage.googleapis.com": replace(_GENERIC, features=frozenset({"logprobs"})),
-}
-
 
 async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Engine]:
+    if vendor := spec.vendor:
+        spec.check_hosted()
+        key = vendor.key if spec.kind == vendor.key else vendor.api.key
+        kind = replace(
+            vendor.api, key=key, title=vendor.title, prefix=spec.prefix, hosted=vendor.key
+        )
+        return kind, OpenAIEngine(endpoint, kind, spec.models)
     if spec.other_urls:
         await _find_port(spec, endpoint)
-    if spec.kind == "openai" or spec.host in _HOSTED:
-        kind = replace(_HOSTED.get(spec.host, _GENERIC), prefix=spec.prefix)
+    if spec.kind == "openai":
+        kind = replace(ENGINE_KINDS["openai"], prefix=spec.prefix)
     else:
         kind = ENGINE_KINDS[spec.kind] if spec.kind else await detect(endpoint)
     match kind.key:

@@ -78,6 +78,7 @@ class EngineCards:
 
     def _add(self, name: str, alias: str, renamed: Card | None) -> Card:
         card = self.by_name[name] = self.box.new_card(alias, self.gpu, self.gpu_name)
+        card.hosted = self.engine.hosted
         step_s = self.box.limits.heartbeat_s
         self._warm_ups[name] = _WarmUp(Backoff(first_s=step_s, longest_s=300 * step_s, healthy_s=1))
         self.box.add_card(card)

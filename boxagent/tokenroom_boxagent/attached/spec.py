@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qs, urlsplit
 
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
+from tokenroom_boxagent.engines.vendors import VENDORS, Vendor, vendor_at
 from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.text import shorten
 
 _OPTIONS = ("kind", "model", "ctx", "capacity", "key_env")
+_SHARED_KEY = "TOKENROOM_ENGINE_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,23 @@ class EngineSpec:
     api_key: str | None = field(default=None, repr=False)
     other_urls: tuple[str, ...] = ()
     """Where else to look, for a kind that was named alone and has several usual ports."""
+    key_variable: str | None = None
+    """The variable that `api_key` came from, unless it is the key that engines share."""
 
     @classmethod
-    def parse(cls, text: str, default_key: str | None = None) -> "EngineSpec":
+    def parse(
+        cls, text: str, default_key: str | None = None, *, is_only: bool = False
+    ) -> "EngineSpec":
+        """`is_only` says that there is no other engine for which `default_key` could be meant."""
         location, _, query = text.partition("?")
         options = parse_qs(query, keep_blank_values=True)
         other_ports: tuple[int, ...] = ()
         if (named := ENGINE_KINDS.get(location)) and named.port:
             location, other_ports = f"127.0.0.1:{named.port}", named.other_ports
             options.setdefault("kind", [named.key])
-        url = _checked_url(location)
+        named_vendor = VENDORS.get(location)
+        url = _checked_url(named_vendor.url if named_vendor else location)
+        vendor = vendor_at(url)
         if unknown := sorted(options.keys() - set(_OPTIONS)):
             raise SetupError(
                 f"--engine has no option {shorten(unknown[0], 40)!r}. It has {', '.join(_OPTIONS)}."
@@ -43,19 +52,50 @@ class EngineSpec:
         kind, variable = (options.get(name, [None])[-1] for name in ("kind", "key_env"))
         if kind is not None and kind not in ENGINE_KINDS:
             raise SetupError(f"The kind of an --engine is one of {', '.join(ENGINE_KINDS)}.")
-        api_key = os.environ.get(variable, "").strip() if variable else default_key
-        if variable and not (api_key and api_key.isprintable()):
+        api_key = _key_in(variable) if variable and variable != _SHARED_KEY else default_key
+        if variable and not api_key:
             raise SetupError("The variable that key_env names in --engine holds no key. Export it.")
-        return cls(
+        # The key that engines share may be a local one's, unless it has nowhere else to go.
+        if vendor and not variable and (named_vendor or not (default_key and is_only)):
+            is_safe = urlsplit(url).scheme == urlsplit(vendor.url).scheme
+            variable = vendor.key_variable
+            api_key = _key_in(variable) if is_safe else None
+        if vendor and f"{url}/v1" == vendor.url:
+            url = vendor.url
+        listed = " ".join(options.get("model", ()))
+        spec = cls(
             url=url.removesuffix("/v1"),
             prefix="" if urlsplit(url).path and not url.endswith("/v1") else "/v1",
-            kind=kind,
-            models=tuple(name for names in options.get("model", ()) for name in names.split()),
+            kind=named_vendor.key if named_vendor else kind,
+            models=tuple((listed.replace(",", " ") if vendor else listed).split()),
             ctx=_number_option(options, "ctx"),
             capacity=_number_option(options, "capacity"),
             api_key=api_key,
             other_urls=tuple(f"http://127.0.0.1:{port}" for port in other_ports),
+            key_variable=variable if variable != _SHARED_KEY else None,
         )
+        if named_vendor:  # one that is given by its address fails alone, and not the whole box
+            spec.check_hosted()
+        return spec
+
+    @property
+    def vendor(self) -> Vendor | None:
+        return vendor_at(self.url)
+
+    def check_hosted(self) -> None:
+        """Raise if a vendor's engine lacks its models or its key."""
+        vendor = self.vendor
+        assert vendor is not None
+        faults = []
+        if not self.models:  # someone pays for each of these, so the operator must choose them
+            faults.append(f"Name the models to share: --engine '{vendor.key}?model=NAME'.")
+        if not self.api_key:
+            faults.append(
+                f"{vendor.title} needs a key. Export {vendor.key_variable}, which is sent only "
+                "over https, or name another variable in --engine, with key_env=VARIABLE."
+            )
+        if faults:
+            raise SetupError(" ".join(faults))
 
     @property
     def host(self) -> str:
@@ -73,6 +113,23 @@ class EngineSpec:
         return host_and_port(host, port) + parts.path
 
 
+def parse_engines(texts: list[str], default_key: str | None) -> list[EngineSpec]:
+    return [EngineSpec.parse(text, default_key, is_only=len(texts) == 1) for text in texts]
+
+
+def hide_vendor_keys(specs: list[EngineSpec]) -> None:
+    """Take the vendors' keys out of the environment, which every child process would inherit."""
+    for spec in specs:
+        if spec.vendor and spec.key_variable:
+            os.environ.pop(spec.key_variable, None)
+
+
+def _key_in(variable: str) -> str | None:
+    # `docker run --env-file` passes quotes on as part of the value.
+    key = os.environ.get(variable, "").strip().strip("\"'")
+    return key if key and key.isprintable() else None
+
+
 def _checked_url(location: str) -> str:
     url = (location if "://" in location else f"http://{location}").rstrip("/")
     with contextlib.suppress(ValueError):
@@ -81,9 +138,10 @@ def _checked_url(location: str) -> str:
         has_extras = parts.username or parts.fragment or " " in url
         if parts.scheme in ("http", "https") and parts.hostname and has_port and not has_extras:
             return url
+    names = [key for key, kind in ENGINE_KINDS.items() if kind.port] + list(VENDORS)
     raise SetupError(
         "An --engine should look like http://127.0.0.1:8080, with no key in it, "
-        f"or be one of {', '.join(key for key, kind in ENGINE_KINDS.items() if kind.port)}."
+        f"or be one of {', '.join(names)}."
     )
 
 

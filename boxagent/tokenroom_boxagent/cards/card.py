@@ -48,6 +48,8 @@ class Card:
         """Why it may not serve: its name stands for another card's exclusive model."""
         self.unpinned_mib: int | None = None
         """Set if it has no pin, and so may give way: the memory that it takes."""
+        self.hosted: str | None = None
+        """The vendor, if its requests leave the house."""
         self.options = ModelOptions()
         self.quirks = Quirks()
         self.traffic = Traffic(self.limits)
@@ -172,6 +174,7 @@ class Card:
             size=size or None,
             modified=modified or self._made_at,
             unpinned_mib=self.unpinned_mib,
+            hosted=self.hosted,
         )
 
     async def warm_up(self, engine: Engine, listed: EngineModel, embedding: bool | None) -> None:

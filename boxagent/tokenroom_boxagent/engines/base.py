@@ -92,6 +92,11 @@ class Speech:
 class Engine(Protocol):
     """An adapter for one running engine. Subclass it to get the defaults."""
 
+    @property
+    def hosted(self) -> str | None:
+        """The vendor, if requests to this engine leave the house."""
+        return None
+
     async def models(self) -> list[EngineModel]:
         """Return the models that it can serve now, without loading any."""
 

@@ -13,6 +13,7 @@ from tokenroom_boxagent.engines import local_http
 from tokenroom_boxagent.engines.engine_errors import EngineCrashError, EngineDownError, refusal
 from tokenroom_boxagent.engines.engine_kinds import EngineKind
 from tokenroom_boxagent.engines.local_http import OnData, Response
+from tokenroom_boxagent.engines.vendors import vendor_at
 from tokenroom_boxagent.output.json_path import parse_or_none
 from tokenroom_common.hostnames import is_local
 from tokenroom_common.os_errors import plain_reason
@@ -29,6 +30,7 @@ class Endpoint:
         self.limits = limits
         self._local: local_http.LocalClient | None = None
         self.point_at(url)
+        self._vendor, self._key = vendor_at(url), api_key
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
             # llama-server closes a connection after each stream while promising to keep it.
@@ -99,7 +101,8 @@ class Endpoint:
         if self._local is not None:
             request = self._local.encode(path, orjson.dumps(body), self._headers | kind.headers)
             try:
-                return await self._local.post(request, on_data, reuse=kind.keeps_connections)
+                reply = await self._local.post(request, on_data, reuse=kind.keeps_connections)
+                return reply and self._without_key(reply)
             except OSError as error:
                 raise EngineDownError(self._no_answer(plain_reason(error))) from error
             except local_http.BrokenResponseError:
@@ -136,7 +139,16 @@ class Endpoint:
             body += data
             if len(body) > self.limits.frame_bytes:
                 break
-        return Response(response.status, bytes(body))
+        return self._without_key(Response(response.status, bytes(body)))
+
+    def _without_key(self, response: Response) -> Response:
+        """A vendor's refusal may quote the key, and it reaches logs, pages and clients."""
+        if self._vendor is None or self._key is None or response.status < HTTPStatus.BAD_REQUEST:
+            return response
+        if response.status == HTTPStatus.UNAUTHORIZED:  # these quote a part of it
+            advice = f"Check {self._vendor.key_variable}, or the variable that key_env names."
+            return Response(401, f"{self._vendor.title} refused the key. {advice}".encode())
+        return Response(response.status, response.body.replace(self._key.encode(), b"[key]"))
 
     def _no_answer(self, reason: str) -> str:
         return f"The engine at {self.name} does not answer: {reason}."

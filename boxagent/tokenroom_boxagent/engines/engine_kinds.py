@@ -49,6 +49,7 @@ class EngineKind:
     renames: dict[str, str] = field(default_factory=dict)  # its own names for a request's fields
     chat_renames: dict[str, str] = field(default_factory=dict)  # those that only a chat has
     rewordings: tuple[rewording.Rewording, ...] = ()
+    hosted: str | None = None  # the vendor, if requests to it leave the house
 
     @property
     def ports(self) -> tuple[int, ...]:

@@ -56,6 +56,10 @@ class OpenAIEngine(Engine):
     query: ClassVar[str] = ""
     """Added to the path of each request for a model."""
 
+    @property
+    def hosted(self) -> str | None:
+        return self.kind.hosted
+
     async def models(self) -> list[EngineModel]:
         if self.model_names:
             return [EngineModel(name) for name in self.model_names]

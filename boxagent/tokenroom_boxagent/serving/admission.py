@@ -31,12 +31,18 @@ class Admission:
         self._held_bytes = 0
         self._most_files = open_file_limit()
 
-    def models_meant(self, kind: WorkKind, model: str | None) -> list[str]:
-        """Return the box's models that a request could mean. It can be served if there is one."""
+    def models_meant(self, kind: WorkKind, model: str | None, *, hosted: bool = False) -> list[str]:
+        """Return the box's models that a request could mean. It can be served if there is one.
+
+        Without a model's name, it means none that a vendor serves, unless `hosted` allows that.
+        """
         box = self._box
         working = [
             c for c in box.cards if c.state != CardState.FAILED and not box.gives_back(c.gpu)
         ]
+        if not (model or hosted):
+            leaving = {card.model for card in box.cards if card.hosted}
+            working = [card for card in working if card.model not in leaving]
         models = {card.model: card.engine_model.capabilities for card in working}
         return [name for name in models if name == model] if model else kind.likely_models(models)
 
@@ -44,6 +50,12 @@ class Admission:
     def admit(self, kind: WorkKind, model: str | None, size: int) -> Iterator[str]:
         """Count a request against the box's limits while the block runs, and yield its model."""
         limits, names = self._box.limits, self.models_meant(kind, model)
+        if not model and (hosted := {card.model for card in self._box.cards if card.hosted}):
+            own = [card for card in self._box.cards if not card.hosted]
+            if not any(kind.suits(card.engine_model.capabilities) for card in own):
+                names = self.models_meant(kind, model, hosted=True)  # there is nothing else
+            elif not names:
+                raise errors.hosted_model_required(hosted)
         if len(names) != 1:
             raise errors.model_required(names) if names else self._not_loaded(model)
         key = (names[0], kind.takes_slot)
@@ -83,7 +95,7 @@ class Admission:
                 raise unsupported(model, features - holders[0].engine_model.features)
             holders = able
             if ready := [card for card in holders if card.state == CardState.READY]:
-                return min(ready, key=lambda card: card.in_flight)
+                return min(ready, key=lambda card: (bool(card.hosted), card.in_flight))
             if holders and not kind.takes_slot:
                 return holders[0]
             # A bridge can look elsewhere. A direct request has only this box to wait for.

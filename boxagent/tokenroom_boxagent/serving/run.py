@@ -74,8 +74,8 @@ class Run(Generic[AnyResult]):
         except TimeoutError:
             raise self._abort_error or errors.timed_out(self._timeout_s) from None
         place = {"model": model, "node": self._box.node, "gpu": self.card.gpu}
-        elapsed_ms = round((time.monotonic() - started_at) * 1000)
-        return result.model_copy(update=place | {"elapsed_ms": elapsed_ms})
+        elapsed_ms, hosted = round((time.monotonic() - started_at) * 1000), self.card.hosted
+        return result.model_copy(update=place | {"elapsed_ms": elapsed_ms, "hosted": hosted})
 
     @contextlib.asynccontextmanager
     async def calling_engine(self, answer: PartialText) -> AsyncIterator[Engine]:
@@ -93,7 +93,8 @@ class Run(Generic[AnyResult]):
             return
         if not self.has_sent_text:
             self.has_sent_text = True
-            delta = replace(delta, model=self.card.model, node=self._box.node, gpu=self.card.gpu)
+            card, node = self.card, self._box.node
+            delta = replace(delta, model=card.model, node=node, gpu=card.gpu, hosted=card.hosted)
         self._renew_deadline()
         self._on_delta(delta)
 

@@ -162,21 +162,39 @@ class Roster:
 
     def default_model(self, kind: WorkKind, features: frozenset[str]) -> str:
         """Return the model that a request without a model's name means, or raise why none is."""
-        loaded = {entry.model: entry.capabilities for entry in self.listing()}
-        others = {name: model for name, model in self._models.items() if name not in loaded}
+        hosted, own = self._hosted_and_own(kind)
+        barred = hosted if own else set()  # a prompt leaves the house unasked only if it must
+        listing = [entry for entry in self.listing() if entry.model not in barred]
+        loaded = {entry.model: entry.capabilities for entry in listing}
+        others = {n: m for n, m in self._models.items() if n not in loaded and n not in barred}
         starting = [name for name, model in others.items() if model.cards]
         lost = [n for n, m in others.items() if any(kind.suits(o.capabilities) for o in m.offers)]
         suitable = [name for name in loaded if kind.suits(loaded[name])]
-        able = [m.model for m in self.listing() if features and all(map(m.can, features))]
+        able = [m.model for m in listing if features and all(map(m.can, features))]
         best = [name for name in able if name in suitable] or able or suitable
         # Adding to the library must not take a pin from the programs that name no model.
         pinned = [name for name in best if name not in self._library]
         names = pinned or best or starting or lost or [*loaded, *others]
+        if barred and not (best or starting or lost):
+            names = sorted(own - barred)  # they are away, and the error will say why
+            if not names:
+                raise errors.hosted_model_required(barred)
         if len(names) > 1:
             raise errors.model_required(names)
         if not names:
             raise errors.model_unavailable(None, [])
         return names[0]
+
+    def _hosted_and_own(self, kind: WorkKind) -> tuple[set[str], set[str]]:
+        """Return the names that a vendor serves, and our own for this work, even if they rest."""
+        reports = [card.report for card in self._all_cards()]
+        reports += [card for box in self.sleeping.values() for card in box.sleeper.cards]
+        if not (hosted := {card.model for card in reports if card.hosted}):
+            return hosted, set()
+        reports += [card for box, _ in self.gone.values() for card in box.cards]
+        own = {card.model for card in reports if not card.hosted and kind.suits(card.capabilities)}
+        cardless = (info for info in self.listing() if not info.cards)  # the library's
+        return hosted, own | {info.model for info in cardless if kind.suits(info.capabilities)}
 
     def listing(self) -> list[ModelInfo]:
         if self._listing is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import structlog
 
-from tokenroom_boxagent.attached.spec import EngineSpec
+from tokenroom_boxagent.attached.spec import hide_vendor_keys, parse_engines
 from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.pins import PINS_FILE, PinStore
 from tokenroom_boxagent.engines.detect import find_local_engines
@@ -52,7 +52,8 @@ class BoxRole:
             (name, sources.from_command_line(source, engine.model_folders))
             for name, source in settings.named_sources
         ]
-        specs = [EngineSpec.parse(text, settings.engine_api_key) for text in settings.engines]
+        specs = parse_engines(settings.engines, settings.engine_api_key)
+        hide_vendor_keys(specs)
         options = ControllerOptions(
             folder,
             build_options(settings),

@@ -3,7 +3,7 @@
 import typer
 from typer.main import get_group
 
-from tokenroom_boxagent.attached.spec import EngineSpec
+from tokenroom_boxagent.attached.spec import parse_engines
 from tokenroom_cli.output.terminal import command_name
 from tokenroom_cli.service.variables import holds_credential
 from tokenroom_cli.settings import Settings
@@ -52,8 +52,7 @@ def _check_role(name: str, settings: Settings, *, no_box: bool) -> None:
         _check_key(settings, settings.gateway_host)
     if name in ("up", "box") and not no_box:
         _check_key(settings, settings.box_host)
-        for engine in settings.engines:
-            EngineSpec.parse(engine)
+        parse_engines(settings.engines, settings.engine_api_key)
 
 
 def _check_key(settings: Settings, host: str) -> None:

@@ -1,11 +1,13 @@
 """Picks the shell's variables that a service needs, and tells the secret ones from the rest."""
 
+import contextlib
 import os
 import re
-from urllib.parse import parse_qs
 
+from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_cli.settings import Settings
 from tokenroom_common.setting_sources import variable_name
+from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
 _OURS = ("TOKENROOM_", "RVS_", "WRAPPER_")
@@ -30,17 +32,21 @@ def holds_credential(text: str) -> bool:
     return bool(_CREDENTIAL.search(text))
 
 
+def _engine_key_variables(settings: Settings) -> set[str | None]:
+    names, is_only = set(), len(settings.engines) == 1
+    for text in settings.engines:
+        with contextlib.suppress(SetupError):  # a service with a box has been refused by now
+            names.add(EngineSpec.parse(text, settings.engine_api_key, is_only=is_only).key_variable)
+    return names
+
+
 def from_shell(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
     """Return the variables that anyone may read, and the secret ones."""
     # Ours are secret unless they are known not to be, so that a new setting cannot leak.
     shown = [name for name, field in Settings.model_fields.items() if field.repr]
     shown += [f"limits.{name}" for name in Limits.model_fields]
     harmless = {*map(variable_name, shown), "TOKENROOM_COMMAND"} - {"TOKENROOM_VIA"}
-    engine_keys = {
-        name
-        for engine in settings.engines
-        for name in parse_qs(engine.partition("?")[2]).get("key_env", ())
-    }
+    engine_keys = _engine_key_variables(settings)
     public: dict[str, str] = {}
     secret: dict[str, str] = {}
     for name, value in sorted(os.environ.items()):
