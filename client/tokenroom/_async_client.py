@@ -2,10 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from tokenroom._async_stream import AsyncStream
+from tokenroom._fallback_watch import FallbackWatch
+from tokenroom._fallbacks import run_with_fallbacks
 from tokenroom._options import (
     ChatOptions,
     CompletionOptions,
@@ -25,10 +28,11 @@ from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.errors import UnreachableError
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.limits import Limits
+from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
 from tokenroom_protocol.work.chat import ChatResult
 from tokenroom_protocol.work.count import CountRequest, CountResult
 from tokenroom_protocol.work.embed import EmbedRequest, EmbedResult
-from tokenroom_protocol.work.generation import CompletionResult, Generation
+from tokenroom_protocol.work.generation import AnyCompletion, CompletionResult, Generation
 from tokenroom_protocol.work.rerank import RerankRequest, RerankResult
 from tokenroom_protocol.work.tokenize import TokenizeRequest
 from tokenroom_protocol.work.transcription import TranscriptionResult
@@ -40,8 +44,10 @@ class AsyncClient:
     """One connection to a room, for any number of requests at once. Open it with `async with`.
 
     An argument left out comes from the settings, so beside `tokenroom up` none is needed. The
-    settings' aliases and default model apply too.
+    settings' aliases, fallbacks and default model apply too.
     """
+
+    _watch: FallbackWatch
 
     def __init__(
         self,
@@ -70,6 +76,7 @@ class AsyncClient:
             asyncio.create_task(room.tried.wait()),
         )
         self._open = (room, running)
+        self._watch = FallbackWatch(room, self._settings.limits, self._aliases.fallback_after_s)
         try:
             await asyncio.wait([running, tried], return_when=asyncio.FIRST_COMPLETED)
             if running.done():
@@ -99,26 +106,26 @@ class AsyncClient:
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatResult:
         """Return the whole answer to a prompt, or to messages in OpenAI's format."""
-        return await self._room().run(self._aliased(chat_request(messages, options, stream=False)))
+        return await self._run(self._aliased(chat_request(messages, options, stream=False)))
 
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncStream:
         """Stream an answer: `async with client.stream(...) as stream`."""
         request = chat_request(messages, options, stream=True)
-        return AsyncStream(self._room(), self._aliased(request))
+        return self._stream(request)
 
     async def complete(
         self, prompt: Prompt, **options: Unpack[CompletionOptions]
     ) -> CompletionResult:
         """Return the text that follows a raw prompt, or that fills the gap before a `suffix`."""
         request = completion_request(prompt, options, stream=False)
-        return await self._room().run(self._aliased(request))
+        return await self._run(self._aliased(request))
 
     def stream_completion(
         self, prompt: Prompt, **options: Unpack[CompletionOptions]
     ) -> AsyncStream[CompletionResult]:
         """Stream a completion: `async with client.stream_completion(...) as stream`."""
         request = completion_request(prompt, options, stream=True)
-        return AsyncStream(self._room(), self._aliased(request))
+        return self._stream(request)
 
     async def embed(
         self, texts: str | Sequence[str], *, model: str | None = None, dimensions: int | None = None
@@ -133,7 +140,7 @@ class AsyncClient:
     async def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> CountResult:
         """Count the tokens that `chat` would send, without waiting for a free slot."""
         chat = self._aliased(chat_request(messages, options, stream=False))
-        return await self._room().run(CountRequest(count=chat))
+        return await self._run(CountRequest(count=chat))
 
     async def rerank(
         self, query: str, documents: Sequence[str], *, model: str | None = None
@@ -146,12 +153,10 @@ class AsyncClient:
         self, audio: Recording, **options: Unpack[TranscriptionOptions]
     ) -> TranscriptionResult:
         """Return the text of a recording, which is a path, an open binary file or its bytes."""
-        room, request = (
-            self._room(),
-            await transcription_request(audio, options, self._settings.limits),
-        )
+        self._room()  # a closed client should fail before the recording is converted
+        request = await transcription_request(audio, options, self._settings.limits)
         model = request.model and self._aliases.exact(request.model)
-        return await room.run(request.model_copy(update={"model": model}))
+        return await self._run(request.model_copy(update={"model": model}))
 
     async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
         """Return the model's token ids for a text, without waiting for a free slot."""
@@ -167,6 +172,18 @@ class AsyncClient:
         if self._open is None:
             raise RuntimeError("This client is not open: use `async with AsyncClient() as client`.")
         return self._open[0]
+
+    def _run(
+        self, work: Work[AnyResult], on_delta: OnDelta | None = None
+    ) -> Coroutine[Any, Any, AnyResult]:
+        room, table = self._room(), self._aliases.fallbacks
+        if not table:
+            return room.run(work, on_delta)
+        return run_with_fallbacks(room, table, self._watch, work, on_delta)
+
+    def _stream(self, request: Generation[AnyCompletion]) -> AsyncStream[AnyCompletion]:
+        self._room()  # a closed client should fail here, and not in the stream
+        return AsyncStream(partial(self._run, self._aliased(request)))
 
     def _aliased(self, request: _Generation) -> _Generation:
         return request.model_copy(update={"model": self._aliases.exact(request.model)})

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import deque
-from typing import Generic, Self
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
-from tokenroom_protocol.interfaces import Backend
-from tokenroom_protocol.work.base import Delta
+from tokenroom_protocol.work.base import Delta, OnDelta
 from tokenroom_protocol.work.chat import ChatResult
-from tokenroom_protocol.work.generation import CompletionResult, Generation
+from tokenroom_protocol.work.generation import CompletionResult
 
 StreamResult = TypeVar("StreamResult", bound=CompletionResult, default=ChatResult)
 
@@ -19,14 +19,13 @@ class AsyncStream(Generic[StreamResult]):
 
     _task: asyncio.Task[StreamResult]
 
-    def __init__(self, backend: Backend, request: Generation[StreamResult]) -> None:
-        self._backend = backend
-        self._request = request
+    def __init__(self, run: Callable[[OnDelta], Coroutine[Any, Any, StreamResult]]) -> None:
+        self._run = run
         self._deltas: deque[Delta] = deque()  # no longer than the answer, which boxes bound
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._backend.run(self._request, self._add))
+        self._task = asyncio.create_task(self._run(self._add))
         self._task.add_done_callback(lambda _: self._changed.set())
         return self
 

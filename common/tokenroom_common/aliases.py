@@ -14,6 +14,10 @@ class Aliases:
     targets: Mapping[str, str] = field(default_factory=dict)
     default: str | None = None
     """The model for requests that name none."""
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    """The model that answers when another cannot. Both have their real names."""
+    fallback_after_s: float | None = None
+    """How long a stream that has a fallback waits in a queue. None means until its deadline."""
 
     def exact(self, name: str | None) -> str | None:
         """Return the model for a name, ignoring patterns. A name without an alias is kept."""

@@ -13,10 +13,11 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 
-from tokenroom_common import setting_sources
+from tokenroom_common import fallbacks, setting_sources
 from tokenroom_common.aliases import Aliases
 from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_common.os_errors import plain_reason
@@ -70,6 +71,10 @@ def _alias(entry: str) -> str:
     return f"{name}={model}"
 
 
+def _alias_targets(entries: list[str]) -> dict[str, str]:
+    return {name: model for name, _, model in (entry.partition("=") for entry in entries)}
+
+
 def table_as_entries(value: object, path: str = "") -> object:
     """Turn a TOML table into `NAME=VALUE` entries, as a variable would list them.
 
@@ -109,6 +114,7 @@ Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 RelayUrl = Annotated[SingleLine, AfterValidator(_relay_url)]
 PublicKey = Annotated[str, AfterValidator(_public_key)]
+FallbackEntry = Annotated[SingleLine, AfterValidator(fallbacks.checked_entry)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -132,6 +138,18 @@ class RoomSettings(BaseModel):
         CommaSeparated,
         BeforeValidator(lambda value: table_as_entries(value)),
     ] = []
+    fallbacks: Annotated[
+        list[FallbackEntry], CommaSeparated, BeforeValidator(lambda value: table_as_entries(value))
+    ] = []
+    fallback_after: (
+        Annotated[float, BeforeValidator(_not_a_boolean), Field(gt=0, lt=2**31)] | None
+    ) = None
+
+    @field_validator("fallbacks")
+    @classmethod
+    def _fallbacks_lead_somewhere(cls, entries: list[str], info: ValidationInfo) -> list[str]:
+        fallbacks.read_table(entries, _alias_targets(info.data.get("aliases", [])))
+        return entries
 
     @field_validator("rvs_token", mode="before")
     @classmethod
@@ -186,8 +204,9 @@ class RoomSettings(BaseModel):
 
     @property
     def model_aliases(self) -> Aliases:
-        pairs = (entry.partition("=") for entry in self.aliases)
-        return Aliases({name: model for name, _, model in pairs}, self.default_model)
+        targets = _alias_targets(self.aliases)
+        table = fallbacks.read_table(self.fallbacks, targets)
+        return Aliases(targets, self.default_model, table, self.fallback_after)
 
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context()

@@ -32,6 +32,8 @@ _OUR_HEADERS = (
     "X-Aria-Gpu",
     "X-Request-Id",
     "X-Tokenroom-Left-Out",
+    "X-Tokenroom-Fallback",
+    "X-Tokenroom-Hosted",
     "Retry-After",
     "X-Should-Retry",
 )

@@ -1,19 +1,26 @@
 """Runs work for an HTTP request's sender: resolves aliases, enforces its key, records usage."""
 
 import asyncio
+import contextlib
 import hashlib
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from tokenroom._fallback_watch import FallbackWatch
+from tokenroom._fallbacks import Step, first_answer, may_fall_back
+from tokenroom._room_backend import RoomBackend
 from tokenroom_common.aliases import Aliases, matches
+from tokenroom_common.fallbacks import chain_of
 from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway import replayed_images
 from tokenroom_gateway.bodies import BodyReader
-from tokenroom_gateway.http_errors import status_of
+from tokenroom_gateway.http_errors import HttpError, status_of
 from tokenroom_gateway.json_fields import JsonField
 from tokenroom_gateway.keys import ApiKey
 from tokenroom_gateway.left_out import LeftOut
@@ -28,7 +35,9 @@ from tokenroom_protocol.item_counts import check_item_counts
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
-from tokenroom_protocol.work.kinds import WorkKind, kind_of
+from tokenroom_protocol.work.kinds import WorkKind, kind_of, kinds_for
+
+T = TypeVar("T")
 
 _IDENTIFYING_HEADERS = (b"authorization", b"x-api-key", b"user-agent", b"x-openwebui-user-id")
 _SALT = secrets.token_bytes(16)
@@ -45,6 +54,9 @@ class AppState:
         self.limits = limits
         self.counters = counters
         self.resolver = ModelResolver(backend, aliases, limits)
+        self.watch: FallbackWatch | None = None
+        if aliases.fallbacks and isinstance(backend, RoomBackend):
+            self.watch = FallbackWatch(backend, limits, aliases.fallback_after_s)
         self.bodies = BodyReader(limits)
         self.responses = ResponseStore(limits)
         self.log = RequestLog("http", limits)
@@ -66,6 +78,8 @@ class Caller:
         """None for WRAPPER_API_KEY and the operator, and where no key is needed."""
         self.latest_tag_optional = False
         """Whether a model's name may have or lack Ollama's `:latest`."""
+        self.may_fall_back = False
+        """Whether another model may answer than the one that the request names."""
         self._requester = _requester_of(request)
         self._is_counted = False
         self._runs = itertools.count()
@@ -87,7 +101,7 @@ class Caller:
 
     async def models(self) -> list[ModelInfo]:
         """Return the models that the caller may use, and then their aliases."""
-        loaded = await self.app.resolver.list_models()
+        loaded = await self._answerable_models()
         targets = {name: name for name in loaded} | dict(self.app.aliases.targets)
         return [
             loaded[target].model_copy(update={"model": name})
@@ -98,15 +112,65 @@ class Caller:
 
     async def describe(self, name: str) -> ModelInfo:
         """Return the model that a name means, under that name."""
-        loaded = await self.app.resolver.list_models()
+        loaded = await self._answerable_models()
         if (target := await self.resolve(name)) not in loaded:
             raise errors.model_unavailable(target, filter(self._may_use, loaded))
         return loaded[target].model_copy(update={"model": name})
 
+    async def _answerable_models(self) -> dict[str, ModelInfo]:
+        """Return the backend's models, and each absent one as the fallback that would answer."""
+        loaded = await self.app.resolver.list_models()
+        stand_ins = {}
+        for model in (name for name in self.app.aliases.fallbacks if name not in loaded):
+            listed = (loaded[name] for name in self._chain_of(model) if name in loaded)
+            if info := next(filter(_can_stand_in, listed), None):
+                stand_ins[model] = info.model_copy(update={"model": model, "state": None})
+        return loaded | stand_ins
+
     async def run(self, work: Work[AnyResult], on_delta: OnDelta | None = None) -> AnyResult:
-        """Run work on the backend, within the key's limits, and log and count how it ends."""
+        """Run work on its model, or on a fallback."""
+        if not self.app.aliases.fallbacks:
+            return await self.run_step(work, None, on_delta)
+        return await self.on_one_model([work], partial(self.run_step, work), on_delta)
+
+    async def on_one_model(
+        self,
+        works: Sequence[Work[Any]],
+        attempt: Callable[[Step | None, OnDelta | None], Awaitable[T]],
+        on_delta: OnDelta | None,
+    ) -> T:
+        """Let `attempt` run all parts of an answer on their model, or all of them on a fallback."""
+        if len(chain := await self._chain_for(works)) < 2:
+            return await attempt(None, on_delta)
+        self.may_fall_back = True
         try:
-            return await self._run(work, on_delta)
+            return await first_answer(chain, attempt, on_delta, self.app.watch)
+        except (TokenroomError, asyncio.CancelledError) as error:
+            if kind_of(works[0]).takes_slot:  # once, however many models were tried
+                self._count_failure(self.key.name if self.key else None, chain[0], _code_of(error))
+            raise
+
+    async def _chain_for(self, works: Sequence[Work[Any]]) -> list[str]:
+        if self.app.aliases.fallbacks and all(map(may_fall_back, works)):
+            with contextlib.suppress(TokenroomError):  # `_run` meets it again, and counts it
+                if name := works[0].model or await self._default_model(kind_of(works[0])):
+                    return self._chain_of(await self.resolve(name))
+        return []
+
+    def _chain_of(self, model: str) -> list[str]:
+        """Return a model, and those of its fallbacks that the key allows under any name."""
+        aliases = self.app.aliases
+        allowed = {m for name, m in aliases.targets.items() if self._may_use(name, m)}
+        _, *fallbacks = chain_of(model, aliases.fallbacks)
+        return [model, *(name for name in fallbacks if name in allowed or self._may_use(name))]
+
+    async def run_step(
+        self, work: Work[AnyResult], step: Step | None, on_delta: OnDelta | None
+    ) -> AnyResult:
+        """Run work within the key's limits, and log and count it. A `step` replaces its model."""
+        try:
+            result = await self._run(work, step, on_delta)
+            return step.mark(result) if step else result
         except errors.BadRequestError as error:
             if features.lacking(error):
                 raise await self._with_alternatives(error) from None
@@ -123,19 +187,22 @@ class Caller:
             return error
         return features.with_alternatives(error, (loaded[n] for n in loaded if self._may_use(n)))
 
-    async def _run(self, work: Work[AnyResult], on_delta: OnDelta | None) -> AnyResult:
+    async def _run(
+        self, work: Work[AnyResult], step: Step | None, on_delta: OnDelta | None
+    ) -> AnyResult:
         app, key_name = self.app, self.key.name if self.key else None
         if not kind_of(work).takes_slot:  # such work is not counted or limited by key
-            return await self._send(await self._prepare(work), None)
+            return await self._send(await self._prepare(work, step), None)
         self._is_counted = True
         app.running_by_key[key_name] += 1
         try:
             self._check_concurrency()
-            work = await self._prepare(work)
+            work = await self._prepare(work, step)
             result = await self._send(work, on_delta)
         except (TokenroomError, asyncio.CancelledError) as error:
-            cause = error if isinstance(error, TokenroomError) else errors.RequestCancelledError
-            self._record_failure(key_name, work.model or "", cause.code)
+            app.log.ended(self.request_id, _code_of(error), key=key_name, model=work.model or None)
+            if step is None:
+                self._count_failure(key_name, work.model or "", _code_of(error))
             raise
         finally:
             app.running_by_key[key_name] -= 1
@@ -159,8 +226,7 @@ class Caller:
             if self.app.counters:
                 self.app.counters.refusals[status_of(error)] += 1
 
-    def _record_failure(self, key_name: str | None, model: str, code: str) -> None:
-        self.app.log.ended(self.request_id, code, key=key_name, model=model or None)
+    def _count_failure(self, key_name: str | None, model: str, code: str) -> None:
         if counters := self.app.counters:
             if self.app.resolver.has_listed(model):
                 counters.add_models([model])
@@ -169,17 +235,24 @@ class Caller:
     def _check_concurrency(self) -> None:
         key = self.key
         if key and key.concurrency and self.app.running_by_key[key.name] > key.concurrency:
-            raise errors.OverloadedError(
+            # Not an OverloadedError: no model is overloaded, so no fallback would help.
+            raise HttpError(
+                429,
+                errors.OverloadedError.code,
                 f"The key {key.name!r} already has its {key.concurrency} requests running. "
-                "Retry when one has ended."
+                "Retry when one has ended.",
             )
 
-    async def _prepare(self, work: Work[AnyResult]) -> Work[AnyResult]:
+    async def _prepare(self, work: Work[AnyResult], step: Step | None) -> Work[AnyResult]:
         """Return the work with its model's real name, its requester and its id for the logs."""
-        name = work.model or await self._default_model(kind_of(work))
+        if step:
+            model: str | None = step.model
+        else:
+            name = work.model or await self._default_model(kind_of(work))
+            model = name and await self.resolve(name)
         trace_id = f"{self.request_id}#{run}" if (run := next(self._runs)) else self.request_id
         sender = {"requester": self._requester, "trace_id": trace_id}
-        return work.model_copy(update={"model": name and await self.resolve(name), **sender})
+        return work.model_copy(update={"model": model, **sender})
 
     async def _default_model(self, kind: WorkKind) -> str | None:
         """Choose the model for work that names none. None leaves the choice to the backend."""
@@ -190,6 +263,12 @@ class Caller:
             return None
         loaded = await self.app.resolver.list_models()
         names = kind.likely_models({n: loaded[n].capabilities for n in loaded if self._may_use(n)})
+        hosted = [name for name in names if any(card.hosted for card in loaded[name].cards)]
+        # The key's other models may only be away, and that must not send a prompt to a vendor.
+        if hosted and not set(self.key.models) <= set(hosted):
+            names = [name for name in names if name not in hosted]
+            if not names:
+                raise errors.hosted_model_required(hosted)
         if len(names) > 1:
             raise errors.model_required(names)
         return names[0] if names else self.key.models[0]
@@ -211,6 +290,15 @@ class Caller:
             return True
         # A key's pattern must not reach, through an alias, a model that it does not match.
         return any(matches(pattern, target or name) for pattern in self.key.models)
+
+
+def _can_stand_in(model: ModelInfo) -> bool:
+    kinds = {kind.name for kind in kinds_for(model.capabilities)}
+    return model.can_answer and not kinds <= {"embed", "rerank"}
+
+
+def _code_of(error: BaseException) -> str:
+    return error.code if isinstance(error, TokenroomError) else errors.RequestCancelledError.code
 
 
 def caller_of(request: Request) -> Caller:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Generic
 
+from tokenroom._fallbacks import Step
 from tokenroom_gateway.caller import Caller
 from tokenroom_gateway.json_fields import JsonField
 from tokenroom_protocol.limits import Limits
@@ -33,6 +34,8 @@ class Choices(Generic[AnyCompletion]):
     """With `node` and `gpu`: who wrote the first choice."""
     node: str
     gpu: str
+    hosted: str | None
+    fallback_for: str | None
 
 
 def read_count(body: JsonField, prompts: int, limits: Limits) -> int:
@@ -52,8 +55,20 @@ async def run_choices(
     on_delta: OnDelta | None = None,
 ) -> Choices[AnyCompletion]:
     """Run each prompt `count` times. If one choice fails, the others are cancelled."""
-    if (total := len(prompts) * count) == 1:
+    if len(prompts) * count == 1:
         return _together([await caller.run(prompts[0], on_delta)], count)
+    # An answer names one model, so its choices fall back together or not at all.
+    return await caller.on_one_model(prompts, partial(_run_all, caller, prompts, count), on_delta)
+
+
+async def _run_all(
+    caller: Caller,
+    prompts: Sequence[Generation[AnyCompletion]],
+    count: int,
+    step: Step | None,
+    on_delta: OnDelta | None,
+) -> Choices[AnyCompletion]:
+    total = len(prompts) * count
     todo = enumerate(_reseeded(work, number) for work in prompts for number in range(count))
     results: dict[int, AnyCompletion] = {}
     deltas = _Deltas(on_delta, total) if on_delta else None
@@ -61,7 +76,7 @@ async def run_choices(
     async def work_off() -> None:
         for index, work in todo:
             pass_on = partial(deltas.pass_on, index) if deltas else None
-            results[index] = await caller.run(work, pass_on)
+            results[index] = await caller.run_step(work, step, pass_on)
 
     # A key that limits its requests gets one slot for this request, as for any other.
     at_once = 1 if caller.key and caller.key.concurrency else _MOST_AT_ONCE
@@ -96,7 +111,8 @@ class _Deltas:
     def pass_on(self, index: int, delta: Delta) -> None:
         # OpenAI's SDKs need the choices to appear in order, whichever is written first.
         for other in self._unopened:
-            self._on_delta(ChoiceDelta("", "", delta.model, delta.node, delta.gpu, index=other))
+            writer = (delta.model, delta.node, delta.gpu)
+            self._on_delta(ChoiceDelta("", "", *writer, hosted=delta.hosted, index=other))
         self._unopened = range(0)
         values = {field.name: getattr(delta, field.name) for field in fields(Delta)}
         self._on_delta(ChoiceDelta(**values, index=index))
@@ -115,4 +131,5 @@ def _together(results: list[AnyCompletion], count: int) -> Choices[AnyCompletion
             cached_tokens=sum(usage.cached_tokens or 0 for usage in prompts),
             reasoning_tokens=sum(result.usage.reasoning_tokens or 0 for result in results) or None,
         )
-    return Choices(results, usage, first.model, first.node, first.gpu)
+    hosted = next((result.hosted for result in results if result.hosted), None)
+    return Choices(results, usage, first.model, first.node, first.gpu, hosted, first.fallback_for)

@@ -34,6 +34,10 @@ class ModelResolver:
     def has_listed(self, model: str) -> bool:
         return model in self._seen_at
 
+    def _is_model(self, name: str) -> bool:
+        """One with a fallback stays a model however long it is away."""
+        return name in self._seen_at or name in self._aliases.fallbacks
+
     async def seems_to_lack(self, model: str | None, capability: str) -> bool:
         """Return whether the model is listed without a capability. None stands for any model."""
         await self._refresh()
@@ -53,9 +57,9 @@ class ModelResolver:
         if by_pattern is None and not tag_optional:
             return name
         await self._refresh()
-        if name in self._seen_at:
+        if self._is_model(name):
             return name
         retagged = name.removesuffix(_LATEST) if name.endswith(_LATEST) else name + _LATEST
-        if tag_optional and (retagged in self._seen_at or retagged in self._aliases.targets):
+        if tag_optional and (self._is_model(retagged) or retagged in self._aliases.targets):
             return self._aliases.targets.get(retagged, retagged)
         return by_pattern or (tag_optional and self._aliases.by_pattern(retagged)) or name

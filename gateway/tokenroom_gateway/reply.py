@@ -32,6 +32,10 @@ class Answered(Protocol):
     def node(self) -> str: ...
     @property
     def gpu(self) -> str: ...
+    @property
+    def hosted(self) -> str | None: ...
+    @property
+    def fallback_for(self) -> str | None: ...
 
 
 T = TypeVar("T")
@@ -47,9 +51,15 @@ class Writer(Protocol[_Written]):
     headers: Mapping[str, str] = {}
     errors_in_stream: tuple[type[TokenroomError], ...] = ()
     """The errors that a stream reports as an event even when they come before its first token."""
+    keepalive_before_start: bytes = b""
+    """Needed if clients keep the model that the start names, since a fallback may yet answer."""
 
     def adapt_to(self, request: Request) -> None:
         """Take note of the client, before anything is written. Most writers need not."""
+        return
+
+    def note_fallback(self, model: str) -> None:
+        """Name this model from now on, and not the one that was asked for."""
         return
 
     def write_body(self, result: _Written) -> Json: ...
@@ -91,6 +101,8 @@ async def _respond(
     if work.stream:
         return _Stream(request, work.model or "", run, writer)
     result = await while_connected(request, run(None))
+    if result.fallback_for:
+        writer.note_fallback(result.model)
     return json_response(writer.write_body(result), 200, {**card_headers(result), **writer.headers})
 
 
@@ -171,7 +183,10 @@ class _Stream(Response, Generic[_Answer]):
         own = {"content-type": writer.stream_type, **writer.headers}
         headers = _encode_headers(card_headers(first) | own | _UNBUFFERED)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        body = writer.write_start(first.model or self._model)
+        if self._caller.may_fall_back:
+            body = await self._start_once_model_is_known(task, send)
+        else:
+            body = writer.write_start(first.model or self._model)
         while not task.cancelled():
             self._wakeup = self._loop.create_future()
             deltas, self._deltas, done = self._deltas, [], task.done()
@@ -189,6 +204,27 @@ class _Stream(Response, Generic[_Answer]):
             body = b""
             await self._wakeup
 
+    async def _start_once_model_is_known(self, task: asyncio.Task[_Answer], send: Send) -> bytes:
+        """Keep the stream open until some model answers. Return its start, if that is still due."""
+        writer, has_started = self._writer, False
+        while not (self._deltas or task.done()):
+            self._wakeup = self._loop.create_future()
+            body = writer.keepalive_before_start
+            if not (body or has_started):
+                body, has_started = writer.write_start(self._model), True
+            body = body or writer.write_keepalive()
+            self._sent_at = self._loop.time()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await self._wakeup
+        first: Answered = Delta()
+        if self._deltas:
+            first = self._deltas[0]
+        elif not (task.cancelled() or task.exception()):
+            first = task.result()
+        if first.fallback_for:
+            writer.note_fallback(first.model)
+        return b"" if has_started else writer.write_start(first.model or self._model)
+
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:
     while (await receive())["type"] != "http.disconnect":
@@ -201,8 +237,12 @@ def json_response(body: object, status: int = 200, headers: Json | None = None) 
 
 
 def card_headers(source: Answered) -> dict[str, str]:
-    """Return the headers that name the box and the card that answered."""
+    """Return the headers that name who answered: the box, the card, a fallback and a vendor."""
     names = {"x-aria-node": source.node, "x-aria-gpu": source.gpu}
+    if source.fallback_for:
+        names["x-tokenroom-fallback"] = source.model
+    if source.hosted:
+        names["x-tokenroom-hosted"] = source.hosted
     return {header: _quoted(name) for header, name in names.items() if name}
 
 

@@ -37,7 +37,9 @@ def list_models(settings: Settings, *, as_json: bool) -> None:
 
 def _card_names(model: ModelInfo) -> str:
     return ", ".join(
-        f"{card.node}:{card.gpu}" + ("" if card.state == "ready" else f" ({card.state})")
+        f"{card.node}:{card.gpu}"
+        + (" (hosted)" if card.hosted else "")
+        + ("" if card.state == "ready" else f" ({card.state})")
         for card in model.cards
     )
 
@@ -105,9 +107,17 @@ def _print_answer(client: Client, messages: list[Turn], stream: bool, options: C
     else:
         result = client.chat(messages, **options)
         print(_sanitize(result.content), flush=True)
+    if result.fallback_for:
+        _note(f"{result.model} wrote this, because {result.fallback_for} could not.")
+    if result.hosted:
+        _note(f"This chat left the house: {result.model} is hosted by {result.hosted}.")
     if result.finish_reason == "length":
-        print("(The answer stops here because it reached its token limit.)", file=sys.stderr)
+        _note("The answer stops here because it reached its token limit.")
     return result.to_message()
+
+
+def _note(text: str) -> None:
+    print(f"({printable(text)})", file=sys.stderr)
 
 
 def _sanitize(text: str) -> str:

@@ -21,7 +21,8 @@ class ConsoleWriter(Writer[ChatResult]):
         return b""
 
     def write_delta(self, delta: Delta) -> bytes:
-        return json_line(delta.to_payload())
+        stand_in = {"fallbackFor": delta.fallback_for} if delta.fallback_for else {}
+        return json_line(delta.to_payload() | stand_in)
 
     def write_keepalive(self) -> bytes:
         return json_line({})

@@ -37,14 +37,19 @@ def home(
 ) -> HTMLResponse:
     """Return the home page. All of it but the chat works without JavaScript."""
     chat_models = {model.model: model for model in health.models if model.can(CHAT.name)}
-    # A first message should not have to wait for a load, or unload another model.
+    hosted = {m.model for m in health.models if any(card.hosted for card in m.cards)}
+    # A first message should not leave the house, wait for a load, or unload another model.
     usual = min(
-        chat_models.values(), key=lambda m: (not m.is_loaded, not m.can_answer), default=None
+        chat_models.values(),
+        key=lambda m: (m.model in hosted, not m.is_loaded, not m.can_answer),
+        default=None,
     )
     rows = model_rows(health.models, boxes)
     away = {row.name for row in rows} - {model.model for model in health.models}
     if chosen not in (*chat_models, *away):
         chosen = usual.model if usual else "MODEL"
+        if chosen in hosted:  # rather wait for a model of our own
+            chosen = min(away, default=chosen)
     ready = [card for model in health.models for card in model.cards if card.state == "ready"]
     return render(
         "home.html",
@@ -56,6 +61,7 @@ def home(
         on_demand=[row for row in rows if row.loads_on_demand],
         trouble=trouble(rows, boxes),
         chat_models=chat_models,
+        hosted=hosted,
         chosen=chosen,
         snippets=snippets(origin, chosen, needs_key=needs_key),
         needs_key=needs_key,

@@ -23,6 +23,8 @@ export class Answer {
   content = "";
   reasoning = "";
   cards = [];
+  hosted = "";
+  fallbackFor = "";
   result = null;
   problem = "";
   overflowed = false;
@@ -71,7 +73,9 @@ export class Answer {
     this.reasoning += line.reasoning ?? "";
     this.result = line.done ?? null;
     if (line.error) this.#fail(line.error);
-    const { model, node, gpu } = line.done ?? line;
+    const { model, node, gpu, hosted, fallbackFor } = line.done ?? line;
+    this.hosted = hosted || this.hosted;
+    this.fallbackFor = fallbackFor || this.fallbackFor;
     this.model = model || this.model;
     const card = node && `${node} · card ${gpu}`;
     if (card && card !== this.cards.at(-1)) this.cards.push(card);
@@ -93,6 +97,8 @@ export class Answer {
       el(
         "footer",
         el("strong.model", this.model),
+        this.fallbackFor && el("span.pill.warn", { "data-key": "fallback" }, `in place of ${this.fallbackFor}`),
+        this.hosted && el("span.pill.warn", { "data-key": "hosted" }, `left the house: hosted by ${this.hosted}`),
         cards,
         el("span", { "data-key": "figures" }, this.#figures()),
         this.ended && this.content && el("button.small", { "data-action": "copy-answer", "aria-label": "Copy the answer" }, "Copy"),

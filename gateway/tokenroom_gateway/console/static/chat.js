@@ -10,7 +10,7 @@ const [turns, prompt, send, select] = ["turns", "prompt", "send", "model"].map(b
 const follow = followEnd(turns);
 const turnOf = new WeakMap();
 const statesIn = (list) => new Map([...list.options].map((option) => [option.value, option.dataset.state]));
-const REMARKS = { loaded: "", unloaded: " (on demand)", loading: " (loading)", fetching: " (fetching)" };
+const REMARKS = { loaded: "", unloaded: " (on demand)", loading: " (loading)", fetching: " (fetching)", hosted: " (hosted)" };
 
 let conversation = null;
 let offered = statesIn(select);

@@ -26,6 +26,8 @@ _EMPTY_BLOCKS = {
 
 
 class MessageWriter(Writer[ChatResult]):
+    keepalive_before_start = named_event("ping")  # only `message_start` names the model
+
     def __init__(self, body: JsonField) -> None:
         self._hide_thinking = body["thinking"]["display"].text("summarized") != "summarized"
         self._wants_no_answer = only_fills_cache(body)

@@ -26,6 +26,10 @@ class LineWriter(Writer[CompletionResult]):
         self._model = model
         self._content_line = self._thinking_line = b""
 
+    def note_fallback(self, model: str) -> None:
+        self._model = model
+        self._make_templates()
+
     def write_body(self, result: CompletionResult) -> Json:
         self._model = self._model or result.model
         thinking = result.as_delta().reasoning
@@ -37,8 +41,7 @@ class LineWriter(Writer[CompletionResult]):
 
     def write_start(self, model: str) -> bytes:
         self._model = self._model or model
-        self._content_line = template(json_line(self._fields(GAP, {})))
-        self._thinking_line = template(json_line(self._fields("", {"thinking": GAP})))
+        self._make_templates()
         return b""
 
     def write_delta(self, delta: Delta) -> bytes:
@@ -56,6 +59,10 @@ class LineWriter(Writer[CompletionResult]):
 
     def write_error(self, error: TokenroomError) -> bytes:
         return json_line(ollama_error(error))
+
+    def _make_templates(self) -> None:
+        self._content_line = template(json_line(self._fields(GAP, {})))
+        self._thinking_line = template(json_line(self._fields("", {"thinking": GAP})))
 
     def _fields(self, text: object, others: Json) -> Json:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -56,6 +56,9 @@ class CompletionWriter(Writer[Choices[CompletionResult]]):
         self._offsets = Counter[int]()
         """For each choice, how many characters its logprobs have covered."""
 
+    def note_fallback(self, model: str) -> None:
+        self._set_model(model)
+
     def write_body(self, choices: Choices[CompletionResult]) -> Json:
         entries = []
         for index, result in enumerate(choices.results):

@@ -32,6 +32,8 @@ _ROLE = {"role": "assistant", "content": ""}
 
 
 class ChatCompletionWriter(Writer[Choices[ChatResult]]):
+    keepalive_before_start = b": waiting\n\n"  # the SDKs take the model from the first chunk
+
     def __init__(
         self, tools: ToolSet, *, include_usage: bool, include_reasoning: bool, legacy_calls: bool
     ) -> None:

@@ -56,6 +56,9 @@ class ResponseWriter(Writer[ChatResult]):
         self._texts: list[str] = []
         self._delta_event = b""
 
+    def note_fallback(self, model: str) -> None:
+        self._response["model"] = model
+
     def write_body(self, result: ChatResult) -> Json:
         self.write_delta(result.as_delta())
         self._finish(result)
