@@ -61,17 +61,16 @@ def test_a_vendor_needs_only_its_usual_key_and_the_models(vendor, monkeypatch):
         parse_engines(texts[:1], "shared")
 
 
-def test_a_key_goes_only_where_it_was_meant_for(monkeypatch):
+def test_a_key_goes_only_where_it_was_meant_for():
     def key_for(*texts):
         return parse_engines(list(texts), "shared")[0].api_key
 
     url = "https://api.openai.com/v1?model=m"
-    assert key_for(url) == "shared"  # as in the first release
+    assert key_for(url) == key_for(url, "ollama") == "shared"  # as in the first release
     assert key_for("openai?model=m&key_env=TOKENROOM_ENGINE_API_KEY") == "shared"
-    assert key_for(url.replace("https", "http"), "ollama") is None
-    assert key_for(url.replace(".com", ".com.example.org"), "ollama") == "shared"
-    monkeypatch.delenv("OPENAI_API_KEY")
-    assert key_for(url, "ollama") is None
+    assert key_for("openai?model=m") == "key of openai"
+    for other in (url.replace("https", "http"), url.replace(".com", ".com.example.org")):
+        assert parse_engines([other], None)[0].api_key is None
 
 
 def test_a_vendors_key_is_a_services_secret_and_no_child_inherits_it(tmp_path):

@@ -352,3 +352,14 @@ def test_an_adopted_request_keeps_its_share_of_the_pool():
     assert place(rig, "2", messages=user("y" * 20_000)) is None
     finish(rig, "1")
     assert started(rig) == ["1", "2"]
+
+
+def test_a_hosted_card_with_a_local_models_name_is_the_last_resort():
+    rig = Rig()
+    rig.box("vendor", hosted="openai")
+    rig.box("cellar", slots=1)
+    for name in "ab":
+        rig.ask(name, model="m")
+    assert [[sent.to for sent in rig.dispatches(name)] for name in "ab"] == [["cellar"], []]
+    rig.kill("cellar")
+    assert [rig.dispatches(name)[-1].to for name in "ab"] == ["vendor", "vendor"]

@@ -32,10 +32,7 @@ class EngineSpec:
     """The variable that `api_key` came from, unless it is the key that engines share."""
 
     @classmethod
-    def parse(
-        cls, text: str, default_key: str | None = None, *, is_only: bool = False
-    ) -> "EngineSpec":
-        """`is_only` says that there is no other engine for which `default_key` could be meant."""
+    def parse(cls, text: str, default_key: str | None = None) -> "EngineSpec":
         location, _, query = text.partition("?")
         options = parse_qs(query, keep_blank_values=True)
         other_ports: tuple[int, ...] = ()
@@ -55,8 +52,8 @@ class EngineSpec:
         api_key = _key_in(variable) if variable and variable != _SHARED_KEY else default_key
         if variable and not api_key:
             raise SetupError("The variable that key_env names in --engine holds no key. Export it.")
-        # The key that engines share may be a local one's, unless it has nowhere else to go.
-        if vendor and not variable and (named_vendor or not (default_key and is_only)):
+        # The shared key is for engines that are given by their address. It may be a local one's.
+        if vendor and not variable and (named_vendor or not default_key):
             is_safe = urlsplit(url).scheme == urlsplit(vendor.url).scheme
             variable = vendor.key_variable
             api_key = _key_in(variable) if is_safe else None
@@ -114,7 +111,7 @@ class EngineSpec:
 
 
 def parse_engines(texts: list[str], default_key: str | None) -> list[EngineSpec]:
-    return [EngineSpec.parse(text, default_key, is_only=len(texts) == 1) for text in texts]
+    return [EngineSpec.parse(text, default_key) for text in texts]
 
 
 def hide_vendor_keys(specs: list[EngineSpec]) -> None:

@@ -64,6 +64,9 @@ def other_model_hint(job: Job, model: Model) -> str:
 def preferred_cards(job: Job, eligible: list[Card], now: float) -> list[Card]:
     """Return the ready cards that the job should go to, now or once they have room."""
     failed_on, crashes = job.attempts.failed_on, job.attempts.crashes
+    if len(eligible) > 1 and any(card.report.hosted for card in eligible):  # the last resort
+        local = [card for card in eligible if not card.report.hosted]
+        eligible = local if any(card.ready for card in local) else eligible
     if not failed_on:
         return [card for card in eligible if card.ready and card.paused_until <= now]
     if crashes and _would_risk_the_last_card(job, eligible, now):

@@ -113,10 +113,10 @@ async def _check_llama_server(machine: LocalBox, report: Report) -> None:
 
 
 async def _check_attached_engines(settings: Settings, hardware: Hardware, report: Report) -> None:
-    attached, is_only = set(), len(settings.engines) == 1
+    attached = set()
     for text in settings.engines:
         try:
-            spec = EngineSpec.parse(text, settings.engine_api_key, is_only=is_only)
+            spec = EngineSpec.parse(text, settings.engine_api_key)
             attached.add(spec.address)
             async with Endpoint(spec.url, spec.api_key, settings.limits) as endpoint:
                 kind, engine = await connect(spec, endpoint)

@@ -33,10 +33,10 @@ def holds_credential(text: str) -> bool:
 
 
 def _engine_key_variables(settings: Settings) -> set[str | None]:
-    names, is_only = set(), len(settings.engines) == 1
+    names = set()
     for text in settings.engines:
         with contextlib.suppress(SetupError):  # a service with a box has been refused by now
-            names.add(EngineSpec.parse(text, settings.engine_api_key, is_only=is_only).key_variable)
+            names.add(EngineSpec.parse(text, settings.engine_api_key).key_variable)
     return names
 
 
