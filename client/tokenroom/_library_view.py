@@ -29,6 +29,7 @@ class ModelView(CamelWire):
     ctx: int | None = None
     options: str = ""
     state: str
+    """A `ModelState`, or `asleep` or `waking`."""
     reason: str | None = None
     unload_in_s: float | None = None
     cards: list[CardInfo]
@@ -40,7 +41,7 @@ class ModelView(CamelWire):
 def view_of(
     library: Library, boxes: list[RemoteBox], listing: ModelListing | None
 ) -> list[ModelView]:
-    listed = {info.model: info for info in listing.models if info.state} if listing else {}
+    listed = {info.model: info for info in listing.models if info.is_in_library} if listing else {}
     has_bridge = listing is not None and (listing.version or 0) >= FIRST_BOX_VERSION
     unlisted = _NOT_LISTED if has_bridge else _NO_BRIDGE
     return [_view(entry, boxes, listed.get(entry.model), unlisted) for entry in library.entries]
@@ -58,7 +59,7 @@ def _view(entry: Entry, boxes: list[RemoteBox], info: ModelInfo | None, unlisted
         idle_s=entry.idle_s,
         ctx=entry.ctx,
         options=entry.options.describe() if entry.options else "",
-        state=(info and info.state) or ModelState.UNAVAILABLE,
+        state=info.shown_state if info else ModelState.UNAVAILABLE,
         reason=info.reason if info else unlisted,
         unload_in_s=info.unload_in_s if info else None,
         cards=info.cards if info else [],

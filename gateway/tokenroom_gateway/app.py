@@ -51,9 +51,7 @@ def create_app(
     """Return the app for a backend. With `needs_model`, it is healthy only with a ready card."""
 
     async def health(_: Request) -> Response:
-        found = await check_health(backend)
-        if found.error or (needs_model and not any(model.can_answer for model in found.models)):
-            problem = found.error or "No model is ready yet."
+        if problem := (await check_health(backend)).problem(needs_model=needs_model):
             return json_response({"status": "unavailable", "detail": problem}, 503)
         return json_response({"status": "ok"})
 

@@ -13,6 +13,14 @@ class Health:
     error: str | None = None
     """Why the backend did not answer, if it did not."""
 
+    def problem(self, *, needs_model: bool) -> str | None:
+        """Return why it is unhealthy, if it is. A sleeping model counts: a request wakes it."""
+        if self.error or not needs_model or any(model.can_answer for model in self.models):
+            return self.error
+        if rests := sorted({model.rest for model in self.models if model.rest}):
+            return f"No model is ready: the cards are {' or '.join(rests)}."
+        return "No model is ready yet."
+
 
 async def check_health(backend: Backend) -> Health:
     try:

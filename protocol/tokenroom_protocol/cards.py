@@ -38,6 +38,9 @@ class Rest(StrEnum):
     WAKING = "waking"
 
 
+GIVEN_BACK = (Rest.PAUSED, Rest.YIELDED)
+SLEEPING = (Rest.ASLEEP, Rest.WAKING)
+
 # Plain strings on the wire: a later release may add states.
 LOADED_STATES = (CardState.READY, CardState.RESTARTING, CardState.COOLING)
 
@@ -194,6 +197,30 @@ class ModelInfo(CamelWire):
     """When it will be unloaded if no request comes."""
     asleep: bool | None = None
     """True if only sleeping boxes could serve it. A request for it wakes one."""
+    rest: str | None = None
+    """`paused` or `yielded`, if only such cards hold it. Its `state` is then `unavailable`."""
+
+    @property
+    def shown_state(self) -> str:
+        """A `ModelState`, or the `Rest` of its cards."""
+        if self.asleep:
+            is_waking = any(card.state == Rest.WAKING for card in self.cards)
+            return Rest.WAKING if is_waking else Rest.ASLEEP
+        return self.rest or self.state or ModelState.LOADED
+
+    @property
+    def is_in_library(self) -> bool:
+        return self.state is not None and self.rest is None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it is loaded on a box that is awake."""
+        return self.is_loaded and not self.asleep
+
+    @property
+    def vendors(self) -> list[str]:
+        """Those to whom a request for it may go, outside the house."""
+        return sorted({card.hosted for card in self.cards if card.hosted})
 
     @property
     def is_loaded(self) -> bool:
@@ -212,36 +239,44 @@ class ModelInfo(CamelWire):
 
 
 def list_models(boxes: Iterable[BoxReport]) -> list[ModelInfo]:
-    """Return each loaded model once. A model that is still loading is left out."""
+    """Return each loaded, paused or yielded model once. One that is still loading is left out."""
     holders: dict[str, list[tuple[BoxReport, CardReport]]] = {}
     for box in boxes:
         for card in box.models:
             holders.setdefault(card.model, []).append((box, card))
-    return [
-        ModelInfo(
-            model=model,
-            ctx=min((card.ctx for card in loaded if card.ctx), default=0),
-            available=sum(card.state == CardState.READY for card in loaded),
-            capabilities=_union(card.capabilities for card in loaded),
-            features=_union(card.features for card in loaded),
-            size=max(card.size or 0 for card in loaded) or None,
-            modified=max(card.modified or 0 for card in loaded) or None,
-            cards=[
-                CardInfo(
-                    node=box.node,
-                    instance_id=box.instance_id,
-                    gpu=card.gpu,
-                    gpu_name=card.gpu_name,
-                    state=card.shown_state,
-                    degraded=card.degraded,
-                    hosted=card.hosted,
-                )
-                for box, card in pairs
-            ],
-        )
-        for model, pairs in sorted(holders.items())
-        if (loaded := [card for _, card in pairs if card.state in LOADED_STATES])
-    ]
+    described = (_describe(model, pairs) for model, pairs in sorted(holders.items()))
+    return [info for info in described if info]
+
+
+def _describe(model: str, pairs: list[tuple[BoxReport, CardReport]]) -> ModelInfo | None:
+    loaded = [card for _, card in pairs if card.state in LOADED_STATES]
+    if not (known := loaded or [card for _, card in pairs if card.rest in GIVEN_BACK]):
+        return None
+    rest = None if loaded else known[0].rest
+    return ModelInfo(
+        model=model,
+        ctx=min((card.ctx for card in known if card.ctx), default=0),
+        available=sum(card.state == CardState.READY for card in known),
+        capabilities=_union(card.capabilities for card in known),
+        features=_union(card.features for card in known),
+        size=max(card.size or 0 for card in known) or None,
+        modified=max(card.modified or 0 for card in known) or None,
+        cards=[
+            CardInfo(
+                node=box.node,
+                instance_id=box.instance_id,
+                gpu=card.gpu,
+                gpu_name=card.gpu_name,
+                state=card.shown_state,
+                degraded=card.degraded,
+                hosted=card.hosted,
+            )
+            for box, card in pairs
+        ],
+        rest=rest,
+        state=rest and ModelState.UNAVAILABLE,  # so that older peers do not take it for loaded
+        reason=rest and f"Its card is {rest}.",
+    )
 
 
 def _union(lists: Iterable[list[str] | None]) -> list[str] | None:

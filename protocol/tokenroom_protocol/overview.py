@@ -83,6 +83,12 @@ class Overview(CamelWire):
     recent: list[Finished] = []
     """The newest first."""
 
+    @property
+    def awake(self) -> list[BoxLoad]:
+        """`boxes` without the sleeping ones."""
+        sleeping = {box.node for box in self.asleep}
+        return [box for box in self.boxes if box.node not in sleeping]
+
 
 class ModelListing(CamelWire):
     """The bridge's answer to `ListModels`."""

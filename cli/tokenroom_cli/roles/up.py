@@ -147,4 +147,4 @@ def _welcome(
 
 def _described(model: ModelInfo) -> str:
     about = "speech to text" if model.can("transcription") else f"context {model.ctx or 'unknown'}"
-    return f"{model.model} ({about if model.is_loaded else 'on demand'})"
+    return f"{model.model} ({about if model.is_loaded else model.rest or 'on demand'})"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenroom_gateway.dialects.encoding import modified_at
 from tokenroom_gateway.json_fields import Json, JsonField
-from tokenroom_protocol.cards import ModelInfo, ModelState
+from tokenroom_protocol.cards import ModelInfo
 
 _NO = {"supported": False}
 _YES = {"supported": True}
@@ -17,7 +17,7 @@ def model_object(model: ModelInfo) -> Json:
         "display_name": model.model,
         "created_at": modified_at(model),
         "lifecycle": "active",
-        "state": model.state or ModelState.LOADED,
+        "state": model.shown_state,
         "max_input_tokens": model.ctx or None,
         "max_tokens": model.ctx or None,
         "capabilities": None if model.capabilities is None else _capabilities(model),

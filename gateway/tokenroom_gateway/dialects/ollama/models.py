@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from tokenroom_gateway.dialects.encoding import modified_at
 from tokenroom_gateway.json_fields import Json
-from tokenroom_protocol.cards import ModelInfo, ModelState
+from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.work.kinds import CHAT
 
 _ARCHITECTURE = "tokenroom"
@@ -28,7 +28,7 @@ def tags_entry(model: ModelInfo) -> Json:
         "digest": hashlib.sha256(model.model.encode()).hexdigest(),  # clients use it as a key
         "details": _DETAILS,
         "capabilities": _capabilities(model),
-        "state": model.state or ModelState.LOADED,
+        "state": model.shown_state,
     }
 
 

@@ -92,7 +92,7 @@ async def _tags(request: Request) -> Response:
 
 
 async def _ps(request: Request) -> Response:
-    loaded = [model for model in await caller_of(request).models() if model.is_loaded]
+    loaded = [model for model in await caller_of(request).models() if model.is_running]
     return json_response({"models": [models.ps_entry(model) for model in loaded]})
 
 

@@ -1,7 +1,7 @@
 """Describes models as OpenAI does, with the context under every name that clients read."""
 
 from tokenroom_gateway.json_fields import Json
-from tokenroom_protocol.cards import ModelInfo, ModelState
+from tokenroom_protocol.cards import ModelInfo
 
 
 def model_object(model: ModelInfo) -> Json:
@@ -10,7 +10,7 @@ def model_object(model: ModelInfo) -> Json:
         "object": "model",
         "created": model.modified or 0,
         "owned_by": "tokenroom",
-        "state": model.state or ModelState.LOADED,
+        "state": model.shown_state,
         "available": model.available,
         "context_length": model.ctx,
         "context_window": model.ctx,
