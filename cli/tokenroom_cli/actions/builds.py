@@ -2,8 +2,8 @@
 
 import asyncio
 
+from tokenroom_cli.actions.box_choice import choose_box
 from tokenroom_cli.actions.orders import room_or_none, run_order
-from tokenroom_cli.actions.status import choose_box
 from tokenroom_cli.output.progress import ProgressDisplay
 from tokenroom_cli.output.terminal import print_json, print_lines, print_table
 from tokenroom_cli.settings import Settings
@@ -29,7 +29,7 @@ def change(settings: Settings, node: str | None, order: EngineOrder) -> None:
     async def apply() -> None:
         async with room_or_none(settings, node) as (room, boxes):
             if room is not None:
-                box = choose_box(boxes, node)
+                box = await choose_box(room, boxes, node)
                 await run_order(room, box, CommandType.LOAD, Order(engine=order))
                 return
         from tokenroom_cli.actions.local_box import LocalBox

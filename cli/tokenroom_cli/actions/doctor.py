@@ -15,7 +15,7 @@ from tokenroom_boxagent.system.suspend import sleep_command
 from tokenroom_boxagent.system.threads import run_in_thread
 from tokenroom_cli.actions.local_box import LocalBox
 from tokenroom_cli.actions.room_checks import check_room
-from tokenroom_cli.actions.status import memory_text
+from tokenroom_cli.actions.status_rows import memory_text
 from tokenroom_cli.output.checks import Report
 from tokenroom_cli.output.terminal import command_name, print_json
 from tokenroom_cli.settings import Settings

@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from tokenroom._operator import Operator, RemoteBox, connect_operator
-from tokenroom_cli.actions.status import choose_box, notice_line
+from tokenroom_cli.actions.box_choice import choose_box
+from tokenroom_cli.actions.status_rows import notice_line
 from tokenroom_cli.output.progress import ProgressDisplay
 from tokenroom_cli.output.terminal import command_name, print_lines, tell
 from tokenroom_cli.settings import Settings
@@ -16,7 +17,7 @@ from tokenroom_protocol.errors import UnreachableError
 def give_order(settings: Settings, node: str | None, kind: CommandType, order: Order) -> None:
     async def give() -> None:
         async with connect_operator(settings) as room:
-            await run_order(room, choose_box(await room.boxes(), node), kind, order)
+            await run_order(room, await choose_box(room, await room.boxes(), node), kind, order)
 
     asyncio.run(give())
 
@@ -24,7 +25,7 @@ def give_order(settings: Settings, node: str | None, kind: CommandType, order: O
 def print_logs(settings: Settings, node: str | None, gpu: str | None) -> None:
     async def fetch() -> None:
         async with connect_operator(settings) as room:
-            logs = await room.logs(choose_box(await room.boxes(), node), gpu)
+            logs = await room.logs(await choose_box(room, await room.boxes(), node), gpu)
         for log in logs:
             title = f"== card {log.gpu}{f', {log.model}' if log.model else ''} =="
             print_lines([title, *log.lines] if len(logs) > 1 else log.lines)
@@ -69,8 +70,8 @@ async def room_or_none(
             except UnreachableError:
                 if node:
                     raise
-        if node:
-            boxes = [choose_box(boxes, node)]
+        if node and room:
+            boxes = [await choose_box(room, boxes, node)]
         elif not boxes:
             tell("No box answers, so this is about this machine alone.")
         yield room if boxes else None, boxes

@@ -13,6 +13,7 @@ from tokenroom_common.hostnames import host_and_port
 from tokenroom_common.invitation_line import urls_for_others
 from tokenroom_common.relay_check import unjoined_relays
 from tokenroom_common.signing import OperatorKey
+from tokenroom_protocol.cards import ModelInfo
 from tokenroom_relay.forwarding import tunnel
 from tokenroom_relay.forwarding.via_line import ViaLine
 
@@ -123,8 +124,12 @@ def _report_token(refusal: TokenroomError | None, report: Report) -> None:
 def _check_bridge(settings: Settings, url: str, report: Report) -> None:
     try:
         with _client(settings, url) as client:
-            names = ", ".join(model.model for model in client.models())
+            names = ", ".join(map(_name_and_rest, client.models()))
     except TokenroomError as error:
         report.fault("bridge", error.message)
     else:
         report.add("ok", "bridge", f"It lists {names}." if names else "It has no model yet.")
+
+
+def _name_and_rest(model: ModelInfo) -> str:
+    return f"{model.model} ({model.shown_state})" if model.rest or model.asleep else model.model
