@@ -10,7 +10,7 @@ from tokenroom_protocol.overview import BoxLoad
 
 _HOUR_S = 3600
 _MAX_LINES = 20
-_ORDER = ("cluster", "box", "model", "card")
+_ORDER = ("cluster", "box", "wake", "model", "card")
 _RETURNS_BEFORE_FLAPPING = 2
 _FLAPPING_BACKOFF = 4
 

@@ -20,8 +20,8 @@ from tokenroom_gateway.monitoring.counters import (
     RequestCounters,
 )
 from tokenroom_gateway.monitoring.snapshot import ClusterSnapshot
-from tokenroom_protocol.cards import CardState
-from tokenroom_protocol.overview import Overview
+from tokenroom_protocol.cards import SLEEPING, CardState, Rest
+from tokenroom_protocol.overview import BoxLoad, Overview
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -80,13 +80,14 @@ def _of_boxes(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     by_node = {box.node: box for box in sorted(snapshot.boxes, key=lambda box: box.online)}
     gone = snapshot.overview.gone if snapshot.overview else []
     online: _Samples = {(box.node,): 0 for box in gone}
-    online |= {(node,): box.online for node, box in by_node.items()}
+    # A rule such as `box_online == 0` must not fire for a sleeping box.
+    online |= {(node,): box.online for node, box in by_node.items() if box.rest not in SLEEPING}
     ready: _Samples = {}
     degraded: _Samples = {}
-    states = Counter[tuple[str, ...]]({(state,): 0 for state in [*CardState, "offline"]})
+    states = Counter[tuple[str, ...]]({(state,): 0 for state in [*CardState, *Rest, "offline"]})
     for node, box in by_node.items():
         for card in box.cards:
-            state = card.state if box.online else "offline"
+            state = card.shown_state if box.online or box.rest in SLEEPING else "offline"
             states[state,] += 1
             ready[node, card.gpu, card.model] = state == CardState.READY
             degraded[node, card.gpu, card.model] = bool(card.degraded)
@@ -94,6 +95,29 @@ def _of_boxes(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     yield _gauge("cards", "Cards by state.", ("state",), states)
     yield _gauge("card_ready", "1 if the card serves.", _CARD, ready)
     yield _gauge("card_degraded", "1 while it generates very slowly.", _CARD, degraded)
+    yield from _of_rest([box for box in by_node.values() if box.online or box.rest in SLEEPING])
+
+
+def _of_rest(boxes: list[BoxLoad]) -> Iterator[Metric]:
+    reasons = (Rest.PAUSED, *SLEEPING)
+    resting: _Samples = {(box.node, why): box.rest == why for box in boxes for why in reasons}
+    cards = {(box.node, card.gpu, card.model): card for box in boxes for card in box.cards}
+    rests: _Samples = {
+        (*labels, card.shown_state): 1
+        for labels, card in cards.items()
+        if card.shown_state in list(Rest)
+    }
+    hosted: _Samples = {(*labels, card.hosted): 1 for labels, card in cards.items() if card.hosted}
+    yield _gauge("box_resting", "1 while it rests for that reason.", ("node", "reason"), resting)
+    yield _gauge("card_resting", "1 while it rests for that reason.", (*_CARD, "reason"), rests)
+    yield _gauge("card_hosted", "1 if its requests leave the house.", (*_CARD, "vendor"), hosted)
+
+
+def _of_sleepers(overview: Overview) -> Iterator[Metric]:
+    wakers: _Samples = {(box.node,): box.neighbours for box in overview.asleep}
+    failed: _Samples = {(box.node,): bool(box.fault) for box in overview.asleep}
+    yield _gauge("box_wake_neighbours", "Those online that could wake it.", ("node",), wakers)
+    yield _gauge("box_wake_failed", "1 if it did not wake when it was needed.", ("node",), failed)
 
 
 def _of_bridge(overview: Overview) -> Iterator[Metric]:
@@ -101,7 +125,9 @@ def _of_bridge(overview: Overview) -> Iterator[Metric]:
     running: _Samples = {labels: card.running for labels, card in cards.items()}
     slots: _Samples = {labels: card.slots for labels, card in cards.items()}
     # Clients choose the names in the queue, so those of no card share one label.
-    waiting = Counter[tuple[str, ...]]({(c.model,): 0 for b in overview.boxes for c in b.cards})
+    waiting = Counter[tuple[str, ...]](
+        {(c.model,): 0 for b in (*overview.boxes, *overview.asleep) for c in b.cards}
+    )
     for model, count in overview.waiting.items():
         waiting[(model,) if (model,) in waiting else (OTHER_MODEL,)] += count
     yield _gauge("card_running_requests", "Requests on the card.", _CARD, running)
@@ -109,6 +135,7 @@ def _of_bridge(overview: Overview) -> Iterator[Metric]:
     yield _gauge("queued_requests", "Requests waiting at the bridge.", ("model",), waiting)
     yield _gauge("standby_bridges", "Bridges ready to take over.", (), {(): overview.standbys})
     yield _counter("failovers", "Since the active bridge started.", (), {(): overview.failovers})
+    yield from _of_sleepers(overview)
 
 
 def _gauge(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
