@@ -2,25 +2,26 @@
 
 from tokenroom._operator import RemoteBox
 from tokenroom_gateway.json_fields import Json
-from tokenroom_protocol.cards import CardReport, CardState, instance_id
+from tokenroom_protocol.cards import SLEEPING, CardReport, CardState, Rest, instance_id
 from tokenroom_protocol.commands import KEPT_SAMPLES, BoxDetail, BoxStatus, CardDetail, Device
-from tokenroom_protocol.overview import BoxLoad, CardLoad, ModelListing
+from tokenroom_protocol.overview import AsleepBox, BoxLoad, CardLoad, ModelListing
 
 _NO_DETAIL = BoxDetail(cpu=Device(id="cpu", kind="cpu", name=""))
 _SHOWN_NOTICES = 20
 
 
 def boxes(answering: list[RemoteBox], listing: ModelListing | None) -> list[Json]:
-    """Describe the boxes that are online."""
+    """Describe the boxes that are online or asleep."""
     overview = listing.overview if listing else None
-    listed = [*overview.boxes, *overview.gone] if overview else []
+    listed = [*overview.awake, *overview.asleep, *overview.gone] if overview else []
     loads = {load.node: load for load in listed if load.online}
-    lost = {load.node for load in listed} - loads.keys()
-    answering = [box for box in answering if box.status.node not in lost]
+    away = {load.node for load in listed} - loads.keys()
+    answering = [box for box in answering if box.status.node not in away]
     present = [_box(box, loads.pop(box.status.node, None)) for box in answering]
     # A box with a slow connection may not answer us in time, but the bridge still lists it.
     present += [from_bridge(load) for load in loads.values()]
-    library = {info.model for info in listing.models if info.state} if listing else set()
+    present += map(_sleeping, overview.asleep if overview else ())
+    library = {info.model for info in listing.models if info.is_in_library} if listing else set()
     for box in answering:  # without a bridge, the boxes still know the names
         library.update(box.status.library.on_disk if box.status.library else ())
     for card in (card for box in present for card in box["cards"] if card.get("givesWay")):
@@ -28,11 +29,20 @@ def boxes(answering: list[RemoteBox], listing: ModelListing | None) -> list[Json
     return present
 
 
-def offline(box: Json, gone_s: float) -> Json:
-    """Return a box's last description, changed to show that it is offline."""
-    stopped = {"state": "offline", "running": 0, "devices": [], "fault": ""}
+def _sleeping(load: AsleepBox) -> Json:
+    about = {"neighbours": load.neighbours, "wakeFault": load.fault}
+    return from_bridge(load) | about | {"state": load.rest or Rest.ASLEEP}
+
+
+def absent(box: Json, gone_s: float) -> Json:
+    """Return a box's last description, changed to show that nobody tells of it any more."""
+    # A new bridge learns of a sleeping box only when a neighbour speaks of it.
+    state = Rest.ASLEEP if box["state"] in SLEEPING and not box["wakeFault"] else "offline"
+    stopped = {"state": state, "running": 0, "devices": [], "fault": "", "yielded": None}
     return box | {
-        "state": "offline",
+        "state": state,
+        "neighbours": None,
+        "staysAwake": None,
         "goneMs": round(gone_s * 1000),
         "takesOrders": False,
         "cards": [_aged(card, box, gone_s) | stopped for card in box["cards"]],
@@ -57,7 +67,9 @@ def _aged(card: Json, box: Json, gone_s: float) -> Json:
 def from_bridge(load: BoxLoad) -> Json:
     """Describe a box that only the bridge has told us of."""
     models = list[CardReport](load.cards)
-    status = BoxStatus(instance_id=instance_id(load.node), node=load.node, models=models)
+    status = BoxStatus(
+        instance_id=instance_id(load.node), node=load.node, models=models, rest=load.rest
+    )
     return _box(RemoteBox(None, status), load)
 
 
@@ -72,15 +84,17 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         for e in detail.engines
     ]
     cards += [
-        place | {"state": "empty", "tokensPerS": [], "devices": _devices(place["gpu"], detail)}
+        place | _empty(place["gpu"], status, detail)
         for place in places
         if place["gpu"] not in taken
     ]
     # A box of an earlier release reports draining only in its cards' states.
-    draining = detail.draining or any(card.state == CardState.DRAINING for card in status.models)
+    draining = detail.draining or any(c.shown_state == CardState.DRAINING for c in status.models)
     return {
         "node": status.node,
-        "state": "draining" if draining else "online",
+        "state": status.rest or ("draining" if draining else "online"),
+        "staysAwake": detail.stays_awake,
+        "wakeFault": None,
         "address": box.address,
         "takesOrders": box.address is not None,
         "sampleS": detail.heartbeat_s,
@@ -94,6 +108,16 @@ def _box(box: RemoteBox, load: BoxLoad | None) -> Json:
         "notices": [notice.to_payload() for notice in detail.notices[-_SHOWN_NOTICES:]],
         "stored": _stored(detail),
     }
+
+
+def _empty(gpu: str, status: BoxStatus, detail: BoxDetail) -> Json:
+    yielded = _why_yielded(gpu, detail)
+    state = status.rest or ("empty" if yielded is None else Rest.YIELDED)
+    return {"state": state, "yielded": yielded, "tokensPerS": [], "devices": _devices(gpu, detail)}
+
+
+def _why_yielded(gpu: str, detail: BoxDetail) -> str | None:
+    return next((detail.yielded[name] for name in gpu.split(",") if name in detail.yielded), None)
 
 
 def _stored(detail: BoxDetail) -> list[Json]:
@@ -116,13 +140,15 @@ def _card(report: CardReport, detail: BoxDetail, measured: CardLoad | None) -> J
     same = (card for card in detail.cards if (card.gpu, card.model) == (report.gpu, report.model))
     running = measured.running if measured else 0
     own = next(same, None) or CardDetail(model=report.model, gpu=report.gpu, in_flight=running)
-    state = "degraded" if report.degraded and report.state == "ready" else report.state
+    state = "degraded" if report.degraded and report.shown_state == "ready" else report.shown_state
     left_out = measured and measured.left_out  # only the bridge knows of clashes between boxes
     return {
         "gpu": report.gpu,
         "gpuName": report.gpu_name,
         "model": report.model,
         "state": CardState.FAILED if left_out else state,
+        "yielded": _why_yielded(report.gpu, detail),
+        "hosted": report.hosted,
         "givesWay": report.unpinned_mib is not None or report.model == detail.starter,
         "quant": report.identity and report.identity.quant,
         "ctx": report.ctx,

@@ -11,6 +11,7 @@ import orjson
 
 from tokenroom._operator import RemoteBox
 from tokenroom._room_backend import RoomBackend
+from tokenroom._waking import start_waking
 from tokenroom_common.signing import OperatorKey
 from tokenroom_gateway.console import box_views
 from tokenroom_gateway.console.cached_query import CachedQuery
@@ -98,11 +99,15 @@ class Dashboard:
         return await asyncio.gather(self._bridge.get(), self._boxes.get())
 
     async def expected_boxes(self) -> list[BoxLoad]:
-        """Return the boxes that are online or were lost lately. Without a bridge there are none."""
+        """Return the boxes that are online, asleep or lately lost. Without a bridge, none."""
         view = await self._bridge.get()
         if view.overview is None:
             return []
-        return [*(box for box in view.overview.boxes if box.online), *view.lost]
+        return [
+            *(box for box in view.overview.awake if box.online),
+            *view.overview.asleep,
+            *view.lost,
+        ]
 
     async def submit(self, key: OperatorKey, node: str, kind: CommandType, order: Order) -> str:
         """Sign an order and send it to a box. Return the nonce by which the page follows it."""
@@ -113,6 +118,11 @@ class Dashboard:
             problem = "Several boxes are" if named else "No box that answers is"
             raise BoxOfflineError(f"{problem} called {shorten(node)!r}. See the boxes' logs.")
         return await self._operator.with_key(key).submit(named[0], kind, order)
+
+    async def wake(self, node: str) -> str:
+        """Have a sleeping box woken, and return what to tell the operator."""
+        is_waking = await start_waking(await self._link.connect(), node)
+        return f"{node!r} is being woken." if is_waking else f"{node!r} is awake already."
 
     async def _ask_boxes(self) -> list[RemoteBox]:
         operator = await self._link.connect()
@@ -153,11 +163,12 @@ class Dashboard:
             "linked": self.is_linked,
             "refusal": self.refusal,
             "library": [
-                {"model": info.model, "state": info.state}
+                {"model": info.model, "state": info.shown_state}
                 for info in (view.listing.models if view.listing else ())
-                if info.state
+                if info.is_in_library
             ],
-            "overview": overview and overview.model_dump(by_alias=True, exclude={"boxes", "gone"}),
+            "overview": overview
+            and overview.model_dump(by_alias=True, exclude={"boxes", "gone", "asleep"}),
             "boxes": sorted(boxes, key=lambda box: box["node"]),
         }
         return orjson.dumps(state)
@@ -196,4 +207,4 @@ class Dashboard:
         gone = [seen for seen in absent if now - seen.at < REMEMBER_GONE_S]
         gone = sorted(gone, key=lambda seen: seen.at)[-MOST_GONE_BOXES:]
         self._last_seen = here | {seen.box["node"]: seen for seen in gone}
-        return [box_views.offline(seen.box, now - seen.at) for seen in gone]
+        return [box_views.absent(seen.box, now - seen.at) for seen in gone]

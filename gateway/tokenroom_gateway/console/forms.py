@@ -47,6 +47,10 @@ class EntryForm(CamelWire):
     replace: Flag = False
 
 
+class BoxForm(CamelWire):
+    node: Name
+
+
 class MemberForm(CamelWire):
     name: Name
 

@@ -61,7 +61,7 @@ class KnownBoxes:
             await asyncio.Event().wait()
 
     async def lost(self, overview: Overview | None) -> list[GoneBox]:
-        """Note the bridge's boxes, and return the known ones that it does not list as online."""
+        """Note the bridge's boxes, and return the known ones that are neither online nor asleep."""
         await self._is_read.wait()
         now, before = time.time(), self._online
         self._online = {}
@@ -69,7 +69,12 @@ class KnownBoxes:
             for gone in overview.gone:
                 at = now - gone.gone_ms / 1000
                 self._seen[gone.node] = _Sighting(node=gone.node, at=at, cards=_cards_of(gone))
-            self._online = {box.node: _cards_of(box) for box in overview.boxes if box.online}
+            self._online = {box.node: _cards_of(box) for box in overview.awake if box.online}
+            for sleeper in overview.asleep:
+                if sleeper.fault:  # it is lost once the bridge gives up on it
+                    self._online[sleeper.node] = _cards_of(sleeper)
+                elif self._seen.pop(sleeper.node, None):
+                    self._changed.set()
             for node, cards in self._online.items():
                 self._seen[node] = _Sighting(node=node, at=now, cards=cards)
         absent = [seen for node, seen in self._seen.items() if node not in self._online]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenroom_protocol.cards import CardState, ModelInfo, ModelState
-from tokenroom_protocol.overview import BoxLoad, CardLoad
+from tokenroom_protocol.cards import SLEEPING, CardState, ModelInfo, ModelState, Rest
+from tokenroom_protocol.overview import AsleepBox, BoxLoad, CardLoad
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.kinds import KINDS
 
@@ -18,11 +18,19 @@ class ModelRow:
     ready: int = 0
     abilities: list[str] = field(default_factory=list)
     state: str | None = None
-    """A `ModelState`, for a model of the library."""
+    """A `ModelState`, for a model of the library. A `Rest`, if all its cards rest."""
+    resting: int = 0
+    """How many of its cards rest."""
+    vendors: list[str] = field(default_factory=list)
 
     @property
     def loads_on_demand(self) -> bool:
-        return self.state in (ModelState.UNLOADED, ModelState.FETCHING, ModelState.LOADING)
+        return self.state in (
+            ModelState.UNLOADED,
+            ModelState.FETCHING,
+            ModelState.LOADING,
+            *SLEEPING,
+        )
 
 
 def model_rows(models: list[ModelInfo], boxes: Sequence[BoxLoad]) -> list[ModelRow]:
@@ -38,23 +46,32 @@ def model_rows(models: list[ModelInfo], boxes: Sequence[BoxLoad]) -> list[ModelR
         cards = [card for card in model.cards if card.state not in passing]
         count = max(len(cards), len(expected.get(model.model, ())))
         rows[model.model] = ModelRow(
-            model.model, model.ctx, count, model.available, _abilities(model), model.state
+            model.model,
+            model.ctx,
+            count,
+            model.available,
+            _abilities(model),
+            state=model.shown_state if model.state or model.asleep else None,
+            resting=sum(card.state in list(Rest) for card in cards),
+            vendors=model.vendors,
         )
     return [rows[name] for name in sorted(rows)]
 
 
 def trouble(rows: list[ModelRow], boxes: Sequence[BoxLoad]) -> str:
     """Say what is wrong, if anything. It names no box, because the page needs no key."""
-    lost = sum(not box.online for box in boxes)
-    drained = sum(any(card.state == CardState.DRAINING for card in box.cards) for box in boxes)
+    lost = sum(not box.online and box.rest not in SLEEPING for box in boxes)
+    drained = sum(any(c.shown_state == CardState.DRAINING for c in box.cards) for box in boxes)
     sentences = [
         f"{count} {'box is' if count == 1 else 'boxes are'} {state}."
         for count, state in ((lost, "offline"), (drained, "drained"))
         if count
     ]
+    if stuck := sum(isinstance(box, AsleepBox) and bool(box.fault) for box in boxes):
+        sentences.append(f"{stuck} {'box' if stuck == 1 else 'boxes'} did not wake.")
     if unserved := [row.name for row in rows if not (row.ready or row.loads_on_demand)]:
         sentences.append(f"No card serves {shorten(', '.join(unserved))}.")
-    elif not sentences and any(0 < row.ready < row.cards for row in rows):
+    elif not sentences and any(0 < row.ready < row.cards - row.resting for row in rows):
         sentences.append("Some cards are not ready.")
     return " ".join(sentences)
 

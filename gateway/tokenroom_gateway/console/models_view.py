@@ -7,26 +7,30 @@ from tokenroom_gateway.console import box_views
 from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.library_editing import newest_version
 from tokenroom_gateway.json_fields import Json
+from tokenroom_protocol.cards import SLEEPING
 
-_BOX_FIELDS = ("node", "state", "places", "operations", "transfers")
+_BOX_FIELDS = ("node", "state", "places", "operations", "transfers", "wakeFault")
 
 
 async def models_state(dashboard: Dashboard, key: OperatorKey | None) -> Json:
     """`key` is the gateway's, by which it checks the library's signature."""
     bridge, answering = await dashboard.ask_room()
     boxes = box_views.boxes(answering, bridge.listing)
-    online = {box["node"] for box in boxes}
+    present = {box["node"] for box in boxes}
+    online = {box["node"] for box in boxes if box["state"] not in SLEEPING}
     answering = [box for box in answering if box.status.node in online]
     library = await dashboard.library.current(key, answering)
+    listed = bridge.listing.models if bridge.listing else []
     return {
         "fault": bridge.fault,
         "linked": dashboard.is_linked,
         "refusal": dashboard.refusal,
         "isUnread": library.version < newest_version(answering),
         "models": [view.to_payload() for view in view_of(library, answering, bridge.listing)],
+        "asleep": [info.model for info in listed if info.asleep and info.is_in_library],
         "additions": [task.describe() for task in dashboard.tasks.additions()],
         "boxes": [_without_history(box) for box in sorted(boxes, key=lambda box: box["node"])],
-        "lost": sorted({box.node for box in bridge.lost} - online),
+        "lost": sorted({box.node for box in bridge.lost} - present),
         "sources": _sources(answering),
     }
 

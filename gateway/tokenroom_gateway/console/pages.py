@@ -41,7 +41,7 @@ def home(
     # A first message should not leave the house, wait for a load, or unload another model.
     usual = min(
         chat_models.values(),
-        key=lambda m: (m.model in hosted, not m.is_loaded, not m.can_answer),
+        key=lambda m: (m.model in hosted, not m.is_running, not m.can_answer),
         default=None,
     )
     rows = model_rows(health.models, boxes)

@@ -17,6 +17,7 @@ from tokenroom_gateway.console.cached_query import CachedQuery
 from tokenroom_gateway.console.chat import ConsoleWriter
 from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.forms import (
+    BoxForm,
     EntryForm,
     InvitationForm,
     MemberForm,
@@ -43,13 +44,15 @@ from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 PREFIX = "/console/"
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
-# Each action's command, and the `drain` of its order.
-_ACTIONS = {
-    "load": (CommandType.LOAD, None),
-    "unload": (CommandType.UNLOAD, None),
-    "remove": (CommandType.REMOVE, None),
-    "drain": (CommandType.UNLOAD, True),
-    "resume": (CommandType.UNLOAD, False),
+# Each action's command, and what it sets in its order.
+_ACTIONS: dict[str, tuple[CommandType, Json]] = {
+    "load": (CommandType.LOAD, {}),
+    "unload": (CommandType.UNLOAD, {}),
+    "remove": (CommandType.REMOVE, {}),
+    "drain": (CommandType.UNLOAD, {"drain": True}),
+    "resume": (CommandType.UNLOAD, {"drain": False}),
+    "pause": (CommandType.LOAD, {"pause": True}),
+    "unpause": (CommandType.LOAD, {"pause": False}),
 }
 _LIBRARY_ACTIONS = ("fit", "add", "change", "drop")
 
@@ -95,6 +98,7 @@ class Console:
                 _script_route("POST", "login", room.logins.log_in),
                 _script_route("POST", "logout", room.logins.log_out),
                 _script_route("POST", "orders", partial(_submit_order, room)),
+                _script_route("POST", "wakings", partial(_wake, room)),
             ]
         return routes
 
@@ -180,9 +184,15 @@ async def _submit_order(room: RoomConsole, request: Request) -> Response:
     node, action = body.get("node"), body.get("action")
     if not isinstance(node, str) or not isinstance(action, str) or action not in _ACTIONS:
         raise BadRequestError(f"An order needs a `node`, and an `action`: {', '.join(_ACTIONS)}.")
-    kind, drain = _ACTIONS[action]
-    order = read_form(Order, body | {"drain": drain})
+    kind, fields = _ACTIONS[action]
+    order = read_form(Order, body | {"drain": None, "pause": None} | fields)
     return json_response({"nonce": await room.dashboard.submit(key, node, kind, order)}, 202)
+
+
+async def _wake(room: RoomConsole, request: Request) -> Response:
+    _operator_key(room, request)
+    form = read_form(BoxForm, (await read_body(request)).mapping())
+    return json_response({"message": await room.dashboard.wake(form.node)}, 202)
 
 
 async def _start_task(room: RoomConsole, request: Request) -> Response:

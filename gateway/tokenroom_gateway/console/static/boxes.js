@@ -5,6 +5,7 @@ import { el, empty, prose } from "./dom.js";
 import { ago, counted, dotted, gigabytes, listed, NONE, sum, whole } from "./format.js";
 import { canRetry } from "./load-form.js";
 import { moodOf, pill, progress, transferView } from "./progress.js";
+import { awakeRemark, hostedTag, isGivenBack, isSleeping, sleepRemark, yieldRemark } from "./rest.js";
 import { spanOf, speedsOf } from "./speeds.js";
 import { modelsOf } from "./summary.js";
 
@@ -65,8 +66,9 @@ function cardView(box, card, { commands, models, spanS }) {
   const sharers = box.cards.filter((other) => other.gpu === gpu && other.model);
   const others = sharers.filter((other) => other !== card).map((other) => other.model);
   const where = dotted(`Card ${gpu}`, card.gpuName, others.length > 0 && `shared with ${listed(others)}`);
-  const name = el("h4", { title: card.source || null }, model, card.fromLibrary && el("span.tag", "library"));
-  const action = model ? unload : button("load", "Load", `Load a model on ${place}`, box, card);
+  const name = el("h4", { title: card.source || null }, model, card.fromLibrary && el("span.tag", "library"), hostedTag(card));
+  const isAway = card.state === "offline" || isSleeping(card);
+  const action = model ? unload : !isGivenBack(card) && button("load", "Load", `Load a model on ${place}`, box, card);
   return el(
     `li.card.${tint}`,
     { "data-key": `${gpu} ${model ?? ""}` },
@@ -76,8 +78,9 @@ function cardView(box, card, { commands, models, spanS }) {
       pill(card.state),
       commands && action,
     ),
-    model && speed(box, card, tint, spanS),
-    card.state !== "offline" && (model || card.devices.length > 0) && gauges(card, { isShared: others.length > 0, isFirst: !model || sharers[0] === card }),
+    card.yielded && el("p.facts", { "data-key": "yielded" }, yieldRemark(card)),
+    model && !isSleeping(card) && speed(box, card, tint, spanS),
+    !isAway && (model || card.devices.length > 0) && gauges(card, { isShared: others.length > 0, isFirst: !model || sharers[0] === card }),
     model && el("p.facts", { "data-key": "facts" }, dotted(card.quant, facts(card), card.options)),
     card.fault && el("p.problem", prose(card.fault)),
   );
@@ -120,6 +123,8 @@ function lastFailure(box, commands) {
 function remark(box, linked) {
   if (!linked) return "Nothing is known of it while the room is out of reach.";
   if (box.state === "offline") return `Last seen ${ago(box.goneMs)}. Check that \`tokenroom box\` runs there, and reaches the relay.`;
+  if (isSleeping(box)) return sleepRemark(box);
+  if (box.state === "paused") return "Paused: its cards are its owner's until it is resumed. Its pins then load again.";
   if (box.state === "draining") return "Draining: it takes no new requests, and its models stay loaded.";
   return box.cards.length ? null : "This box reports no cards.";
 }
@@ -127,20 +132,29 @@ function remark(box, linked) {
 function boxView(box, isOperator, shared) {
   const commands = isOperator && box.takesOrders;
   const words = remark(box, shared.linked);
+  const isPaused = box.state === "paused";
   const drain = box.state === "draining" ? ["resume", "Resume"] : ["drain", "Drain"];
+  const pause = isPaused ? ["unpause", "Resume"] : ["pause", "Pause"];
+  const mayWake = isOperator && box.state === "asleep" && box.neighbours > 0;
+  const mayLoad = commands && !isPaused;
   return el(
     "article.panel.box",
     { "data-key": box.node, "data-state": box.state, "aria-label": box.node, tabindex: -1 },
     el(
       "header",
-      el("h3", el(`span.dot.${moodOf(box.state)}`), el("span", box.node)),
+      el("h3", el(`span.dot.${box.wakeFault ? "bad" : moodOf(box.state)}`), el("span", box.node)),
       el("span.muted.grow", box.state === "online" ? counted(new Set(box.cards.map((card) => card.gpu)).size, "card") : box.state),
-      commands && button(...drain, `${drain[1]} ${box.node}`, box),
-      commands && button("load", "Load a model", `Load a model on ${box.node}`, box),
+      // Pause comes first, so that its button keeps the focus when it turns into Resume.
+      commands && button(...pause, `${pause[1]} ${box.node}`, box),
+      mayWake && button("wake", "Wake", `Wake ${box.node}`, box),
+      mayLoad && button(...drain, `${drain[1]} ${box.node}`, box),
+      mayLoad && button("load", "Load a model", `Load a model on ${box.node}`, box),
     ),
     el(
       "ul.rows",
       words && el("li.remark", { "data-key": "state" }, el("p", prose(words))),
+      box.staysAwake && el("li.remark", { "data-key": "awake" }, el("p", prose(awakeRemark(box)))),
+      box.wakeFault && el("li.last-failure", { "data-key": "wake" }, el("p.problem", prose(box.wakeFault))),
       box.operations.filter(({ outcome }) => !outcome).map((operation) => operationView(box, operation, commands)),
       transferViews(box),
       box.cards.map((card) => cardView(box, card, { commands, ...shared })),

@@ -13,7 +13,7 @@ import { viewer } from "./viewer.js";
 function paint(state) {
   for (const part of byId("cluster").children) part.hidden = Boolean(state.refusal) && part.id !== "own-usage";
   show(byId("summary"), summary(state));
-  show(byId("boxes-hint"), operatorHint("load, unload and drain"));
+  show(byId("boxes-hint"), operatorHint("load, pause and wake"));
   show(byId("boxes"), boxViews(state, viewer.isOperator));
   for (const [id, view] of Object.entries(activity)) show(byId(id), view(state));
   updateLoadForm(state.boxes);

@@ -7,6 +7,7 @@ import { byId, el, heading, onAction, show } from "./dom.js";
 import { counted, listed } from "./format.js";
 import { libraryRows } from "./library-rows.js";
 import { runPolicyForms, syncPolicyForms } from "./policy-form.js";
+import { isSleeping, restSentences } from "./rest.js";
 import { askOnlyHeading, operatorHint, watchRoom } from "./room-page.js";
 import { announce, resultOf, startTask } from "./tasks.js";
 import { toast } from "./toasts.js";
@@ -27,9 +28,11 @@ function verdict({ fault, linked, refusal, isUnread, models, boxes, lost }) {
     models.length > 0 && `${named("loaded").length} of ${models.length} loaded.`,
     pins.size > 0 && `${counted(pins.size, "model is", "models are")} pinned.`,
     lost.length > 0 && `${counted(lost.length, "box is", "boxes are")} offline.`,
+    ...restSentences(boxes),
   ];
   const saying = (mood, title) => heading(mood, title, words.filter(Boolean).join(" ") || "Nothing loads on demand yet.");
   if (named("unavailable").length) return saying("warn", `${listed(named("unavailable"))} cannot be loaded`);
+  if (!models.length && boxes.every(isSleeping)) return saying("plain", "The boxes sleep");
   if (!models.length) return saying("plain", "No models in the library");
   return saying(lost.length ? "warn" : "good", `${counted(models.length, "model")} in the library`);
 }

@@ -69,3 +69,20 @@ offer("drain", ({ node }) => [
   "Drain",
 ]);
 offer("resume", () => [{}]);
+offer("pause", ({ node }) => [
+  {},
+  `Pause ${node}?`,
+  "Its answers move to other cards, and its engines stop and free their memory. It stays paused until it is resumed, also after a restart.",
+  "Pause",
+]);
+offer("unpause", () => [{}]);
+
+onAction("wake", async ({ dataset: { node } }) => {
+  try {
+    const { message } = await ask("/console/wakings", { body: { node } });
+    dismissToasts();
+    toast(message, "good");
+  } catch (error) {
+    toast(error.message, "bad");
+  }
+});

@@ -6,8 +6,8 @@ import { dotted, size } from "./format.js";
 const MOODS = new Map([
   ...["ready", "online", "loaded"].map((state) => [state, "good"]),
   ...["failed", "offline"].map((state) => [state, "bad"]),
-  ...["loading", "fetching"].map((state) => [state, "accent"]),
-  ...["empty", "unloaded"].map((state) => [state, "plain"]),
+  ...["loading", "fetching", "waking"].map((state) => [state, "accent"]),
+  ...["empty", "unloaded", "paused", "yielded", "asleep"].map((state) => [state, "plain"]),
 ]);
 
 export const moodOf = (state) => MOODS.get(state) ?? "warn";

@@ -3,6 +3,7 @@
 import { colour, stackedAreas, totals } from "./charts.js";
 import { el, heading } from "./dom.js";
 import { compact, counted, listed, sum, whole } from "./format.js";
+import { isGivenBack, isSleeping, restSentences } from "./rest.js";
 import { askOnlyHeading } from "./room-page.js";
 import { chartedCards, spanOf, speedsOf } from "./speeds.js";
 
@@ -26,8 +27,12 @@ export function verdict({ fault, linked, refusal, boxes, library }) {
   // The library's models come and go. One is only missed if it can be loaded nowhere.
   const onDemand = library.filter(({ state }) => state !== "loaded" && state !== "unavailable").map(({ model }) => model);
   const expected = [...cards.filter((card) => card.state !== "unloading"), ...library.filter(({ state }) => state === "unavailable")];
-  const unserved = namesOf(expected).filter((name) => !served.includes(name) && !onDemand.includes(name));
-  const canAnswer = serving.length > 0 || onDemand.length > 0;
+  const stuck = boxes.filter((box) => isSleeping(box) && box.wakeFault);
+  const wakeable = namesOf(loadedCards(boxes.filter((box) => isSleeping(box) && box.neighbours > 0 && !box.wakeFault)));
+  const unserved = namesOf(expected).filter((name) => ![served, onDemand, wakeable].some((names) => names.includes(name)));
+  const canAnswer = serving.length > 0 || onDemand.length > 0 || wakeable.length > 0;
+  const givenBack = namesOf(cards.filter(isGivenBack));
+  const hosted = namesOf(cards.filter((card) => card.hosted));
   const [lost, drained] = ["offline", "draining"].map((state) => boxes.filter((box) => box.state === state).length);
   const ailing = boxes.flatMap((box) => box.cards).filter((card) => AILING.includes(card.state) || (!card.model && card.fault));
   const words = [
@@ -35,12 +40,17 @@ export function verdict({ fault, linked, refusal, boxes, library }) {
     library.some(({ state }) => state === "unavailable") && "The models page says why.",
     serving.length > 0 && `Serving ${counted(served.length, "model")} on ${counted(countCards(boxes, isServing), "card")}.`,
     onDemand.length > 0 && `${counted(onDemand.length, "model loads", "models load")} on demand.`,
+    ...restSentences(boxes),
+    hosted.length > 0 && `Requests for ${listed(hosted)} may leave the house.`,
   ];
   const saying = (mood, title) => heading(mood, title, words.filter(Boolean).join(" ") || "No card is ready.");
   if (lost) return saying(unserved.length || !canAnswer ? "bad" : "warn", `${counted(lost, "box is", "boxes are")} offline`);
+  if (stuck.length) return saying(unserved.length ? "bad" : "warn", `${counted(stuck.length, "box", "boxes")} did not wake`);
   if (ailing.length) return saying("warn", `${counted(ailing.length, "card needs", "cards need")} attention`);
   if (drained) return saying("warn", `${counted(drained, "box is", "boxes are")} drained`);
+  if (unserved.length && unserved.every((name) => givenBack.includes(name))) return saying("plain", `${counted(unserved.length, "model is", "models are")} resting`);
   if (unserved.length) return saying("warn", `${counted(unserved.length, "model is", "models are")} not ready`);
+  if (canAnswer && boxes.every(isSleeping)) return saying("good", boxes.some((box) => box.state === "waking") ? "The cluster is waking" : "The cluster is asleep");
   return canAnswer ? saying("good", "The cluster is healthy") : saying("warn", "Nothing to serve");
 }
 
@@ -52,11 +62,12 @@ function figures({ boxes, overview }) {
   const cards = loadedCards(boxes);
   const { ok = 0, cancelled, ...failures } = overview?.outcomes ?? {};
   const waiting = sum(Object.values(overview?.waiting ?? {}));
-  const online = boxes.filter((box) => box.state !== "offline").length;
+  const online = boxes.filter((box) => box.state !== "offline" && !isSleeping(box)).length;
+  const asleep = boxes.filter(isSleeping).length;
   const ifKnown = (text) => (overview ? text : "");
   return el(
     "dl.figures",
-    figure("Cards ready", `${countCards(boxes, isServing)} / ${countCards(boxes, () => true)}`, `${counted(online, "box", "boxes")} online`),
+    figure("Cards ready", `${countCards(boxes, isServing)} / ${countCards(boxes, () => true)}`, `${counted(online, "box", "boxes")} online${asleep ? `, ${asleep} asleep` : ""}`),
     figure("Running", whole(sum(cards.map((card) => card.running))), ifKnown(`${whole(waiting)} waiting`)),
     figure("Answered", ifKnown(compact(ok)) || "–", ifKnown(`${compact(sum(Object.values(failures)))} failed`)),
     figure("Failovers", ifKnown(compact(overview?.failovers ?? 0)) || "–", ifKnown("moved to another card")),
