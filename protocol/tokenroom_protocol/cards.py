@@ -109,6 +109,14 @@ class LineReport(CamelWire):
     """Set if the relay lacks the compact encoding."""
 
 
+class EnergyReport(CamelWire):
+    """An estimate of what a box's GPUs have used since its agent started."""
+
+    meter: Annotated[Name, Field(max_length=32)]
+    """Random, and new at each start. So a reader can tell what it has already counted."""
+    joules: Natural
+
+
 class AgentInfo(CamelWire):
     """What a box adds to its report if it runs tokenroom, and not only the base protocol."""
 
@@ -133,6 +141,8 @@ class BoxReport(CamelWire):
     """`paused` or `asleep`."""
     sleep_id: Name | None = None
     """Set while its neighbours are to remember that it may sleep."""
+    energy: EnergyReport | None = None
+    """Set if a GPU reports its power. It changes about once a minute."""
 
 
 def instance_id(node: str) -> str:

@@ -1,6 +1,6 @@
 """What the active bridge tells about the cluster: its models and, on request, its load."""
 
-from tokenroom_protocol.cards import CardReport, LineReport, ModelInfo
+from tokenroom_protocol.cards import CardReport, EnergyReport, LineReport, ModelInfo
 from tokenroom_protocol.wire import CamelWire, Natural
 
 MOST_GONE_BOXES = 32
@@ -24,6 +24,7 @@ class BoxLoad(CamelWire):
     line: LineReport | None = None
     rest: str | None = None
     """`paused`, `asleep` or `waking`."""
+    energy: EnergyReport | None = None
 
 
 class AsleepBox(BoxLoad):

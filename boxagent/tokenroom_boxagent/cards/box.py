@@ -17,6 +17,7 @@ from tokenroom_protocol.cards import (
     BoxReport,
     CardReport,
     CardState,
+    EnergyReport,
     Rest,
 )
 from tokenroom_protocol.commands import KEPT_SAMPLES, CardDetail, Notice, NoticeKind
@@ -58,6 +59,7 @@ class Box:
         self.is_asleep = False
         self.sleep_id: str | None = None
         self.stays_awake: str | None = None
+        self.energy: EnergyReport | None = None
         self.active_at = time.monotonic()
         """When a request or a command last began or ended."""
 
@@ -182,6 +184,7 @@ class Box:
             library=library,
             rest=Rest.ASLEEP if self.is_asleep else Rest.PAUSED if self.is_paused else None,
             sleep_id=self.sleep_id,
+            energy=self.energy,
         )
 
     def _card_report(self, card: Card) -> CardReport:

@@ -12,6 +12,7 @@ from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.builds.selector import BuildSelector
 from tokenroom_boxagent.cards.box import Box
+from tokenroom_boxagent.cards.energy import measure_energy
 from tokenroom_boxagent.cards.pins import PINS_FILE, Pin, PinStore
 from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.hardware.monitor import HardwareMonitor
@@ -111,6 +112,7 @@ class BoxController:
         options = self._options
         self._tasks.create_task(self._weights.run())
         await self.pause.restore()
+        self._tasks.create_task(measure_energy(self._box, self.monitor))
         await self._loader.start(options.models, progress, is_starter=options.is_starter)
         for attachment in self._attachments:
             self._tasks.create_task(attachment.run())

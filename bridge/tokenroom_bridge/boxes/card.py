@@ -184,5 +184,11 @@ class Box:
             for card in self.cards.values()
         ]
         line = self.report.agent.line if self.report.agent else None
-        node, rest = self.report.node, self.report.rest
-        return BoxLoad(node=node, online=self.lost_at is None, cards=cards, line=line, rest=rest)
+        return BoxLoad(
+            node=self.report.node,
+            online=self.lost_at is None,
+            cards=cards,
+            line=line,
+            rest=self.report.rest,
+            energy=self.report.energy,
+        )

@@ -45,8 +45,10 @@ class GatewayRole:
         membership = Membership(
             link, lambda: relay_urls or urls_for_others(settings), settings.operator_keys, limits
         )
-        dashboard = Dashboard(room, link, settings.home, settings.operator_keys, limits)
         monitor = Monitor(room, settings.home, settings.cloud_prices, settings.channel_urls, limits)
+        dashboard = Dashboard(
+            room, link, settings.home, settings.operator_keys, limits, monitor.energy.note
+        )
         console = RoomConsole(dashboard, membership, self._logins)
         app = build_app(settings, room, self._listener, "gateway", needs_model, monitor, console)
         await self._service.run(app, room, dashboard, monitor)

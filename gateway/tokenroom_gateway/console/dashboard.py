@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,7 +62,10 @@ class Dashboard:
         home: Path,
         operator_keys: Collection[str],
         limits: Limits,
+        on_overview: Callable[[Overview], None],
     ) -> None:
+        """`on_overview` is shown every overview, so that others need not ask for their own."""
+        self._on_overview = on_overview
         self._room = room
         self._link = link
         self._limits = limits
@@ -147,9 +150,9 @@ class Dashboard:
             listing, fault = await self._room.listing(), None
         except TokenroomError as error:
             listing, fault = None, error.message
-        return BridgeView(
-            listing, fault, await self._known.lost(listing.overview if listing else None)
-        )
+        if overview := listing.overview if listing else None:
+            self._on_overview(overview)
+        return BridgeView(listing, fault, await self._known.lost(overview))
 
     async def _build_state(self) -> bytes:
         view, answering = await self.ask_room()

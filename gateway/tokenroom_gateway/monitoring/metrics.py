@@ -136,6 +136,9 @@ def _of_bridge(overview: Overview) -> Iterator[Metric]:
     yield _gauge("standby_bridges", "Bridges ready to take over.", (), {(): overview.standbys})
     yield _counter("failovers", "Since the active bridge started.", (), {(): overview.failovers})
     yield from _of_sleepers(overview)
+    joules: _Samples = {(b.node,): b.energy.joules for b in overview.boxes if b.online and b.energy}
+    meaning = "An estimate from samples of its GPUs' power, since the box started."
+    yield _counter("gpu_energy_estimated_joules", meaning, ("node",), joules)
 
 
 def _gauge(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> Metric:

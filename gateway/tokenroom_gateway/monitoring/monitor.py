@@ -16,8 +16,9 @@ from tokenroom_gateway.monitoring.alerts import Alerts
 from tokenroom_gateway.monitoring.channel_routes import channel_routes
 from tokenroom_gateway.monitoring.channels import Channel
 from tokenroom_gateway.monitoring.counters import RequestCounters
+from tokenroom_gateway.monitoring.energy_recorder import EnergyRecorder
 from tokenroom_gateway.monitoring.prices import Prices
-from tokenroom_gateway.monitoring.snapshot import take_snapshot
+from tokenroom_gateway.monitoring.snapshot import ClusterSnapshot, take_snapshot
 from tokenroom_gateway.monitoring.usage_recorder import UsageRecorder
 from tokenroom_gateway.monitoring.usage_routes import usage_routes
 from tokenroom_protocol.limits import Limits
@@ -37,12 +38,13 @@ class Monitor:
         limits: Limits,
     ) -> None:
         self.counters = RequestCounters(limits)
+        self.energy = EnergyRecorder(room, home, limits)
         self._room = room
         self._limits = limits
         self._recorder = UsageRecorder(home, self.counters, limits)
         self._channels = {name: Channel(name, url, limits) for name, url in channel_urls.items()}
         self.routes = [
-            *usage_routes(self._recorder, prices, limits),
+            *usage_routes(self._recorder, self.energy, prices, limits),
             *channel_routes(self._channels, limits),
             Route("/metrics", self._metrics),
         ]
@@ -51,15 +53,22 @@ class Monitor:
         """Save usage and send alerts. Cancel it after the last request: it then saves the rest."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._recorder.run())
+            group.create_task(self.energy.run())
             for channel in self._channels.values():
                 group.create_task(channel.run())
             if self._channels:
                 group.create_task(self._send_alerts())
 
+    async def _look(self) -> ClusterSnapshot | None:
+        snapshot = await take_snapshot(self._room)
+        if snapshot and snapshot.overview:
+            self.energy.note(snapshot.overview)
+        return snapshot
+
     async def _send_alerts(self) -> None:
         alerts, has_explained = Alerts(self._limits), False
         while True:
-            snapshot = await take_snapshot(self._room)
+            snapshot = await self._look()
             if snapshot and snapshot.is_withheld and not has_explained:
                 has_explained = True
                 log.info("alerts_limited", reason=_ONLY_ASKS)
@@ -74,6 +83,6 @@ class Monitor:
         from tokenroom_gateway.monitoring import metrics  # most gateways are never scraped
 
         caller_of(request).refuse_limited_key("read the metrics")
-        snapshot = await take_snapshot(self._room)
+        snapshot = await self._look()
         text = metrics.render(self.counters, snapshot, saves_usage=self._recorder.fault is None)
         return Response(text, media_type=metrics.CONTENT_TYPE)

@@ -1,7 +1,6 @@
 """Saves the request counters to the usage file, in batches and off the event loop."""
 
 import asyncio
-import sqlite3
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -10,18 +9,11 @@ from pathlib import Path
 import structlog
 
 from tokenroom_gateway.monitoring.counters import DAY_S, RecentRows, RequestCounters
-from tokenroom_gateway.monitoring.usage_file import (
-    COUNTS,
-    LaterFormatError,
-    RowKey,
-    UsageFile,
-    UsageRows,
-)
+from tokenroom_gateway.monitoring.sqlite_file import FILE_ERRORS, LaterFormatError, reason_of
+from tokenroom_gateway.monitoring.usage_file import COUNTS, RowKey, UsageFile, UsageRows
 from tokenroom_protocol.limits import Limits
 
 log = structlog.get_logger()
-
-_FILE_ERRORS = (OSError, sqlite3.Error, LaterFormatError, ValueError, OverflowError)
 
 
 def add_to(rows: UsageRows, row_key: RowKey, counts: list[int]) -> None:
@@ -43,7 +35,7 @@ class UsageRecorder:
             counters.add_models(model for _, model, _ in self._file.read("", None, by_model=True))
         except LaterFormatError:
             raise
-        except _FILE_ERRORS as error:
+        except FILE_ERRORS as error:
             self._note_fault(error)
 
     async def run(self) -> None:
@@ -76,8 +68,8 @@ class UsageRecorder:
         warning = self.fault and f"Usage is not being saved: {self.fault}"
         try:
             rows = self._file.read(since, key, by_model=by_model)
-        except _FILE_ERRORS as error:
-            rows, warning = {}, f"Earlier usage cannot be read: {_reason(error)}"
+        except FILE_ERRORS as error:
+            rows, warning = {}, f"Earlier usage cannot be read: {reason_of(error)}"
         for (day, model, name), counts in self._unsaved.items():
             if day >= since and key in (None, name):
                 add_to(rows, (day, model, name), counts)
@@ -95,7 +87,7 @@ class UsageRecorder:
             return
         try:
             self._file.add(self._unsaved)
-        except _FILE_ERRORS as error:
+        except FILE_ERRORS as error:
             self._note_fault(error)
             for oldest in sorted(self._unsaved)[: -self._limits.usage_unsaved_rows]:
                 del self._unsaved[oldest]
@@ -105,7 +97,7 @@ class UsageRecorder:
         self._unsaved, self.fault = {}, None
 
     def _note_fault(self, error: Exception) -> None:
-        earlier, self.fault = self.fault, _reason(error)
+        earlier, self.fault = self.fault, reason_of(error)
         if earlier is None:
             log.warning(
                 "usage_not_saved",
@@ -113,10 +105,3 @@ class UsageRecorder:
                 reason=self.fault,
                 fix="Free the disk, or mend the file or move it away. Counting goes on in memory.",
             )
-
-
-def _reason(error: Exception) -> str:
-    """Describe an error without the file's path, because callers of the API read it too."""
-    if isinstance(error, LaterFormatError):
-        return "the file is from a later release."
-    return f"{getattr(error, 'strerror', None) or error}."

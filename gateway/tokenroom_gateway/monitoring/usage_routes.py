@@ -1,5 +1,6 @@
 """The routes /v1/usage and /v1/savings, which report usage and what it would cost elsewhere."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenroom_gateway.caller import caller_of
+from tokenroom_gateway.json_fields import Json
+from tokenroom_gateway.monitoring.energy_recorder import EnergyRecorder
 from tokenroom_gateway.monitoring.prices import Prices
 from tokenroom_gateway.monitoring.usage_file import COUNTS
 from tokenroom_gateway.monitoring.usage_recorder import UsageRecorder
@@ -20,9 +23,16 @@ _DEFAULT_DAYS = 30
 _ASSUMED_NOTE = (
     "Prices marked as assumed are round figures, not any vendor's. Set TOKENROOM_PRICES."
 )
+_ENERGY_NOTE = (
+    "An estimate from samples of the GPUs' power, idle time included. It covers the whole room, "
+    "and leaves out the rest of each machine, and cards that are paused or yielded."
+)
+_JOULES_PER_KWH = 3.6e6
 
 
-def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> list[Route]:
+def usage_routes(
+    recorder: UsageRecorder, energy: EnergyRecorder, prices: Prices, limits: Limits
+) -> list[Route]:
     async def usage(request: Request) -> Response:
         days = _days(request, limits) or min(_DEFAULT_DAYS, limits.usage_days)
         since = _first_day(days)
@@ -33,7 +43,8 @@ def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> lis
         ]
         span = {"from": since, "to": _first_day(1), "days": days}
         total = _summed(usage_rows.values())
-        return json_response(span | {"rows": rows, "total": total, "warning": warning})
+        used = await _energy_used(request, energy, since, by_day=True)
+        return json_response(span | {"rows": rows, "total": total, "warning": warning} | used)
 
     async def savings(request: Request) -> Response:
         since = _first_day(days) if (days := _days(request, limits)) else ""
@@ -61,10 +72,40 @@ def usage_routes(recorder: UsageRecorder, prices: Prices, limits: Limits) -> lis
                 **_summed(usage_rows.values()),
                 "models": rows,
                 "warning": warning,
+                **await _energy_used(request, energy, since, by_day=False),
             }
         )
 
     return [Route("/v1/usage", usage), Route("/v1/savings", savings)]
+
+
+async def _energy_used(
+    request: Request, energy: EnergyRecorder, since: str, *, by_day: bool
+) -> Json:
+    """Return the field `energy`, if there is any. A limited key may not see the boxes."""
+    if caller_of(request).limited_key is not None:
+        return {}
+    rows, warning = await energy.read(since)
+    if not (rows or warning):
+        return {}
+    by_node = Counter[str]()
+    for row in rows:
+        by_node[row.node] += row.joules
+    used: Json = {
+        "kwh": _kwh(by_node.total()),
+        "estimate": True,
+        "note": _ENERGY_NOTE,
+        "from": rows[0].day if rows else None,
+        "boxes": [{"node": node, "kwh": _kwh(joules)} for node, joules in sorted(by_node.items())],
+        "warning": warning,
+    }
+    if by_day:
+        used["rows"] = [{"day": day, "node": node, "kwh": _kwh(own)} for day, node, own in rows]
+    return {"energy": used}
+
+
+def _kwh(joules: int) -> float:
+    return round(joules / _JOULES_PER_KWH, 6)
 
 
 def _days(request: Request, limits: Limits) -> int | None:

@@ -9,6 +9,7 @@ export const compact = (number) => (number < 10_000 ? whole(number) : compactly.
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 export const gigabytes = (bytes) => (bytes / 1e9).toFixed(1);
 export const size = (bytes) => (bytes < 1e9 ? `${whole(bytes / 1e6)} MB` : `${gigabytes(bytes)} GB`);
+export const energy = (kwh) => (kwh < 1 ? `${(kwh * 1000).toFixed(kwh < 0.01 ? 1 : 0)} Wh` : `${kwh < 100 ? kwh.toFixed(1) : whole(kwh)} kWh`);
 export const spaced = (code) => code.replaceAll("_", " ");
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 export const shellWord = (text) => (/^[\w:/.-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);

@@ -3,7 +3,7 @@
 import { ask } from "./api.js";
 import { barChart } from "./charts.js";
 import { byId, el, empty, prose, show, table } from "./dom.js";
-import { compact, money, sum, whole } from "./format.js";
+import { compact, energy, money, sum, whole } from "./format.js";
 
 const DAY_MS = 86_400_000;
 const COUNTS = [
@@ -50,7 +50,13 @@ function showUsage() {
   show(byId("usage"), warning(latest.warning), latest.rows.length ? [daily(latest), grouped(latest.rows, by)] : nothing);
 }
 
-function savingsView({ cost, currency, from, models, price, note, price_unit: unit }) {
+function energyView({ kwh, from, boxes, note, warning: fault }) {
+  const rows = boxes.map((box) => ({ key: box.node, cells: [box.node, energy(box.kwh)] }));
+  const total = from && el("div.saved", el("strong", `≈ ${energy(kwh)}`), el("p.muted", `used by the GPUs since ${dayName(from, "numeric")}, estimated`));
+  return el("div.energy", { "data-key": "energy" }, warning(fault), total, rows.length > 1 && table("Energy by box", [["Box"], ["Energy", "number"]], rows), el("p.quiet", note));
+}
+
+function savingsView({ cost, currency, from, models, price, note, price_unit: unit, energy: used }) {
   const priced = (amount) => money(amount, currency);
   const rows = (models.length ? models : [{ model: "Any model", price, cost: 0 }]).map((row) => ({
     key: row.model,
@@ -63,6 +69,7 @@ function savingsView({ cost, currency, from, models, price, note, price_unit: un
     el("div.saved", el("strong", priced(cost)), el("p.muted", `for the tokens served since ${dayName(from, "numeric")}`)),
     table("Prices", [[`Price ${unit}`], ["Cost", "number"]], rows),
     note && el("p.quiet", note),
+    used && energyView(used),
   ];
 }
 
