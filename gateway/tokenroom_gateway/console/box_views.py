@@ -38,7 +38,7 @@ def absent(box: Json, gone_s: float) -> Json:
     """Return a box's last description, changed to show that nobody tells of it any more."""
     # A new bridge learns of a sleeping box only when a neighbour speaks of it.
     state = Rest.ASLEEP if box["state"] in SLEEPING and not box["wakeFault"] else "offline"
-    stopped = {"state": state, "running": 0, "devices": [], "fault": "", "yielded": None}
+    stopped: Json = {"state": state, "running": 0, "devices": [], "fault": "", "yielded": None}
     return box | {
         "state": state,
         "neighbours": None,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenroom_protocol.cards import SLEEPING, CardState, ModelInfo, ModelState, Rest
+from tokenroom_protocol.cards import GIVEN_BACK, SLEEPING, CardState, ModelInfo, ModelState, Rest
 from tokenroom_protocol.overview import AsleepBox, BoxLoad, CardLoad
 from tokenroom_protocol.text import shorten
 from tokenroom_protocol.work.kinds import KINDS
@@ -69,7 +69,12 @@ def trouble(rows: list[ModelRow], boxes: Sequence[BoxLoad]) -> str:
     ]
     if stuck := sum(isinstance(box, AsleepBox) and bool(box.fault) for box in boxes):
         sentences.append(f"{stuck} {'box' if stuck == 1 else 'boxes'} did not wake.")
-    if unserved := [row.name for row in rows if not (row.ready or row.loads_on_demand)]:
+    unserved = [
+        f"{row.name} ({row.state})" if row.state in GIVEN_BACK else row.name
+        for row in rows
+        if not (row.ready or row.loads_on_demand)
+    ]
+    if unserved:
         sentences.append(f"No card serves {shorten(', '.join(unserved))}.")
     elif not sentences and any(0 < row.ready < row.cards - row.resting for row in rows):
         sentences.append("Some cards are not ready.")

@@ -20,14 +20,12 @@ async def models_state(dashboard: Dashboard, key: OperatorKey | None) -> Json:
     online = {box["node"] for box in boxes if box["state"] not in SLEEPING}
     answering = [box for box in answering if box.status.node in online]
     library = await dashboard.library.current(key, answering)
-    listed = bridge.listing.models if bridge.listing else []
     return {
         "fault": bridge.fault,
         "linked": dashboard.is_linked,
         "refusal": dashboard.refusal,
         "isUnread": library.version < newest_version(answering),
         "models": [view.to_payload() for view in view_of(library, answering, bridge.listing)],
-        "asleep": [info.model for info in listed if info.asleep and info.is_in_library],
         "additions": [task.describe() for task in dashboard.tasks.additions()],
         "boxes": [_without_history(box) for box in sorted(boxes, key=lambda box: box["node"])],
         "lost": sorted({box.node for box in bridge.lost} - present),

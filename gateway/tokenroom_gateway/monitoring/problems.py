@@ -114,10 +114,12 @@ class ProblemTracker:
         sleeping = {box.node: box for box in seen if box.rest in SLEEPING}
         online = {box.node: box for box in seen if box.online and box.node not in sleeping}
         lost = {box.node for box in seen if not box.online}
+        paused = {box.node for box in seen if box.rest == Rest.PAUSED}  # perhaps in its last word
         for node, box in list(self._boxes.items()):
             if node not in online:
                 box.online, box.cards, box.wakes_for = False, {}, set()
-                if (box.drained or box.paused) and node not in sleeping:  # it was taken out
+                is_taken_out = box.drained or box.paused or node in paused
+                if is_taken_out and node not in sleeping:
                     del self._boxes[node]
         for node, load in sleeping.items():
             _note_sleep(self._boxes.setdefault(node, _Box()), load, announced)

@@ -1,7 +1,7 @@
 // Shows the library: each model with its state, where it is and why, and its transfers.
 
 import { el, empty, prose } from "./dom.js";
-import { counted, dotted, lasting, listed, size, whole } from "./format.js";
+import { counted, dotted, lasting, size, whole } from "./format.js";
 import { policyForm } from "./policy-form.js";
 import { pill, progress, transferView } from "./progress.js";
 import { isSleeping } from "./rest.js";
@@ -50,10 +50,9 @@ function explanation() {
   return el("li.nothing", { "data-key": "empty" }, empty("The library is empty", advice, el("div.snippet", el("pre", ADD_COMMAND), copy)));
 }
 
-export function libraryRows({ models, additions, boxes, isUnread, asleep }, isOperator) {
+export function libraryRows({ models, additions, boxes, isUnread }, isOperator) {
   if (!models.length && boxes.length && boxes.every(isSleeping)) {
-    const known = asleep.length ? ` A request for ${listed(asleep, 10)} wakes one.` : "";
-    return el("li.nothing", { "data-key": "asleep" }, empty("The boxes keep the library, and they sleep", `Wake one on the dashboard to see it or change it.${known}`));
+    return el("li.nothing", { "data-key": "asleep" }, empty("The boxes keep the library, and they sleep", "Wake one on the dashboard to see it or change it."));
   }
   const isUnknown = isUnread || !boxes.length;
   const unknown = el("li.nothing", { "data-key": "unknown" }, empty("The library is unknown", "The boxes keep it, and none has sent it."));

@@ -67,7 +67,7 @@ function figures({ boxes, overview }) {
   const ifKnown = (text) => (overview ? text : "");
   return el(
     "dl.figures",
-    figure("Cards ready", `${countCards(boxes, isServing)} / ${countCards(boxes, () => true)}`, `${counted(online, "box", "boxes")} online${asleep ? `, ${asleep} asleep` : ""}`),
+    figure("Cards ready", `${countCards(boxes, isServing)} / ${countCards(boxes, () => true)}`, asleep ? `${online} online, ${asleep} asleep` : `${counted(online, "box", "boxes")} online`),
     figure("Running", whole(sum(cards.map((card) => card.running))), ifKnown(`${whole(waiting)} waiting`)),
     figure("Answered", ifKnown(compact(ok)) || "–", ifKnown(`${compact(sum(Object.values(failures)))} failed`)),
     figure("Failovers", ifKnown(compact(overview?.failovers ?? 0)) || "–", ifKnown("moved to another card")),
