@@ -2,7 +2,7 @@
 
 from tokenroom_gateway.monitoring.alerts import Alerts
 from tokenroom_protocol.limits import Limits
-from tokenroom_protocol.overview import BoxLoad, CardLoad
+from tokenroom_protocol.overview import AsleepBox, BoxLoad, CardLoad
 
 
 def box(node="a", online=True, **states):
@@ -125,3 +125,63 @@ def test_the_rate_is_bounded_and_nothing_is_left_untold():
 def test_a_name_cannot_forge_a_line():
     (alert,) = told((1, [box("x\nThe box 'y' is back.\x1b[2J")]), (9, []))
     assert alert.isprintable()
+
+
+def resting(why, node="a", **fields):
+    card = CardLoad(model="m", state="draining", rest=why)
+    own = why if why != "yielded" else None
+    return BoxLoad(**{"node": node, "online": True, "cards": [card], "rest": own} | fields)
+
+
+def asleep(rest="asleep", node="a", **fields):
+    card = CardLoad(model="m", rest=rest)
+    return AsleepBox(node=node, online=False, rest=rest, cards=[card], neighbours=1, **fields)
+
+
+STUCK = "The box 'a' did not wake. Switch it on."
+
+
+def test_a_pause_a_yield_and_their_end_say_nothing():
+    back = [(200, [box(m="restarting")]), (60, WELL)]
+    for why in ("paused", "yielded"):
+        assert told((5, WELL), (600, [resting(why)]), *back) == []
+        assert told((600, [resting(why)]), *back) == []  # the gateway starts meanwhile
+        assert told((600, [resting(why)]), *back, (30, [])) == [GONE]
+
+
+def test_a_paused_box_may_restart_or_be_switched_off_even_without_cards():
+    for paused in (resting("paused"), resting("paused", cards=[])):
+        away = [(5, WELL), (5, [paused]), (10, [paused.model_copy(update={"online": False})])]
+        assert told(*away, (600, []), (60, [paused]), (200, [box(m="loading")]), (9, WELL)) == []
+    assert told((5, WELL), (10, [resting("paused", online=False)]), (60, [])) == []
+    assert told((5, [paused]), (5, [box()]), (30, [])) == ["The box 'a' is gone."]
+
+
+def test_a_box_that_dies_while_it_yields_is_gone():
+    assert told((5, WELL), (30, [resting("yielded")]), (30, [])) == ["The box 'a' is gone."]
+
+
+def test_sleeping_and_waking_say_nothing_even_if_the_bridge_restarts_meanwhile():
+    night = [(1, [resting("asleep")]), (600, [asleep()]), (3, None), (60, []), (60, [asleep()])]
+    morning = [(80, [asleep("waking")]), (20, [box(m="cooling")]), (60, WELL)]
+    assert told((5, WELL), *night, *morning) == told(*night[1:], *morning) == []
+    assert told(*night, *morning, (30, [])) == [GONE]
+
+
+def test_a_box_that_did_not_wake_is_one_alert_until_it_is_back():
+    failed, again = [asleep(fault="no")], [asleep("waking", fault="no")]
+    tries = [(5, WELL), (60, [asleep()]), (300, failed), (90, again)]
+    forgotten = [(600, []), (3, None), (600, [asleep()])]  # by the bridge, and then by a new one
+    assert told(*tries, *forgotten) == told((60, failed)) == [STUCK]
+    assert told(*tries, *forgotten, (30, WELL)) == [STUCK, "The box 'a' is back."]
+
+
+def test_a_model_that_a_sleeping_box_has_stays_available():
+    other = asleep(node="b")
+    assert told((5, [*WELL, other]), (30, [other])) == ["The box 'a' is gone."]
+
+
+def test_a_rest_is_no_recovery_for_a_failed_card():
+    failed = (30, [box(m="failed")])
+    for rest in (asleep().model_copy(update={"cards": []}), resting("paused")):
+        assert told(failed, (600, [rest]), failed) == told(failed)
