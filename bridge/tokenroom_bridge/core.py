@@ -182,10 +182,13 @@ class Bridge:
 
     def _take_list_request(self, message: messages.ListModels) -> list[Action]:
         actions, now = list[Action](), self._clock.now
-        if message.keep:
-            self._library.note_wish(message.keep, now)
+        if wish := message.keep:
+            self._library.note_wish(wish, now)
+            is_asleep = any(m.asleep for m in self._library.listing(now) if m.model == wish.model)
+            if is_asleep and wish.seconds != 0 and self.election.active:
+                actions += self._waker.wake_to_load(wish.model, now)
         if message.wake and self.election.active:
-            actions = self._waker.wake_by_hand(message.wake, now)
+            actions += self._waker.wake_by_hand(message.wake, now)
         return actions + self._reply_or_withhold(message, message)
 
     def _take_report(self, message: messages.CardsReply) -> list[Action]:

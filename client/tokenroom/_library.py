@@ -45,7 +45,7 @@ class LibraryEditor:
         able = [b for b in self.boxes if (a := b.status.agent) and a.version >= FIRST_BOX_VERSION]
         if not able:
             problem = "Every box runs an older tokenroom" if self.boxes else "No box answers"
-            fix = "Upgrade one" if self.boxes else "Start one with `tokenroom box`"
+            fix = "Upgrade one" if self.boxes else "Start one with `tokenroom box`, or `wake` one"
             raise BadRequestError(f"{problem}, and the boxes keep the library. {fix}.")
         return able
 

@@ -121,7 +121,7 @@ class Caller:
         """Return the backend's models, and each absent one as the fallback that would answer."""
         loaded = await self.app.resolver.list_models()
         stand_ins = {}
-        for model in (name for name in self.app.aliases.fallbacks if name not in loaded):
+        for model in (n for n in self.app.aliases.fallbacks if n not in loaded or loaded[n].rest):
             listed = (loaded[name] for name in self._chain_of(model) if name in loaded)
             if info := next(filter(_can_stand_in, listed), None):
                 stand_ins[model] = info.model_copy(update={"model": model, "state": None})

@@ -208,7 +208,8 @@ class ModelInfo(CamelWire):
     asleep: bool | None = None
     """True if only sleeping boxes could serve it. A request for it wakes one."""
     rest: str | None = None
-    """`paused` or `yielded`, if only such cards hold it. Its `state` is then `unavailable`."""
+    """`paused` or `yielded` if only such cards hold it, or `asleep` if its box did not wake.
+    Its `state` is then `unavailable`."""
 
     @property
     def shown_state(self) -> str:

@@ -50,7 +50,8 @@ def with_alternatives(error: TokenroomError, models: Iterable[ModelInfo]) -> Tok
     """Add to an `unsupported` error which of these models can serve the request."""
     if (feature := lacking(error)) is None:
         return error
-    able = [m.model for m in models if m.can(feature) and m.model != error.details.get("model")]
+    others = (m for m in models if m.model != error.details.get("model") and not m.rest)
+    able = [m.model for m in others if m.can(feature)]
     names = " or ".join(repr(shorten(name)) for name in able[:_MOST_ALTERNATIVES])
     advice = f"The model {names} can." if able else "No loaded model can; see `tokenroom load`."
     return BadRequestError(f"{error.message} {advice}", error.details | {"alternatives": able})

@@ -52,7 +52,7 @@ def test_a_vendor_needs_only_its_usual_key_and_the_models(vendor, monkeypatch):
     assert (short.url + short.prefix, short.models) == (vendor.url, ("a", "b", "c"))
     assert (short.vendor, by_url.vendor, local.vendor) == (vendor, vendor, None)
     assert (short.api_key, local.api_key) == (f"key of {vendor.key}", "shared")
-    assert by_url.api_key == short.api_key
+    assert parse_engines(texts[1:2], None)[0].api_key == short.api_key
     assert short.api_key not in repr(short)
     with pytest.raises(SetupError, match=rf"--engine '{vendor.key}\?model=NAME'"):
         parse_engines([vendor.key], None)

@@ -78,10 +78,18 @@ def test_a_box_that_does_not_wake_gives_an_error_and_is_forgotten_in_the_end():
             for name in (f"waits{turn}", f"at-once{turn}"):
                 assert "'x' did not wake" in rig.response(name)["error"]
             assert "did not wake" in rig.asleep()["x"]["fault"]
+            assert [(m["state"], m.get("asleep")) for m in rig.models()] == [("unavailable", None)]
             assert rig.ordered("forget") == []
             rig.wait(10)
     assert "'x' did not wake" in rig.response("waits2")["error"]
     assert (rig.ordered("forget"), rig.asleep(), rig.models()) == (["x"], {}, [])
+
+
+@pytest.mark.parametrize(("seconds", "woken"), [(300, ["x"]), (0, [])])
+def test_a_wish_to_load_a_model_wakes_its_box(seconds, woken):
+    rig, wish = SleepyRig().keep("x"), {"keepLoaded": {"model": "m", "seconds": seconds}}
+    rig.feed(Frame(Type.CLUSTER_MODELS_REQUEST, {"requestId": "w"} | wish, sender="client"))
+    assert rig.ordered("wake") == woken
 
 
 def test_another_box_is_woken_if_the_first_is_slow():

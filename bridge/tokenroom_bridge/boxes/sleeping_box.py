@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenroom_bridge.boxes.card import Box, Card
 from tokenroom_protocol import cards
-from tokenroom_protocol.cards import BoxReport, ModelInfo, Rest
+from tokenroom_protocol.cards import BoxReport, ModelInfo, ModelState, Rest
 from tokenroom_protocol.overview import AsleepBox, CardLoad
 from tokenroom_protocol.sleep import Sleeper
 
@@ -78,7 +78,8 @@ class SleepingBox:
 
 def with_sleepers(listing: list[ModelInfo], sleeping: list[SleepingBox]) -> list[ModelInfo]:
     """Add the models and cards of sleeping boxes to a list of models."""
-    by_name = {info.model: info for box in sleeping for info in box.sleeper.loadable}
+    wakeable = [box for box in sleeping if box.rests_until is None]
+    by_name = {info.model: info for box in wakeable for info in box.sleeper.loadable}
     by_name = {name: info.model_copy(update={"asleep": True}) for name, info in by_name.items()}
     by_name |= {info.model: info for info in listing}
     states = {box.node: box.state for box in sleeping}
@@ -89,6 +90,10 @@ def with_sleepers(listing: list[ModelInfo], sleeping: list[SleepingBox]) -> list
             others = [card for card in awake.cards if card.node not in states]
             by_name[info.model] = awake.model_copy(update={"cards": others + resting})
         else:
-            fields = {"cards": resting, "available": 0, "asleep": True}
+            fields: dict[str, object] = {"cards": resting, "available": 0, "asleep": True}
+            if not any(box.has(info.model) for box in wakeable):
+                fault = next(box.fault for box in sleeping if box.has(info.model))
+                fields |= {"asleep": None, "state": ModelState.UNAVAILABLE, "reason": fault}
+                fields["rest"] = Rest.ASLEEP
             by_name[info.model] = info.model_copy(update=fields)
     return [by_name[name] for name in sorted(by_name)]

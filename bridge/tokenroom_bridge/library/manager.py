@@ -150,7 +150,8 @@ class LibraryManager:
             if not info.is_loaded:
                 info = listing.unloaded(observer.entries[name], observer.uses[name].last_report)
             info = listing.with_state(info, model, survey, self._waits.get(name), self._reasons)
-            sleeping = (box.node for box in self._roster.sleeping.values() if box.has(name))
+            boxes = self._roster.sleeping.values()
+            sleeping = (box.node for box in boxes if box.has(name) and box.rests_until is None)
             if info.state == ModelState.UNAVAILABLE and (node := min(sleeping, default=None)):
                 return listing.asleep(info, node)
             return info

@@ -104,8 +104,8 @@ class Survey:
             return Obstacle(f"It failed on {node!r}: {cause}", is_failure=True)
         if not places:
             return Obstacle(
-                "No card is free for the library. Each has a pin, or its box is offline, drained "
-                "or too old. `tokenroom status` shows which, and `unload` frees a pinned card."
+                "No card is free for the library. Each has a pin, or its box is offline, paused, "
+                "drained or too old. `tokenroom status` shows which, and `unload` frees a pin."
             )
         if not any(name in place.needs for place in places):
             largest = max(place.capacity for place in places)

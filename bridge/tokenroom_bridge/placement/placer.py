@@ -162,5 +162,5 @@ class Placer:
         return self._unavailable(job.model)
 
     def _unavailable(self, name: str) -> TokenroomError:
-        loaded = [info.model for info in self._roster.listing()]
+        loaded = [info.model for info in self._roster.listing() if not info.rest]
         return errors.model_unavailable(name, loaded, self._roster.lost_nodes(name))

@@ -23,5 +23,5 @@ def resting_error(job: Job, roster: Roster) -> TokenroomError | None:
         why = f"The box {node!r} has left its card to another program, until that is done."
     if broke_off:
         return BoxOfflineError(broke_off + why)
-    loaded = [info.model for info in roster.listing() if info.model != job.model]
+    loaded = [info.model for info in roster.listing() if info.model != job.model and not info.rest]
     return errors.model_paused(job.model, why, loaded, sorted(given_back))

@@ -39,6 +39,13 @@ class Waker:
         box = self._roster.sleeping.get(node)
         return self._wake(box, now) if box else []
 
+    def wake_to_load(self, model: str, now: float) -> list[Action]:
+        """Wake a box for a client that wishes a model loaded, without a request to it."""
+        boxes = [
+            b for b in self._roster.sleeping.values() if b.has(model) and b.rests_until is None
+        ]
+        return self._wake_one_of(boxes, model, now)
+
     def tick(self, unloadable: Collection[str], now: float) -> list[Action]:
         """Follow the boxes that are waking, and wake more if the queues need them."""
         actions: list[Action] = []
@@ -69,7 +76,7 @@ class Waker:
             if job.request.kind.request is CountRequest:
                 actions += [] if has_awake else self._estimate(job, now)
             elif not has_awake or waited_s >= self._limits.wake_after_s:
-                actions += self._wake_one_of(boxes, job, now)
+                actions += self._wake_one_of(boxes, job.model, now)
         return actions
 
     def _estimate(self, job: Job, now: float) -> list[Action]:
@@ -77,7 +84,7 @@ class Waker:
         count = CountRequest.from_payload(job.request.work.fields | {"model": job.model})
         return self._dispatcher.end(job, count.estimate(), now)
 
-    def _wake_one_of(self, boxes: list[SleepingBox], job: Job, now: float) -> list[Action]:
+    def _wake_one_of(self, boxes: list[SleepingBox], model: str, now: float) -> list[Action]:
         slow_s = self._limits.wake_s * _SLOW_TO_WAKE
         if any(b.waking_since is not None and now - b.waking_since < slow_s for b in boxes):
             return []
@@ -86,7 +93,7 @@ class Waker:
             key=lambda box: (
                 not box.promises,
                 box.failures,
-                all(card.model != job.model for card in box.sleeper.cards),
+                all(card.model != model for card in box.sleeper.cards),
                 box.node,
             ),
             default=None,

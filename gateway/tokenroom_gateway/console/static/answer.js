@@ -7,7 +7,14 @@ import { markdown } from "./markdown.js";
 
 const BROKE_OFF = "The connection to the gateway broke before the answer ended.";
 const LOADS = "Loading the model. The answer starts once it is ready…";
-const WAITS = { unloaded: LOADS, loading: LOADS, fetching: "A box is fetching the model's files. This can take minutes…" };
+const WAKES = "A sleeping box is being woken…";
+const WAITS = {
+  unloaded: LOADS,
+  loading: LOADS,
+  fetching: "A box is fetching the model's files. This can take minutes…",
+  asleep: WAKES,
+  waking: WAKES,
+};
 
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
