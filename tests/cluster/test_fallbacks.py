@@ -110,7 +110,7 @@ async def test_a_key_keeps_its_scope_and_its_concurrency(cluster):
     response, text = await post(http, CHAT.body("hi"), key=narrow)
     assert (response.status, "small" in text, small.engine.requests) == (404, False, [])
     listed = await http.get("/v1/models", headers={"Authorization": f"Bearer {narrow}"})
-    assert (await listed.json())["data"] == []
+    assert [(m["id"], m["state"]) for m in (await listed.json())["data"]] == [("m", "paused")]
     assert models_in((await post(http, CHAT.body("hi"), key=wide))[1]) == {"small"}
     await pause(cluster, small, "small")
     response, text = await post(http, CHAT.body("hi"), key=wide)

@@ -79,10 +79,12 @@ async def test_a_request_without_a_model_stays_in_the_house(cluster, vendor):
     key = CliRunner().invoke(app, ["keys", "add", "k", "--model", "m", "--model", "cloud"]).stdout
     headers = {"Authorization": f"Bearer {key.strip()}"}
     async with http.post(CHAT.path, json={"messages": user("hi")}, headers=headers) as response:
-        assert "leaves for a vendor only" in await response.text()
+        assert "is paused" in await response.text()
     await cluster.boxes[0].kill()
     with pytest.raises(ModelUnavailableError):
         await cluster.ask.chat("hi")
+    async with http.post(CHAT.path, json={"messages": user("hi")}, headers=headers) as response:
+        assert "leaves for a vendor only" in await response.text()
     assert vendor.requests == []
 
 
