@@ -24,6 +24,8 @@ class Sleeper(CamelWire):
     cards: Annotated[list[CardReport], Field(max_length=1024, fail_fast=True)] = []
     loadable: Annotated[list[ModelInfo], Field(max_length=MOST_ENTRIES, fail_fast=True)] = []
     """The library's models that it could load."""
+    paused: Annotated[list[CardReport], Field(max_length=1024, fail_fast=True)] = []
+    """The cards that would not serve even then. No request wakes the box for them."""
 
 
 class SleeperAction(StrEnum):

@@ -11,11 +11,12 @@ from tests.support import loopback_lan
 from tests.support.home import Home
 from tests.support.ports import free_ports
 from tests.support.waiting import stop, until
-from tokenroom import BadRequestError, BoxOfflineError
+from tokenroom import BadRequestError, BoxOfflineError, ModelUnavailableError
 from tokenroom._operator import connect_operator
 from tokenroom._waking import wake
 from tokenroom_boxagent.hardware.machine_use import MachineUse
 from tokenroom_boxagent.rest import sleep
+from tokenroom_cli.actions.absent_boxes import sleep_remark
 from tokenroom_common import lan, neighbour
 from tokenroom_common.link import WebSocketLink
 from tokenroom_protocol import messages
@@ -217,6 +218,21 @@ async def test_a_model_of_the_library_wakes_a_box_to_load_it(
             ("b", True),
         ]
         assert (await cluster.ask.chat("Hello", model=model)).content == "Hello"
+
+
+async def test_a_paused_box_that_sleeps_is_still_known_to_be_paused(cluster, machine, monkeypatch):
+    await cluster.start(boxes=0)
+    with monkeypatch.context() as in_use:
+        in_use.setattr(MachineUse, "read", lambda *_: "somebody is there")
+        await machine.start(trust_room=True)
+        await cluster.serving(1)
+        await cluster.order("load", node="pc", pause=True)
+    await machine.asleep()
+    assert [(m.model, m.shown_state) for m in await cluster.ask.models()] == [("m", "paused")]
+    with pytest.raises(ModelUnavailableError, match="'pc' is paused"):
+        await cluster.ask.chat("Hello", model="m")
+    (sleeper,) = (await cluster.ask._room().overview()).asleep
+    assert "resume pc" in sleep_remark(sleeper) and not machine.packets
 
 
 async def test_what_keeps_it_awake(cluster, machine, monkeypatch):

@@ -181,6 +181,11 @@ def test_a_model_that_a_sleeping_box_has_stays_available():
     assert told((5, [*WELL, other]), (30, [other])) == ["The box 'a' is gone."]
 
 
+def test_a_model_that_is_paused_on_a_sleeping_box_is_not_available():
+    other = asleep(node="b").model_copy(update={"cards": resting("paused").cards})
+    assert told((5, [*WELL, other]), (30, [other])) == [GONE]
+
+
 def test_a_rest_is_no_recovery_for_a_failed_card():
     failed = (30, [box(m="failed")])
     for rest in (asleep().model_copy(update={"cards": []}), resting("paused")):

@@ -14,7 +14,7 @@ STEP = {"id": "s", "term": 1, "digest": "d", "action": "fetch", "model": "m", "e
 SHA256 = "0" * 64
 RANGE = {"sha256": SHA256, "offset": 3, "length": 2, "hashOnly": True}
 TEXT = {"content": "It is", "reasoning": "", "chunks": 2, "attempt": 1, "writtenBy": {"layers": 2}}
-SLEEPER = {"id": "0" * 32, "node": "a", "cards": [], "loadable": []}
+SLEEPER = {"id": "0" * 32, "node": "a", "cards": [], "loadable": [], "paused": []}
 FORMS = [
     (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "batches": True}),
     (m.ClusterRequest, Type.CLUSTER_REQUEST, "bridges", CHAT | {"resumeFrom": 2, "received": TEXT}),

@@ -9,12 +9,12 @@ from tokenroom_protocol.frames import Frame, Type
 class SleepyRig(Rig):
     """The neighbour `n` keeps some sleeping boxes, each with the model `m`."""
 
-    def keep(self, *nodes, **card):
+    def keep(self, *nodes, field="cards", **card):
         ids = {node: node.encode().hex().zfill(32) for node in nodes}
         kept = {"requestId": "", "sleep": "kept", "ids": ids}
         self.beating["n"] = Frame(Type.RESPONSE, kept, "bridges", "n")
         for node in nodes:
-            described = {"id": ids[node], "node": node, "cards": [{"model": "m", **card}]}
+            described = {"id": ids[node], "node": node, field: [{"model": "m", **card}]}
             self.feed(Frame(Type.RESPONSE, kept | {"described": described}, "bridges", "n"))
         return self
 
@@ -90,6 +90,14 @@ def test_a_wish_to_load_a_model_wakes_its_box(seconds, woken):
     rig, wish = SleepyRig().keep("x"), {"keepLoaded": {"model": "m", "seconds": seconds}}
     rig.feed(Frame(Type.CLUSTER_MODELS_REQUEST, {"requestId": "w"} | wish, sender="client"))
     assert rig.ordered("wake") == woken
+
+
+def test_a_paused_model_on_a_sleeping_box_keeps_a_prompt_from_a_vendor():
+    rig = SleepyRig().keep("x", field="paused", state="draining", rest="paused")
+    rig.box("hub", models=["gpt"], hosted="openai")
+    rig.ask("r", model=None)
+    rig.wait(1)
+    assert not rig.dispatches("r") and "'x' is paused" in rig.response("r")["error"]
 
 
 def test_another_box_is_woken_if_the_first_is_slow():

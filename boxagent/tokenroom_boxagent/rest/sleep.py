@@ -18,7 +18,7 @@ from tokenroom_common import lan
 from tokenroom_common.backoff import Backoff
 from tokenroom_common.neighbour import Neighbour
 from tokenroom_protocol import messages
-from tokenroom_protocol.cards import LOADED_STATES, CardState, ModelInfo
+from tokenroom_protocol.cards import LOADED_STATES, CardState, ModelInfo, Rest
 from tokenroom_protocol.commands import NoticeKind
 from tokenroom_protocol.errors import BadRequestError, SetupError
 from tokenroom_protocol.frames import Role
@@ -128,9 +128,14 @@ class Sleep:
         self._withdraw()
         box.sleep_id, self._offers = secrets.token_hex(16), {}
         box.announce_change()
-        serving = [c for c in box.report().models if c.state in LOADED_STATES]
-        cards = [card.model_copy(update={"state": CardState.READY}) for card in serving]
-        sleeper = Sleeper(id=box.sleep_id, node=box.node, cards=cards, loadable=self._loadable())
+        reports, ready = box.report().models, {"state": CardState.READY}
+        sleeper = Sleeper(
+            id=box.sleep_id,
+            node=box.node,
+            cards=[c.model_copy(update=ready) for c in reports if c.state in LOADED_STATES],
+            loadable=self._loadable(),
+            paused=[card for card in reports if card.rest == Rest.PAUSED],
+        )
         for role in (Role.BOXES, Role.BRIDGES):
             with contextlib.suppress(BadRequestError):  # a tiny frame_bytes
                 self._link.send(messages.AnnounceSleep(to=role, sleeper=sleeper))

@@ -84,6 +84,7 @@ class Roster:
     def given_back(self, model: str) -> dict[str, str]:
         """Return the boxes that hold this model, or any, on a paused or yielded card, and which."""
         reports = [box.report for box in self._live_boxes.values()]
+        reports += [box.paused_report for box in self.sleeping.values()]
         return {
             report.node: card.rest
             for report in reports
@@ -188,7 +189,8 @@ class Roster:
     def _hosted_and_own(self, kind: WorkKind) -> tuple[set[str], set[str]]:
         """Return the names that a vendor serves, and our own for this work, even if they rest."""
         reports = [card.report for card in self._all_cards()]
-        reports += [card for box in self.sleeping.values() for card in box.sleeper.cards]
+        for sleeping in self.sleeping.values():
+            reports += sleeping.sleeper.cards + sleeping.sleeper.paused
         if not (hosted := {card.model for card in reports if card.hosted}):
             return hosted, set()
         reports += [card for box, _ in self.gone.values() for card in box.cards]

@@ -51,6 +51,11 @@ class SleepingBox:
         return BoxReport(instance_id=name, node=self.node, models=self.sleeper.cards)
 
     @cached_property
+    def paused_report(self) -> BoxReport:
+        """The same for its paused cards, which `report` leaves out."""
+        return self.report.model_copy(update={"models": self.sleeper.paused})
+
+    @cached_property
     def cards(self) -> list[Card]:
         """Stand-ins that show which jobs it could serve. They never get one."""
         box = Box("", self.report, heard_at=0)
@@ -65,7 +70,7 @@ class SleepingBox:
 
     def describe(self) -> AsleepBox:
         resting = (card.model_copy(update={"rest": self.state}) for card in self.sleeper.cards)
-        loads = [CardLoad(**dict(card)) for card in resting]
+        loads = [CardLoad(**dict(card)) for card in (*resting, *self.sleeper.paused)]
         return AsleepBox(
             node=self.node,
             online=False,
@@ -96,4 +101,6 @@ def with_sleepers(listing: list[ModelInfo], sleeping: list[SleepingBox]) -> list
                 fields |= {"asleep": None, "state": ModelState.UNAVAILABLE, "reason": fault}
                 fields["rest"] = Rest.ASLEEP
             by_name[info.model] = info.model_copy(update=fields)
+    for info in cards.list_models(box.paused_report for box in sleeping):
+        by_name.setdefault(info.model, info)
     return [by_name[name] for name in sorted(by_name)]

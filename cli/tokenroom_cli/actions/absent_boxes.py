@@ -56,4 +56,7 @@ def sleep_remark(box: AsleepBox) -> str:
         return f"{box.fault} {command} tries again."
     if not box.neighbours:
         return "It sleeps, and no neighbour that could wake it is online. Switch it on to use it."
+    if any(card.rest == Rest.PAUSED for card in box.cards):
+        resume = f"`{command_name()} resume {shlex.quote(box.node)}`"
+        return f"It sleeps, and is paused. To use it, run {command} and then {resume}."
     return f"It sleeps. A request for one of its models wakes it, and so does {command}."

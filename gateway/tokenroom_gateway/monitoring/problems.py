@@ -173,7 +173,7 @@ def _note_sleep(box: _Box, load: BoxLoad, announced: _Problems) -> None:
         why = "" if load.neighbours else " No neighbour that could wake it is online."
         box.wake_fault = f"The box {_quoted(load.node)} did not wake.{why} Switch it on."
     if not box.wake_fault:
-        box.wakes_for = {card.model for card in load.cards}
+        box.wakes_for = {card.model for card in load.cards if card.rest != Rest.PAUSED}
 
 
 def _card_problem(card: CardLoad | None) -> str | None:
