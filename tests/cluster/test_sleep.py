@@ -235,6 +235,16 @@ async def test_a_paused_box_that_sleeps_is_still_known_to_be_paused(cluster, mac
     assert "resume pc" in sleep_remark(sleeper) and not machine.packets
 
 
+async def test_a_drained_box_announces_no_sleep(cluster, machine, monkeypatch):
+    await cluster.start(boxes=0)
+    with monkeypatch.context() as in_use:
+        in_use.setattr(MachineUse, "read", lambda *_: "somebody is there")
+        await machine.start(trust_room=True)
+        await cluster.order("unload", node="pc", drain=True)
+    await until(lambda: machine.box.sleep_id or "drained" in (machine.box.stays_awake or ""))
+    assert not machine.box.sleep_id
+
+
 async def test_what_keeps_it_awake(cluster, machine, monkeypatch):
     await without_the_hubs_help(cluster, monkeypatch)
     with monkeypatch.context() as patch:

@@ -52,6 +52,8 @@ class Idleness:
     async def _machine_use(self) -> str | None:
         if await run_in_thread(lambda: any(map(lan.is_this_machine, self._relay_hosts))):
             return "this machine hosts the hub"
+        if self._box.is_draining:
+            return "it is drained"
         if self._box.yielded:
             return "another program has a GPU"
         return await run_in_thread(self._use.read, (await self._hardware.read()).gpus)
