@@ -100,6 +100,18 @@ def test_a_paused_model_on_a_sleeping_box_keeps_a_prompt_from_a_vendor():
     assert not rig.dispatches("r") and "'x' is paused" in rig.response("r")["error"]
 
 
+def test_a_box_can_be_woken_as_soon_as_its_neighbour_is_back():
+    rig = SleepyRig().keep("x")
+    del rig.beating["n"]
+    rig.wait(10)
+    rig.ask("early")
+    rig.wait(12)
+    assert "no neighbour" in rig.response("early")["error"]
+    rig.keep("x").wait(1)
+    rig.ask("r")
+    assert rig.ordered("wake") == ["x"] and not rig.responses("r")
+
+
 def test_another_box_is_woken_if_the_first_is_slow():
     rig = SleepyRig().keep("x", "y")
     rig.ask("r")

@@ -31,7 +31,7 @@ class SleepingBox:
     ordered_at: float = -math.inf
     """When its neighbours were last told to wake it."""
     fault: str | None = None
-    """Why it did not wake. It stays until the box is back."""
+    """Why it did not wake. It stays until the box, or the neighbour that it lacked, is back."""
     failures: int = 0
     rests_until: float | None = None
     """Set for a while after a failure. Requests then get its fault at once, and wake nothing."""

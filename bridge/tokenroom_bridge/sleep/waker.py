@@ -110,6 +110,9 @@ class Waker:
     def _follow(self, box: SleepingBox, now: float) -> list[Action]:
         """Repeat the order to wake, since a packet may be lost or come before the box sleeps."""
         limits = self._limits
+        if box.promises and box.fault == _no_neighbour(box):  # the box itself was not at fault
+            box.fault, box.failures, box.rests_until = None, box.failures - 1, None
+            self._roster.set_sleeping(self._roster.sleeping)
         if box.rests_until is not None and now >= box.rests_until:
             box.rests_until = None
             self._roster.set_sleeping(self._roster.sleeping)
