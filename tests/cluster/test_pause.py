@@ -129,3 +129,18 @@ async def test_a_stopped_box_starts_paused_and_a_damaged_file_is_named(cluster, 
     box = await cluster.box("b0")
     await until(lambda: any("pause.toml is damaged" in n.message for n in box.box.notices))
     await cluster.serving(1)
+
+
+async def test_a_repeated_pause_gets_the_only_receipt(cluster, monkeypatch):
+    cluster.limit(pause_grace_s=900)
+    await cluster.start(boxes=1)
+    (box,), folder, receipts = cluster.boxes, state_folder(cluster.settings(node="b0")), []
+    monkeypatch.setattr(pause_files, "write_receipt", lambda _, receipt: receipts.append(receipt))
+    cluster.run(cluster.ask.chat(STORY))
+    await until(lambda: box.engine.paused)
+    for _ in range(2):
+        wish = pause_files.write_wish(folder, paused=True)
+        await until(lambda wish=wish: wish.id in [receipt.id for receipt in receipts])
+    box.engine.go.set()
+    await until(lambda: any(r.is_final and r.id == wish.id for r in receipts))
+    assert [r.id for r in receipts if r.is_final and "is paused" in r.message] == [wish.id]

@@ -77,7 +77,9 @@ class Pause:
     async def _write_receipts(self, wish: Wish) -> None:
         async def say(message: str, *, is_final: bool = False) -> None:
             receipt = Receipt(id=wish.id, message=message, is_final=is_final)
-            await run_in_thread(pause_files.write_receipt, self._folder, receipt)
+            async with self._changing:
+                if self._wish == wish:  # or it would replace the receipt of a later one
+                    await run_in_thread(pause_files.write_receipt, self._folder, receipt)
 
         with contextlib.suppress(RequestCancelledError, SetupError):  # the pause holds without one
             await say(await self._outcome(wish, say), is_final=True)
