@@ -29,8 +29,12 @@ def network_cards() -> list[NetworkCard]:
     """Return the cards that are on a LAN. Loopback and VPNs have no hardware address."""
     import psutil
 
+    try:
+        interfaces = psutil.net_if_addrs()
+    except OSError:  # a sandbox may forbid it, and another box's sleep must not end this process
+        return []
     cards = []
-    for name, addresses in psutil.net_if_addrs().items():
+    for name, addresses in interfaces.items():
         links = [a.address for a in addresses if a.family == psutil.AF_LINK]
         mac = bytes.fromhex(re.sub("[:-]", "", links[0])) if links else b""
         if len(mac) == _MAC_BYTES and any(mac):

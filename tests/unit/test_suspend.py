@@ -1,5 +1,6 @@
 """The machine's side of sleeping: its command, its use, and its network card."""
 
+import errno
 import sys
 from types import SimpleNamespace
 
@@ -124,3 +125,11 @@ def test_loopback_vpns_and_lone_addresses_are_no_lan(monkeypatch):
     (card,) = lan.network_cards()
     assert (card.name, card.broadcast_address, card.mac[-1]) == ("eth0", "192.168.1.255", 2)
     assert lan.is_this_machine("localhost")
+
+
+def test_a_system_that_hides_its_network_cards_has_no_lan(monkeypatch):
+    def refuse():
+        raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
+
+    monkeypatch.setattr(psutil, "net_if_addrs", refuse)
+    assert lan.network_cards() == []
