@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.rig import Rig
 from tokenroom_protocol.frames import Frame, Type
+from tokenroom_protocol.interfaces import LinkDown, LinkUp
 
 
 class SleepyRig(Rig):
@@ -110,6 +111,18 @@ def test_a_box_can_be_woken_as_soon_as_its_neighbour_is_back():
     rig.keep("x").wait(1)
     rig.ask("r")
     assert rig.ordered("wake") == ["x"] and not rig.responses("r")
+
+
+def test_time_without_a_relay_does_not_count_against_a_waking_box():
+    rig = SleepyRig(wake_s=6).keep("x")
+    rig.ask("r")
+    rig.wait(1)
+    rig.feed(LinkDown("cut"))
+    rig.wait(10, hearing=False)
+    rig.feed(LinkUp(extensions=True))
+    rig.wait(3)
+    rig.box("x")
+    assert rig.dispatches("r") and not rig.responses("r")
 
 
 def test_another_box_is_woken_if_the_first_is_slow():

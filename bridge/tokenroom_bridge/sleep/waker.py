@@ -34,6 +34,7 @@ class Waker:
     _limits: Limits
     _busy_at: float = -math.inf
     """When a box was last waking. A queue must last anew after that."""
+    _ticked_at: float = math.inf
 
     def wake_by_hand(self, node: str, now: float) -> list[Action]:
         box = self._roster.sleeping.get(node)
@@ -49,7 +50,10 @@ class Waker:
     def tick(self, unloadable: Collection[str], now: float) -> list[Action]:
         """Follow the boxes that are waking, and wake more if the queues need them."""
         actions: list[Action] = []
+        was_away, self._ticked_at = now - self._ticked_at >= self._limits.box_silence_s, now
         for box in list(self._roster.sleeping.values()):
+            if was_away and box.waking_since is not None:  # as a standby, or without a relay
+                box.waking_since = now
             actions += self._follow(box, now)
         for job in self._jobs.running.values():
             own = job.attempt and self._roster.sleeping.get(job.attempt.card.box.report.node)

@@ -8,7 +8,9 @@ from tokenroom_protocol.errors import BadRequestError, BoxOfflineError
 from tokenroom_protocol.text import shorten
 
 
-async def choose_box(room: Operator, boxes: list[RemoteBox], node: str | None) -> RemoteBox:
+async def choose_box(
+    room: Operator, boxes: list[RemoteBox], node: str | None, *, has_flag: bool = True
+) -> RemoteBox:
     """Return the box with this name, or the only box that answers if no name is given."""
     chosen = [box for box in boxes if is_meant(box.status.node, node)]
     if len(chosen) == 1:
@@ -25,7 +27,8 @@ async def choose_box(room: Operator, boxes: list[RemoteBox], node: str | None) -
         )
     names = [box.status.node for box in boxes]
     names += [f"{box.node} ({box.rest or Rest.ASLEEP})" for box in asleep if box.node not in names]
-    problem = "Say which box with --node" if chosen or sleepers else f"No box is called {node!r}"
+    ask = "Say which box with --node" if has_flag else "Add the box's name to the command"
+    problem = ask if chosen or sleepers else f"No box is called {node!r}"
     raise BadRequestError(f"{problem}. There are: {shorten(', '.join(names), 2000)}.")
 
 

@@ -17,7 +17,8 @@ from tokenroom_protocol.errors import UnreachableError
 def give_order(settings: Settings, node: str | None, kind: CommandType, order: Order) -> None:
     async def give() -> None:
         async with connect_operator(settings) as room:
-            await run_order(room, await choose_box(room, await room.boxes(), node), kind, order)
+            box = await choose_box(room, await room.boxes(), node, has_flag=order.pause is None)
+            await run_order(room, box, kind, order)
 
     asyncio.run(give())
 
@@ -25,7 +26,8 @@ def give_order(settings: Settings, node: str | None, kind: CommandType, order: O
 def print_logs(settings: Settings, node: str | None, gpu: str | None) -> None:
     async def fetch() -> None:
         async with connect_operator(settings) as room:
-            logs = await room.logs(await choose_box(room, await room.boxes(), node), gpu)
+            box = await choose_box(room, await room.boxes(), node, has_flag=False)
+            logs = await room.logs(box, gpu)
         for log in logs:
             title = f"== card {log.gpu}{f', {log.model}' if log.model else ''} =="
             print_lines([title, *log.lines] if len(logs) > 1 else log.lines)
