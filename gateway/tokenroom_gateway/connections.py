@@ -21,7 +21,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tokenroom_gateway.capacity import Capacity
 from tokenroom_gateway.dialects.errors import error_response
 from tokenroom_gateway.http_errors import HttpError
-from tokenroom_gateway.joined_writes import JoiningTransport
 from tokenroom_gateway.reply import add_headers
 from tokenroom_gateway.upgrades import UpgradeFilter
 
@@ -48,7 +47,6 @@ class _Connection:
     running_requests: int = 0
     unsent_bytes: int = 0
     unsent_since: float = 0
-    transport: JoiningTransport | None = None
 
 
 class Connections:
@@ -81,7 +79,6 @@ class Connections:
             def connection_made(self, transport: Any) -> None:
                 transports[self.__connection] = transport
                 unused[self.__connection] = time.monotonic()
-                self.__connection.transport = transport = JoiningTransport(transport)
                 super().connection_made(transport)
 
             def data_received(self, data: bytes) -> None:
@@ -102,7 +99,6 @@ class Connections:
     async def run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Pass a request to the app, or refuse it if too many run. Its connection is then busy."""
         connection: _Connection = scope["state"]["connection"]
-        scope["state"]["transport"] = connection.transport
         self._unused.pop(connection, None)
         self._idle.pop(connection, None)
         if len(self._open) > self._capacity.requests:

@@ -13,7 +13,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tokenroom_gateway.caller import caller_of
 from tokenroom_gateway.choices import Choices, run_choices
-from tokenroom_gateway.joined_writes import JoinedResponse
 from tokenroom_gateway.json_fields import Json
 from tokenroom_protocol.errors import RequestCancelledError, TokenroomError
 from tokenroom_protocol.work.base import AnyResult, Delta, OnDelta, Work
@@ -233,7 +232,7 @@ async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> No
 
 
 def json_response(body: object, status: int = 200, headers: Json | None = None) -> Response:
-    return JoinedResponse(orjson.dumps(body), status, headers, media_type="application/json")
+    return Response(orjson.dumps(body), status, headers, media_type="application/json")
 
 
 def card_headers(source: Answered) -> dict[str, str]:
