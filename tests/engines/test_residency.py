@@ -73,7 +73,7 @@ async def test_a_pause_unloads_only_what_we_have_loaded(cluster, shared):
     await cluster.order("load", model="ours", source="a", gpu=shared.gpu)
     assert "other programs loaded stay" in await cluster.order("load", pause=True)
     await until(lambda: set(shared.resident()) == {"theirs"})
-    assert await cluster.ask.models() == []
+    assert {model.rest for model in await cluster.ask.models()} == {"paused"}
     await cluster.order("load", pause=False)
     await cluster.serving(1, "ours")
 

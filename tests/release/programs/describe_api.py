@@ -41,7 +41,8 @@ def describe_members(kind):
 def describe_fields(kind):
     """Return the fields of a model, a dataclass or a TypedDict, each with its default."""
     if issubclass(kind, pydantic.BaseModel):
-        return {name: repr(field.default) for name, field in kind.model_fields.items()}
+        fields = kind.model_fields.items()
+        return {name: repr(field.get_default(call_default_factory=True)) for name, field in fields}
     if dataclasses.is_dataclass(kind):
         return {field.name: repr(field.default) for field in dataclasses.fields(kind)}
     return dict.fromkeys(getattr(kind, "__optional_keys__", ()))
