@@ -11,7 +11,7 @@ from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, BoxOfflineError, ModelUnavailableError
 from tokenroom_boxagent.rest import pause_files
 from tokenroom_cli.actions.pause import set_paused
-from tokenroom_cli.roles.box_options import state_folder
+from tokenroom_cli.home.box_folder import state_folder
 
 STORY = "one two PAUSE three four"
 

@@ -12,8 +12,9 @@ from tokenroom_boxagent.managed.fit_report import report_fit
 from tokenroom_boxagent.managed.whisper_launch import build_for
 from tokenroom_boxagent.system import locks
 from tokenroom_boxagent.system.threads import Progress
+from tokenroom_cli.home.box_folder import state_folder
 from tokenroom_cli.output.terminal import tell
-from tokenroom_cli.roles.box_options import build_options, engine_options, state_folder
+from tokenroom_cli.roles.box_options import build_options, engine_options
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.commands import CardFit, EngineOrder, Order
 from tokenroom_protocol.errors import BadRequestError

@@ -1,4 +1,7 @@
-"""Pauses and resumes a box: on this machine through its files, and elsewhere through the room."""
+"""Pauses and resumes a box: on this machine through its files, and elsewhere through the room.
+
+The larger modules are imported late, because the owner is waiting for the card.
+"""
 
 import contextlib
 import time
@@ -6,10 +9,8 @@ from pathlib import Path
 
 from tokenroom_boxagent.rest import pause_files
 from tokenroom_boxagent.system import locks
-from tokenroom_cli.actions.orders import give_order
-from tokenroom_cli.output.progress import ProgressDisplay
+from tokenroom_cli.home.box_folder import state_folder
 from tokenroom_cli.output.terminal import command_name, print_lines
-from tokenroom_cli.roles.box_options import state_folder
 from tokenroom_cli.settings import Settings
 from tokenroom_protocol.commands import CommandType, Order
 from tokenroom_protocol.errors import BoxOfflineError, RequestCancelledError
@@ -20,6 +21,8 @@ _POLL_S = 0.05
 def set_paused(settings: Settings, node: str | None, *, paused: bool) -> None:
     """Without a name, this means the boxes of this machine, or else the room's only box."""
     if not (folders := _local_folders(settings, node)):
+        from tokenroom_cli.actions.orders import give_order
+
         give_order(settings, node, CommandType.LOAD, Order(pause=paused))
         return
     wishes = {folder: pause_files.write_wish(folder, paused=paused) for folder in folders}
@@ -44,6 +47,8 @@ def _is_running(folder: Path) -> bool:
 
 
 def _outcome(folder: Path, wish: pause_files.Wish, settings: Settings) -> str:
+    from tokenroom_cli.output.progress import ProgressDisplay
+
     limits, started_at = settings.limits, time.monotonic()
     timeout_s = limits.resume_s  # for the first receipt
     with ProgressDisplay() as progress:

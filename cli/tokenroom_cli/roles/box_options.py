@@ -1,8 +1,6 @@
 """Converts the settings into the option objects that the box agent takes."""
 
-import hashlib
 import os
-import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,6 +9,7 @@ from tokenroom_boxagent.files.model_folders import ModelFolders, OtherFolder, us
 from tokenroom_boxagent.managed.launch_planner import EngineOptions
 from tokenroom_boxagent.rest.sleep import SleepOptions
 from tokenroom_boxagent.system.suspend import sleep_command
+from tokenroom_cli.home.box_folder import state_folder
 from tokenroom_cli.settings import LLAMA_RELEASES, WHISPER_RELEASES, Settings
 
 
@@ -53,13 +52,3 @@ def model_folders(settings: Settings) -> ModelFolders:
     paths = (Path(os.path.normpath(path.absolute())) for path in settings.model_paths)
     others += [OtherFolder(str(path), path) for path in paths]
     return ModelFolders(settings.model_folder, tuple(others), state_folder(settings).absolute())
-
-
-def state_folder(settings: Settings) -> Path:
-    """Return the box's folder. It depends on --node, but not on the host name, which may change."""
-    if "node" not in settings.model_fields_set:
-        return settings.home / "boxes" / "default"
-    name = re.sub(r"[^a-z0-9_-]", "_", settings.node)[:40]
-    if name != settings.node or name == "default":
-        name += "-" + hashlib.sha256(settings.node.encode()).hexdigest()[:8]
-    return settings.home / "boxes" / name
