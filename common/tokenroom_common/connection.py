@@ -221,6 +221,8 @@ class Connection(asyncio.Protocol):
         if sent_at := dict(self._pings).get(number):
             self.round_trip_s = self.received_at - sent_at
             self._round_trips.append(self.round_trip_s)
+            if isinstance(self.outbox, Sender):
+                self.outbox.note_round_trip(self.round_trip_s)
 
     def _send_control(self, send: Callable[[bytes], None], data: bytes) -> None:
         if self._protocol.state is State.OPEN:

@@ -181,8 +181,7 @@ class WebSocketLink:
             asyncio.create_task(self._return_near(relay)) if ways.is_far(relay.url) else None
         )
         try:
-            if self._role is Role.BOXES:  # placement needs its round trip
-                connection.ping()
+            connection.ping()  # placement and the encoding need the round trip
             handle(LinkUp(relay.has_extensions))
             connection.listen(partial(self._receive, handle), on_too_large=connection.abort)
             await self._watch_until_closed(relay)

@@ -274,6 +274,25 @@ def test_a_token_and_an_unchanged_heartbeat_take_a_few_bytes():
     assert line.cost_of(heartbeat(1)) < 40
 
 
+@pytest.mark.parametrize(("round_trip_s", "is_short"), [(0.0005, False), (0.02, True)])
+@pytest.mark.parametrize("way", ["up", "down"])
+def test_only_a_local_line_takes_many_tokens_as_they_are(round_trip_s, is_short, way):
+    line = SimulatedLine()
+    line.peer.sender.note_round_trip(round_trip_s)
+    line.run()
+    source, target = (line.peer, line.relay) if way == "up" else (line.relay, line.peer)
+    sent, costs = [], []
+    for seq, streams in enumerate([8, 8, 1, 1, 8]):
+        chunks = [{"content": "a", "requestId": f"stream-{n}", "seq": seq} for n in range(streams)]
+        sent.append({"batch": chunks} if streams > 1 else chunks[0])
+        before = source.bytes_sent
+        source.send(Frame(Type.CHUNK, sent[-1], "b"))
+        line.run()
+        costs.append((source.bytes_sent - before) / streams)
+    assert target.payloads() == sent
+    assert (costs[1] < 20, costs[3] < 20) == (is_short, True)
+
+
 def test_the_relay_tells_a_peer_the_rate_of_its_line():
     line = SimulatedLine(**DSL)
     line.relay.send(dispatch("a", "g", [picture(300_000)]))

@@ -16,6 +16,7 @@ from tokenroom_boxagent.files import sources
 from tokenroom_boxagent.operator.controller import ControllerOptions
 from tokenroom_boxagent.operator.verifier import CommandVerifier
 from tokenroom_boxagent.room.service import BoxService
+from tokenroom_cli.home.box_folder import state_folder
 from tokenroom_cli.output.progress import ProgressDisplay
 from tokenroom_cli.output.terminal import command_name, tell
 from tokenroom_cli.roles import ports
@@ -23,7 +24,6 @@ from tokenroom_cli.roles.box_options import (
     build_options,
     engine_options,
     sleep_options,
-    state_folder,
 )
 from tokenroom_cli.roles.http import build_app
 from tokenroom_cli.settings import BOX_PORT, Settings

@@ -77,6 +77,8 @@ class Receiver(Inbox):
                 self._sender.take_missing(number, digests)
             case Kind.RATE:
                 self.bytes_per_s = number or None
+            case Kind.LOCAL:
+                self._sender.is_local = True
             case Kind.ABORT if number in self._open:
                 self._close_transfer(number)
             case _:

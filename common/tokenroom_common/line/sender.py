@@ -19,6 +19,8 @@ from tokenroom_protocol.frames import WHOLE_FRAME_BYTES, Frame, Role, Type
 from tokenroom_protocol.limits import PIECE_BYTES
 
 _RATE_CHANGE = 1.25
+_LOCAL_ROUND_TRIP_S = 0.002
+_MANY_CHUNKS = 4
 _RESPONSES = (Type.RESPONSE, Type.CLUSTER_RESPONSE)
 
 
@@ -39,10 +41,12 @@ class Sender:
     ) -> None:
         self.size = 0
         self.is_relay = address is None
+        self.is_local = False
+        """Whether the line stays within one machine or LAN. CPU time then counts, not bytes."""
         self._capacity = capacity
         self._address = address
         self._clock = clock
-        self._rate_notices: deque[bytes] = deque()
+        self._notices: deque[bytes] = deque()
         self._missing: dict[int, list[bytes]] = {}
         """For transfers of the other end, by number: the blocks that we have yet to ask for."""
         self._heartbeats: deque[tuple[Frame, bytes]] = deque()
@@ -59,7 +63,7 @@ class Sender:
     @property
     def has_output(self) -> bool:
         """Whether `pop` may have something."""
-        return bool(self.size or self._missing or self._rate_notices or self._owes_acknowledgement)
+        return bool(self.size or self._missing or self._notices or self._owes_acknowledgement)
 
     def put(self, frame: Frame, data: bytes) -> bool:
         """Queue a frame, encoded as `data`. Return False if it does not fit."""
@@ -74,8 +78,8 @@ class Sender:
         if self._missing:
             number, digests = self._missing.popitem()
             return Opcode.BINARY, wire.NUMBERED.pack(Kind.MISSING, number) + b"".join(digests), True
-        if self._rate_notices:
-            return Opcode.BINARY, self._rate_notices.popleft(), True
+        if self._notices:
+            return Opcode.BINARY, self._notices.popleft(), True
         if self._owes_acknowledgement:
             self._pieces_acknowledged = self._pieces_received
             return Opcode.BINARY, wire.NUMBERED.pack(Kind.ACK, self._pieces_received), True
@@ -84,6 +88,12 @@ class Sender:
         if self._bytes_since_piece >= PIECE_BYTES and (piece := self._piece()):
             return piece
         return self._next_in_order() or self._piece()
+
+    def note_round_trip(self, seconds: float) -> None:
+        """Only a peer pings, so it tells the relay if the line is local."""
+        if seconds < _LOCAL_ROUND_TRIP_S and not self.is_local:
+            self.is_local = True
+            self._notices.append(wire.NUMBERED.pack(Kind.LOCAL, 0))
 
     def note_piece_received(self) -> None:
         self._pieces_received = (self._pieces_received + 1) % wire.NUMBERS
@@ -105,7 +115,7 @@ class Sender:
         if self.is_relay and rate and not 1 / _RATE_CHANGE < self._told_rate / rate < _RATE_CHANGE:
             self._told_rate = rate
             notice = wire.NUMBERED.pack(Kind.RATE, min(int(rate), wire.NUMBERS - 1))
-            self._rate_notices.append(notice)
+            self._notices.append(notice)
 
     @property
     def _owes_acknowledgement(self) -> bool:
@@ -140,7 +150,9 @@ class Sender:
         self._bytes_since_piece += len(data)
         sender, short = frame.sender or self._address, None
         if frame.is_chunks:
-            short = self._chunk_writer.write(frame, sender)
+            batch = frame.payload.get("batch")
+            if not (self.is_local and type(batch) is list and len(batch) >= _MANY_CHUNKS):
+                short = self._chunk_writer.write(frame, sender)
         elif frame.type in _RESPONSES:
             self._chunk_writer.end_stream(frame.request_id)
         elif frame.to == Role.BRIDGES and frame.type in HEARTBEAT_TYPES:

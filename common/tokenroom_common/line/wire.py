@@ -16,6 +16,7 @@ class Kind(IntEnum):
     MISSING = 6
     ACK = 7
     RATE = 8
+    LOCAL = 9
 
 
 class Flag(IntFlag):
