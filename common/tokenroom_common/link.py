@@ -238,7 +238,10 @@ class WebSocketLink:
             await asyncio.wait(awaited, timeout=watch.step_s, return_when=asyncio.FIRST_COMPLETED)
             if connection.closed.done():
                 return
-            is_uploading = connection.parts_sent != parts_sent and connection.has_backlog
+            # Pieces of the compact encoding are acknowledged, which is better evidence. Small
+            # frames pass them, and vanish into the socket's buffer even if the relay is frozen.
+            is_writing = connection.parts_sent != parts_sent and connection.has_backlog
+            is_uploading = is_writing and connection.line_speed.whole_frames
             now, parts_sent = time.monotonic(), connection.parts_sent
             self._step(connection, now, is_uploading=is_uploading)
             suspected_at = now if watch.is_suspect else suspected_at

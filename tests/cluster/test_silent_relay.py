@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 
 import pytest
 
@@ -9,7 +10,8 @@ from tests.support.waiting import until
 from tokenroom_common.link import WebSocketLink
 from tokenroom_protocol.frames import Role
 from tokenroom_protocol.interfaces import LinkDown, LinkUp
-from tokenroom_protocol.messages import ListCards
+from tokenroom_protocol.messages import ClusterRequest, ListCards
+from tokenroom_protocol.payloads import RawWork
 
 
 async def link_over(cluster, urls, role=Role.BOXES):
@@ -42,6 +44,24 @@ async def test_a_waiting_client_moves_to_the_spare_without_leaving_the_room(clus
     link.send(ListCards(request_id="moved", to="b"))
     await bridge.expect("llm_models_request", "moved")
     assert bridge.got("llm_peer_left") == []
+
+
+async def test_small_frames_behind_a_stuck_upload_are_no_sign_of_the_relays_life(cluster):
+    cluster.limit(link_reply_s=1, link_silence_s=600)
+    await cluster.relay()
+    frozen, spare = await cluster.line(), await cluster.line()
+    link, events = await link_over(cluster, [frozen.url, spare.url], Role.CLIENTS)
+    frozen.open.clear()
+    noise = RawWork({"prompt": os.urandom(500_000).hex()})
+    link.send(ClusterRequest(request_id="large", to="nobody", work=noise))
+
+    async def has_moved():
+        link.send(ListCards(to="nobody"))  # the socket's buffer takes hundreds of these
+        await asyncio.sleep(0.12)
+        return len(events) == 3
+
+    await until(has_moved)
+    assert [type(event) for event in events] == [LinkUp, LinkDown, LinkUp]
 
 
 async def test_a_stall_of_the_only_line_costs_no_reconnect(cluster):
