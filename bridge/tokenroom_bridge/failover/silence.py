@@ -15,6 +15,7 @@ from tokenroom_protocol.messages import ListCards
 _HEARTBEAT_SLACK = 1.25  # our clock advances only at ticks
 # In units of `box_silence_s`. TCP's backoff turns a stall of one unit into more than two.
 _LOST_AFTER, _LOST_AFTER_AT_MOST = 3, 8
+_STALLS = 4  # a full router may drop a packet twice, and TCP doubles its wait each time
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Silence:
     def is_lost(self, box: Box, listened: float) -> bool:
         unit_s = self._limits.box_silence_s
         least_s = min(_LOST_AFTER * unit_s, unit_s + self._limits.box_grace_s)
-        for_stalls_s = min(2 * box.delays.longest_s(listened), _LOST_AFTER_AT_MOST * unit_s)
+        for_stalls_s = min(_STALLS * box.delays.longest_s(listened), _LOST_AFTER_AT_MOST * unit_s)
         return listened - box.heard_at >= max(least_s, for_stalls_s)
 
     def _late_s(self, box: Box, listened: float) -> float:
