@@ -177,7 +177,7 @@ def test_a_silent_box_is_lost_late_and_its_job_waits_out_the_grace_time():
 
 def test_a_box_that_has_stalled_before_gets_longer():
     homes = Homes("a")
-    homes.stall("a", 11, then_s=60)
+    homes.stall("a", 6, then_s=60)
     homes.stall("a", 17, then_s=700)
     assert "box_offline" not in homes.log
     homes.stall("a", 13)
