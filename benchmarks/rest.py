@@ -1,6 +1,6 @@
 """Times a pause with real engines, and the waking of a box. Exits with 1 if a target is missed.
 
-Waking needs Linux and root, because it makes network namespaces. docs/sleep.md has the method.
+Waking needs Linux and root, because it makes network namespaces. docs/rest.md has the method.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""What a box leaves with its neighbours before it sleeps. docs/sleep.md has the rules."""
+"""What a box leaves with its neighbours before it sleeps. docs/rest.md has the rules."""
 
 from enum import StrEnum
 from typing import Annotated
