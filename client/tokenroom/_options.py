@@ -116,6 +116,6 @@ def _checked(options: _GenerationOptions, known: Any) -> dict[str, Any]:
     """Return the options as fields of a request. The wire would ignore a misspelt one."""
     _refuse_unknown(options, known)
     if unknown := sorted({*(options.get("engine_options") or ())} - {*EngineOptions.model_fields}):
-        raise TypeError(f"Unknown engine option {unknown[0]!r}; docs/generation.md lists them.")
+        raise TypeError(f"Unknown engine option {unknown[0]!r}; docs/dialects.md lists them.")
     biases = {str(token): bias for token, bias in (options.get("logit_bias") or {}).items()}
     return {**options, "logit_bias": biases}

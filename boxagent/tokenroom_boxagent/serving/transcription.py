@@ -1,7 +1,7 @@
 """Transcribes a recording on a card, one window of half a minute after the other.
 
 So a recording of any length takes little memory, its progress shows, and a cancel soon frees the
-engine. docs/speech.md says what a client sees of this.
+engine. docs/beyond-chat.md says what a client sees of this.
 """
 
 import asyncio
