@@ -193,7 +193,7 @@ class Operator:
                 f"The box {node!r} does not run tokenroom, so it takes no orders."
             )
         if box.status.agent and box.status.agent.version < order.first_box_version:
-            lack = "does not know that command. Upgrade it."
+            lack = "does not know that command, or one of its flags. Upgrade it."
             if order.options and order.model:
                 lack = f"would ignore the options ({order.options.describe()}). "
                 lack += "Upgrade it, or leave them out."

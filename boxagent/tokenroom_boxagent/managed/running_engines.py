@@ -93,6 +93,8 @@ class RunningEngines:
             if old is not None:
                 self._remove(old)
                 why = f"It took the place of {old.pin.model!r} on card {new.card.gpu}."
+                if old.pin.model == new.pin.model:
+                    why = f"It was loaded anew on card {new.card.gpu}."
                 self.box.notify(NoticeKind.SWAP, new.pin.model, why)
             if same_model:
                 self.box.add_card(new.card)

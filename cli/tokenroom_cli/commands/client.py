@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @app.command()
 def models(as_json: AsJson = False) -> None:
-    """List the loaded models."""
+    """List the loaded models, and those of the library."""
     from tokenroom_cli.actions.chat import list_models
 
     list_models(Settings.load(), as_json=as_json)

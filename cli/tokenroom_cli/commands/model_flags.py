@@ -9,7 +9,7 @@ from tokenroom_cli import model_options
 from tokenroom_cli.commands import flags
 from tokenroom_cli.commands.flags import option
 
-SOURCE_HELP = "hf:org/repo[:quant], or a model file in the box's model folder."
+SOURCE_HELP = "hf:org/repo[:quant], ollama:NAME, or a model file in one of the box's model folders."
 
 Gpu = Annotated[str | None, option(text="The card, as `status` shows it, or a group such as 0,1.")]
 Ctx = Annotated[int | None, option(text=flags.CTX_HELP)]
