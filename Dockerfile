@@ -6,7 +6,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt ./
 RUN python -m venv /opt/uv && pip install --quiet --constraint constraints.txt uv
 RUN python -m venv --without-pip /opt/tokenroom && \
-    uv pip install --requirements pyproject.toml --extra alerts --extra nats
+    uv pip install --requirements pyproject.toml --extra agents --extra alerts --extra nats
 COPY . .
 RUN uv pip install --no-deps --prefix /opt/own .
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from tokenroom_cli.model_options import from_tables
 from tokenroom_common.settings import (
@@ -22,6 +22,7 @@ from tokenroom_common.settings import (
     UserPath,
     table_as_entries,
 )
+from tokenroom_gateway.agents import config as agent_config
 from tokenroom_gateway.monitoring.prices import Price, Prices
 from tokenroom_protocol.options import ModelOptions
 from tokenroom_protocol.wire import NAME_CHARS
@@ -159,6 +160,11 @@ class Settings(RoomSettings):
     allowed_hosts: Annotated[list[Host], CommaSeparated] = []
     check_host: bool = False
     allowed_origins: Annotated[list[SingleLine], CommaSeparated] = []
+    agents: Annotated[
+        dict[str, agent_config.AgentConfig],
+        BeforeValidator(lambda value: agent_config.from_tables(value)),
+    ] = Field(default={}, repr=False)
+    agent: SingleLine | None = None
 
     prices: Annotated[list[PriceEntry], CommaSeparated, TableAsEntries] = []
     currency: Annotated[SingleLine, Field(max_length=16)] = "USD"
@@ -167,6 +173,22 @@ class Settings(RoomSettings):
         BeforeValidator(_channel_entries),
         AfterValidator(_distinct_names),
     ] = Field(default=[], repr=False)
+
+    @field_validator("agents")
+    @classmethod
+    def _distinct_agent_names(
+        cls, agents: dict[str, agent_config.AgentConfig], info: ValidationInfo
+    ) -> dict[str, agent_config.AgentConfig]:
+        agent_config.check_names(agents, cls.model_construct(**info.data).model_aliases)
+        return agents
+
+    @field_validator("agent")
+    @classmethod
+    def _known_agent(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name is not None and name not in (agents := info.data.get("agents", [name])):
+            known = f"one of {', '.join(agents)}" if agents else "an agent"
+            raise ValueError(f"should be {known}. Add [agents.{name}] to config.toml")
+        return name
 
     @property
     def channel_urls(self) -> dict[str, str]:

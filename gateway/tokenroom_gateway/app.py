@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenroom_common.aliases import Aliases
 from tokenroom_gateway import unknown_routes
 from tokenroom_gateway.access import Access
+from tokenroom_gateway.agents.agent import Agents
 from tokenroom_gateway.caller import AppState, Caller, caller_of
 from tokenroom_gateway.console.routes import PREFIX, Console, RoomConsole
 from tokenroom_gateway.dialects.errors import error_response
@@ -47,6 +48,7 @@ def create_app(
     needs_model: bool,
     monitor: Monitor | None = None,
     room: RoomConsole | None = None,
+    agents: Agents | None = None,
 ) -> ASGIApp:
     """Return the app for a backend. With `needs_model`, it is healthy only with a ready card."""
 
@@ -61,7 +63,8 @@ def create_app(
         routes=[*routes, Route("/health", health)],
         exception_handlers={TokenroomError: _on_error, HTTPException: _on_unknown_route},
     )
-    state = AppState(backend, aliases, limits, monitor.counters if monitor else None)
+    counters = monitor.counters if monitor else None
+    state = AppState(backend, aliases, limits, counters, agents or Agents({}, None, limits))
     app.add_middleware(_AccessMiddleware, state, access, console)
     if access.origins:  # outermost, so that a preflight needs no key and a page can read a refusal
         app.add_middleware(

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from tokenroom_common.aliases import Aliases, matches
 from tokenroom_common.fallbacks import chain_of
 from tokenroom_common.request_log import RequestLog
 from tokenroom_gateway import replayed_images
+from tokenroom_gateway.agents.agent import Agent, Agents
 from tokenroom_gateway.bodies import BodyReader
 from tokenroom_gateway.http_errors import HttpError, status_of
 from tokenroom_gateway.json_fields import JsonField
@@ -47,13 +48,19 @@ class AppState:
     """What all requests of one app share."""
 
     def __init__(
-        self, backend: Backend, aliases: Aliases, limits: Limits, counters: RequestCounters | None
+        self,
+        backend: Backend,
+        aliases: Aliases,
+        limits: Limits,
+        counters: RequestCounters | None,
+        agents: Agents,
     ) -> None:
+        self.agents = agents
         self.backend = backend
         self.aliases = aliases
         self.limits = limits
         self.counters = counters
-        self.resolver = ModelResolver(backend, aliases, limits)
+        self.resolver = ModelResolver(backend, aliases, limits, agents.by_name.keys())
         self.watch: FallbackWatch | None = None
         if aliases.fallbacks and isinstance(backend, RoomBackend):
             self.watch = FallbackWatch(backend, limits, aliases.fallback_after_s)
@@ -80,6 +87,9 @@ class Caller:
         """Whether a model's name may have or lack Ollama's `:latest`."""
         self.may_fall_back = False
         """Whether another model may answer than the one that the request names."""
+        self.must_not_retry = False
+        """Whether an agent has run a tool, which a retry of the request would run again."""
+        self._acts_for_agent = False
         self._requester = _requester_of(request)
         self._is_counted = False
         self._runs = itertools.count()
@@ -100,22 +110,26 @@ class Caller:
             raise errors.ForbiddenError(message)
 
     async def models(self) -> list[ModelInfo]:
-        """Return the models that the caller may use, and then their aliases."""
-        loaded = await self._answerable_models()
+        """Return the models that the caller may use, then the agents, and then the aliases."""
+        loaded = await self._models_and_agents()
         targets = {name: name for name in loaded} | dict(self.app.aliases.targets)
         return [
             loaded[target].model_copy(update={"model": name})
             for name, target in targets.items()
             if target in loaded and (name in loaded or "*" not in name)
-            if self._may_use(name, target)
+            if self.may_use(name, target)
         ]
 
     async def describe(self, name: str) -> ModelInfo:
         """Return the model that a name means, under that name."""
-        loaded = await self._answerable_models()
-        if (target := await self.resolve(name)) not in loaded:
-            raise errors.model_unavailable(target, filter(self._may_use, loaded))
+        loaded = await self._models_and_agents()
+        if (target := await self._allowed_target(name)) not in loaded:
+            raise errors.model_unavailable(target, filter(self.may_use, loaded))
         return loaded[target].model_copy(update={"model": name})
+
+    async def _models_and_agents(self) -> dict[str, ModelInfo]:
+        models = await self._answerable_models()
+        return models | self.app.agents.describe(models, self.app.aliases)
 
     async def _answerable_models(self) -> dict[str, ModelInfo]:
         """Return the backend's models, and each absent one as the fallback that would answer."""
@@ -160,9 +174,9 @@ class Caller:
     def _chain_of(self, model: str) -> list[str]:
         """Return a model, and those of its fallbacks that the key allows under any name."""
         aliases = self.app.aliases
-        allowed = {m for name, m in aliases.targets.items() if self._may_use(name, m)}
+        allowed = {m for name, m in aliases.targets.items() if self.may_use(name, m)}
         _, *fallbacks = chain_of(model, aliases.fallbacks)
-        return [model, *(name for name in fallbacks if name in allowed or self._may_use(name))]
+        return [model, *(name for name in fallbacks if name in allowed or self.may_use(name))]
 
     async def run_step(
         self, work: Work[AnyResult], step: Step | None, on_delta: OnDelta | None
@@ -177,7 +191,7 @@ class Caller:
             raise
         except errors.ModelUnavailableError as error:
             if self.limited_key:  # the bridge names all of the room's models
-                raise error.naming_only(self._may_use) from None
+                raise error.naming_only(self.may_use) from None
             raise
 
     async def _with_alternatives(self, error: TokenroomError) -> TokenroomError:
@@ -185,7 +199,7 @@ class Caller:
             loaded = await self.app.resolver.list_models()
         except TokenroomError:
             return error
-        return features.with_alternatives(error, (loaded[n] for n in loaded if self._may_use(n)))
+        return features.with_alternatives(error, (loaded[n] for n in loaded if self.may_use(n)))
 
     async def _run(
         self, work: Work[AnyResult], step: Step | None, on_delta: OnDelta | None
@@ -194,9 +208,11 @@ class Caller:
         if not kind_of(work).takes_slot:  # such work is not counted or limited by key
             return await self._send(await self._prepare(work, step), None)
         self._is_counted = True
-        app.running_by_key[key_name] += 1
+        places = 0 if self._acts_for_agent else 1  # an agent's run holds one for all its turns
+        app.running_by_key[key_name] += places
         try:
-            self._check_concurrency()
+            if places:
+                self._check_concurrency()
             work = await self._prepare(work, step)
             result = await self._send(work, on_delta)
         except (TokenroomError, asyncio.CancelledError) as error:
@@ -205,13 +221,26 @@ class Caller:
                 self._count_failure(key_name, work.model or "", _code_of(error))
             raise
         finally:
-            app.running_by_key[key_name] -= 1
+            app.running_by_key[key_name] -= places
         if app.counters:
             app.counters.answered(key_name, result)
         if app.log.verbose:
             fields = {"model": result.model, "node": result.node, "ms": result.elapsed_ms}
             app.log.ended(self.request_id, "ok", key=key_name, **fields)
         return result
+
+    @contextlib.contextmanager
+    def acting_for_agent(self) -> Iterator[None]:
+        """Count an agent's run as one request of the key, and let it use the agent's model."""
+        key_name = self.key.name if self.key else None
+        self.app.running_by_key[key_name] += 1
+        self._acts_for_agent = True
+        try:
+            self._check_concurrency()
+            yield
+        finally:
+            self._acts_for_agent = False
+            self.app.running_by_key[key_name] -= 1
 
     def _send(self, work: Work[AnyResult], on_delta: OnDelta | None) -> Awaitable[AnyResult]:
         app = self.app
@@ -256,13 +285,15 @@ class Caller:
 
     async def _default_model(self, kind: WorkKind) -> str | None:
         """Choose the model for work that names none. None leaves the choice to the backend."""
+        if self._acts_for_agent:
+            return None
         default = None if kind.capability else self.app.aliases.default
-        if default and self._may_use(default, self.app.aliases.exact(default)):
+        if default and self.may_use(default, self.app.aliases.exact(default)):
             return default
         if self.key is None or not self.key.models:
             return None
         loaded = await self.app.resolver.list_models()
-        names = kind.likely_models({n: loaded[n].capabilities for n in loaded if self._may_use(n)})
+        names = kind.likely_models({n: loaded[n].capabilities for n in loaded if self.may_use(n)})
         hosted = [name for name in names if any(card.hosted for card in loaded[name].cards)]
         # The key's other models may only be away, and that must not send a prompt to a vendor.
         if hosted and not set(self.key.models) <= set(hosted):
@@ -273,16 +304,33 @@ class Caller:
             raise errors.model_required(names)
         return names[0] if names else self.key.models[0]
 
+    async def name_meant_by(self, work: Work[Any]) -> str | None:
+        """Return the model or the agent that work is for, if the caller may use it."""
+        name = work.model or await self._default_model(kind_of(work))
+        return name and await self._allowed_target(name)
+
+    async def model_of(self, agent: Agent) -> str | None:
+        """Return the model that an agent runs on. None leaves the choice to the backend."""
+        name = self.app.agents.model_name(agent, self.app.aliases)
+        return name and await self.app.resolver.resolve(name, self.latest_tag_optional)
+
     async def resolve(self, name: str) -> str:
-        """Return the model that a name means, if the caller may use it."""
+        """Return the model that a name means, if the caller may use it. For an agent, its model."""
+        if self._acts_for_agent:
+            return name  # `name_meant_by` has checked the key, and the name is the model's own
+        target = await self._allowed_target(name)
+        agent = self.app.agents.by_name.get(target)
+        return (agent and await self.model_of(agent)) or target
+
+    async def _allowed_target(self, name: str) -> str:
         target = await self.app.resolver.resolve(name, self.latest_tag_optional)
-        if self.key is not None and not self._may_use(name, target):
+        if self.key is not None and not self.may_use(name, target):
             allowed = shorten(", ".join(self.key.models), 1000)
             message = f"The key {self.key.name!r} may not use {shorten(name)!r}, only: {allowed}."
             raise errors.ForbiddenError(message)
         return target
 
-    def _may_use(self, name: str, target: str | None = None) -> bool:
+    def may_use(self, name: str, target: str | None = None) -> bool:
         """Return whether the key allows a name, which may be an alias for `target`."""
         if self.key is None or not self.key.models:
             return True

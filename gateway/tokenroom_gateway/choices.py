@@ -10,6 +10,7 @@ from functools import partial
 from typing import Generic
 
 from tokenroom._fallbacks import Step
+from tokenroom_gateway.agents import dispatch
 from tokenroom_gateway.caller import Caller
 from tokenroom_gateway.json_fields import JsonField
 from tokenroom_protocol.limits import Limits
@@ -56,9 +57,10 @@ async def run_choices(
 ) -> Choices[AnyCompletion]:
     """Run each prompt `count` times. If one choice fails, the others are cancelled."""
     if len(prompts) * count == 1:
-        return _together([await caller.run(prompts[0], on_delta)], count)
-    # An answer names one model, so its choices fall back together or not at all.
-    return await caller.on_one_model(prompts, partial(_run_all, caller, prompts, count), on_delta)
+        return _together([await dispatch.run(caller, prompts[0], on_delta)], count)
+    async with dispatch.for_choices(caller, prompts) as works:
+        # An answer names one model, so its choices fall back together or not at all.
+        return await caller.on_one_model(works, partial(_run_all, caller, works, count), on_delta)
 
 
 async def _run_all(

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Collection
 
 from tokenroom_common.aliases import Aliases
 from tokenroom_protocol.cards import ModelInfo
@@ -14,7 +15,10 @@ _LATEST = ":latest"
 
 
 class ModelResolver:
-    def __init__(self, backend: Backend, aliases: Aliases, limits: Limits) -> None:
+    def __init__(
+        self, backend: Backend, aliases: Aliases, limits: Limits, agents: Collection[str] = ()
+    ) -> None:
+        self._agents = agents
         self._aliases = aliases
         self._backend = backend
         self._limits = limits
@@ -35,8 +39,8 @@ class ModelResolver:
         return model in self._seen_at
 
     def _is_model(self, name: str) -> bool:
-        """One with a fallback stays a model however long it is away."""
-        return name in self._seen_at or name in self._aliases.fallbacks
+        """An agent, or a model with a fallback, counts however long it is away."""
+        return name in self._seen_at or name in self._aliases.fallbacks or name in self._agents
 
     async def seems_to_lack(self, model: str | None, capability: str) -> bool:
         """Return whether the model is listed without a capability. None stands for any model."""

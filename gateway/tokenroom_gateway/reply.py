@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from tokenroom_gateway.agents import dispatch
 from tokenroom_gateway.caller import caller_of
 from tokenroom_gateway.choices import Choices, run_choices
 from tokenroom_gateway.json_fields import Json
@@ -79,7 +80,7 @@ async def answer(
     request: Request, work: Generation[AnyCompletion], writer: Writer[AnyCompletion]
 ) -> Response:
     """Run a chat or a completion for the request's caller, and return the response."""
-    return await _respond(request, work, partial(caller_of(request).run, work), writer)
+    return await _respond(request, work, partial(dispatch.run, caller_of(request), work), writer)
 
 
 async def answer_choices(
@@ -107,7 +108,7 @@ async def _respond(
 
 async def run_work(request: Request, work: Work[AnyResult]) -> AnyResult:
     """Return the result of work that does not stream. Read the request's body first."""
-    return await while_connected(request, caller_of(request).run(work))
+    return await while_connected(request, dispatch.run(caller_of(request), work))
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:

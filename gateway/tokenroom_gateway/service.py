@@ -6,6 +6,7 @@ import socket
 from starlette.types import ASGIApp
 
 from tokenroom._room_backend import RoomBackend
+from tokenroom_gateway.agents.agent import Agents
 from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.monitoring.monitor import Monitor
 from tokenroom_gateway.server import serve_http
@@ -21,13 +22,18 @@ class GatewayService:
         self._closed = asyncio.Event()
 
     async def run(
-        self, app: ASGIApp, room: RoomBackend, dashboard: Dashboard, monitor: Monitor
+        self,
+        app: ASGIApp,
+        room: RoomBackend,
+        dashboard: Dashboard,
+        monitor: Monitor,
+        agents: Agents,
     ) -> None:
         """Serve until cancelled or finished, or until a part fails."""
         serving = serve_http(app, self._listener, self._limits, self._closing, self._file_share)
         # They stop in this order: the aborted requests must still be counted, and their cancels
         # must still reach the room.
-        parts = (serving, dashboard.run(), monitor.run(), room.stay_connected())
+        parts = (serving, agents.run(), dashboard.run(), monitor.run(), room.stay_connected())
         tasks = [asyncio.create_task(part) for part in parts]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -132,6 +132,16 @@ class Limits(BaseModel):
     login_code_s: Seconds = 300
     login_session_s: Seconds = 12 * 3600
 
+    # Agents
+    agent_run_s: Seconds = 900
+    agent_history_bytes: Count = 32 * MIB
+    tool_start_s: Seconds = 30
+    tool_call_s: Seconds = 60
+    tool_calls_per_turn: Count = 16
+    tool_result_chars: Count = 16_000
+    tool_image_bytes: Count = 4 * MIB
+    tool_message_bytes: Count = 16 * MIB
+
     # Monitoring
     usage_save_s: Seconds = 2
     usage_lock_s: Seconds = 2

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from tests.support.kinds import CTX
 from tests.support.real_engines import LlamaServer, Ollama, Router, Thinker
 
 
@@ -45,3 +48,13 @@ def router(running_router):
 def ollama(running_ollama):
     """With another program's model `theirs` loaded."""
     return with_only_theirs(running_ollama)
+
+
+@pytest.fixture(scope="module")
+def tool_server(real, request):
+    """The small model's own template has no tools, so it gets one in the Hermes style."""
+    server, template = LlamaServer(), Path(__file__).with_name("tools.jinja")
+    ctx = getattr(request, "param", CTX)
+    flags = ["-m", real.model, "-a", "m", "-c", ctx, "-t", 1, "-np", 1, "--port", server.port]
+    with server.running([real.llama_server, *flags, "--chat-template-file", template], "/props"):
+        yield server

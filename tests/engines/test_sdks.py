@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import anthropic
 import pytest
@@ -10,18 +9,8 @@ import pytest
 from tests.support.dialects import TOOLS, anthropic_sdk, ollama_sdk, openai_sdk
 from tests.support.kinds import CTX
 from tests.support.peers import user
-from tests.support.real_engines import LlamaServer
 
 QUESTION = user("What is the capital of France?")
-
-
-@pytest.fixture(scope="module")
-def tool_server(real):
-    """The small model's own template has no tools, so it gets one in the Hermes style."""
-    server, template = LlamaServer(), Path(__file__).with_name("tools.jinja")
-    flags = ["-m", real.model, "-a", "m", "-c", CTX, "-t", 1, "-np", 1, "--port", server.port]
-    with server.running([real.llama_server, *flags, "--chat-template-file", template], "/props"):
-        yield server
 
 
 async def sdks_for(cluster, server, model):

@@ -1,6 +1,7 @@
 """`tokenroom up` with the real llama-server and the real starter model."""
 
 import asyncio
+import json
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from tests.support.agents import Lamps
 from tests.support.commands import is_alive
 from tests.support.peers import Program, user
 from tests.support.ports import free_port
@@ -100,10 +102,11 @@ def test_a_broken_model_file_is_one_clear_line(commands, with_engine, tmp_path, 
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("extra", ["", "[agents]"])
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.slow
 async def test_up_works_when_installed_elsewhere(
-    commands, with_engine, program_on_path, tmp_path, source
+    commands, with_engine, program_on_path, tmp_path, source, extra
 ):
     def run(*command, cwd=tmp_path):
         done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
@@ -113,17 +116,30 @@ async def test_up_works_when_installed_elsewhere(
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
     if source == "wheel":
         run(*uv, "build", "--out-dir", "dist", str(copy))
-        (requirement,) = map(str, (tmp_path / "dist").glob("*.whl"))
+        (url,) = (wheel.as_uri() for wheel in (tmp_path / "dist").glob("*.whl"))
     else:
         git = (program_on_path("git"), "-c", "user.name=test", "-c", "user.email=test@localhost")
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
             run(*git, *step, cwd=copy)
-        requirement = f"git+{copy.as_uri()}"
+        url = f"git+{copy.as_uri()}"
+    requirement = f"tokenroom{extra} @ {url}"
     run(*uv, "venv", "--python", sys.executable, "venv")
     constraints = ("--constraint", "constraints.txt")
     run(*uv, "pip", "install", "-p", str(tmp_path / "venv"), *constraints, requirement, cwd=ROOT)
     shutil.rmtree(copy)
 
     installed = (tmp_path / "venv" / "bin" / "tokenroom",)
-    await commands.start("up", *FREE_PORTS, program=installed).says("tokenroom is ready")
+    servers = {"lamps": Lamps(tmp_path).config(["lamp_on"])}
+    agents = {"TOKENROOM_AGENTS": json.dumps({"house": {"kind": "react", "servers": servers}})}
+    if not extra:
+        refused = commands.run("up", *FREE_PORTS, program=installed, **agents)
+        assert (refused.returncode, "pip install '.[agents]'" in refused.stderr) == (2, True)
+    up = commands.start("up", *FREE_PORTS, program=installed, **agents if extra else {})
+    await up.says("tokenroom is ready")
+    if extra:
+        async with openai.AsyncOpenAI(base_url=f"{await up.url('gateway')}/v1", api_key="-") as api:
+            answer = await api.chat.completions.create(
+                model="house", messages=user(QUESTION), temperature=0, max_tokens=8
+            )
+        assert (answer.model, answer.usage.prompt_tokens > 100) == ("house", True)
     assert "Paris" in commands.run("chat", "--temperature", 0, QUESTION, program=installed).stdout

@@ -48,6 +48,12 @@ def run_chat(
     settings: Settings, prompt: str | None, system: str | None, stream: bool, options: ChatOptions
 ) -> None:
     """Answer the prompt or standard input. At a terminal without a prompt, hold a conversation."""
+    model = settings.model_aliases.exact(options.get("model"))
+    if (agent := settings.agents.get(model or "")) and agent.model != model:
+        raise BadRequestError(
+            f"{model!r} is an agent, which runs in the gateway, and `chat` asks the room directly. "
+            "Ask the agent in the console or over HTTP, or name a model with --model."
+        )
     history: list[Turn] = [{"role": "system", "content": system}] if system else []
     if prompt is None and not terminal.at_terminal():
         prompt = terminal.read_input(settings.limits.frame_bytes)

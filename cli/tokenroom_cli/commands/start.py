@@ -62,6 +62,7 @@ _BOX = (
 )
 _SLEEP = _Flag("--sleep-after", "sleep_after", float, "Suspend the machine once idle.", "SECONDS")
 _KEYLESS = _Flag("--allow-keyless", "allow_keyless", bool, "Serve other machines without a key.")
+_AGENT = _Flag("--agent", "agent", str, "Send every chat without tools through this agent.", "NAME")
 _LOG_FORMAT = _Flag("--log-format", "log_format", str, "text (default), or json for programs.")
 
 
@@ -98,6 +99,7 @@ def _role_command(*flags: _Flag) -> Callable[[Callable[..., None]], None]:
     _Flag("--box-port", "box_port", int, f"The box's port. Default: {BOX_PORT}."),
     *_address("gateway", GATEWAY_PORT),
     _KEYLESS,
+    _AGENT,
     *_address("relay", RELAY_PORT, prefix="--relay-"),
     *_RELAY,
     *_BRIDGE,
@@ -150,7 +152,7 @@ def box(settings: Settings) -> None:
     run_until_stopped(role.run(link), role.service.finish, settings.limits.drain_s)
 
 
-@_role_command(*_address("gateway", GATEWAY_PORT), _KEYLESS)
+@_role_command(*_address("gateway", GATEWAY_PORT), _KEYLESS, _AGENT)
 def gateway(settings: Settings) -> None:
     """Run the gateway, which serves the room's models to OpenAI, Anthropic and Ollama clients."""
     from tokenroom._room_backend import RoomBackend

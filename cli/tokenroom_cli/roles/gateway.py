@@ -6,6 +6,7 @@ from tokenroom_cli.roles.http import build_app
 from tokenroom_cli.settings import Settings
 from tokenroom_common.invitation_line import urls_for_others
 from tokenroom_common.link import WebSocketLink
+from tokenroom_gateway.agents.agent import Agents
 from tokenroom_gateway.console.dashboard import Dashboard
 from tokenroom_gateway.console.logins import Logins
 from tokenroom_gateway.console.membership import Membership
@@ -22,6 +23,7 @@ class GatewayRole:
 
     def __init__(self, settings: Settings, *, beside_box: bool = False) -> None:
         self._settings = settings
+        self._agents = Agents(settings.agents, settings.agent, settings.limits)
         host, port = settings.gateway_host, settings.gateway_port
         self._listener = ports.bind_http(settings, host, port, "gateway", "--port")
         self.url = ports.local_url("http", self._listener)
@@ -50,5 +52,7 @@ class GatewayRole:
             room, link, settings.home, settings.operator_keys, limits, monitor.energy.note
         )
         console = RoomConsole(dashboard, membership, self._logins)
-        app = build_app(settings, room, self._listener, "gateway", needs_model, monitor, console)
-        await self._service.run(app, room, dashboard, monitor)
+        app = build_app(
+            settings, room, self._listener, "gateway", needs_model, monitor, console, self._agents
+        )
+        await self._service.run(app, room, dashboard, monitor, self._agents)

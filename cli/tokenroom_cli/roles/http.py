@@ -9,6 +9,7 @@ from tokenroom_cli.roles import ports
 from tokenroom_cli.settings import Settings
 from tokenroom_common.hostnames import is_loopback
 from tokenroom_gateway.access import Access
+from tokenroom_gateway.agents.agent import Agents
 from tokenroom_gateway.app import create_app
 from tokenroom_gateway.console.routes import RoomConsole
 from tokenroom_gateway.keys import KeyStore
@@ -26,6 +27,7 @@ def build_app(
     needs_model: bool,
     monitor: Monitor | None = None,
     room: RoomConsole | None = None,
+    agents: Agents | None = None,
 ) -> ASGIApp:
     """Return the app to serve on `listener`, and log its address."""
     # By default only loopback checks Host: we cannot know the names that other machines use.
@@ -38,4 +40,4 @@ def build_app(
     )
     log.info(f"{role}_listening", url=ports.local_url("http", listener))
     aliases, limits = settings.model_aliases, settings.limits
-    return create_app(backend, access, aliases, limits, needs_model, monitor, room)
+    return create_app(backend, access, aliases, limits, needs_model, monitor, room, agents)

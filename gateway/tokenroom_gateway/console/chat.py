@@ -1,5 +1,6 @@
 """Streams the console's chat as JSON lines, which also name the card that finished it."""
 
+from tokenroom_gateway.agents.transcript import StepDelta
 from tokenroom_gateway.dialects.encoding import json_line
 from tokenroom_gateway.dialects.errors import openai_error
 from tokenroom_gateway.json_fields import Json
@@ -21,6 +22,8 @@ class ConsoleWriter(Writer[ChatResult]):
         return b""
 
     def write_delta(self, delta: Delta) -> bytes:
+        if isinstance(delta, StepDelta):
+            return json_line(delta.to_payload() | {"step": delta.step})
         stand_in = {"fallbackFor": delta.fallback_for} if delta.fallback_for else {}
         return json_line(delta.to_payload() | stand_in)
 

@@ -1,7 +1,7 @@
 """The home page's list of models, which also has those that should be served and are not."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from tokenroom_protocol.cards import GIVEN_BACK, SLEEPING, CardState, ModelInfo, ModelState, Rest
 from tokenroom_protocol.overview import AsleepBox, BoxLoad, CardLoad
@@ -56,6 +56,10 @@ def model_rows(models: list[ModelInfo], boxes: Sequence[BoxLoad]) -> list[ModelR
             vendors=model.vendors,
         )
     return [rows[name] for name in sorted(rows)]
+
+
+def agent_rows(agents: Iterable[ModelInfo]) -> list[ModelRow]:
+    return [replace(row, abilities=["agent", *row.abilities]) for row in model_rows([*agents], [])]
 
 
 def trouble(rows: list[ModelRow], boxes: Sequence[BoxLoad]) -> str:

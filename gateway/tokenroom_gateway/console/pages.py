@@ -8,10 +8,11 @@ from starlette.responses import HTMLResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
-from tokenroom_gateway.console.model_rows import model_rows, trouble
+from tokenroom_gateway.console.model_rows import agent_rows, model_rows, trouble
 from tokenroom_gateway.console.snippets import snippets
 from tokenroom_gateway.health import Health
 from tokenroom_gateway.reply import add_headers
+from tokenroom_protocol.cards import ModelInfo
 from tokenroom_protocol.overview import BoxLoad
 from tokenroom_protocol.work.kinds import CHAT
 
@@ -33,17 +34,27 @@ _COMMAND = re.compile(r"(?<![^\s(])`([^`]+)`")  # a backtick inside a name is te
 
 
 def home(
-    health: Health, boxes: list[BoxLoad], origin: str, chosen: str, *, needs_key: bool, is_box: bool
+    health: Health,
+    agents: dict[str, ModelInfo],
+    boxes: list[BoxLoad],
+    origin: str,
+    chosen: str,
+    *,
+    needs_key: bool,
+    is_box: bool,
 ) -> HTMLResponse:
     """Return the home page. All of it but the chat works without JavaScript."""
     chat_models = {model.model: model for model in health.models if model.can(CHAT.name)}
-    hosted = {m.model for m in health.models if any(card.hosted for card in m.cards)}
+    hosted = {
+        m.model for m in (*health.models, *agents.values()) if any(card.hosted for card in m.cards)
+    }
     # A first message should not leave the house, wait for a load, or unload another model.
     usual = min(
         chat_models.values(),
         key=lambda m: (m.model in hosted, not m.is_running, not m.can_answer),
         default=None,
     )
+    chat_models |= agents
     rows = model_rows(health.models, boxes)
     away = {row.name for row in rows} - {model.model for model in health.models}
     if chosen not in (*chat_models, *away):
@@ -57,7 +68,7 @@ def home(
         error_parts=_COMMAND.split(health.error or ""),  # every second part is a command
         ready_cards={(card.node, card.gpu) for card in ready},
         ready_boxes={card.node for card in ready},
-        models=rows,
+        models=[row for row in rows if row.name not in agents] + agent_rows(agents.values()),
         on_demand=[row for row in rows if row.loads_on_demand],
         trouble=trouble(rows, boxes),
         chat_models=chat_models,

@@ -119,7 +119,9 @@ class Console:
         origin = f"{scheme_of(request)}://{request.headers.get('host', 'localhost')}"
         chosen, is_box = request.query_params.get("model", ""), self._room is None
         needs_key = self._access.needs_key
-        return pages.home(health, boxes, origin, chosen, needs_key=needs_key, is_box=is_box)
+        app = caller_of(request).app
+        agents = app.agents.describe({model.model: model for model in health.models}, app.aliases)
+        return pages.home(health, agents, boxes, origin, chosen, needs_key=needs_key, is_box=is_box)
 
     async def _expected_boxes(self) -> list[BoxLoad]:
         return await self._room.dashboard.expected_boxes() if self._room else []

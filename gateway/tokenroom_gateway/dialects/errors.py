@@ -51,6 +51,8 @@ def error_response(request: Request, error: TokenroomError) -> Response:
             body["request_id"] = caller_of(request).request_id
     else:
         body = {"error": openai_error(error, _prompt_field(path), _overflow_wording(path))}
+    if hasattr(request.state, "caller") and caller_of(request).must_not_retry:
+        return json_response(body, status, {"X-Should-Retry": "false"})
     return json_response(body, status, headers_of(error))
 
 

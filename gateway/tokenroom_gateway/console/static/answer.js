@@ -30,6 +30,8 @@ export class Answer {
   content = "";
   reasoning = "";
   cards = [];
+  /** An agent's tool calls. Each is {tool, arguments}, and gains {output, isError} at its end. */
+  steps = [];
   hosted = "";
   fallbackFor = "";
   result = null;
@@ -78,6 +80,7 @@ export class Answer {
   #take(line) {
     this.content += line.content ?? "";
     this.reasoning += line.reasoning ?? "";
+    if (line.step) this.steps[line.step.number] = { ...this.steps[line.step.number], ...line.step };
     this.result = line.done ?? null;
     if (line.error) this.#fail(line.error);
     const { model, node, gpu, hosted, fallbackFor } = line.done ?? line;
@@ -98,8 +101,9 @@ export class Answer {
     return [
       this.reasoning &&
         el("details", el("summary", thinking ? "Thinking…" : "Reasoning"), el("p", this.reasoning)),
+      this.steps.map((step) => this.#step(step)),
       el("div.words", markdown(this.content)),
-      thinking && !this.reasoning && el("p.muted", { "data-key": "wait" }, WAITS[state] ?? "Waiting for a card…"),
+      thinking && !this.reasoning && !this.steps.length && el("p.muted", { "data-key": "wait" }, WAITS[state] ?? "Waiting for a card…"),
       this.#trouble(isFirst),
       el(
         "footer",
@@ -111,6 +115,19 @@ export class Answer {
         this.ended && this.content && el("button.small", { "data-action": "copy-answer", "aria-label": "Copy the answer" }, "Copy"),
       ),
     ];
+  }
+
+  /** A tool's arguments and output are plain text, never Markdown. */
+  #step({ number, tool, arguments: given, output, isError }) {
+    const unfinished = this.ended ? ["warn", "stopped"] : ["accent", "running"];
+    const [mood, state] = output === undefined ? unfinished : isError ? ["warn", "failed"] : ["good", "done"];
+    return el(
+      "details.step",
+      { "data-key": `step-${number}` },
+      el("summary", el("code", tool), " ", el(`span.pill.${mood}`, state)),
+      el("p.arguments", given),
+      output !== undefined && el("p.output", output),
+    );
   }
 
   /** What went wrong. A full conversation points to New chat. */
@@ -127,7 +144,7 @@ export class Answer {
     if (!this.result) return this.stopped ? "Stopped" : "";
     const { usage, firstTokenMs, elapsedMs, finish_reason: ending } = this.result;
     const [tokens, writingMs] = [usage.completion_tokens, elapsedMs - firstTokenMs];
-    const isTimed = firstTokenMs !== null;
+    const isTimed = firstTokenMs !== null && !this.steps.length; // the time includes the tools'
     return dotted(
       counted(tokens, "token"),
       isTimed && tokens > 1 && writingMs > 0 && `${whole(((tokens - 1) * 1000) / writingMs)} tokens/s`,

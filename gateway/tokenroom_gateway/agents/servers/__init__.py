@@ -1,0 +1,1 @@
+"""Talks to MCP servers. Only this package needs the extra `agents`."""
