@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
@@ -13,15 +12,14 @@ from pathlib import Path
 
 import aiohttp
 import psutil
-from uv import find_uv_bin
 
 from benchmarks.compare.client import CheckingClient
 from benchmarks.process_cluster import TOKENROOM, ChildProcess
 from tests.support.ports import free_ports
+from tests.support.proxies import LITELLM_OFFLINE, peer_environment
 from tests.support.waiting import until
 
 ALONE = "engine alone"
-PACKAGES = {"litellm": "litellm[proxy]==1.108.22", "sglang": "sglang-router==0.3.2"}
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -39,21 +37,6 @@ http {{
   }}
 }}
 """
-
-
-def peer_environment(peers, name):
-    """Return the `bin` folder of another proxy's own virtual environment. Install it if needed."""
-    folder = peers / name
-    if not (folder / "bin" / "python").exists():
-        print(f"Installing {PACKAGES[name]} into {folder}", file=sys.stderr)
-        try:
-            subprocess.run([find_uv_bin(), "venv", "-q", "-p", sys.executable, folder], check=True)
-            install = [find_uv_bin(), "pip", "install", "-q", "-p", folder, PACKAGES[name]]
-            subprocess.run(install, check=True)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-    return folder / "bin"
 
 
 @dataclass
@@ -151,8 +134,7 @@ def _child_processes(name, folder, port, urls, key, peers):
             (folder / "litellm.yaml").write_text(json.dumps({"model_list": models}))
             command = [peer_environment(peers, "litellm") / "litellm", "--config", "litellm.yaml"]
             command += ["--host", "127.0.0.1", "--port", port]
-            offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": key}
-            offline["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
+            offline = LITELLM_OFFLINE | {"LITELLM_MASTER_KEY": key}
             return [ChildProcess(folder, name, command, "", **offline)]
     return _tokenroom(name, folder, port, urls)
 
