@@ -16,6 +16,7 @@ from tests.support import debian
 from tests.support.cluster import Cluster
 from tests.support.commands import Commands
 from tests.support.ports import free_port
+from tests.support.proxies import peer_environment
 from tests.support.real_engines import Embedder
 from tokenroom_boxagent.attached import ownership
 from tokenroom_boxagent.builds import conda
@@ -159,6 +160,14 @@ def from_conda_forge(name, spec):
 @pytest.fixture(scope="session")
 def ollama_program():
     return shutil.which("ollama") or from_conda_forge("ollama", "ollama 0.24.* cpu*")
+
+
+@pytest.fixture(scope="session")
+def litellm_program():
+    try:
+        return peer_environment(CACHE, "litellm") / "litellm"
+    except subprocess.SubprocessError as error:
+        missing(f"LiteLLM ({error})")
 
 
 @pytest.fixture(scope="session")

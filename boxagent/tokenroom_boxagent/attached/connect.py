@@ -8,6 +8,7 @@ from tokenroom_boxagent.engines.detect import detect
 from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS, EngineKind
+from tokenroom_boxagent.engines.litellm import LiteLLM
 from tokenroom_boxagent.engines.llama_router import LlamaRouter
 from tokenroom_boxagent.engines.llamacpp import LlamaServer
 from tokenroom_boxagent.engines.lmstudio import LMStudio
@@ -33,7 +34,14 @@ async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Eng
         kind = replace(ENGINE_KINDS["openai"], prefix=spec.prefix)
     else:
         kind = ENGINE_KINDS[spec.kind] if spec.kind else await detect(endpoint)
+    if spec.studios and kind.key != "litellm":
+        raise SetupError(
+            f"Only LiteLLM takes the option `lmstudio`, and the engine at {endpoint.name} is "
+            f"{kind.title}. Drop it from --engine, or add kind=litellm."
+        )
     match kind.key:
+        case "litellm":
+            return kind, LiteLLM(endpoint, kind)
         case "ollama":
             return kind, Ollama(endpoint)
         case "lmstudio":

@@ -43,14 +43,17 @@ class EngineCards:
         models: list[EngineModel],
         pins: dict[str, Pin],
         faults: dict[str, str],
-        ours: set[str],
+        leaving: set[str],
     ) -> None:
-        """Match the cards to the models. `faults` say why a pin is not loaded; we loaded `ours`."""
+        """Match the cards to the models.
+
+        `faults` say why a pin is not loaded. `leaving` are models of ours that have lost their pin.
+        """
         loaded, before = {model.name: model for model in models}, self.by_name.copy()
         pinned = {name: pin.model for name, pin in pins.items()}
         aliases = {name: name for name in loaded if name not in pinned.values()}
         # An unpinned model of ours keeps its alias until it is unloaded.
-        aliases |= {name: before[name].model for name in ours & before.keys()} | pinned
+        aliases |= {name: before[name].model for name in leaving & before.keys()} | pinned
         for name, card in before.items():
             if aliases.get(name) != card.model:
                 self._remove(name)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from tokenroom_boxagent.attached import planner
@@ -37,7 +37,8 @@ class PinKeeper:
     spec: EngineSpec
     ownership: Ownership
     hardware: HardwareMonitor
-    cards: dict[str, Card]
+    cards: Callable[[], list[tuple[str, Card]]]
+    """Gives each card that uses the engine, after the name of its model there."""
     faults: dict[str, str] = field(default_factory=dict)
     """Why a pinned model is not loaded."""
     _last_loaded: set[str] | None = None
@@ -58,7 +59,7 @@ class PinKeeper:
             f"It has: {shorten(', '.join(sorted(known)), 600) or 'none'}."
         )
 
-    async def apply(self, pins: list[Pin]) -> bool:
+    async def apply(self, pins: list[Pin], *, unload_others: bool = True) -> bool:
         """Load the pins, and unload our other models. Return whether it tried a load."""
         by_source, tried_load = {pin.source: pin for pin in pins}, False
         self.faults = {name: fault for name, fault in self.faults.items() if name in by_source}
@@ -69,7 +70,7 @@ class PinKeeper:
             for pin in pins:
                 self._note_fault(NoticeKind.PIN, pin, _LOCKED_OUT)
             return False
-        for step in await self._plan(pins, None):
+        for step in await self._plan(pins, None, unload_others=unload_others):
             match step:
                 case Unload(name):
                     await self._unload(name)
@@ -141,25 +142,32 @@ class PinKeeper:
         owned = self.ownership.models.get(model.name, OwnedModel())
         return model.expires or owned.got_ctx not in (0, model.ctx)
 
-    async def _plan(self, pins: list[Pin], new_pin: str | None) -> list[planner.Step]:
+    async def _plan(
+        self, pins: list[Pin], new_pin: str | None, *, unload_others: bool = True
+    ) -> list[planner.Step]:
         """Return the steps to take, and close the cards of the models that are to go."""
         snapshot = await self._snapshot(pins)
         for model in snapshot.loaded:
             self.faults.pop(model.name, None)
         wanted, owned = [_wanted(pin, snapshot) for pin in pins], self.ownership.models
         state = planner.PlanInput(
-            wanted, snapshot.loaded, owned, capacity=self._capacity(snapshot), new_pin=new_pin
+            wanted,
+            snapshot.loaded,
+            owned,
+            capacity=self._capacity(snapshot),
+            new_pin=new_pin,
+            unload_others=unload_others,
         )
         # Only with steps to take is it worth asking the hardware, and the engine about requests.
         if steps := planner.plan(state):
             busy = {name for name in owned if await self.engine.is_busy(name)}
             free = await self._free_bytes() if snapshot.evicts_when_full else None
-            busy |= {name for name, card in self.cards.items() if card.busy}
+            busy |= {name for name, card in self.cards() if card.busy}
             steps = planner.plan(replace(state, busy=frozenset(busy), free_bytes=free))
         # No await since counting our requests, so none can start on a model that is to go.
         going = {step.name for step in steps if isinstance(step, Unload | Wait)}
         pinned = {pin.source for pin in pins}
-        for name, card in self.cards.items():
+        for name, card in self.cards():
             shown_as = CardState.RESTARTING if name in pinned else CardState.UNLOADING
             card.close_as(shown_as if name in going else None)
         return steps
@@ -192,8 +200,9 @@ class PinKeeper:
             raise ModelError("The engine said that it loaded the model, but does not list it.")
         await self.ownership.claim(pin.source, OwnedModel(pin.ctx or 0, model.ctx))
         self.faults.pop(pin.source, None)
-        if card := self.cards.get(pin.source):
-            card.close_as(None)
+        for name, card in self.cards():
+            if name == pin.source:
+                card.close_as(None)
         has_gpu = is_loopback(self.spec.host) and bool(self.hardware.latest.gpus)
         if model.on_gpu is not None and model.on_gpu < 1 and (model.on_gpu or has_gpu):
             why = f"Only {model.on_gpu:.0%} of it is on the GPU, so it will be slow."

@@ -32,6 +32,8 @@ class PlanInput:
     free_bytes: int | None = None
     new_pin: str | None = None
     """The pin that the operator is making now. Only it may displace another pin."""
+    unload_others: bool = True
+    """False if `wanted` may be incomplete, so that our other models have to stay."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def plan(state: PlanInput) -> list[Step]:
         evictable = sorted(ours, key=lambda model: (model.name in wanted, model.name in state.busy))
     else:
         pins, evictable = state.wanted, []
-        steps = [step for m in ours if m.name not in wanted for step in memory.unload([m])]
+        unwanted = [m for m in ours if m.name not in wanted and state.unload_others]
+        steps = [step for model in unwanted for step in memory.unload([model])]
     for pin in pins:
         if (model := loaded.get(pin.name)) is None:
             steps += memory.load(pin, evictable)

@@ -2,17 +2,19 @@
 
 import contextlib
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qs, urlsplit
 
+from tokenroom_boxagent.engines.endpoint import KEY_ADVICE, Endpoint, address_of
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.engines.vendors import VENDORS, Vendor, vendor_at
-from tokenroom_common.hostnames import host_and_port, is_loopback
 from tokenroom_protocol.errors import SetupError
+from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
 
-_OPTIONS = ("kind", "model", "ctx", "capacity", "key_env")
+_OPTIONS = ("kind", "model", "ctx", "capacity", "key_env", "lmstudio", "lmstudio_key_env")
 _SHARED_KEY = "TOKENROOM_ENGINE_API_KEY"
+_STUDIO_KEY_ADVICE = "Name its variable with lmstudio_key_env=VARIABLE in LiteLLM's --engine."
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class EngineSpec:
     """Where else to look, for a kind that was named alone and has several usual ports."""
     key_variable: str | None = None
     """The variable that `api_key` came from, unless it is the key that engines share."""
+    key_advice: str = KEY_ADVICE
+    """What the operator is told if the engine refuses the key."""
+    studios: tuple["EngineSpec", ...] = ()
+    """For LiteLLM: the LM Studios behind it on which the box may load models."""
 
     @classmethod
     def parse(cls, text: str, default_key: str | None = None) -> "EngineSpec":
@@ -70,7 +76,10 @@ class EngineSpec:
             api_key=api_key,
             other_urls=tuple(f"http://127.0.0.1:{port}" for port in other_ports),
             key_variable=variable if variable != _SHARED_KEY else None,
+            studios=_studios(options, default_key),
         )
+        if any(studio.address == spec.address for studio in spec.studios):
+            raise SetupError("`lmstudio` in --engine is LiteLLM's own address. Give LM Studio's.")
         if named_vendor:  # one that is given by its address fails alone, and not the whole box
             spec.check_hosted()
         return spec
@@ -104,14 +113,72 @@ class EngineSpec:
 
         It also stays the same when the engine is found at one of the `other_urls`.
         """
-        parts = urlsplit(self.url)
-        host = "127.0.0.1" if is_loopback(self.host) or self.host == "0.0.0.0" else self.host
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        return host_and_port(host, port) + parts.path
+        return address_of(self.url)
+
+    def endpoint(self, limits: Limits) -> Endpoint:
+        return Endpoint(self.url, self.api_key, limits, self.key_advice)
 
 
 def parse_engines(texts: list[str], default_key: str | None) -> list[EngineSpec]:
-    return [EngineSpec.parse(text, default_key) for text in texts]
+    """Parse every --engine. An LM Studio that is named twice gets the same settings in both."""
+    specs = [EngineSpec.parse(text, default_key) for text in texts]
+    attached = {spec.address: spec for spec in specs}
+    litellm_keys = {spec.api_key for spec in specs if spec.studios and spec.api_key}
+    studios = {
+        studio.address: _merged(studio, attached.get(studio.address), litellm_keys)
+        for spec in specs
+        for studio in spec.studios
+    }
+    if any(studio.api_key in litellm_keys for studio in studios.values()):
+        raise SetupError(
+            "An --engine gives LiteLLM's key to LM Studio. Give LM Studio a key of its own or none."
+        )
+    return [
+        studios.get(spec.address)
+        or replace(spec, studios=tuple(studios[studio.address] for studio in spec.studios))
+        for spec in specs
+    ]
+
+
+def _merged(studio: EngineSpec, attached: EngineSpec | None, litellm_keys: set[str]) -> EngineSpec:
+    """Combine an `lmstudio` option with the --engine, if any, that attaches the same LM Studio."""
+    if attached is None:
+        return studio
+    merged = replace(attached, capacity=attached.capacity or studio.capacity)
+    # Without `key_env`, it has the key that engines share, and that may be LiteLLM's.
+    if not attached.key_variable and (studio.api_key or attached.api_key in litellm_keys):
+        return replace(merged, api_key=studio.api_key, key_advice=studio.key_advice)
+    return merged
+
+
+def _studios(options: dict[str, list[str]], default_key: str | None) -> tuple[EngineSpec, ...]:
+    """Return the LM Studios that the options name. They get no key unless one is named too."""
+    variable, key = options.get("lmstudio_key_env", [None])[-1], None
+    if variable is not None:
+        if "lmstudio" not in options:
+            raise SetupError("`lmstudio_key_env` in --engine needs lmstudio=ADDRESS beside it.")
+        if not (key := default_key if variable == _SHARED_KEY else _key_in(variable)):
+            raise SetupError(
+                "The variable that lmstudio_key_env names in --engine holds no key. Export it."
+            )
+    try:
+        urls = [_checked_url(location) for location in options.get("lmstudio", ())]
+    except SetupError:
+        raise SetupError(
+            "`lmstudio` in --engine should look like http://127.0.0.1:1234, with no key in it."
+        ) from None
+    return tuple(
+        EngineSpec(
+            url=url.removesuffix("/v1"),
+            prefix="/v1",
+            kind="lmstudio",
+            capacity=_number_option(options, "capacity"),
+            api_key=key,
+            key_variable=variable if variable != _SHARED_KEY else None,
+            key_advice=_STUDIO_KEY_ADVICE,
+        )
+        for url in urls
+    )
 
 
 def hide_vendor_keys(specs: list[EngineSpec]) -> None:

@@ -158,6 +158,14 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
+class Location:
+    """Where a model is loaded: a shared engine's address, and that engine's name for the model."""
+
+    address: str
+    model: str
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     """A model that takes up memory in a shared engine."""
 

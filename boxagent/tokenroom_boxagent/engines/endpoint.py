@@ -15,19 +15,32 @@ from tokenroom_boxagent.engines.engine_kinds import EngineKind
 from tokenroom_boxagent.engines.local_http import OnData, Response
 from tokenroom_boxagent.engines.vendors import vendor_at
 from tokenroom_boxagent.output.json_path import parse_or_none
-from tokenroom_common.hostnames import is_local
+from tokenroom_common.hostnames import host_and_port, is_local, is_loopback
 from tokenroom_common.os_errors import plain_reason
 from tokenroom_protocol.errors import SetupError
 from tokenroom_protocol.limits import Limits
 
 _BROKE = "the connection broke"
+KEY_ADVICE = "Set TOKENROOM_ENGINE_API_KEY."
+
+
+def address_of(url: str) -> str:
+    """Return a URL's host, port and path, the same however this machine is spelled in it."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    if is_loopback(host) or host == "0.0.0.0":
+        host = "127.0.0.1"
+    return host_and_port(host, parts.port or (443 if parts.scheme == "https" else 80)) + parts.path
 
 
 class Endpoint:
     """An engine's address, with its key. Open it with `async with`. A path may have a query."""
 
-    def __init__(self, url: str, api_key: str | None, limits: Limits) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, limits: Limits, key_advice: str = KEY_ADVICE
+    ) -> None:
         self.limits = limits
+        self._key_advice = key_advice
         self._local: local_http.LocalClient | None = None
         self.point_at(url)
         self._vendor, self._key = vendor_at(url), api_key
@@ -68,9 +81,7 @@ class Endpoint:
         timeout = aiohttp.ClientTimeout(total=self.limits.list_timeout_s)
         status, body = await self.fetch("GET", path, timeout=timeout, **options)
         if needs_key and status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise SetupError(
-                f"The engine at {self.name} refused the key. Set TOKENROOM_ENGINE_API_KEY."
-            )
+            raise SetupError(f"The engine at {self.name} refused the key. {self._key_advice}")
         if status == HTTPStatus.SERVICE_UNAVAILABLE:
             raise EngineDownError(f"The engine at {self.name} is still starting.")
         return body if status < HTTPStatus.BAD_REQUEST else b""

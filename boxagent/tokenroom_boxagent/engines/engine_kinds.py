@@ -28,7 +28,6 @@ class EngineKind:
     owned_by: str | None = None  # what its model list says in that field
     signature: tuple[str, bytes] | None = None  # a route, and bytes that only it answers there
     loaded_list: ModelListRoute | None = None  # needed if its model list has unloaded models too
-    context_list: ModelListRoute | None = None  # needed if its model list has no context sizes
     model_type_route: str | None = None  # gives `model_type` from the model's configuration
     loads_on_demand: bool = False
     """It loads whatever is named and does not say what is loaded, so the operator must choose."""
@@ -173,9 +172,6 @@ _KINDS = (
         "LiteLLM",
         4000,
         signature=("/health/liveliness", b"alive!"),  # its /health would call every model
-        context_list=ModelListRoute(
-            "/model/info", "data", "model_name", ("model_info", "max_input_tokens")
-        ),
         headers={"x-litellm-num-retries": "0"},
         features=_OPENAI_FEATURES,
     ),

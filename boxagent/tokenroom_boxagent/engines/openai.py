@@ -75,9 +75,6 @@ class OpenAIEngine(Engine):
             embedders = await self._contexts_at(self.kind.loaded_list, ("embedding",))
             loaded = await self._contexts_at(self.kind.loaded_list)
             contexts = {name: ctx or contexts.get(name, 0) for name, ctx in loaded.items()}
-        if self.kind.context_list:
-            more = await self._contexts_at(self.kind.context_list)
-            contexts = {name: ctx or more.get(name, 0) for name, ctx in contexts.items()}
         made_for = dict.fromkeys(embedders, EMBEDS)
         made_for |= {name: TRANSCRIBES for name in listed if at(listed[name], "task") == _HEARING}
         return [

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tokenroom_boxagent.attached.attachment import Attachment
+from tokenroom_boxagent.attached.residency import Residency
 from tokenroom_boxagent.attached.spec import EngineSpec
 from tokenroom_boxagent.builds.search import BuildOptions
 from tokenroom_boxagent.builds.selector import BuildSelector
@@ -102,8 +103,12 @@ class BoxController:
         places = Places(self._loader, has_attached_engines=bool(options.attached))
         self.residents = Residents(library, self._loader, self._weights, places)
         is_only = len(options.attached) == 1 and not options.models and not store.pins
+        studios = {studio.address: studio for spec in options.attached for studio in spec.studios}
+        specs = studios | {spec.address: spec for spec in options.attached}
+        residencies = {at: Residency(box, spec, monitor, folder) for at, spec in specs.items()}
+        self._behind_litellm = [residencies[address] for address in studios]
         self._attachments = [
-            Attachment(box, spec, store, monitor, folder, self._has_attachment, is_only=is_only)
+            Attachment(box, spec, store, residencies, self._has_attachment, is_only=is_only)
             for spec in options.attached
         ]
         self.pause = Pause(box, folder, engines, self._attachments)
@@ -114,6 +119,8 @@ class BoxController:
         await self.pause.restore()
         self._tasks.create_task(measure_energy(self._box, self.monitor))
         await self._loader.start(options.models, progress, is_starter=options.is_starter)
+        for residency in self._behind_litellm:
+            self._tasks.create_task(residency.run_behind_litellm())
         for attachment in self._attachments:
             self._tasks.create_task(attachment.run())
         for pin in self._store.pins:

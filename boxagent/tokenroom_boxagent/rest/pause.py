@@ -120,7 +120,7 @@ class Pause:
 
     def _holding_memory(self) -> list[str]:
         managed = [e.pin.model for e in self._engines.including_starting if e.is_running]
-        attached = [name for a in self._attachments for name in a.ownership.models]
+        attached = sorted({name for a in self._attachments for name in a.owned_models})
         return managed + attached + [card.model for card in self._box.cards if card.in_flight]
 
 
