@@ -19,6 +19,9 @@ from tests.support.litellm import (
 from tests.support.ports import free_ports
 from tests.support.waiting import stop, until
 from tokenroom import BadRequestError, ModelError, ModelNotLoadedError, ModelUnavailableError
+from tokenroom_boxagent.hardware.monitor import HardwareMonitor
+from tokenroom_cli.actions import doctor
+from tokenroom_cli.output.checks import Report
 from tokenroom_protocol.work.chat import ChatRequest
 
 only_scripted = pytest.mark.parametrize("proxy_and_ports", ["scripted"], indirect=True)
@@ -294,3 +297,14 @@ async def test_one_box_manages_an_lm_studio_however_it_reaches_it(cluster, site)
     await site.box()
     with pytest.raises(BadRequestError, match="Another tokenroom agent"):
         await site.pin("a", "chat")
+
+
+@only_scripted
+async def test_doctor_checks_each_named_lm_studio_without_litellms_key(cluster, site):
+    litellm = f"{site.proxy.url}?lmstudio={site.studio.url}&lmstudio={site.other.url}"
+    settings = cluster.settings(engines=[litellm, site.studio.url], engine_api_key=LITELLM_KEY)
+    report, hardware = Report(quiet=True), await HardwareMonitor(5).read()
+    await doctor._check_attached_engines(settings, hardware, report)
+    working = [check["subject"] for check in report.checks if check["result"] == "ok"]
+    assert working == ["litellm", "lmstudio", "lmstudio"]
+    assert site.studio.keys_at("/") == site.other.keys_at("/") == {""}

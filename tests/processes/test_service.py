@@ -160,10 +160,12 @@ def test_secrets_go_only_into_a_private_file(either, monkeypatch):
         "HF_ENDPOINT": "https://me:hush@example.org",
         "https_proxy": "me:hush@example.org:3128",
         "FOR_ENGINE": "hush",
+        "FOR_STUDIO": "hush too",
     }
     for name, value in (secrets | {"CUDA_VISIBLE_DEVICES": "", "UNRELATED": "x"}).items():
         monkeypatch.setenv(name, value)
-    output = either.service("install", "box", "--engine", "http://127.0.0.1:1?key_env=FOR_ENGINE")
+    engine = "127.0.0.1:1?key_env=FOR_ENGINE&lmstudio=127.0.0.1:2&lmstudio_key_env=FOR_STUDIO"
+    output = either.service("install", "box", "--engine", engine)
     assert "hush" not in output + either.unit.read_text() + either.calls
     assert as_started(either.unit)[1]["CUDA_VISIBLE_DEVICES"] == ""
     (file,) = either.files().keys() - {either.unit}

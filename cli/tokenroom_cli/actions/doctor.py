@@ -4,9 +4,8 @@ import asyncio
 
 from tokenroom import TokenroomError
 from tokenroom_boxagent.attached.connect import connect
-from tokenroom_boxagent.attached.spec import EngineSpec
+from tokenroom_boxagent.attached.spec import EngineSpec, parse_engines
 from tokenroom_boxagent.engines.detect import find_local_engines
-from tokenroom_boxagent.engines.endpoint import Endpoint
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.hardware import wake_on_lan
 from tokenroom_boxagent.hardware.monitor import Hardware
@@ -113,12 +112,15 @@ async def _check_llama_server(machine: LocalBox, report: Report) -> None:
 
 
 async def _check_attached_engines(settings: Settings, hardware: Hardware, report: Report) -> None:
-    attached = set()
-    for text in settings.engines:
+    try:
+        specs = parse_engines(settings.engines, settings.engine_api_key)
+    except TokenroomError as error:  # only all of them together say which key goes where
+        report.fault("engine", f"{error.message} Check it, or drop it from TOKENROOM_ENGINES.")
+        specs = []
+    attached = {each.address: each for spec in specs for each in (spec, *spec.studios)}
+    for spec in attached.values():
         try:
-            spec = EngineSpec.parse(text, settings.engine_api_key)
-            attached.add(spec.address)
-            async with Endpoint(spec.url, spec.api_key, settings.limits) as endpoint:
+            async with spec.endpoint(settings.limits) as endpoint:
                 kind, engine = await connect(spec, endpoint)
                 names = ", ".join(model.name for model in await engine.models()) or "no model"
             report.add("ok", kind.key, f"Attached at {spec.url}, with {names} loaded.")

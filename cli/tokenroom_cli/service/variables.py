@@ -36,7 +36,8 @@ def _engine_key_variables(settings: Settings) -> set[str | None]:
     names = set()
     for text in settings.engines:
         with contextlib.suppress(SetupError):  # a service with a box has been refused by now
-            names.add(EngineSpec.parse(text, settings.engine_api_key).key_variable)
+            spec = EngineSpec.parse(text, settings.engine_api_key)
+            names |= {each.key_variable for each in (spec, *spec.studios)}
     return names
 
 
