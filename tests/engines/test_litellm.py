@@ -140,6 +140,45 @@ async def test_an_lm_studio_that_the_settings_do_not_name_is_never_called(cluste
     assert site.studio.keys_at("/api/") == set()
 
 
+async def test_attaching_lm_studio_names_it_too(cluster, site):
+    engines = [site.proxy.url, site.studio.url]
+    box = await cluster.own_box(engines=engines, engine_api_key=LITELLM_KEY)
+    await cluster.serving(1, "theirs")
+    await site.pin("a", "chat")
+    await site.pin("direct", "org/n", gpu="lmstudio")
+    assert "stays loaded for the pin" in await site.unpin("direct")
+    assert (await cluster.ask.chat("one", model="a")).content == "one"
+    await stop(box.task)
+    await cluster.own_box(engines=engines, engine_api_key=LITELLM_KEY)
+    await cluster.serving(1, "a")
+    assert "is unloaded" in await site.unpin("a")
+    assert site.studio.changes == ["+org/n", "-org/n"] * 2
+    assert site.studio.loaded_for_chat == []
+    assert site.other.keys_at("/api/") == set()
+
+
+@only_scripted
+async def test_a_route_waits_for_an_attached_lm_studio_that_starts_late(cluster, site):
+    await site.studio.stop()
+    await cluster.own_box(engines=[site.proxy.url, site.studio.url], engine_api_key=LITELLM_KEY)
+    await cluster.serving(1, "unmarked")
+    with pytest.raises(BadRequestError, match="has not answered yet"):
+        await site.pin("a", "small")
+    await site.studio.start()
+    await cluster.serving(1, "theirs")
+    await site.pin("a", "small")
+    assert (site.studio.changes, site.studio.loaded_for_chat) == (["+n"], [])
+
+
+@only_scripted
+async def test_an_attached_lm_studio_that_demands_the_shared_key_still_gets_it(cluster, site):
+    site.studio.own_api_key = "shared"
+    await cluster.own_box(engines=[site.other.url, site.studio.url], engine_api_key="shared")
+    await cluster.serving(2, "m")
+    assert "shared" in site.studio.keys_at("/api/")
+    assert site.other.keys_at("/") == {""}
+
+
 async def test_two_routes_and_a_direct_pin_share_one_loaded_model(cluster, site):
     box = await site.box(also=[site.studio.url])
     await site.pin("a", "chat", ctx=2048)
@@ -308,3 +347,13 @@ async def test_doctor_checks_each_named_lm_studio_without_litellms_key(cluster, 
     working = [check["subject"] for check in report.checks if check["result"] == "ok"]
     assert working == ["litellm", "lmstudio", "lmstudio"]
     assert site.studio.keys_at("/") == site.other.keys_at("/") == {""}
+
+
+@only_scripted
+async def test_doctor_checks_the_engines_beside_a_malformed_one(cluster, site):
+    engines = [f"{site.proxy.url}?typo=1", site.studio.url]
+    settings = cluster.settings(engines=engines, engine_api_key=LITELLM_KEY)
+    report, hardware = Report(quiet=True), await HardwareMonitor(5).read()
+    await doctor._check_attached_engines(settings, hardware, report)
+    assert [check["subject"] for check in report.checks[:2]] == ["engine", "lmstudio"]
+    assert report.checks[1]["result"] == "ok"

@@ -17,7 +17,7 @@ from tokenroom_boxagent.cards.box import Box
 from tokenroom_boxagent.cards.card import Card
 from tokenroom_boxagent.cards.name_check import check_load
 from tokenroom_boxagent.cards.pins import Pin, PinStore
-from tokenroom_boxagent.engines.base import Location, SharedEngine
+from tokenroom_boxagent.engines.base import Engine, EngineModel, Location, SharedEngine
 from tokenroom_boxagent.engines.endpoint import Endpoint, address_of
 from tokenroom_boxagent.engines.engine_errors import EngineDownError
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
@@ -79,7 +79,7 @@ class Attachment:
     @property
     def knows_locations(self) -> bool:
         """False until LiteLLM has said which models on the named LM Studios its routes are."""
-        return not self.spec.studios or bool(self._litellm and self._litellm.routes is not None)
+        return self._litellm.routes is not None if self._litellm else not self.spec.studios
 
     def locate(self, name: str) -> Location | None:
         """Return where one of its models is loaded, or None if that is out of our reach."""
@@ -199,7 +199,8 @@ class Attachment:
         location = self.locate(source)
         assert location is not None
         keeper = self.residencies[location.address].keeper
-        assert keeper is not None
+        if keeper is None:
+            raise BadRequestError(f"The LM Studio at {location.address} has not answered yet.")
         try:
             model = await keeper.resolve(location.model)
         except (SetupError, EngineDownError) as error:  # it refuses our key, or is down
@@ -216,6 +217,7 @@ class Attachment:
         self._cards = EngineCards(self.box, group, engine, self.gpu, kind.title)
         log.info("engine_attached", kind=kind.key, address=endpoint.name)
         residency = self.residencies[self.spec.address]
+        residency.has_answered = True
         if isinstance(engine, LiteLLM):
             engine.studios = {
                 address_of(studio.url): LMStudio(studio, ENGINE_KINDS["lmstudio"])
@@ -228,10 +230,29 @@ class Attachment:
             self._manages_engine = True
             group.create_task(residency.keep_pins())
 
+    def _find_attached_studios(self, litellm: LiteLLM) -> None:
+        """Let routes lead to the box's other engines that are LM Studios, or may turn out to be."""
+        others = [other for other in self.residencies.values() if other not in self._reachable]
+        litellm.attached = {o.spec.address: o.studio for o in others if o.may_be_studio}
+
+    def _join_attached_studios(self, litellm: LiteLLM) -> None:
+        """Have our pins count on each attached LM Studio that a route leads to."""
+        for address in litellm.addresses_in_use:
+            if self not in (holders := self.residencies[address].holders):
+                holders.append(self)
+
+    async def _list_models(self, engine: Engine) -> list[EngineModel]:
+        if not isinstance(engine, LiteLLM):
+            return await engine.models()
+        self._find_attached_studios(engine)
+        models = await engine.models()
+        self._join_attached_studios(engine)
+        return models
+
     async def _refresh_cards(self) -> None:
         assert self._cards is not None
         async with self._refreshing:  # an older list must not overwrite a newer one
-            models = await self._cards.engine.models()
+            models = await self._list_models(self._cards.engine)
             pins = {pin.source: pin for pin in (*self.pins, self._new_pin) if pin}
             chosen = {*self.spec.models, *(f"{name}:latest" for name in self.spec.models), *pins}
             shared = [

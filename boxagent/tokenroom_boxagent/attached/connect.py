@@ -28,6 +28,8 @@ async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Eng
             vendor.api, key=key, title=vendor.title, prefix=spec.prefix, hosted=vendor.key
         )
         return kind, OpenAIEngine(endpoint, kind, spec.models)
+    if spec.may_hold_litellms_key and await _is_studio_without_key(spec, endpoint):
+        endpoint.drop_key()
     if spec.other_urls:
         await _find_port(spec, endpoint)
     if spec.kind == "openai":
@@ -59,6 +61,15 @@ async def connect(spec: EngineSpec, endpoint: Endpoint) -> tuple[EngineKind, Eng
     # An older uzu has no model list at all.
     unlisted = kind.key in ("openai", "uzu") or kind.loads_on_demand
     return kind, OpenAIEngine(endpoint, kind, spec.models if unlisted else ())
+
+
+async def _is_studio_without_key(spec: EngineSpec, endpoint: Endpoint) -> bool:
+    """Return whether an LM Studio answers there with no key. If it needs one, that is its own."""
+    signature = ENGINE_KINDS["lmstudio"].signature
+    assert signature is not None
+    async with Endpoint(endpoint.url, None, endpoint.limits) as keyless:
+        answer = await keyless.get_bytes(signature[0])
+    return bool(answer) if spec.kind else signature[1] in answer  # an empty list has no signature
 
 
 async def _find_port(spec: EngineSpec, endpoint: Endpoint) -> None:

@@ -51,10 +51,21 @@ class Residency:
         self.holders: list[PinHolder] = []
         self.keeper: PinKeeper | None = None
         """Set once the engine is known to load models."""
+        self.has_answered = False
+        """Whether an --engine at this address has been recognised."""
         self.changing = asyncio.Lock()
         """Hold it to `add` or `apply`."""
         self._box = box
         self._hardware = hardware
+
+    @property
+    def studio(self) -> LMStudio | None:
+        engine = self.keeper and self.keeper.engine
+        return engine if isinstance(engine, LMStudio) else None
+
+    @property
+    def may_be_studio(self) -> bool:
+        return self.studio is not None or (not self.has_answered and self.spec.may_be("lmstudio"))
 
     def manage(self, engine: SharedEngine) -> None:
         self.keeper = PinKeeper(

@@ -36,6 +36,8 @@ class EngineSpec:
     """What the operator is told if the engine refuses the key."""
     studios: tuple["EngineSpec", ...] = ()
     """For LiteLLM: the LM Studios behind it on which the box may load models."""
+    may_hold_litellms_key: bool = False
+    """It may be an LM Studio, and has the same key as another engine that may be LiteLLM."""
 
     @classmethod
     def parse(cls, text: str, default_key: str | None = None) -> "EngineSpec":
@@ -115,13 +117,21 @@ class EngineSpec:
         """
         return address_of(self.url)
 
+    def may_be(self, kind: str) -> bool:
+        """Return False if the settings alone show that it is of another kind."""
+        return self.kind in (None, kind) and self.vendor is None
+
     def endpoint(self, limits: Limits) -> Endpoint:
         return Endpoint(self.url, self.api_key, limits, self.key_advice)
 
 
 def parse_engines(texts: list[str], default_key: str | None) -> list[EngineSpec]:
     """Parse every --engine. An LM Studio that is named twice gets the same settings in both."""
-    specs = [EngineSpec.parse(text, default_key) for text in texts]
+    return settle_keys([EngineSpec.parse(text, default_key) for text in texts])
+
+
+def settle_keys(specs: list[EngineSpec]) -> list[EngineSpec]:
+    """Keep LiteLLM's key from the LM Studios. Only all engines together say which key is whose."""
     attached = {spec.address: spec for spec in specs}
     litellm_keys = {spec.api_key for spec in specs if spec.studios and spec.api_key}
     studios = {
@@ -135,9 +145,18 @@ def parse_engines(texts: list[str], default_key: str | None) -> list[EngineSpec]
         )
     return [
         studios.get(spec.address)
-        or replace(spec, studios=tuple(studios[studio.address] for studio in spec.studios))
+        or replace(
+            spec,
+            studios=tuple(studios[studio.address] for studio in spec.studios),
+            may_hold_litellms_key=_may_hold_litellms_key(spec, specs),
+        )
         for spec in specs
     ]
+
+
+def _may_hold_litellms_key(spec: EngineSpec, specs: list[EngineSpec]) -> bool:
+    keys = {other.api_key for other in specs if other is not spec and other.may_be("litellm")}
+    return bool(spec.api_key) and spec.api_key in keys and spec.may_be("lmstudio")
 
 
 def _merged(studio: EngineSpec, attached: EngineSpec | None, litellm_keys: set[str]) -> EngineSpec:

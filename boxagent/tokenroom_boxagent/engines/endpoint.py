@@ -65,6 +65,11 @@ class Endpoint:
         if parts.scheme == "http" and is_local(parts.hostname or ""):
             self._local = local_http.LocalClient(self.url, self.limits)
 
+    def drop_key(self) -> None:
+        """Send later requests without the key."""
+        self._headers = {}
+        self._session.headers.popall("Authorization", None)
+
     async def __aenter__(self) -> Self:
         return self
 

@@ -37,17 +37,26 @@ class Outage:
 class LiteLLM(OpenAIEngine):
     studios: dict[str, LMStudio] = field(default_factory=dict)
     """By address, those that the box's settings name. Each has an endpoint and key of its own."""
+    attached: dict[str, LMStudio | None] = field(default_factory=dict)
+    """Those that the box has as engines of their own. None stands for one that has not answered."""
     routes: StudioRoutes | None = None
     """What LiteLLM last said about its routes; None until it has said anything."""
     outages: dict[str, Outage] = field(default_factory=dict)
     _listed: frozenset[str] = frozenset()
+
+    @property
+    def addresses_in_use(self) -> set[str]:
+        """The named LM Studios that its routes lead to."""
+        return {place.address for place in self.routes.locations.values()} if self.routes else set()
 
     async def models(self) -> list[EngineModel]:
         """List the routes, but one to a named LM Studio only while its model is loaded there."""
         listed = await self._model_list()
         self._listed = frozenset(listed)
         contexts = await self._read_model_info()
-        answers = await asyncio.gather(*map(self._loaded_on, self.studios))
+        addresses = self.studios.keys() | self.addresses_in_use
+        self.outages = {at: outage for at, outage in self.outages.items() if at in addresses}
+        answers = await asyncio.gather(*map(self._loaded_on, addresses))
         loaded = {location: model for answer in answers for location, model in answer.items()}
         models = []
         for route in filter(None, listed):
@@ -82,16 +91,21 @@ class LiteLLM(OpenAIEngine):
         if not isinstance(deployments := at(info, "data"), list):
             return {}
         host = urlsplit(self.endpoint.url).hostname or ""
-        self.routes = read_routes(deployments, host, self.studios)
+        self.routes = read_routes(deployments, host, self.studios.keys() | self.attached.keys())
         return {
             text(deployment, "model_name"): count(deployment, "model_info", "max_input_tokens")
             for deployment in deployments
         }
 
+    def _studio(self, address: str) -> LMStudio:
+        if studio := self.studios.get(address) or self.attached.get(address):
+            return studio
+        raise EngineDownError(f"The engine at {address} has not answered yet.")
+
     async def _loaded_on(self, address: str) -> dict[Location, EngineModel]:
         """Return the models that an LM Studio has loaded. Its failure spares the other routes."""
         try:
-            models = await self.studios[address].models()
+            models = await self._studio(address).models()
         except TokenroomError as error:
             earlier = self.outages.get(address)
             since = earlier.since if earlier else time.monotonic()
@@ -103,7 +117,7 @@ class LiteLLM(OpenAIEngine):
     async def _loaded_name(self, model: EngineModel) -> str:
         if location := self.locate(model.name):
             try:
-                loaded = await self.studios[location.address].models()
+                loaded = await self._studio(location.address).models()
             except SetupError as error:  # it refuses our key, which is not the caller's fault
                 raise EngineDownError(error.message) from None
             if all(other.name != location.model for other in loaded):

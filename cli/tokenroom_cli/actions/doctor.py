@@ -1,10 +1,11 @@
 """Checks the hardware, the engines and the room, for `tokenroom doctor`."""
 
 import asyncio
+from dataclasses import replace
 
 from tokenroom import TokenroomError
 from tokenroom_boxagent.attached.connect import connect
-from tokenroom_boxagent.attached.spec import EngineSpec, parse_engines
+from tokenroom_boxagent.attached.spec import EngineSpec, settle_keys
 from tokenroom_boxagent.engines.detect import find_local_engines
 from tokenroom_boxagent.engines.engine_kinds import ENGINE_KINDS
 from tokenroom_boxagent.hardware import wake_on_lan
@@ -111,12 +112,29 @@ async def _check_llama_server(machine: LocalBox, report: Report) -> None:
         report.add("note", "llama-server", remark)
 
 
+def _report_engine_fault(error: TokenroomError, report: Report) -> None:
+    report.fault("engine", f"{error.message} Check it, or drop it from TOKENROOM_ENGINES.")
+
+
+def _valid_engines(settings: Settings, report: Report) -> list[EngineSpec]:
+    """Report each malformed --engine, and return the others."""
+    parsed: list[EngineSpec] = []
+    for text in settings.engines:
+        try:
+            spec = EngineSpec.parse(text, settings.engine_api_key)
+            settle_keys([*parsed, spec])
+            parsed.append(spec)
+        except TokenroomError as error:
+            _report_engine_fault(error, report)
+    specs = settle_keys(parsed)
+    if len(parsed) == len(settings.engines):
+        return specs
+    # A malformed one may be the LiteLLM that the shared key is for.
+    return [replace(spec, may_hold_litellms_key=spec.may_be("lmstudio")) for spec in specs]
+
+
 async def _check_attached_engines(settings: Settings, hardware: Hardware, report: Report) -> None:
-    try:
-        specs = parse_engines(settings.engines, settings.engine_api_key)
-    except TokenroomError as error:  # only all of them together say which key goes where
-        report.fault("engine", f"{error.message} Check it, or drop it from TOKENROOM_ENGINES.")
-        specs = []
+    specs = _valid_engines(settings, report)
     attached = {each.address: each for spec in specs for each in (spec, *spec.studios)}
     for spec in attached.values():
         try:
@@ -125,7 +143,7 @@ async def _check_attached_engines(settings: Settings, hardware: Hardware, report
                 names = ", ".join(model.name for model in await engine.models()) or "no model"
             report.add("ok", kind.key, f"Attached at {spec.url}, with {names} loaded.")
         except TokenroomError as error:
-            report.fault("engine", f"{error.message} Check it, or drop it from TOKENROOM_ENGINES.")
+            _report_engine_fault(error, report)
     for kind, url in await find_local_engines(settings.limits):
         if EngineSpec.parse(url).address not in attached:
             report.add("found", kind.key, f"To share it: {command_name()} box --engine {url}")
