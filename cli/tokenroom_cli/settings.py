@@ -182,6 +182,13 @@ class Settings(RoomSettings):
         agent_config.check_names(agents, cls.model_construct(**info.data).model_aliases)
         return agents
 
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _not_a_table(cls, name: object) -> object:
+        if isinstance(name, dict):
+            raise ValueError("should be a name. An agent's table is [agents.NAME], with an s")
+        return name
+
     @field_validator("agent")
     @classmethod
     def _known_agent(cls, name: str | None, info: ValidationInfo) -> str | None:

@@ -7,6 +7,7 @@ import itertools
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ from tokenroom_protocol.interfaces import Backend
 from tokenroom_protocol.item_counts import check_item_counts
 from tokenroom_protocol.limits import Limits
 from tokenroom_protocol.text import shorten
-from tokenroom_protocol.work.base import AnyResult, OnDelta, Work
+from tokenroom_protocol.work.base import AnyResult, Delta, OnDelta, Work
 from tokenroom_protocol.work.kinds import WorkKind, kind_of, kinds_for
 
 T = TypeVar("T")
@@ -89,8 +90,9 @@ class Caller:
         """Whether another model may answer than the one that the request names."""
         self.must_not_retry = False
         """Whether an agent has run a tool, which a retry of the request would run again."""
+        self.requester = _requester_of(request)
         self._acts_for_agent = False
-        self._requester = _requester_of(request)
+        self._shown_name: str | None = None
         self._is_counted = False
         self._runs = itertools.count()
 
@@ -182,8 +184,13 @@ class Caller:
         self, work: Work[AnyResult], step: Step | None, on_delta: OnDelta | None
     ) -> AnyResult:
         """Run work within the key's limits, and log and count it. A `step` replaces its model."""
+        shown_name = None if step and step.fallback_for else self._shown_name
+        if shown_name and on_delta:
+            on_delta = partial(_pass_on_as, shown_name, on_delta)
         try:
             result = await self._run(work, step, on_delta)
+            if shown_name:
+                return result.model_copy(update={"model": shown_name})
             return step.mark(result) if step else result
         except errors.BadRequestError as error:
             if features.lacking(error):
@@ -208,10 +215,10 @@ class Caller:
         if not kind_of(work).takes_slot:  # such work is not counted or limited by key
             return await self._send(await self._prepare(work, step), None)
         self._is_counted = True
-        places = 0 if self._acts_for_agent else 1  # an agent's run holds one for all its turns
-        app.running_by_key[key_name] += places
+        counts_for_key = not self._acts_for_agent  # an agent's run counts once for all its turns
+        app.running_by_key[key_name] += counts_for_key
         try:
-            if places:
+            if counts_for_key:
                 self._check_concurrency()
             work = await self._prepare(work, step)
             result = await self._send(work, on_delta)
@@ -221,7 +228,7 @@ class Caller:
                 self._count_failure(key_name, work.model or "", _code_of(error))
             raise
         finally:
-            app.running_by_key[key_name] -= places
+            app.running_by_key[key_name] -= counts_for_key
         if app.counters:
             app.counters.answered(key_name, result)
         if app.log.verbose:
@@ -230,11 +237,14 @@ class Caller:
         return result
 
     @contextlib.contextmanager
-    def acting_for_agent(self) -> Iterator[None]:
-        """Count an agent's run as one request of the key, and let it use the agent's model."""
+    def acting_for_agent(self, shown_name: str | None) -> Iterator[None]:
+        """Count an agent's run as one request of the key, and let it use the agent's model.
+
+        Answers name `shown_name` as their model, unless a fallback has written them.
+        """
         key_name = self.key.name if self.key else None
         self.app.running_by_key[key_name] += 1
-        self._acts_for_agent = True
+        self._acts_for_agent, self._shown_name = True, shown_name
         try:
             self._check_concurrency()
             yield
@@ -280,7 +290,7 @@ class Caller:
             name = work.model or await self._default_model(kind_of(work))
             model = name and await self.resolve(name)
         trace_id = f"{self.request_id}#{run}" if (run := next(self._runs)) else self.request_id
-        sender = {"requester": self._requester, "trace_id": trace_id}
+        sender = {"requester": self.requester, "trace_id": trace_id}
         return work.model_copy(update={"model": model, **sender})
 
     async def _default_model(self, kind: WorkKind) -> str | None:
@@ -338,6 +348,10 @@ class Caller:
             return True
         # A key's pattern must not reach, through an alias, a model that it does not match.
         return any(matches(pattern, target or name) for pattern in self.key.models)
+
+
+def _pass_on_as(model: str, on_delta: OnDelta, delta: Delta) -> None:
+    on_delta(replace(delta, model=model) if delta.model else delta)
 
 
 def _can_stand_in(model: ModelInfo) -> bool:

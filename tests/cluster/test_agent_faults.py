@@ -27,8 +27,8 @@ def stalling(pieces, stall_at, stalled):
 
     async def turn(body):
         last = body["messages"][-1]
-        is_begun = last["role"] == "assistant"
-        for number, piece in list(enumerate(pieces))[is_begun:]:
+        words_begun = len(last["content"].split()) if last["role"] == "assistant" else 0
+        for number, piece in list(enumerate(pieces))[words_begun:]:
             if number == stall_at and not stalled.is_set():
                 stalled.set()
                 await asyncio.Future()

@@ -61,16 +61,23 @@ class SessionServer:
     def __init__(self):
         self.session, self.calls, self.headers = "first", 0, []
         self.text, self.as_events = "lit", False
+        self.is_frozen = False
 
     async def start(self, cluster):
         app = web.Application()
-        app.router.add_post("/mcp", self.answer)
-        await (runner := web.AppRunner(app)).setup()
+        app.router.add_route("*", "/mcp", self.answer)
+        await (
+            runner := web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        ).setup()
         cluster.exits.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, "127.0.0.1", port := free_port()).start()
         return port
 
     async def answer(self, request):
+        if self.is_frozen or request.method == "DELETE":
+            await asyncio.Future()
+        if request.method != "POST":
+            return web.Response(status=405)
         message = await request.json()
         self.headers.append(request.headers.get("Authorization"))
         if message["method"] == "initialize":
@@ -116,3 +123,19 @@ async def test_an_answer_past_the_limit_is_not_read(cluster, as_events):
     server.text = "lit"
     await ask(http)
     assert (engine.results(), server.calls) == (["lit"], 2)
+
+
+async def test_a_server_that_froze_is_connected_again(cluster):
+    cluster.limit(tool_call_s=1, tool_start_s=1)
+    server = SessionServer()
+    http, engine = await start(cluster, PLAN, house(servers(await server.start(cluster))))
+    await ask(http)
+    server.is_frozen = True
+    await ask(http)
+    assert "tool_call_s" in engine.results()[0]
+    server.is_frozen, server.session = False, "second"
+
+    async def works():
+        return await ask(http) and engine.results() == ["lit"]
+
+    await until(works)

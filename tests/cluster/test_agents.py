@@ -95,7 +95,8 @@ async def test_a_simple_agent_fills_in_only_what_the_request_leaves_out(cluster)
     (sent,) = engine.requests
     assert (sent["temperature"], sent["max_tokens"], sent["top_k"]) == (0.1, 50, 9)
     assert sent["messages"][0] == {"role": "system", "content": "You run the house."}
-    assert len((await (await post(http, n=2)).json())["choices"]) == 2
+    body = await (await post(http, n=2)).json()
+    assert (body["model"], len(body["choices"])) == ("house", 2)
     assert engine.requests[-1]["messages"] == sent["messages"]
 
 
@@ -276,3 +277,26 @@ async def test_each_turn_may_fall_back(cluster, lamps):
     async with post(http, stream=True) as response:
         assert response.headers["x-tokenroom-fallback"] == "m"
     assert await ask(http) == ANSWER
+
+
+async def test_under_the_flag_a_model_without_tool_support_gets_react(cluster, lamps):
+    props, agents = {"chat_template_caps": {"supports_tools": False}}, house({"s": lamps.config()})
+    http, _ = await start(cluster, REACT, agents, settings={"agent": "house"}, props=props)
+    assert (await ask(http, model="m"), lamps.calls) == ("It is on.", ["lamp_on"])
+
+
+async def test_under_the_flag_chats_go_on_while_every_server_is_down(cluster):
+    agents = house({"s": {"command": ["python lamps.py"], "tools": ["lamp_on"]}})
+    http, _ = await start(cluster, [say("Hello.")], agents, settings={"agent": "house"})
+    response = await post(http, model="m")
+    assert (response.status, response.headers["x-tokenroom-left-out"]) == (200, "lamp_on")
+    assert "its own quotes" in await (await post(http)).text()
+
+
+async def test_an_agent_without_a_model_asks_for_one_if_there_is_a_choice(cluster):
+    http, _ = await start(cluster, [say("Hello.")], {"house": {}})
+    assert await ask(http) == "Hello."
+    await cluster.box("other", models=["secret"])
+    await cluster.serving(1, "secret")
+    refusal = await (await post(http)).text()
+    assert ("Give it a `model`" in refusal, "secret" in refusal) == (True, False)

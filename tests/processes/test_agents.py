@@ -4,11 +4,14 @@ import asyncio
 import json
 import signal
 
+import psutil
 import pytest
 
 from tests.support.agents import Lamps, PlannedEngine, ask, house, say
 from tests.support.dialects import call
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_S, until
+
+FREE_PORTS = ("--port", 0, "--relay-port", 0, "--box-port", 0)
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGINT])
@@ -20,9 +23,8 @@ async def test_no_text_is_logged_and_no_process_is_left(cluster, commands, tmp_p
     engine.plan = [say("", tool) for tool in tools]
     servers = {"lamps": lamps.config(), "bad": broken.config(["x"], env={"LAMP_KEY": "PRIVATE"})}
     commands.environment |= {"TOKENROOM_AGENTS": json.dumps(house(servers))}
-    ports = ("--port", 0, "--relay-port", 0, "--box-port", 0)
     up = commands.start(
-        "up", *ports, "--engine", engine.url, "--agent", "house", TOKENROOM_LOG_LEVEL="debug"
+        "up", *FREE_PORTS, "--engine", engine.url, "--agent", "house", TOKENROOM_LOG_LEVEL="debug"
     )
     await up.says("tokenroom is ready")
     refused = await asyncio.to_thread(commands.run, "chat", "-m", "house", "Hi")
@@ -37,3 +39,20 @@ async def test_no_text_is_logged_and_no_process_is_left(cluster, commands, tmp_p
     for words in ("tool_called", "exited with status 3", "No bulb for ..."):
         assert words in up.output
     assert "PRIVATE" not in up.output
+
+
+async def test_a_planned_stop_lets_a_run_finish(cluster, commands, tmp_path):
+    lamps, engine = Lamps(tmp_path), await cluster.engine(PlannedEngine)
+    engine.plan = [say("", call(0, "wait")), say("Done.")]
+    agents = json.dumps(house({"lamps": lamps.config()}))
+    up = commands.start("up", *FREE_PORTS, "--engine", engine.url, TOKENROOM_AGENTS=agents)
+    await up.says("tokenroom is ready")
+    asking = asyncio.create_task(ask(await cluster.http(url := await up.url("gateway"))))
+    await until(lambda: lamps.calls)
+    up.popen.terminate()
+    port = int(url.rpartition(":")[2])
+    sockets = psutil.Process(up.popen.pid).net_connections
+    await until(lambda: all(s.laddr.port != port or s.status != "LISTEN" for s in sockets()))
+    lamps.notes.with_suffix(".go").touch()
+    assert await asyncio.wait_for(asking, PATIENCE_S) == "Done."
+    assert await up.ends() == 0

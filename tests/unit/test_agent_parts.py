@@ -40,6 +40,8 @@ def test_an_ordinary_file_is_read():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ('[agent.a]\nmodel = "m"', "[agents.NAME]"),
+        ('[agents.a.servers]\ncommand = ["x"]', "[agents.NAME.servers.lamps]"),
         ('agents = "house"', "a table for each agent"),
         ('[agents.a]\nkind = "smart"', "kind of 'a' should be 'simple', 'orchestrator' or 'react'"),
         ("[agents.a]\nmax_turns = 0", "max_turns of 'a' should be greater than 0"),
@@ -83,6 +85,8 @@ def test_only_servers_need_the_extra(monkeypatch):
         ("Just text.", "Just text.", None),
         ("x" * 70 + " Action: t", "x" * 70 + " Action: t", None),
         ("Final Answer:", "", None),
+        ("Action: t\nAction: u\nAction Input: {}", "", "(missing)"),
+        ('Action: t\nAction Input: {"a": 1}, "b": 2}', "", '{"a": 1}, "b": 2}'),
         ('Action: t\nAction Input: {"a": "}"}\nFinal Answer: made up', "", '{"a": "}"}'),
         ("**Action:** `t`\r\n**Action Input:**\n```json\n{}\n```", "", "{}"),
         ('Action: t\nAction Input: {"a": ', "", '{"a":'),
@@ -127,3 +131,16 @@ def test_hidden_turns_return_only_to_their_conversation_and_are_bounded():
     for number in range(9):
         remember(str(number), "3")
     assert restored("me", "a", "1") == []
+
+
+def test_conversations_without_call_ids_are_told_apart_by_their_system_prompts():
+    store, calls = HiddenTurns(10_000), [ToolCall(id="1", function={"name": "t"})]
+    replayed = [ToolCall(function={"name": "t", "arguments": "{ }"})]
+    for room in ("hall", "den"):
+        asked = [ChatMessage(role="system", content=room)]
+        store.remember("me", asked, calls, [ChatMessage(role="tool", content=f"{room} is lit")])
+    asked = [
+        ChatMessage(role="system", content="hall"),
+        ChatMessage(role="assistant", tool_calls=replayed),
+    ]
+    assert store.restore("me", asked)[1].content == "hall is lit"

@@ -42,6 +42,8 @@ def run_cluster(settings: Settings, *, with_box: bool) -> None:
     relay = RelayRole(settings, "--relay-port")
 
     async def finish() -> None:
+        if settings.agents:  # a run that waits for a tool will need the box again
+            await gateway.finish()
         await asyncio.gather(gateway.finish(), *([box.service.finish()] if box else []))
 
     run_until_stopped(_run(settings, relay, gateway, box), finish, settings.limits.drain_s)

@@ -1,8 +1,12 @@
 """A gateway's agents, each with its system prompt, its defaults and its tool servers."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+
+import structlog
 
 from tokenroom_common.aliases import Aliases
 from tokenroom_gateway.agents.config import AgentConfig, ChatDefaults, ServerConfig
@@ -16,6 +20,9 @@ from tokenroom_protocol.work.chat import ChatMessage, ChatRequest, Tool
 from tokenroom_protocol.work.generation import REST_OF_CONTEXT
 from tokenroom_protocol.work.kinds import CHAT
 
+log = structlog.get_logger()
+
+_RETRY_WAIT_S = 5
 _NOT_FOR_AGENTS = ("completion", "infill", "tokenize")
 
 
@@ -52,12 +59,15 @@ class Agent:
         fields = {name: value for name, value in defaults.items() if name in unset}
         return with_system(chat.model_copy(update=fields), self.config.system)
 
-    async def tools(self) -> tuple[list[Tool], list[str]]:
+    async def tools(self, *, needs_some: bool) -> tuple[list[Tool], list[str]]:
         """Return the tools to offer to the model, and the names of those that are missing."""
-        await asyncio.gather(*(server.wait_for_first_try() for server in self.servers.values()))
-        if self.servers and not self._known_tools():
-            await asyncio.gather(*(server.try_again() for server in self.servers.values()))
-        if self.servers and not self._known_tools():  # the model would make up their results
+        servers = self.servers.values()
+        await asyncio.gather(*(server.wait_for_first_try() for server in servers))
+        if needs_some and servers and not self._known_tools():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_WAIT_S):
+                    await asyncio.gather(*(server.try_again() for server in servers))
+        if needs_some and servers and not self._known_tools():
             causes = " ".join(f"The server {n!r} {s.problem}." for n, s in self.servers.items())
             message = f"The agent {self.name!r} has none of its tools. {causes}"
             raise HttpError(503, "tools_unavailable", f"{message} The gateway's log says more.")
@@ -76,12 +86,28 @@ class Agent:
         return await self.servers[server].call(tool, arguments)
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """An agent, and the model on which it answers one request."""
+
+    agent: Agent
+    model: str | None
+    is_named: bool
+    """Whether the request names the agent. Otherwise `--agent` has chosen it."""
+    calls_in_text: bool
+    """Whether to use the ReAct format."""
+
+    @property
+    def shown_name(self) -> str | None:
+        return self.agent.name if self.is_named else None
+
+
 class Agents:
     def __init__(
-        self, configs: Mapping[str, AgentConfig], for_all: str | None, limits: Limits
+        self, configs: Mapping[str, AgentConfig], default_agent: str | None, limits: Limits
     ) -> None:
         self.by_name = {name: Agent(name, config, limits) for name, config in configs.items()}
-        self.for_all = self.by_name[for_all] if for_all else None
+        self.default_agent = self.by_name[default_agent] if default_agent else None
         """The agent of `--agent`, for every chat that brings no tools."""
         self.hidden_turns = HiddenTurns(limits.agent_history_bytes)
 
@@ -105,6 +131,8 @@ class Agents:
         """Keep all tool servers running, until cancelled."""
         async with asyncio.TaskGroup() as group:
             for agent in self.by_name.values():
+                model, tools = agent.config.model, len(agent.config.tool_names())
+                log.info("agent_configured", agent=agent.name, model=model, tools=tools)
                 for server in agent.servers.values():
                     group.create_task(server.run())
             await asyncio.Future()

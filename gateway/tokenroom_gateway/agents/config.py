@@ -98,6 +98,13 @@ class AgentConfig(ChatDefaults):
     max_turns: Annotated[Integer, Field(gt=0, le=100)] = 8
     servers: dict[Annotated[_Name, Field(pattern=r"^[\w-]+$")], ServerConfig] = {}
 
+    @field_validator("servers", mode="before")
+    @classmethod
+    def _named_servers(cls, servers: object) -> object:
+        if not isinstance(servers, dict) or not all(isinstance(s, dict) for s in servers.values()):
+            raise ValueError("should hold a table for each, such as [agents.NAME.servers.lamps]")
+        return servers
+
     @model_validator(mode="after")
     def _usable_tools(self) -> Self:
         if self.kind == "simple" and self.servers:

@@ -52,15 +52,29 @@ class _History:
     """Identifies a place in a conversation by what the user and the client's tools have said."""
 
     def __init__(self, asker: str) -> None:
-        self._hash = hashlib.sha256(asker.encode())
+        self._said = hashlib.sha256(asker.encode())
+        self._system = hashlib.sha256()
 
     def add(self, messages: Iterable[ChatMessage]) -> None:
-        # Clients rewrite the rest: they trim answers, and put the time into system prompts.
-        for message in (m for m in messages if m.role in ("user", "tool")):
-            self._hash.update(orjson.dumps(message.texts))
+        for message in messages:
+            if message.role != "assistant":  # clients trim and reformat answers
+                hashed = self._system if message.role == "system" else self._said
+                hashed.update(orjson.dumps(message.texts))
 
-    def keys(self, calls: list[ToolCall]) -> tuple[bytes, bytes]:
-        """Return a key with the calls' ids, and one without: Ollama's clients drop them."""
-        by_name = self._hash.digest() + orjson.dumps([call.function.name for call in calls])
-        by_id = by_name + orjson.dumps([call.id for call in calls])
-        return hashlib.sha256(by_id).digest(), hashlib.sha256(by_name).digest()
+    def keys(self, calls: list[ToolCall]) -> list[bytes]:
+        """Return keys from exact to loose.
+
+        Ollama's clients drop the calls' ids, and some clients put the time into the system prompt.
+        """
+        called = [(call.function.name, _normalized(call.function.arguments)) for call in calls]
+        common = self._said.digest() + orjson.dumps(called)
+        details = (orjson.dumps([call.id for call in calls]), self._system.digest(), b"")
+        return [hashlib.sha256(common + detail).digest() for detail in details]
+
+
+def _normalized(arguments: str) -> str:
+    """Return arguments in one spelling, since clients parse them and write them anew."""
+    try:
+        return orjson.dumps(orjson.loads(arguments), option=orjson.OPT_SORT_KEYS).decode()
+    except (ValueError, TypeError):
+        return arguments

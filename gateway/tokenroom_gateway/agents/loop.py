@@ -8,7 +8,7 @@ from functools import partial
 import structlog
 
 from tokenroom_gateway.agents import react
-from tokenroom_gateway.agents.agent import Agent, with_system
+from tokenroom_gateway.agents.agent import Assignment, with_system
 from tokenroom_gateway.agents.tools import ToolOutput, cut
 from tokenroom_gateway.agents.transcript import Transcript
 from tokenroom_gateway.dialects.encoding import arguments_of
@@ -30,30 +30,32 @@ class ToolLoop:
     """One run of an agent. Every turn is a request of its own, so it fails over like any other."""
 
     def __init__(
-        self, agent: Agent, ask: react.Ask, transcript: Transcript, limits: Limits
+        self, assignment: Assignment, ask: react.Ask, transcript: Transcript, limits: Limits
     ) -> None:
         self.has_run_tools = False
         self.missing_tools: list[str] = []
-        self._agent = agent
-        self._ask = partial(react.ask_in_text, ask) if agent.config.kind == "react" else ask
+        self._agent = assignment.agent
+        self._is_named = assignment.is_named
+        self._ask = partial(react.ask_in_text, ask) if assignment.calls_in_text else ask
         self._transcript = transcript
         self._limits = limits
         self._steps: list[tuple[ChatMessage, list[ToolOutput]]] = []
         """The model's turns so far, each with the outputs of its calls."""
         self._step_numbers = itertools.count()
-        self._own: list[str] = []
-        self._clients: set[str] = set()
+        self._agent_tools: list[str] = []
+        self._client_tools: set[str] = set()
         self._result_chars = limits.tool_result_chars
         self._shows_images = True
 
     async def with_tools(self, chat: ChatRequest) -> ChatRequest:
         """Add the agent's tools to a chat, unless it rules them out. The client's names win."""
-        self._clients = {tool.function.name for tool in chat.tools or ()}
+        self._client_tools = {tool.function.name for tool in chat.tools or ()}
         if chat.tool_choice == "none" or chat.forces_call:
             return chat
-        tools, self.missing_tools = await self._agent.tools()
-        tools = [tool for tool in tools if tool.function.name not in self._clients]
-        self._own = [tool.function.name for tool in tools]
+        # Whoever names an agent expects its tools. Under `--agent`, chats must go on without.
+        tools, self.missing_tools = await self._agent.tools(needs_some=self._is_named)
+        tools = [tool for tool in tools if tool.function.name not in self._client_tools]
+        self._agent_tools = [tool.function.name for tool in tools]
         if self.missing_tools:
             note = f"These tools are out of order right now: {', '.join(self.missing_tools)}."
             chat = with_system(chat, note, first=False)
@@ -73,7 +75,7 @@ class ToolLoop:
     async def _take_turns(self, chat: ChatRequest) -> ChatResult:
         transcript, max_turns = self._transcript, self._agent.config.max_turns
         # A required format would keep the model from calling tools, and other text would spoil it.
-        has_format = bool(self._own and (chat.wants_json or chat.grammar))
+        has_format = bool(self._agent_tools and (chat.wants_json or chat.grammar))
         asked = chat.model_copy(update=_NO_FORMAT | {"stream": False}) if has_format else chat
         for turns_left in reversed(range(max_turns)):
             result = await self._take_turn(asked, None if has_format else transcript.on_delta)
@@ -88,8 +90,6 @@ class ToolLoop:
                 return transcript.result(for_client, result.finish_reason)
             if not own:
                 return await self._finish(chat if has_format else None, result)
-            if asked.forces_call and self._own:
-                asked = asked.model_copy(update={"tool_choice": None})
         transcript.say(_GAVE_UP.format(max_turns))
         return transcript.result([], "length" if has_format else "stop")
 
@@ -105,8 +105,8 @@ class ToolLoop:
         try:
             arguments_of(call)
         except errors.ModelError:
-            return False  # the model hears of its mistake, and may try again
-        return call.function.name in self._clients
+            return False  # as with `react`, where no box has checked it; the model may try again
+        return call.function.name in self._client_tools
 
     async def _take_turn(self, chat: ChatRequest, on_delta: OnDelta | None) -> ChatResult:
         """Ask the model. If it cannot take in the tools' outputs, ask again with less of them."""
@@ -115,7 +115,7 @@ class ToolLoop:
             try:
                 return await self._ask(chat.model_copy(update={"messages": messages}), on_delta)
             except (errors.BadRequestError, errors.ContextExceededError) as error:
-                if features.lacking(error) == "tools" and self._own:
+                if features.lacking(error) == "tools" and self._agent_tools:
                     hint = f'Or give the agent {self._agent.name!r} kind = "react".'
                     raise errors.BadRequestError(f"{error.message} {hint}", error.details) from None
                 if not self._shrink_outputs(error):
@@ -171,8 +171,8 @@ class ToolLoop:
 
     async def _run_call(self, call: ToolCall) -> ToolOutput:
         name = call.function.name
-        if name not in self._own and name not in self._clients:
-            known = ", ".join([*self._own, *sorted(self._clients)]) or "none"
+        if name not in self._agent_tools and name not in self._client_tools:
+            known = ", ".join([*self._agent_tools, *sorted(self._client_tools)]) or "none"
             return ToolOutput.error(f"There is no tool {shorten(name, 80)!r}. There are: {known}.")
         try:
             arguments = arguments_of(call)

@@ -137,11 +137,15 @@ def _is_answer(decision: re.Match[str]) -> bool:
 
 def _call(action: str) -> ToolCall:
     """Read what follows `Action:`. Broken arguments stay broken, so that the tool is not run."""
+    if following := _DECISION.search(action, 1):  # its arguments are not this action's
+        action = action[: following.start()]
     label = _INPUT.search(action)
     name = action[: label.start() if label else None].strip().partition("\n")[0]
     arguments = action[label.end() :].strip() if label else ""
     try:
-        arguments = arguments[: json.JSONDecoder().raw_decode(arguments)[1]]
+        end = json.JSONDecoder().raw_decode(arguments)[1]
+        if not arguments[end:].partition("\n")[0].strip(" \r`"):  # or a brace came too early
+            arguments = arguments[:end]
     except (ValueError, RecursionError):
         arguments = arguments or "(missing)"
     function = FunctionCall(name=name.strip(" \r`*\"'[]()")[:NAME_CHARS], arguments=arguments)

@@ -20,9 +20,7 @@ class StepDelta(Delta):
 class Transcript:
     """A stream and a whole answer get the same text: that of all turns, with breaks between."""
 
-    def __init__(self, name: str | None, on_delta: OnDelta | None) -> None:
-        """`name` is the model to name in the answer. None keeps that of the turns."""
-        self._name = name
+    def __init__(self, on_delta: OnDelta | None) -> None:
         self._on_delta = on_delta
         self._began = time.monotonic()
         self._turns: list[ChatResult] = []
@@ -41,12 +39,8 @@ class Transcript:
             self._streamed_content, content = True, _after(self._content, content)
         if reasoning and not self._streamed_reasoning:
             self._streamed_reasoning, reasoning = True, _after(self._reasoning, reasoning)
-        model = delta.model and self._shown_model(delta)
         assert self._on_delta is not None
-        self._on_delta(replace(delta, content=content, reasoning=reasoning, model=model))
-
-    def _shown_model(self, source: Delta | ChatResult) -> str:
-        return source.model if source.fallback_for else self._name or source.model
+        self._on_delta(replace(delta, content=content, reasoning=reasoning))
 
     def add_turn(self, result: ChatResult, *, shown: bool = True) -> None:
         """Add a finished turn. If it is not `shown`, only its usage counts."""
@@ -69,13 +63,12 @@ class Transcript:
         """Send a delta of our own. It may be the stream's first, which must name a card."""
         if self._on_delta:
             last = self._turns[-1]
-            card = replace(delta, model=self._shown_model(last), node=last.node, gpu=last.gpu)
+            card = replace(delta, model=last.model, node=last.node, gpu=last.gpu)
             self._on_delta(replace(card, hosted=last.hosted, fallback_for=last.fallback_for))
 
     def result(self, calls: list[ToolCall], finish_reason: str | None) -> ChatResult:
         turns, last = self._turns, self._turns[-1]
         fields = {
-            "model": self._shown_model(last),
             "content": self._content,
             "reasoning": self._reasoning or None,
             "tool_calls": calls,

@@ -18,7 +18,7 @@ class HttpTransport:
         self._limits = limits
         self._status: int | None = None
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         return f"HTTP status {self._status}" if self._status else ""
 
     @contextlib.asynccontextmanager
@@ -35,6 +35,7 @@ class HttpTransport:
             self._config.url,
             http_client=client,
             max_sse_event_size=self._limits.tool_message_bytes,
+            terminate_on_close=False,  # that request would wait for ever on a server that hangs
             keep_open_on_network_error=True,
         )
         async with client, transport as streams:

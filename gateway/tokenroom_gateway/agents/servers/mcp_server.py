@@ -121,7 +121,7 @@ class McpServer:
         self.problem = connection.end_reason
         if self.problem != self._logged_problem:
             # Once it has been sent arguments, its words may quote them.
-            said = "" if connection.has_answered else shorten(transport.last_words(), 300)
+            said = "" if connection.has_answered else shorten(transport.last_error(), 300)
             details = {"said": said} if said else {}
             log.warning("tool_server_down", **self._names, reason=self.problem, **details)
             self._logged_problem = self.problem

@@ -7,6 +7,7 @@ and leaves a hung server running if the gateway is killed.
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -34,6 +35,7 @@ _EXIT_WAIT_S = 1
 _EXIT_POLL_S = 0.02
 _IDLE_POLL_S = 0.5
 _STDERR_BYTES = 2048
+_SHORTEST_SECRET = 6
 
 
 class StdioTransport:
@@ -46,12 +48,12 @@ class StdioTransport:
         self._on_down = on_down
         self._stderr = b""
 
-    def last_words(self) -> str:
-        """Return the last line of its standard error, without the values of its `env`."""
+    def last_error(self) -> str:
+        """Return the last line of its standard error, without its `env` and URLs' passwords."""
         text = self._stderr.decode(errors="replace").strip()
-        for value in filter(None, self._config.env.values()):
-            text = text.replace(value, "...")
-        return text.rpartition("\n")[2]
+        for value in self._config.env.values():
+            text = text.replace(value, "...") if len(value) >= _SHORTEST_SECRET else text
+        return re.sub(r"://[^\s/]*@", "://...@", text.rpartition("\n")[2])
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Streams]:
@@ -88,7 +90,7 @@ class StdioTransport:
         inherited = {name: os.environ[name] for name in _ALSO_INHERITED if name in os.environ}
         try:
             return await asyncio.create_subprocess_exec(
-                *config.command,
+                *map(os.path.expanduser, config.command),
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=PIPE,
@@ -99,8 +101,10 @@ class StdioTransport:
             )
         except (OSError, ValueError) as error:
             reason = plain_reason(error) if isinstance(error, OSError) else error
-            place = "`command` and `cwd`" if config.cwd else "`command`"
-            raise ServerDownError(f"cannot be started: {reason} (check its {place})") from None
+            program, *arguments = config.command[0].split() or [""]
+            fix = "check its `command` and `cwd`" if config.cwd else "check its `command`"
+            fix = "give each word of its `command` its own quotes" if arguments else fix
+            raise ServerDownError(f"cannot be started as {program!r}: {reason} ({fix})") from None
 
     async def _read(
         self, process: Process, to_sdk: MemoryObjectSendStream[SessionMessage | Exception]

@@ -30,7 +30,7 @@ export class Answer {
   content = "";
   reasoning = "";
   cards = [];
-  /** An agent's tool calls. Each is {tool, arguments}, and gains {output, isError} at its end. */
+  /** An agent's tool calls. Each is {at, tool, arguments}, where `at` is its place in the text, and gains {output, isError}. */
   steps = [];
   hosted = "";
   fallbackFor = "";
@@ -80,7 +80,7 @@ export class Answer {
   #take(line) {
     this.content += line.content ?? "";
     this.reasoning += line.reasoning ?? "";
-    if (line.step) this.steps[line.step.number] = { ...this.steps[line.step.number], ...line.step };
+    if (line.step) this.steps[line.step.number] = { at: this.content.length, ...this.steps[line.step.number], ...line.step };
     this.result = line.done ?? null;
     if (line.error) this.#fail(line.error);
     const { model, node, gpu, hosted, fallbackFor } = line.done ?? line;
@@ -101,8 +101,8 @@ export class Answer {
     return [
       this.reasoning &&
         el("details", el("summary", thinking ? "Thinking…" : "Reasoning"), el("p", this.reasoning)),
-      this.steps.map((step) => this.#step(step)),
-      el("div.words", markdown(this.content)),
+      this.steps.map((step, n) => [this.#words(this.steps[n - 1]?.at, step.at), this.#step(step)]),
+      this.#words(this.steps.at(-1)?.at),
       thinking && !this.reasoning && !this.steps.length && el("p.muted", { "data-key": "wait" }, WAITS[state] ?? "Waiting for a card…"),
       this.#trouble(isFirst),
       el(
@@ -117,6 +117,10 @@ export class Answer {
     ];
   }
 
+  #words(from, to) {
+    return el("div.words", markdown(this.content.slice(from, to)));
+  }
+
   /** A tool's arguments and output are plain text, never Markdown. */
   #step({ number, tool, arguments: given, output, isError }) {
     const unfinished = this.ended ? ["warn", "stopped"] : ["accent", "running"];
@@ -125,8 +129,8 @@ export class Answer {
       "details.step",
       { "data-key": `step-${number}` },
       el("summary", el("code", tool), " ", el(`span.pill.${mood}`, state)),
-      el("p.arguments", given),
-      output !== undefined && el("p.output", output),
+      el("p", el("strong", "Arguments "), el("span.arguments", given)),
+      output !== undefined && el("p", el("strong", "Output "), el("span.output", output)),
     );
   }
 

@@ -146,7 +146,7 @@ onAction("new-chat", () => {
 
 onAction("copy-answer", (button) => {
   const place = button.closest(".turn");
-  copy(place.querySelector(".words"), turnOf.get(place).answer.content);
+  copy([...place.querySelectorAll(".words")].at(-1), turnOf.get(place).answer.content);
 });
 
 // A phone may discard a hidden tab without a `pagehide`.
