@@ -226,10 +226,12 @@ async def test_a_server_that_never_answers_is_given_up(cluster):
 async def test_a_server_gets_its_own_variables_and_none_of_ours(cluster, lamps, monkeypatch):
     for name in ("RVS_TOKEN", "WRAPPER_API_KEY", "TOKENROOM_ENGINE_API_KEY", "HF_TOKEN", "MY_KEY"):
         monkeypatch.setenv(name, "s3cret")
+    monkeypatch.setenv("SSL_CERT_DIR", "certificates")  # `uvx` needs it behind a private CA
     agents = house({"lamps": lamps.config(env={"LAMP_KEY": "its own"})})
     http, engine = await start(cluster, once("environment"), agents)
     await ask(http)
-    assert json.loads(engine.results()[0])["LAMP_KEY"] == "its own"
+    seen = json.loads(engine.results()[0])
+    assert (seen["LAMP_KEY"], seen["SSL_CERT_DIR"]) == ("its own", "certificates")
     assert "s3cret" not in engine.results()[0]
 
 

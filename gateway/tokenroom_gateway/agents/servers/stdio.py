@@ -28,7 +28,7 @@ Streams = tuple[
     MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]
 ]
 
-_ALSO_INHERITED = ("LANG", "LC_ALL", "TMPDIR", "TZ")
+_ALSO_INHERITED = ("LANG", "LC_ALL", "SSL_CERT_DIR", "SSL_CERT_FILE", "TMPDIR", "TZ")
 # However the gateway ends, the watcher's input closes, and it kills the server's process group.
 _WATCHER = 'read _; kill -s KILL -- "-$0"'
 _EXIT_WAIT_S = 1
