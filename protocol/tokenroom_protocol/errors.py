@@ -104,6 +104,11 @@ class BoxOfflineError(TokenroomError):
         return bool(self.details.get("suspect"))
 
     @property
+    def engine_hung(self) -> bool:
+        """Whether the engine hung instead of dying. It may have hung before the request came."""
+        return self.details.get("hung") is True
+
+    @property
     def pool_was_full(self) -> bool:
         """Whether the context that the request shared with others ran out."""
         return self.details.get("poolFull") is True

@@ -149,6 +149,20 @@ async def test_a_request_that_crashes_engines_never_takes_the_last_card(cluster)
         await cluster.ask.chat("PAUSE")
 
 
+@pytest.mark.parametrize("fault", ["engine dies", "engine hangs"])
+async def test_a_request_that_flees_into_a_hung_engine_is_not_blamed(cluster, fault):
+    await cluster.start(boxes=3)
+    asking = asyncio.create_task(cluster.ask.chat("PAUSE innocent"))
+    spared = list(cluster.boxes)
+    for kind in (fault, "engine hangs"):
+        (victim,) = await until(lambda: [box for box in spared if box.engine.paused])
+        spared.remove(victim)
+        await strike(victim, kind)
+    spared[0].engine.go.set()
+    result = await asking
+    assert (result.content, result.node, result.attempts) == ("innocent", spared[0].box.node, 3)
+
+
 async def test_a_drain_finishes_or_hands_over_takes_no_more_and_can_be_undone(cluster):
     cluster.limit(drain_s=0.3)
     await cluster.start(boxes=0)

@@ -360,6 +360,29 @@ def test_suspects_that_crashed_together_are_tried_apart_before_one_is_blamed():
     )
 
 
+@pytest.mark.parametrize(
+    ("boxes", "attempts", "hangs"),
+    [
+        ("abcd", 5, [False, False]),
+        ("abcd", 5, [True, False]),
+        ("abcd", 5, [False, True, True]),
+        ("abcd", 3, [True, True, False]),
+        ("abcd", 2, [True, True]),
+        ("a", 5, [True, True]),
+    ],
+)
+def test_a_request_is_blamed_for_a_second_engine_that_dies_or_a_third_that_hangs(
+    boxes, attempts, hangs
+):
+    rig = rig_with(*boxes, attempts=attempts)
+    rig.ask("r")
+    for tries, hung in enumerate(hangs, 1):
+        assert len(rig.dispatches("r")) == tries
+        rig.answer(rig.dispatches("r")[-1], errorCode="box_offline", suspect=True, hung=hung)
+        rig.wait(3)
+    assert "quarantine_s" in rig.response("r")["error"]
+
+
 def test_the_overview_tells_of_load_queue_and_tries_but_no_text():
     rig = rig_with("a", "b", slots=1)
     rig.ask("moved", messages=user("a secret"))

@@ -111,7 +111,7 @@ class Run(Generic[AnyResult]):
             # A request that crashes an engine mostly does so while its prompt is being read.
             is_suspect = self._at_engine is not None and not self._at_engine.tokens
             self._abort_error = EngineDownError(
-                engine_fault, {"suspect": True} if is_suspect else {}
+                engine_fault, {"suspect": True, "hung": True} if is_suspect else {}
             )
         elif self._box.gives_back(self.card.gpu):
             self._abort_error = EngineDownError(self._box.why_given_back(self.card.gpu))

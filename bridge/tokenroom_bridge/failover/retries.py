@@ -182,10 +182,20 @@ class Retries:
         job.attempts.spare_last_card_until = now + self._limits.box_silence_s
         # The box may take one heartbeat to see the crash, and another to report it.
         attempt.card.paused_until += 2 * self._limits.heartbeat_s
-        # If several suspects met at the second crash, each is tried alone before it is blamed.
-        if job.attempts.crashes > 1 and not attempt.ran_beside_other_suspects:
+        if self._is_to_blame(job, attempt, error):
             return self._dispatcher.end(job, self._quarantine.add(job, now), now)
         return self._fail_over(job, attempt, error, now)
+
+    def _is_to_blame(self, job: Job, attempt: Attempt, error: BoxOfflineError) -> bool:
+        """Return whether the crashes so far show that the request causes them."""
+        log = job.attempts
+        # If several suspects met at the second crash, each is tried alone before it is blamed.
+        if log.crashes < 2 or attempt.ran_beside_other_suspects:
+            return False
+        # A hung engine is given requests until the hang is noticed, so a job that flees one
+        # fault can run into a second. It gets one more try.
+        may_be_bad_luck = error.engine_hung and attempt.card not in log.failed_on
+        return not (may_be_bad_luck and log.crashes == 2 and log.count < self._limits.attempts)
 
     def _fail_over(
         self, job: Job, attempt: Attempt, cause: BoxOfflineError, now: float
