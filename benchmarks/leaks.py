@@ -20,6 +20,11 @@ from tests.support.waiting import until
 
 WORKERS = 16
 MAX_GROWTH = 1.05
+# These caches fill in the first round, so that their growth is not taken for a leak.
+SMALL_CACHES = {
+    "TOKENROOM_LIMIT_RESUME_BYTES": "500000",
+    "TOKENROOM_LIMIT_LINE_CACHE_BYTES": "200000",
+}
 
 
 async def measure(child):
@@ -32,10 +37,7 @@ async def measure(child):
 
 
 async def run(folder, requests):
-    # The cache of finished jobs fills in the first round, so its growth is not taken for a leak.
-    async with ProcessCluster(
-        folder, boxes=2, TOKENROOM_LIMIT_RESUME_BYTES="500000"
-    ).running() as cluster:
+    async with ProcessCluster(folder, boxes=2, **SMALL_CACHES).running() as cluster:
         roles = [
             m for role in ("relay", "bridge", "box", "gateway") for m in cluster.children[role]
         ]
