@@ -188,14 +188,15 @@ class Retries:
 
     def _is_to_blame(self, job: Job, attempt: Attempt, error: BoxOfflineError) -> bool:
         """Return whether the crashes so far show that the request causes them."""
-        log = job.attempts
+        attempts = job.attempts
         # If several suspects met at the second crash, each is tried alone before it is blamed.
-        if log.crashes < 2 or attempt.ran_beside_other_suspects:
+        if attempts.crashes < 2 or attempt.ran_beside_other_suspects:
             return False
         # A hung engine is given requests until the hang is noticed, so a job that flees one
-        # fault can run into a second. It gets one more try.
-        may_be_bad_luck = error.engine_hung and attempt.card not in log.failed_on
-        return not (may_be_bad_luck and log.crashes == 2 and log.count < self._limits.attempts)
+        # fault can run into a second. It gets one more try, if it has one left.
+        if attempts.crashes == 2 and error.engine_hung and attempt.card not in attempts.failed_on:
+            return attempts.count >= self._limits.attempts
+        return True
 
     def _fail_over(
         self, job: Job, attempt: Attempt, cause: BoxOfflineError, now: float
